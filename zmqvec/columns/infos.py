@@ -1,0 +1,226 @@
+"""The three forms of infos: a dict per env, columns for the wire, and Gymnasium's batched dict.
+
+Columns (section 3.3 of the protocol) keep every value's type. Types are reconciled only when the batched
+dict is made, from all envs at once, so the result does not depend on how the envs are split into batches.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import chain, pairwise
+from typing import Any
+
+import numpy as np
+
+from zmqvec.errors import ProtocolError, printable
+
+Columns = dict[Any, Any]
+
+_MAX_NESTING = 16  # Deeper dicts, and so those that hold themselves, stay whole.
+_PYTHON_NUMBERS = {int: np.dtype(int), float: np.dtype(float), bool: np.dtype(bool)}
+_EXACT_INTEGERS = 1 << 53
+
+
+def to_columns(infos: Sequence[dict[Any, Any]], depth: int = 0) -> Columns:
+    """Return the columns of one dict per env."""
+    first = infos[0]
+    if first and set(map(len, infos)) == {len(first)}:
+        try:
+            gathered = [(key, [info[key] for info in infos]) for key in first]
+        except KeyError:
+            pass
+        else:
+            return {key: _column(key, values, depth) for key, values in gathered}
+    rows_of: dict[Any, list[int]] = {}
+    for row, info in enumerate(infos):
+        for key in info:
+            rows_of.setdefault(key, []).append(row)
+    columns = {}
+    for key, rows in rows_of.items():
+        column = _column(key, [infos[row][key] for row in rows], depth)
+        if len(rows) < len(infos):
+            column = {"rows": rows, **(column if type(column) is dict else {"array": column})}
+        columns[key] = column
+    return columns
+
+
+def _column(key: Any, values: list[Any], depth: int) -> Any:
+    first = values[0]
+    if type(first) in _PYTHON_NUMBERS or key == "final_obs":
+        return {"values": values}
+    if isinstance(first, np.number):
+        if len(set(map(type, values))) == 1:
+            return np.array(values, first.dtype)
+    elif isinstance(first, dict):
+        if depth < _MAX_NESTING and all(isinstance(value, dict) for value in values):
+            return {"columns": to_columns(values, depth + 1)}
+    elif _stackable(values) and first.ndim and first.dtype.kind in "biufc":
+        return np.array(values)
+    return {"values": values}
+
+
+def _stackable(values: Sequence[Any]) -> bool:
+    first = values[0]
+    return all(
+        type(value) is np.ndarray and value.shape == first.shape and value.dtype == first.dtype
+        for value in values
+    )
+
+
+def read(infos: Any, count: int) -> Columns:
+    """Check a peer's infos for `count` rows, in either form, and return them as columns."""
+    if type(infos) is list:
+        if len(infos) != count or not all(type(info) is dict for info in infos):
+            raise ProtocolError(f"`infos` as a list must have {count} maps")
+        return to_columns(infos) if count else {}
+    if type(infos) is not dict:
+        raise ProtocolError(f"`infos` must be a map or a list, got {type(infos).__name__}")
+    for key, column in infos.items():
+        if type(column) is np.ndarray and column.shape[:1] == (count,):
+            continue
+        if type(column) is not dict or not _read_column(column, count):
+            raise ProtocolError(f"the info {printable(key, 80)} is not a column of up to {count} rows")
+    return infos
+
+
+def _read_column(column: dict[str, Any], count: int) -> bool:
+    rows = column.get("rows")
+    if rows is not None:
+        if type(rows) is not list or not all(type(row) is int for row in rows):
+            return False
+        if not all(a < b for a, b in pairwise([-1, *rows, count])):
+            return False
+        count = len(rows)
+    if (values := column.get("values")) is not None:
+        return type(values) is list and len(values) == count
+    if (array := column.get("array")) is not None:
+        return type(array) is np.ndarray and array.shape[:1] == (count,)
+    column["columns"] = read(column.get("columns"), count)
+    return True
+
+
+def _split(column: Any, count: int) -> tuple[Sequence[int], Any]:
+    """Return a column's rows and its content: an array, a list of values, or a dict of nested columns."""
+    if type(column) is not dict:
+        return range(count), column
+    rows, content = column.get("rows"), column.get("values")
+    if content is None:
+        content = column.get("array")
+    return range(count) if rows is None else rows, column["columns"] if content is None else content
+
+
+def _values(content: Any, count: int) -> Any:
+    return to_list(content, count) if type(content) is dict else content
+
+
+def to_list(columns: Columns, count: int) -> list[dict[Any, Any]]:
+    """Return one dict per env."""
+    infos: list[dict[Any, Any]] = [{} for _ in range(count)]
+    for key, column in columns.items():
+        rows, content = _split(column, count)
+        for row, value in zip(rows, _values(content, len(rows)), strict=True):
+            infos[row][key] = value
+    return infos
+
+
+def replace_values(columns: Columns, replace: Callable[[Any, Any], Any], count: int) -> Columns:
+    """Return the columns with `replace(key, value)` in place of each value and each key."""
+
+    def mend(info: dict[Any, Any], depth: int) -> dict[Any, Any]:
+        return {
+            replace(key, key): mend(value, depth + 1)
+            if isinstance(value, dict) and depth < 3
+            else replace(key, value)
+            for key, value in info.items()
+        }
+
+    return to_columns([mend(info, 0) for info in to_list(columns, count)])
+
+
+def to_batched(parts: Sequence[tuple[Columns, Sequence[int]]], total: int) -> dict[Any, Any]:
+    """Return Gymnasium's dict for `total` envs. Each part is columns and the positions of their rows.
+
+    Where Gymnasium's result loses nothing, this is the same. Values of mixed types get a dtype that holds
+    them all exactly, or else stay objects.
+    """
+    pieces: dict[Any, list[tuple[Sequence[int], Any]]] = {}
+    for columns, positions in parts:
+        for key, column in columns.items():
+            if type(column) is dict:
+                rows, column = _split(column, len(positions))
+                where = positions if type(rows) is range else [positions[row] for row in rows]
+            else:
+                where = positions
+            if where:
+                pieces.setdefault(key, []).append((where, column))
+    batched: dict[Any, Any] = {}
+    everywhere = np.ones(total, bool)
+    for key, found in pieces.items():
+        index = None if _in_order(found, total) else [p for where, _ in found for p in where]
+        if key != "final_obs" and all(type(content) is dict for _, content in found):
+            batched[key] = to_batched([(content, where) for where, content in found], total)
+        else:
+            merged = _merge(found, as_objects=key == "final_obs")
+            if index is not None:
+                filler = None if merged.dtype == object and merged.ndim == 1 else merged.dtype.type()
+                merged, present = np.full((total, *merged.shape[1:]), filler, merged.dtype), merged
+                merged[index] = present
+            batched[key] = merged
+        if index is None:
+            batched[f"_{key}"] = everywhere.copy()
+        else:
+            batched[f"_{key}"] = mask = np.zeros(total, bool)
+            mask[index] = True
+    return batched
+
+
+def _in_order(found: list[tuple[Sequence[int], Any]], total: int) -> bool:
+    end = 0
+    for where, _ in found:
+        if type(where) is not range or where.start != end:
+            return False
+        end = where.stop
+    return end == total
+
+
+def _merge(found: list[tuple[Sequence[int], Any]], *, as_objects: bool) -> np.ndarray:
+    """Return one array with a row for each value in the pieces."""
+    first = found[0][1]
+    if type(first) is np.ndarray and not as_objects:
+        dtype, shape = first.dtype, first.shape[1:]
+        if all(type(c) is np.ndarray and c.dtype == dtype and c.shape[1:] == shape for _, c in found):
+            return np.concatenate([content for _, content in found])
+    values = list(chain.from_iterable([_values(content, len(where)) for where, content in found]))
+    stacked = None if as_objects else _stack(values)
+    return np.fromiter(values, object, len(values)) if stacked is None else stacked
+
+
+def _stack(values: list[Any]) -> np.ndarray | None:
+    """Return the values as one array of numbers or of arrays, if that changes none of them."""
+    kinds = set(map(type, values))
+    first = values[0]
+    if type(first) in _PYTHON_NUMBERS and len(kinds) == 1:
+        try:
+            return np.array(values, _PYTHON_NUMBERS[type(first)])
+        except OverflowError:
+            return None
+    if kinds == {np.ndarray}:
+        if _stackable(values):
+            return np.stack(values)
+        if any(value.shape != first.shape for value in values):
+            return None
+    # Gymnasium keeps NumPy's bools as objects, unless a Python value came first.
+    elif type(first) is np.bool_ or not all(
+        kind in _PYTHON_NUMBERS or issubclass(kind, np.number | np.bool_) for kind in kinds
+    ):
+        return None
+    arrays = [np.asarray(value) for value in values]
+    if any(array.dtype.kind not in "biufc" for array in arrays):
+        return None
+    dtype = np.result_type(*{array.dtype for array in arrays})
+    if dtype.kind in "fc" and any(
+        array.dtype.kind in "iu" and array.size and max(int(array.max()), -int(array.min())) > _EXACT_INTEGERS
+        for array in arrays
+    ):
+        return None
+    return np.array(arrays, dtype)

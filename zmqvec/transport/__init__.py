@@ -1,0 +1,1 @@
+"""Carrying messages: addresses, keys, ZeroMQ and local links, and shared memory."""

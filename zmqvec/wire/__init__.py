@@ -1,0 +1,1 @@
+"""Messages, values and spaces as bytes. docs/protocol.md is the specification."""

@@ -1,0 +1,50 @@
+"""Lossless compression of raw frames."""
+
+from __future__ import annotations
+
+import lz4.block
+import numpy as np
+
+from zmqvec.errors import ProtocolError
+
+RAW, LZ4 = 0, 1
+
+# LZ4 outruns a loopback connection only on data that shrinks this much, so "auto" leaves the rest alone.
+_AUTO_RATIO = 10
+_SAMPLE_BYTES = 32 * 1024
+_AUTO_PAUSE = 64  # Frames of one size to pass over after one of them did not shrink.
+
+
+class Compressor:
+    """Decides, frame by frame, whether to compress."""
+
+    def __init__(self, mode: str) -> None:
+        self._auto = mode == "auto"
+        self._paused: dict[int, int] = {}
+
+    def compress(self, data: np.ndarray) -> bytes | None:
+        """Return the LZ4 block for the bytes `data`, or None if they should travel as they are."""
+        size = len(data)
+        if not self._auto:
+            block = lz4.block.compress(data, store_size=False)
+            return block if len(block) < size else None
+        if self._paused.get(size):
+            self._paused[size] -= 1
+            return None
+        sample = data[size // 2 :][:_SAMPLE_BYTES]
+        if len(lz4.block.compress(sample, store_size=False)) * _AUTO_RATIO <= 2 * len(sample):
+            block = lz4.block.compress(data, store_size=False)
+            if len(block) * _AUTO_RATIO <= size:
+                return block
+        if len(self._paused) > 256:
+            self._paused.clear()
+        self._paused[size] = _AUTO_PAUSE
+        return None
+
+
+def decompress(block: memoryview, size: int) -> bytearray:
+    """Return at most `size` bytes."""
+    try:
+        return lz4.block.decompress(block, uncompressed_size=size, return_bytearray=True)
+    except (lz4.block.LZ4BlockError, OverflowError) as error:
+        raise ProtocolError(f"a frame is not an LZ4 block of {size} bytes") from error

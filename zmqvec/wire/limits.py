@@ -1,0 +1,89 @@
+"""The limits on one message, and the checks that hold msgpack data to them before it is built."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import msgpack
+
+from zmqvec.errors import ProtocolError
+
+MIB = 1 << 20
+SMALL = 8192  # Data up to this size cannot make msgpack allocate much, whatever lengths it claims.
+
+_CONTAINERS = frozenset({list, dict, tuple})
+_LISTS = frozenset({*range(0x90, 0xA0), 0xDC, 0xDD})
+_MAPS = frozenset({*range(0x80, 0x90), 0xDE, 0xDF})
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Section 1.4 of the protocol."""
+
+    max_message_bytes: int = 256 * MIB
+    max_frames: int = 1024
+    max_depth: int = 64
+    max_values: int = 1 << 20
+
+
+class LimitError(ProtocolError):
+    """A message passes one of the limits."""
+
+
+def too_large(size: int, limit: int) -> LimitError:
+    return LimitError(
+        f"a message of {size:,} bytes is over the limit of {limit:,}; raise max_message_mb in the client and "
+        "--max-message-mb on the worker, or use more processes, so that each batch is smaller"
+    )
+
+
+def too_many_values(limits: Limits) -> LimitError:
+    return LimitError(f"a message holds over the limit of {limits.max_values:,} values; use arrays, not lists")
+
+
+def too_deep(limits: Limits) -> LimitError:
+    return LimitError(f"a value is nested deeper than the limit of {limits.max_depth} levels")
+
+
+def measure(container: Any, limits: Limits, depth: int = 1) -> int:
+    """Return the number of values in `container`, and raise LimitError if it is nested too deeply."""
+    if depth > limits.max_depth:
+        raise too_deep(limits)
+    items = container.values() if type(container) is dict else container
+    count = len(container)
+    if not _CONTAINERS.isdisjoint(map(type, items)):
+        for item in items:
+            if type(item) in _CONTAINERS:
+                count += measure(item, limits, depth + 1)
+    return count
+
+
+def reader(data: bytes, **options: Any) -> Any:
+    """Return a msgpack Unpacker that holds `data`."""
+    size = max(len(data), 1)
+    unpacker = msgpack.Unpacker(max_buffer_size=size, read_size=size, **options)
+    unpacker.feed(data)
+    return unpacker
+
+
+def scan(data: bytes, budget: int, limits: Limits) -> int:
+    """Take the values in `data` off `budget` without building any, and return what is left."""
+    unpacker = reader(data)
+    unread = 1
+    while unread:
+        unread -= 1
+        marker = data[unpacker.tell()]
+        if marker in _LISTS:
+            count = unpacker.read_array_header()
+            unread += count
+        elif marker in _MAPS:
+            count = unpacker.read_map_header()
+            unread += 2 * count
+        else:
+            unpacker.skip()
+            continue
+        budget -= count
+        if budget < 0:
+            raise too_many_values(limits)
+    return budget
