@@ -1,0 +1,1 @@
+"""Stepping envs, without sockets."""

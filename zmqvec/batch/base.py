@@ -1,0 +1,88 @@
+"""What `Session` needs of a batch, whether it holds single envs or one native vector env."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from gymnasium import Space
+
+from zmqvec.columns.layout import Column, Layout
+from zmqvec.columns.steps import Steps
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How one client wants its envs stepped. A warm batch gets new rules with each client."""
+
+    autoreset: str = "next_step"
+    done_infos_only: bool = False
+    journal: bool = False
+    seed_globals: bool = True  # A seeded reset also seeds `random` and `numpy.random`.
+
+
+@dataclass(slots=True)
+class Outcome:
+    """The result of a reset or a step.
+
+    Attributes:
+        failures: The exceptions of the envs that raised, by env number. Their rows of `steps` are filler.
+        journal: The reply's `digests` and `starts`, if the rules ask for a journal.
+    """
+
+    steps: Steps
+    failures: dict[int, BaseException] = field(default_factory=dict)
+    journal: dict[str, Any] | None = None
+
+
+class EnvFailures(Exception):
+    """Some envs raised, and there is no result. `details` are further fields for the reply."""
+
+    def __init__(self, failures: dict[int, BaseException]) -> None:
+        super().__init__(failures)
+        self.failures = failures
+        self.details: dict[str, Any] = {}
+
+
+class Batch(abc.ABC):
+    """Methods take `envs`, the env number of each row, and raise Refusal or EnvFailures.
+
+    `out` has one column per leaf of the observation space, with a row for each of `envs`, to write into.
+    """
+
+    size: int
+    observation_spaces: list[Space]  # One per env.
+    action_space: Space
+    observations: Layout
+    actions: Layout
+    metadata: dict[str, Any]
+    render_mode: str | None
+    without: Sequence[str] = ()  # The protocol's features that this batch lacks.
+
+    @abc.abstractmethod
+    def begin(self, rules: Rules) -> None:
+        """Serve a client, the first or a later one: every env is new."""
+
+    @abc.abstractmethod
+    def reset(
+        self, envs: Sequence[int], seeds: list[Any], options: list[Any], mask: list[bool] | None, out: list[Column]
+    ) -> Outcome: ...
+
+    @abc.abstractmethod
+    def step(self, envs: Sequence[int], actions: list[Column], out: list[Column]) -> Outcome: ...
+
+    @abc.abstractmethod
+    def render(self, envs: Sequence[int]) -> list[Any]: ...
+
+    @abc.abstractmethod
+    def apply(self, function: Any, envs: Sequence[int], arguments: Sequence[Any]) -> list[Any]:
+        """Return `function(env, argument)` for each env."""
+
+    @abc.abstractmethod
+    def restore(self, states: list[str], seeds: list[int], obs: list[Column], episodes: list[Any]) -> list[bool]:
+        """Section 7.9 of the protocol. Returns whether each env was replayed."""
+
+    @abc.abstractmethod
+    def close(self) -> None: ...

@@ -1,0 +1,285 @@
+"""A batch of single Gymnasium envs: stepping them into given arrays, autoreset, and restoring them."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from zmqvec.batch.base import Batch, EnvFailures, Outcome, Rules
+from zmqvec.batch.crew import Crew, Job
+from zmqvec.batch.episodes import Digests, Episode, capture_start, seed_globals
+from zmqvec.batch.shortcuts import add_shortcuts, remove_shortcuts
+from zmqvec.columns.infos import to_columns
+from zmqvec.columns.layout import Column, Layout
+from zmqvec.columns.steps import Steps
+from zmqvec.wire.decoder import generator
+from zmqvec.wire.messages import Refusal
+
+# Section 4.3 of the protocol. RUNNING is 0, so that the stepping loop tests one truth value.
+RUNNING, DONE, LOST, NEW = range(4)
+
+_SHORTCUT_AFTER = 3  # Steps; Gymnasium checks the first two.
+_SHORTCUT_EVERY = 1024  # For envs that a subset left out.
+_NO_INFO: dict[str, Any] = {}
+
+logger = logging.getLogger("zmqvec")
+
+
+class _Round:
+    """What one reset or step fills in."""
+
+    __slots__ = ("failures", "infos", "out", "rewards", "starts", "terminations", "truncations")
+
+    def __init__(self, out: list[Column], rows: int) -> None:
+        self.out = out
+        self.rewards = np.zeros(rows)
+        self.terminations = np.zeros(rows, bool)
+        self.truncations = np.zeros(rows, bool)
+        self.infos = [_NO_INFO] * rows
+        self.starts: list[list[Any]] = []
+        self.failures: dict[int, BaseException] = {}
+
+
+class EnvBatch(Batch):
+    """Takes over `envs`, each of which `crew` built in that env's thread."""
+
+    def __init__(self, envs: list[Any], crew: Crew) -> None:
+        self._envs, self._crew = envs, crew
+        self.size = len(envs)
+        self.observation_spaces = [env.observation_space for env in envs]
+        self.action_space = envs[0].action_space
+        self.observations, self.actions = Layout(envs[0].observation_space), Layout(self.action_space)
+        self.metadata = dict(getattr(envs[0], "metadata", {}))
+        self.render_mode = getattr(envs[0], "render_mode", None)
+        # An observation of exactly this dtype and shape needs no checks and no picking apart.
+        leaf = self.observations.leaves[0] if self.observations.flat else None
+        self._plain = (leaf.dtype, leaf.shape) if leaf else (None, None)
+        self._until_shortcuts = _SHORTCUT_AFTER
+        self._states = [NEW] * self.size
+        self._last_obs: list[Any] = [None] * self.size
+        self._rules = Rules()
+        self._digests: Digests | None = None
+
+    def begin(self, rules: Rules) -> None:
+        for env, obs in zip(self._envs, self._last_obs, strict=True):
+            if obs is not None:
+                env.unwrapped._np_random = None  # Or it would go on with the last client's seed.
+        self._rules = rules
+        self._states = [NEW] * self.size
+        self._last_obs = [None] * self.size
+        self._digests = Digests(self.observations, self.size) if rules.journal else None
+
+    def reset(
+        self, envs: Sequence[int], seeds: list[Any], options: list[Any], mask: list[bool] | None, out: list[Column]
+    ) -> Outcome:
+        chosen = mask or [True] * len(envs)
+        self._require([env for env, reset in zip(envs, chosen, strict=True) if not reset], (NEW,))
+        result = _Round(out, len(envs))
+
+        def work(jobs: Iterable[Job]) -> None:
+            for row, env, reset in jobs:
+                try:
+                    if reset:
+                        result.infos[row] = self._reset_one(result, row, env, seeds[row], options[row])
+                    else:
+                        self._write(out, row, self._last_obs[env])
+                except Exception as error:
+                    self._fail(result, env, error)
+
+        self._crew.run(work, envs, chosen)
+        return self._outcome(result, envs)
+
+    def step(self, envs: Sequence[int], actions: list[Column], out: list[Column]) -> Outcome:
+        if any(self._states):
+            self._require(envs, (NEW, DONE) if self._rules.autoreset == "disabled" else (NEW,))
+        result = _Round(out, len(envs))
+        self._crew.run(partial(self._step_jobs, result), envs, self.actions.values(actions, len(envs)))
+        self._until_shortcuts -= 1
+        if not self._until_shortcuts:
+            self._until_shortcuts = _SHORTCUT_EVERY
+            for env in self._envs:
+                add_shortcuts(env)
+        return self._outcome(result, envs)
+
+    def _step_jobs(self, result: _Round, jobs: Iterable[Job]) -> None:
+        """The loop that every env step goes through."""
+        envs, states, last_obs, digests = self._envs, self._states, self._last_obs, self._digests
+        out, rewards, infos = result.out, result.rewards, result.infos
+        (dtype, shape), ndarray = self._plain, np.ndarray
+        column = out[0] if out else []
+        all_infos = not self._rules.done_infos_only
+        for row, env, action in jobs:
+            try:
+                if states[env]:
+                    self._step_idle(result, row, env)
+                    continue
+                obs, rewards[row], terminated, truncated, info = envs[env].step(action)
+                last_obs[env] = obs
+                # Copied at once, as envs may share a buffer or a dict.
+                if type(obs) is ndarray and obs.dtype is dtype and obs.shape == shape:
+                    column[row] = obs
+                else:
+                    self._write(out, row, obs)
+                if digests:
+                    digests.add(env, out, row, rewards[row], terminated, truncated)
+                if terminated or truncated:
+                    self._end_episode(result, row, env, terminated, truncated, info)
+                elif info and all_infos:
+                    infos[row] = {**info}
+            except Exception as error:
+                self._fail(result, env, error)
+
+    def _step_idle(self, result: _Round, row: int, env: int) -> None:
+        """Answer a step for an env that is not running, whose action is therefore ignored."""
+        if self._states[env] == LOST:
+            self._write(result.out, row, self._last_obs[env])
+            self._end_episode(result, row, env, False, True, {"worker_failure": True})
+            result.infos[row] = {**result.infos[row], "worker_failure": True}
+        elif self._rules.autoreset == "freeze":
+            self._write(result.out, row, self._last_obs[env])
+            result.infos[row] = {"frozen": True}
+        else:
+            info = self._reset_one(result, row, env, None, None)
+            if not self._rules.done_infos_only:
+                result.infos[row] = info
+
+    def _end_episode(self, result: _Round, row: int, env: int, terminated: Any, truncated: Any, info: Any) -> None:
+        result.terminations[row], result.truncations[row] = terminated, truncated
+        if self._rules.autoreset == "same_step":
+            final = {"final_obs": snapshot(self._last_obs[env]), "final_info": snapshot(info)}
+            result.infos[row] = {**final, **self._reset_one(result, row, env, None, None)}
+        else:
+            self._states[env] = DONE
+            result.infos[row] = {**info}
+
+    def _reset_one(self, result: _Round, row: int, env: int, seed: int | None, options: Any) -> dict[str, Any]:
+        if seed is not None and self._rules.seed_globals:
+            seed_globals(seed)
+        start = capture_start(self._envs[env], seed) if self._digests else None
+        obs, info = self._envs[env].reset(seed=seed, options=options)
+        self._write(result.out, row, obs)
+        self._last_obs[env], self._states[env] = obs, RUNNING
+        if self._digests:
+            result.starts.append([row, start])
+            self._digests.values[env] = 0
+            self._digests.add(env, result.out, row, 0.0, False, False)
+        return {**info}
+
+    def _write(self, out: list[Column], row: int, obs: Any) -> None:
+        for leaf, column in zip(self.observations.leaves, out, strict=True):
+            leaf.write(column, row, leaf.pick(obs))
+
+    def _fail(self, result: _Round, env: int, error: Exception) -> None:
+        self._states[env] = NEW
+        result.failures[env] = error
+
+    def _require(self, envs: Iterable[int], refused: tuple[int, ...]) -> None:
+        if unready := [env for env in envs if self._states[env] in refused]:
+            raise Refusal("needs_reset", f"envs {unready[:20]} of the batch need a reset", envs=unready)
+
+    def _outcome(self, result: _Round, envs: Sequence[int]) -> Outcome:
+        infos = to_columns(result.infos) if any(result.infos) else {}
+        steps = Steps(result.out, result.rewards, result.terminations, result.truncations, infos)
+        if not self._digests:
+            return Outcome(steps, result.failures)
+        journal: dict[str, Any] = {"digests": np.array([self._digests.values[env] for env in envs], np.uint32)}
+        if result.starts:
+            journal["starts"] = result.starts
+        return Outcome(steps, result.failures, journal)
+
+    def render(self, envs: Sequence[int]) -> list[Any]:
+        # Copied, as envs may draw into one buffer.
+        return self._each(lambda env, _: snapshot(self._envs[env].render()), envs, itertools.repeat(None))
+
+    def apply(self, function: Any, envs: Sequence[int], arguments: Sequence[Any]) -> list[Any]:
+        for env in envs:
+            remove_shortcuts(self._envs[env])
+        self._until_shortcuts = _SHORTCUT_AFTER
+        return self._each(lambda env, argument: function(self._envs[env], argument), envs, arguments)
+
+    def _each(self, function: Callable[[int, Any], Any], envs: Sequence[int], arguments: Iterable[Any]) -> list[Any]:
+        results: list[Any] = [None] * len(envs)
+        failures: dict[int, BaseException] = {}
+
+        def work(jobs: Iterable[Job]) -> None:
+            for row, env, argument in jobs:
+                try:
+                    results[row] = function(env, argument)
+                except Exception as error:
+                    failures[env] = error
+
+        self._crew.run(work, envs, arguments)
+        if failures:
+            raise EnvFailures(failures)
+        return results
+
+    def restore(self, states: list[str], seeds: list[int], obs: list[Column], episodes: list[Any]) -> list[bool]:
+        def restore_one(env: int, last_obs: Any) -> bool:
+            if states[env] == "new":
+                return False
+            state = DONE if states[env] == "done" else RUNNING
+            if episodes[env] and self._replay(env, episodes[env]):
+                self._states[env] = state
+                return True
+            self._reset_one(_Round(self.observations.empty(1), 1), 0, env, seeds[env], None)
+            self._last_obs[env], self._states[env] = last_obs, state or LOST
+            return False
+
+        return self._each(restore_one, range(self.size), self.observations.values(obs, self.size))
+
+    def _replay(self, env: int, episode: Episode) -> bool:
+        """Play an episode again, and tell whether it came out the same."""
+        if not self._digests:
+            return False
+        result = _Round(self.observations.empty(1), 1)
+        try:
+            self._envs[env].unwrapped.np_random = generator(episode.start["rng"])
+            self._reset_one(result, 0, env, episode.start["seed"], episode.options)
+            over = False
+            for columns, count in episode.actions:
+                for action in self.actions.values(columns, count):
+                    if over:
+                        return False
+                    obs, result.rewards[0], terminated, truncated, _ = self._envs[env].step(action)
+                    self._last_obs[env] = obs
+                    self._write(result.out, 0, obs)
+                    self._digests.add(env, result.out, 0, result.rewards[0], terminated, truncated)
+                    over = terminated or truncated
+        except Exception:
+            logger.warning("env %d of the batch raised while its episode was replayed", env, exc_info=True)
+            return False
+        return self._digests.values[env] == episode.digest
+
+    def close(self) -> None:
+        close_envs(self._envs, self._crew)
+
+
+def close_envs(envs: list[Any], crew: Crew) -> None:
+    """Close those of `envs` that are not None, whatever any of them raises, and then the crew."""
+
+    def work(jobs: Iterable[Job]) -> None:
+        for _, number, env in jobs:
+            try:
+                if env is not None:
+                    env.close()
+            except Exception:
+                logger.warning("env %d of the batch raised in close", number, exc_info=True)
+
+    crew.run(work, range(len(envs)), envs)
+    crew.close()
+
+
+def snapshot(value: Any) -> Any:
+    """Return a copy that the env cannot change, as far as the value can be copied."""
+    if type(value) is np.ndarray:
+        return value.copy()
+    try:
+        return deepcopy(value)
+    except Exception:  # An info may hold a handle or a lock.
+        return {key: snapshot(item) for key, item in value.items()} if isinstance(value, dict) else value

@@ -1,0 +1,96 @@
+"""From the name of an env, or a callable, to an env."""
+
+from __future__ import annotations
+
+import difflib
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+
+Target = str | Callable[..., Any]
+
+
+def check_name(name: str) -> None:
+    """Raise ValueError if `name` cannot name an env. No env code is imported."""
+    if name in gym.registry:
+        return
+    source, colon, _ = name.rpartition(":")
+    if not colon:
+        if any(spec.name == name for spec in gym.registry.values()):
+            return  # Gymnasium takes the latest version.
+        close = difflib.get_close_matches(name, gym.registry, 1)
+        hint = f"Did you mean {close[0]}? " if close else ""
+        raise ValueError(
+            f"no env is registered as {name!r}. {hint}For a package's env, name the package too, as in "
+            "ale_py:ALE/Pong-v5; for your own, write module:callable or file.py:callable"
+        )
+    if source.endswith(".py"):
+        if not Path(source).is_file():
+            raise ValueError(f"the env {name!r} names the file {Path(source).resolve()}, which does not exist")
+        return
+    package = source.partition(".")[0]
+    if not package or not (
+        package in sys.modules or importlib.util.find_spec(package) or Path(f"{package}.py").exists() or Path(package).is_dir()
+    ):
+        raise ValueError(f"the env {name!r} needs the module {package!r}, which is not installed")
+
+
+def resolve(target: Target) -> Target:
+    """Import what `target` names, and return a registered id or a callable. A registered id wins."""
+    if not isinstance(target, str) or target in gym.registry or ":" not in target:
+        return target
+    source, _, name = target.rpartition(":")
+    module = _import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
+    if name in gym.registry or not all(part.isidentifier() for part in name.split(".")):
+        return name
+    try:
+        return reduce(getattr, name.split("."), module)
+    except AttributeError:
+        if any(spec.name == name for spec in gym.registry.values()):
+            return name
+        raise
+
+
+def _import_file(path: Path) -> Any:
+    path = path.resolve()
+    known = sys.modules.get(path.stem)
+    name = path.stem if known is None or getattr(known, "__file__", None) == str(path) else f"_{path.stem}_env"
+    if getattr(sys.modules.get(name), "__file__", None) == str(path):
+        return sys.modules[name]
+    spec = importlib.util.spec_from_file_location(name, path)
+    if spec is None or spec.loader is None:
+        raise ImportError(f"cannot import {path}")
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # So that it can import its neighbours.
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
+
+
+def takes(factory: Callable[..., Any], argument: str) -> bool:
+    """Tell whether `factory` has a parameter of that name."""
+    try:
+        return argument in inspect.signature(factory).parameters
+    except (TypeError, ValueError):
+        return False
+
+
+def make_env(target: Target, kwargs: dict[str, Any]) -> Any:
+    """Build one env from a resolved target."""
+    if isinstance(target, str):
+        return gym.make(target, **kwargs)
+    kwargs = dict(kwargs)
+    limit = None if takes(target, "max_episode_steps") else kwargs.pop("max_episode_steps", None)
+    env = target(**kwargs)
+    return env if limit is None else gym.wrappers.TimeLimit(env, limit)

@@ -1,0 +1,329 @@
+"""One client's use of one batch: from a request's frames to its reply's. Runners and `processes=0` share it."""
+
+from __future__ import annotations
+
+import builtins
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+
+from zmqvec.batch.base import Batch, EnvFailures, Outcome
+from zmqvec.batch.building import build_batch
+from zmqvec.batch.envs import snapshot
+from zmqvec.batch.episodes import Episode
+from zmqvec.batch.factories import Target
+from zmqvec.batch.invoke import Access, invoke
+from zmqvec.batch.opening import Opening
+from zmqvec.columns.infos import replace_values
+from zmqvec.columns.layout import Column
+from zmqvec.errors import ProtocolError, printable
+from zmqvec.wire import spaces
+from zmqvec.wire.decoder import Decoder
+from zmqvec.wire.encoder import Encoder, UnencodableError
+from zmqvec.wire.limits import LimitError, Limits
+from zmqvec.wire.messages import VERSION, Refusal, envelope, field, list_field, pack, peek
+
+FEATURES = (
+    *("frames", "lz4", "same_step", "disabled", "freeze", "info_steps", "subsets", "reset_mask", "step_many"),
+    *("invoke", "raw_actions", "big_seeds", "msgpack_numpy", "restore", "replay", "threads", "native"),
+)
+_MAX_WARNINGS = 100
+
+Fields = dict[str, Any]
+Buffers = dict[int, np.ndarray]  # Where to write observations, by the number of their leaf.
+
+
+class Session:
+    """Request ids are the caller's business. `handle` raises nothing for bad input or a failing env.
+
+    Args:
+        target: What to build each env from, unless a private client sends factories.
+        defaults: The operator's arguments for each env.
+        batch: A warm batch, to use instead of building one.
+        in_caller: The envs live in the client's own process.
+    """
+
+    def __init__(
+        self,
+        limits: Limits,
+        access: Access,
+        target: Target = "",
+        defaults: dict[str, Any] | None = None,
+        *,
+        native: bool = False,
+        batch: Batch | None = None,
+        in_caller: bool = False,
+    ) -> None:
+        self.batch = batch
+        self.opened = False
+        self.changed = False  # A client set an attribute or called a method.
+        self.steps = 0  # Env steps so far, the requests that they came in, and their time.
+        self.requests = 0
+        self.seconds = 0.0
+        self.last_failure: BaseException | None = None
+        self._limits, self._access = limits, access
+        self._target, self._defaults, self._native = target, defaults or {}, native
+        self._in_caller = in_caller
+        self._decoder = Decoder(limits, numpy_maps=not access.private, pickle=access.private)
+        self._encoder = Encoder(limits)
+        self._warned: set[str] = set()
+        self._ops: dict[str, Callable[[Batch, Fields, Buffers | None], Fields]] = {
+            "step": self._step,
+            "reset": self._reset,
+            "step_many": self._step_many,
+            "render": self._render,
+            "invoke": self._invoke,
+            "restore": self._restore,
+        }
+
+    def handle(self, frames: Sequence[Any], buffers: Buffers | None = None) -> list[Any]:
+        """Run one request, and return its reply."""
+        request: Fields = {}
+        try:
+            request = self._decoder.decode(frames)
+            op = field(request, "op", str)
+            if self.opened and self.batch and op in self._ops:
+                reply = self._ops[op](self.batch, request, buffers)
+            elif op == "open" and not self.opened:
+                reply = self._open(request)
+            else:
+                raise Refusal("unknown_op", f"the batch cannot take the request {printable(op, 40)} now")
+        except Refusal as refusal:
+            reply = {"error": refusal.error}
+        except ProtocolError as error:
+            reply = {"error": {"code": "bad_request", "message": str(error)}}
+        except EnvFailures as error:
+            reply = {"error": self._describe(error.failures), **error.details}
+        head = envelope(request or _readable_part(frames[0]))
+        try:
+            return self._encode(head | reply)
+        except (LimitError, UnencodableError) as error:
+            self.opened = self.opened and head.get("op") != "open"
+            code = "too_large" if isinstance(error, LimitError) else "unsupported"
+            return pack(head | {"error": {"code": code, "message": f"the reply cannot be sent: {error}"}})
+
+    def stop_compressing(self) -> None:
+        self._encoder = self._opening.encoder(self._limits, pickle=self._access.private, compress=False)
+
+    def _open(self, request: Fields) -> Fields:
+        self._opening = opening = Opening.read(request)
+        private = self._access.private
+        self._encoder = opening.encoder(
+            self._limits, pickle=private, compress=not private, snapshot=self._in_caller
+        )
+        size = len(opening.kwargs)
+        if self.batch is None:
+            targets = self._targets(request, size)
+            kwargs = [snapshot(self._defaults | own) for own in opening.kwargs]
+            native = opening.native or self._native
+            self.batch = build_batch(targets, kwargs, threads=opening.threads, native=native)
+        batch = self.batch
+        batch.begin(replace(opening.rules, seed_globals=not self._in_caller))
+        describe: Callable[[Space], Any] = (lambda space: space) if private else spaces.describe
+        first = batch.observation_spaces[0]
+        reply = {
+            "observation_space": describe(first),
+            "action_space": describe(batch.action_space),
+            "metadata": {key: self._sendable(key, value) for key, value in batch.metadata.items()},
+            "render_mode": batch.render_mode,
+        }
+        if any(space is not first and space != first for space in batch.observation_spaces):
+            reply["observation_spaces"] = [describe(space) for space in batch.observation_spaces]
+        if batch.without:
+            reply["without"] = list(batch.without)
+        self.opened = True
+        return reply
+
+    def _targets(self, request: Fields, size: int) -> list[Target]:
+        if not self._access.private:
+            return [self._target] * size
+        # The parent's own code, in a form that `launch` chose: this module only calls it.
+        load = request.get("load_factories")
+        if not callable(load):
+            raise ProtocolError("a private worker needs `load_factories`")
+        try:
+            return load()
+        except Exception as error:
+            raise EnvFailures({0: error}) from error
+
+    def _reset(self, batch: Batch, request: Fields, buffers: Buffers | None) -> Fields:
+        envs = _envs(batch, request)
+        nothing = [None] * len(envs)
+        seeds = _seeds(request, len(envs), [int, type(None)], nothing)
+        options = list_field(request, "options", len(envs), [dict, type(None)], nothing)
+        mask = list_field(request, "mask", len(envs), [bool], None)
+        out = _buffers(batch, len(envs), buffers)
+        started = time.perf_counter()
+        outcome = batch.reset(envs, seeds, options, mask, out)
+        return self._fields(batch, outcome, time.perf_counter() - started, reset=True)
+
+    def _step(self, batch: Batch, request: Fields, buffers: Buffers | None) -> Fields:
+        envs = _envs(batch, request)
+        actions = batch.actions.read(request.get("actions"), len(envs), "actions", exact=False)
+        return self._advance(batch, envs, actions, buffers)
+
+    def _advance(self, batch: Batch, envs: Sequence[int], actions: list[Column], buffers: Buffers | None) -> Fields:
+        out = _buffers(batch, len(envs), buffers)
+        started = time.perf_counter()
+        outcome = batch.step(envs, actions, out)
+        seconds = time.perf_counter() - started
+        self.steps += len(envs)
+        self.requests += 1
+        self.seconds += seconds
+        return self._fields(batch, outcome, seconds, reset=False)
+
+    def _fields(self, batch: Batch, outcome: Outcome, seconds: float, *, reset: bool) -> Fields:
+        fields = outcome.steps.fields(batch.observations, reset=reset)
+        fields["seconds"] = seconds
+        if outcome.journal:
+            fields |= outcome.journal
+        if outcome.failures:
+            fields["error"] = self._describe(outcome.failures)
+        return fields
+
+    def _step_many(self, batch: Batch, request: Fields, _: Buffers | None) -> Fields:
+        envs = _envs(batch, request)
+        chunk = [batch.actions.read(each, len(envs), "actions", exact=False) for each in field(request, "actions", list)]
+        if not chunk:
+            raise ProtocolError("`actions` must hold at least one step")
+        if self._opening.rules.autoreset == "disabled":
+            raise Refusal("unsupported", "step_many needs an autoreset mode that goes on after an episode ends")
+        size = len(chunk) * len(envs) * (10 + sum(leaf.row_bytes for leaf in batch.observations.leaves))
+        if size > (limit := self._encoder.limits.max_message_bytes):
+            raise ProtocolError(f"the reply would have over {size:,} bytes, past the limit of {limit:,}; send fewer steps")
+        steps = []
+        for actions in chunk:
+            fields = self._advance(batch, envs, actions, None)
+            if "error" in fields:
+                return {"error": fields["error"]}
+            # These can hold the env's own objects, which its next step may change.
+            if "infos" in fields:
+                fields["infos"] = snapshot(fields["infos"])
+            if any(leaf.dtype is None for leaf in batch.observations.leaves):
+                fields["obs"] = snapshot(fields["obs"])
+            steps.append(fields)
+        return {"steps": steps}
+
+    def _render(self, batch: Batch, request: Fields, _: Buffers | None) -> Fields:
+        envs = _envs(batch, request)
+        return {"frames": [None] * len(envs) if batch.render_mode is None else batch.render(envs)}
+
+    def _invoke(self, batch: Batch, request: Fields, _: Buffers | None) -> Fields:
+        changed = self.changed
+        self.changed = True  # Stays so if an env raises half way.
+        try:
+            reply = invoke(batch, _envs(batch, request), request, self._access)
+        except (Refusal, ProtocolError):
+            self.changed = changed
+            raise
+        self.changed = changed or request["kind"] == "set" or bool(reply.get("called"))
+        return reply
+
+    def _restore(self, batch: Batch, request: Fields, _: Buffers | None) -> Fields:
+        states = list_field(request, "states", batch.size, [str])
+        if not set(states) <= {"new", "running", "done"}:
+            raise ProtocolError("each of `states` must be new, running or done")
+        seeds = _seeds(request, batch.size, [int])
+        obs = batch.observations.read(request.get("obs"), batch.size, "obs", exact=True)
+        described = list_field(request, "episodes", batch.size, [dict, type(None)], [None] * batch.size)
+        episodes = [None if fields is None else _episode(batch, fields) for fields in described]
+        return {"replayed": batch.restore(states, seeds, obs, episodes)}
+
+    def _describe(self, failures: dict[int, BaseException]) -> Fields:
+        self.last_failure = error = failures[min(failures)]
+        bases = [cls for cls in type(error).__mro__ if getattr(builtins, cls.__name__, None) is cls]
+        fields = {
+            "code": "env_error",
+            "message": printable(_text(error, str), lines=True),
+            "envs": sorted(failures),
+            "type": type(error).__name__,
+            "traceback": printable("".join(traceback.format_exception(error)), 20000, lines=True),
+            "bases": [cls.__name__ for cls in bases],
+        }
+        if self._access.private and self._sendable("", type(error)) is type(error):
+            fields["class"] = type(error)
+        return fields
+
+    def _encode(self, reply: Fields) -> list[Any]:
+        try:
+            return self._encoder.encode(reply)
+        except (UnencodableError, LimitError):
+            results = [each for each in reply.get("steps", [reply]) if "infos" in each]
+            if not results or self.batch is None:
+                raise
+        warnings: list[str] = []
+
+        def mend(key: Any, value: Any) -> Any:
+            sendable = self._sendable(key, value)
+            name = printable(key, 80)
+            if sendable is not value and name not in self._warned and len(self._warned) < _MAX_WARNINGS:
+                self._warned.add(name)
+                warnings.append(f"the info `{name}` holds a {type(value).__name__}, which arrives as its repr")
+            return sendable
+
+        for result in results:
+            rows = len(self.batch.observations.read(result["obs"], None, "obs", exact=False)[0])
+            result["infos"] = replace_values(result["infos"], mend, rows)
+        return self._encoder.encode(reply | {"warnings": warnings})
+
+    def _sendable(self, key: Any, value: Any) -> Any:
+        """Return `value`, or its repr if it has no form on the wire."""
+        # The depth leaves room for the columns around the value; its size is for the whole reply to judge.
+        limits = replace(self._limits, max_depth=self._limits.max_depth - 16, max_message_bytes=1 << 62)
+        try:
+            Encoder(limits, frames=True, pickle=self._access.private).encode({"v": VERSION, "value": value})
+        except (UnencodableError, LimitError):
+            return _text(value, repr)
+        return value
+
+
+def _text(value: Any, show: Callable[[Any], str]) -> str:
+    try:
+        return show(value)
+    except Exception:
+        return f"<{type(value).__name__}>"
+
+
+def _readable_part(header: bytes) -> Fields:
+    try:
+        return peek(header)
+    except ProtocolError:
+        return {}
+
+
+def _envs(batch: Batch, request: Fields) -> Sequence[int]:
+    if request.get("envs") is None:
+        return range(batch.size)
+    envs = list_field(request, "envs", None, [int])
+    if not envs or len(set(envs)) != len(envs) or min(envs) < 0 or max(envs) >= batch.size:
+        raise ProtocolError(f"`envs` must list distinct numbers from 0 to {batch.size - 1}, and at least one")
+    return envs
+
+
+def _seeds(request: Fields, rows: int, kinds: list[type], *default: Any) -> list[Any]:
+    seeds = list_field(request, "seeds", rows, kinds, *default)
+    if any(seed is not None and seed < 0 for seed in seeds):
+        raise ProtocolError("`seeds` must not be negative")
+    return seeds
+
+
+def _buffers(batch: Batch, rows: int, buffers: Buffers | None) -> list[Column]:
+    if not buffers:
+        return batch.observations.empty(rows)
+    leaves = enumerate(batch.observations.leaves)
+    return [buffers[number][:rows] if number in buffers else leaf.empty(rows) for number, leaf in leaves]
+
+
+def _episode(batch: Batch, fields: Fields) -> Episode:
+    chunks = [batch.actions.read(chunk, None, "actions", exact=False) for chunk in field(fields, "actions", list)]
+    return Episode(
+        start=fields.get("start"),
+        options=field(fields, "options", dict, None),
+        digest=field(fields, "digest", int),
+        actions=[(columns, len(columns[0])) for columns in chunks if columns],
+    )

@@ -1,0 +1,115 @@
+"""ZeroMQ sockets with our settings, and whole messages on them."""
+
+from __future__ import annotations
+
+import functools
+import os
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import zmq
+
+from zmqvec.transport.addresses import Address
+from zmqvec.transport.keys import ClientKeys
+
+ZERO_COPY_BYTES = 1 << 16  # From this size up, ZeroMQ sends from our buffer and keeps a reference to it.
+FRAME_SLACK = 1 << 20  # A frame this little over the limit is still read, so that it can be refused in words.
+
+# pyzmq's enums and Python wrappers cost more than the calls beneath them, on a path taken at every step.
+_NOBLOCK, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
+_EVENTS, _POLLIN = zmq.EVENTS, int(zmq.POLLIN)
+_Base: Any = zmq.backend.Socket
+_send, _recv, _get = _Base.send, _Base.recv, _Base.get
+
+CONNECTED, DISCONNECTED = int(zmq.EVENT_HANDSHAKE_SUCCEEDED), int(zmq.EVENT_DISCONNECTED)
+KEY_REFUSED = int(zmq.EVENT_HANDSHAKE_FAILED_AUTH)
+HANDSHAKE_FAILED = int(zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL)
+
+
+def readable(socket: zmq.Socket) -> bool:
+    """Tell whether a message waits.
+
+    The socket's descriptor signals only changes, and any send can swallow that signal. So call this until it
+    is false, after the last send and before waiting on the descriptor.
+    """
+    return bool(_get(socket, _EVENTS) & _POLLIN)
+
+
+def send_frames(socket: zmq.Socket, frames: Sequence[Any]) -> bool:
+    """Send a whole message without waiting. Returns False if it was dropped: no such peer, or a full queue."""
+    try:
+        for frame in frames[:-1]:
+            _send(socket, frame, _MORE, len(frame) < ZERO_COPY_BYTES)
+        _send(socket, frames[-1], _NOBLOCK, len(frames[-1]) < ZERO_COPY_BYTES)
+    except zmq.ZMQError as error:
+        if error.errno not in (zmq.EAGAIN, zmq.EHOSTUNREACH):
+            raise
+        return False
+    return True
+
+
+def receive_frames(socket: zmq.Socket, most: int) -> list[zmq.Frame]:
+    """Take the waiting message. Frames past the first `most` are discarded."""
+    frame = _recv(socket, _NOBLOCK, False)
+    frames = [frame]
+    while frame.more:
+        frame = _recv(socket, _NOBLOCK, False)
+        if len(frames) < most:
+            frames.append(frame)
+    return frames
+
+
+def as_message(frames: Sequence[zmq.Frame]) -> list[Any]:
+    """Return the header as bytes, and the raw frames without a copy."""
+    return [frames[0].bytes] if len(frames) == 1 else [frames[0].bytes, *(frame.buffer for frame in frames[1:])]
+
+
+@functools.cache
+def _context(pid: int) -> zmq.Context:
+    return zmq.Context()  # One for each process: a context does not survive a fork.
+
+
+def dealer_socket(address: Address, keys: ClientKeys | None, max_bytes: int) -> zmq.Socket:
+    """Return a DEALER that is ready to connect to `address`."""
+    socket = _context(os.getpid()).socket(zmq.DEALER)
+    socket.linger = 0
+    socket.ipv6 = address.ipv6
+    socket.maxmsgsize = max_bytes + FRAME_SLACK
+    socket.sndhwm = socket.rcvhwm = 4096
+    socket.reconnect_ivl, socket.reconnect_ivl_max = 25, 250
+    if keys:
+        keys.apply(socket)
+    return socket
+
+
+class Dealer:
+    """A connection to one worker, with a monitor of its ups and downs."""
+
+    def __init__(self, address: Address, keys: ClientKeys | None, max_bytes: int) -> None:
+        self.socket = dealer_socket(address, keys, max_bytes)
+        endpoint = f"inproc://monitor-{os.urandom(8).hex()}"
+        self.socket.monitor(endpoint, CONNECTED | DISCONNECTED | KEY_REFUSED | HANDSHAKE_FAILED)
+        self.monitor = self.socket.context.socket(zmq.PAIR)
+        self.monitor.linger = 0
+        # A full monitor would stall the whole context. Events come no faster than reconnections.
+        self.monitor.rcvhwm = 0
+        self.monitor.connect(endpoint)
+        self.socket.connect(str(address))
+
+    def receive(self, max_frames: int) -> list[Any] | None:
+        if not readable(self.socket):
+            return None
+        # One frame more than is allowed is kept, so that the decoder sees the excess.
+        return as_message(receive_frames(self.socket, max_frames + 2))
+
+    def events(self) -> list[int]:
+        events = []
+        while readable(self.monitor):
+            events.append(struct.unpack_from("=H", self.monitor.recv_multipart()[0])[0])
+        return events
+
+    def close(self) -> None:
+        self.socket.monitor(None, 0)
+        self.monitor.close()
+        self.socket.close()
