@@ -1,5 +1,6 @@
 // A worker that serves a cart that must balance a pole (Barto, Sutton and Anderson, 1983).
 // cartpole.py is the same simulator in Python; keep the arithmetic of the two in the same order.
+#include <array>
 #include <zmqvec/worker.hpp>
 
 namespace {

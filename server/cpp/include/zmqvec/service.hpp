@@ -3,6 +3,7 @@
 #pragma once
 
 #include <deque>
+#include <iterator>
 #include <map>
 
 #include "zmqvec/batch.hpp"

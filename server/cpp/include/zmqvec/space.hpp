@@ -23,7 +23,9 @@ class Space {
   /// Values are `std::int64_t`.
   static Space discrete(std::int64_t n, std::int64_t start = 0) {
     require(n > 0, "a Discrete space needs n > 0");
-    return {{{"type", "Discrete"}, {"n", n}, {"start", start}}, DType::of<std::int64_t>(), {}};
+    Map description{{"type", "Discrete"}, {"n", n}};
+    if (start != 0) description.set("start", start);
+    return {std::move(description), DType::of<std::int64_t>(), {}};
   }
 
   /// Values are `std::int64_t`.

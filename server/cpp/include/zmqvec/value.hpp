@@ -73,7 +73,7 @@ class Value {
       data_.emplace<bool>(number);
     } else if constexpr (std::is_floating_point_v<T>) {
       data_.emplace<double>(number);
-    } else if (number > 0 || number == 0) {
+    } else if (std::is_unsigned_v<T> || static_cast<std::int64_t>(number) >= 0) {
       data_.emplace<std::uint64_t>(number);
     } else {
       data_.emplace<std::int64_t>(number);
