@@ -205,9 +205,9 @@ class Service {
       if (!name.is_nil() && spec.name == name.as_string("env")) return spec;
       names.push_back(spec.name);
     }
-    const std::string problem =
-        name.is_nil() ? "name an env" : "no env is called " + quote(name.as_string("env"));
-    throw Error("unknown_env", problem + "; this worker serves " + join(names));
+    const std::string served = "; this worker serves " + join(names);
+    if (name.is_nil()) throw Error("bad_request", "env is missing" + served);
+    throw Error("unknown_env", "no env is called " + quote(name.as_string("env")) + served);
   }
 
   Frames open(const Name& name, std::uint64_t id, const Map& request) {
