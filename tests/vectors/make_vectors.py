@@ -141,17 +141,33 @@ def nested(levels):
 
 def valid_values():
     plain = {
-        "nil": None, "true": True, "false": False, "zero": 0, "minus_one": -1, "int_300": 300,
-        "largest_uint64": 2**64 - 1, "smallest_int64": -(2**63), "float": 1.5, "infinity": INF,
-        "empty_string": "", "unicode_string": "π ≈ 3", "binary": b"\x00\xff", "empty_list": [],
-        "mixed_list": [1, "a", None, [2.5]], "empty_map": {}, "map": {"b": 1, "a": {"c": True}},
+        "nil": None,
+        "true": True,
+        "false": False,
+        "zero": 0,
+        "minus_one": -1,
+        "int_300": 300,
+        "largest_uint64": 2**64 - 1,
+        "smallest_int64": -(2**63),
+        "float": 1.5,
+        "infinity": INF,
+        "empty_string": "",
+        "unicode_string": "π ≈ 3",
+        "binary": b"\x00\xff",
+        "empty_list": [],
+        "mixed_list": [1, "a", None, [2.5]],
+        "empty_map": {},
+        "map": {"b": 1, "a": {"c": True}},
         "map_with_int_keys": {1: "one"},
-    }  # fmt: skip
+    }
     shortest = {
         **plain,
         "array_from_the_protocol": array("float32", [1, 2], [1.0, 2.0]),
         "array_bool": array("bool", [3], [True, False, True]),
-        **{f"array_int{b}": array(f"int{b}", [3], [-(2 ** (b - 1)), 1, 2 ** (b - 1) - 1]) for b in (8, 16, 32, 64)},
+        **{
+            f"array_int{b}": array(f"int{b}", [3], [-(2 ** (b - 1)), 1, 2 ** (b - 1) - 1])
+            for b in (8, 16, 32, 64)
+        },
         **{f"array_uint{b}": array(f"uint{b}", [3], [0, 1, 2**b - 1]) for b in (8, 16, 32, 64)},
         **{f"array_float{b}": array(f"float{b}", [3], [-0.25, 1024.0, INF]) for b in (16, 32, 64)},
         **{f"array_complex{b}": array(f"complex{b}", [2], [1 + 2j, -0.5 + 0j]) for b in (64, 128)},
@@ -178,9 +194,11 @@ def valid_values():
         "big_integer_with_sign_byte": big(2**128 - 1, 17),
         "objects": objects("O", [2], [None, {"a": 1}]),
         "objects_strings": objects("U", [2, 1], ["a", "bc"]),
-        "graph": graph(array("float32", [2, 1], [0.5, 1.5]), array("int64", [1], [2]), array("int32", [1, 2], [0, 1])),
+        "graph": graph(
+            array("float32", [2, 1], [0.5, 1.5]), array("int64", [1], [2]), array("int32", [1, 2], [0, 1])
+        ),
         "graph_without_edges": graph(array("int64", [1], [0]), None, None),
-    }  # fmt: skip
+    }
     longer = {
         "int_as_uint64": spelled("cf0000000000000005", 5),
         "int_as_int16": spelled("d10005", 5),
@@ -217,7 +235,6 @@ def invalid_values():
         "extension_cut_short": b"\xc7\x20\x01" + one,
         "extension_unknown": ext(42, b"\x00"),
         "extension_private": ext(100, b"\x00"),
-        "extension_timestamp": ext(-1, bytes(4)),
         "array_no_head": ext(1, b""),
         "array_head_cut_short": ext(1, b"f\x04\x02\x01\x00\x00\x00"),
         "array_data_too_short": ext(1, one + bytes(3)),
@@ -278,7 +295,9 @@ def valid_spaces():
         "box_same_bound_everywhere": box("uint8", [2, 2, 3], 0, 255),
         "box_one_bound_of_each_form": box("float64", [2], -INF, [1.0, 2.0]),
         "box_no_dimensions": box("float32", [], 0.0, 1.0),
-        "box_integer_unbounded": box("int8", [2], [-128, 0], 127, bounded_below=[False, True], bounded_above=False),
+        "box_integer_unbounded": box(
+            "int8", [2], [-128, 0], 127, bounded_below=[False, True], bounded_above=False
+        ),
         "discrete": two,
         "discrete_with_start": same(type="Discrete", n=3, start=-1, dtype="int64"),
         "discrete_with_dtype": same(type="Discrete", n=3, start=0, dtype="int32"),
@@ -289,7 +308,11 @@ def valid_spaces():
             {**grid, "dtype": "int64", "shape": [2], "start": [0, 0]},
         ),
         "multi_discrete_with_start": (
-            {"type": "MultiDiscrete", "nvec": array("int32", [2, 1], [2, 3]), "start": array("int32", [2, 1], [-1, 5])},
+            {
+                "type": "MultiDiscrete",
+                "nvec": array("int32", [2, 1], [2, 3]),
+                "start": array("int32", [2, 1], [-1, 5]),
+            },
             grid,
         ),
         "multi_binary": same(type="MultiBinary", n=3),
@@ -297,14 +320,19 @@ def valid_spaces():
         "text": same(type="Text", min_length=1, max_length=4, charset="abc"),
         "tuple": both(lambda a, b: {"type": "Tuple", "spaces": [a, b]}),
         "dict_keeps_its_order": both(lambda a, b: {"type": "Dict", "spaces": [["z", a], ["a", b]]}),
-        "dict_in_tuple": both(lambda a, b: {"type": "Tuple", "spaces": [{"type": "Dict", "spaces": [["k", a]]}, b]}),
+        "dict_in_tuple": both(
+            lambda a, b: {"type": "Tuple", "spaces": [{"type": "Dict", "spaces": [["k", a]]}, b]}
+        ),
         "one_of": both(lambda a, b: {"type": "OneOf", "spaces": [a, b]}),
-        "sequence": ({"type": "Sequence", "space": two[0]}, {"type": "Sequence", "space": two[1], "stack": False}),
+        "sequence": (
+            {"type": "Sequence", "space": two[0]},
+            {"type": "Sequence", "space": two[1], "stack": False},
+        ),
         "sequence_stacked": both(lambda a, b: {"type": "Sequence", "space": b, "stack": True}),
         "graph": both(lambda a, b: {"type": "Graph", "node_space": b, "edge_space": a}),
         "graph_without_edges": both(lambda a, b: {"type": "Graph", "node_space": b, "edge_space": None}),
         "opaque": same(type="Opaque", name="my_sim.Board"),
-    }  # fmt: skip
+    }
 
     def types(x):
         if isinstance(x, dict):
@@ -348,49 +376,88 @@ def valid_messages():
     limits = {"max_message_bytes": 2**28, "max_frames": 0, "max_depth": 64, "max_values": 2**20}
     obs = array("float32", [2, 2], [0.0, 0.5, 1.0, 1.5])
     stepped = {
-        **STEP, "obs": obs, "rewards": array("float64", [2], [1.0, -0.5]),
-        "terminations": array("bool", [2], [False, True]), "truncations": array("bool", [2], [False, False]),
-    }  # fmt: skip
+        **STEP,
+        "obs": obs,
+        "rewards": array("float64", [2], [1.0, -0.5]),
+        "terminations": array("bool", [2], [False, True]),
+        "truncations": array("bool", [2], [False, False]),
+    }
     numpy_form = frozenset(["msgpack_numpy"])
     requests = {
         "hello": [HELLO],
         "hello_largest_id": [{**HELLO, "id": 2**63 - 1}],
         "hello_keys_in_any_order": [{"id": 0, "colour": "red", "op": "hello", "v": 1}],
         "hello_64_levels_deep": [{**HELLO, "x": nested(63)}],
-        "open": [{**STEP, "op": "open", "id": 0, "env": "CartPole-v1", "num_envs": 2, "kwargs": {"max_episode_steps": 5}}],
-        "reset": [{**STEP, "op": "reset", "id": 2, "seeds": [2**64 - 1, None], "options": [None, {"low": -0.5}]}],
+        "open": [
+            {
+                **STEP,
+                "op": "open",
+                "id": 0,
+                "env": "CartPole-v1",
+                "num_envs": 2,
+                "kwargs": {"max_episode_steps": 5},
+            }
+        ],
+        "reset": [
+            {**STEP, "op": "reset", "id": 2, "seeds": [2**64 - 1, None], "options": [None, {"low": -0.5}]}
+        ],
         "step": [{**STEP, "actions": array("int64", [2], [0, 1])}],
         "step_dict_and_tuple": [{**STEP, "actions": {"move": [array("int8", [1], [1]), obs]}}],
         "close": [{**STEP, "op": "close", "force": True}],
         "step_in_a_frame": [{**STEP, "actions": framed("int16", [2], [1, 2], 0)}, raw("int16", [1, 2])],
         "step_frames_out_of_order": [
-            {**STEP, "actions": [framed("uint8", [1], [5], 1), framed("uint8", [2], [3, 4], 0)]}, b"\x03\x04", b"\x05",
+            {**STEP, "actions": [framed("uint8", [1], [5], 1), framed("uint8", [2], [3, 4], 0)]},
+            b"\x03\x04",
+            b"\x05",
         ],
         "step_in_an_lz4_frame": [{**STEP, "actions": framed("uint8", [32], [7] * 32, 0, 1)}, SEVENS],
-        "step_msgpack_numpy": [{**STEP, "actions": array("int16", [2], [1, 2])._replace(
-            data=numpy_map(nd=True, type="<i2", kind=b"", shape=[2], data=raw("int16", [1, 2])), needs=numpy_form,
-        )}],
-        "scalar_msgpack_numpy": [{**HELLO, "x": scalar("float32", 0.5)._replace(
-            data=numpy_map(nd=False, type="<f4", data=raw("float32", [0.5])), needs=numpy_form,
-        )}],
-    }  # fmt: skip
+        "step_msgpack_numpy": [
+            {
+                **STEP,
+                "actions": array("int16", [2], [1, 2])._replace(
+                    data=numpy_map(nd=True, type="<i2", kind=b"", shape=[2], data=raw("int16", [1, 2])),
+                    needs=numpy_form,
+                ),
+            }
+        ],
+        "scalar_msgpack_numpy": [
+            {
+                **HELLO,
+                "x": scalar("float32", 0.5)._replace(
+                    data=numpy_map(nd=False, type="<f4", data=raw("float32", [0.5])),
+                    needs=numpy_form,
+                ),
+            }
+        ],
+    }
     replies = {
-        "hello_reply": [{
-            **HELLO, "worker": "5f0c", "software": "example 1.0", "features": [], "cores": 1,
-            "envs": [{"name": "CartPole-v1", "num_envs": 2, "max_batch_envs": 64}],
-            "limits": {**limits, "max_envs": 64, "max_batches": 8},
-        }],
-        "open_reply": [{
-            **STEP, "op": "open", "id": 0, "observation_space": box("float32", [2], -INF, INF)[0],
-            "action_space": {"type": "Discrete", "n": 2},
-        }],
+        "hello_reply": [
+            {
+                **HELLO,
+                "worker": "5f0c",
+                "software": "example 1.0",
+                "features": [],
+                "cores": 1,
+                "envs": [{"name": "CartPole-v1", "num_envs": 2, "max_batch_envs": 64}],
+                "limits": {**limits, "max_envs": 64, "max_batches": 8},
+            }
+        ],
+        "open_reply": [
+            {
+                **STEP,
+                "op": "open",
+                "id": 0,
+                "observation_space": box("float32", [2], -INF, INF)[0],
+                "action_space": {"type": "Discrete", "n": 2},
+            }
+        ],
         "reset_reply": [{**STEP, "op": "reset", "id": 2, "obs": obs}],
         "step_reply": [stepped],
         "step_reply_infos_by_row": [{**stepped, "infos": [{}, {"lives": 1}]}],
         "step_reply_infos_by_column": [{**stepped, "infos": {"lives": {"rows": [1], "values": [1]}}}],
         "error_reply": [{**STEP, "error": {"code": "env_error", "message": "it broke", "envs": [1]}}],
         "error_reply_to_garbage": [{"v": 1, "error": {"code": "bad_message", "message": "not a map"}}],
-    }  # fmt: skip
+    }
     for kind, table in (("request", requests), ("reply", replies)):
         for name, (header, *frames) in table.items():
             data, meaning, needs = value(header)

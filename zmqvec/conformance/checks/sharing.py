@@ -1,0 +1,79 @@
+"""Features of a worker that several clients share (7.8, 7.10, 7.12, 7.13)."""
+
+from __future__ import annotations
+
+import os
+
+from zmqvec.conformance.probe import Probe
+from zmqvec.conformance.registry import check
+from zmqvec.conformance.values import same
+from zmqvec.conformance.verdicts import Skip, expect
+
+
+@check("7.8", "lease")
+def lease_is_a_time(probe: Probe) -> None:
+    lease = probe.hello.get("lease")
+    expect(isinstance(lease, int | float) and lease > 0, "`lease` in `hello`, as seconds above 0", lease)
+
+
+@check("7.8", "lease")
+def lease_renewal_names_unknown_batches(probe: Probe) -> None:
+    batch, stranger = probe.start(), os.urandom(16)
+    unknown = probe.ask("renew", 77, batches=[batch.id, stranger]).ok()["unknown"]
+    expect(same(unknown, [stranger]), "`unknown` with only the id that was never opened", unknown)
+    batch.step()
+
+
+@check("7.8", "lease")
+def lease_renewal_refuses_bad_fields(probe: Probe) -> None:
+    for batches in (None, "x", [7]):
+        probe.ask("renew", batches=batches).refused("bad_request", to=f"`batches` {batches!r}")
+
+
+@check("7.8", "notify")
+def notify_sends_nothing_while_all_is_well(probe: Probe) -> None:
+    probe.start(notify=True).close()
+    probe.ask("hello").ok()  # A stray notice would be read in place of this reply.
+
+
+@check("7.10", "reserve")
+def reserve_holds_room_for_its_ticket(probe: Probe) -> None:
+    limits, ticket = probe.hello["limits"], probe.new_ticket()
+    if (
+        probe.ask("reserve", ticket=ticket, envs=limits["max_envs"], batches=limits["max_batches"]).code
+        == "full"
+    ):
+        probe.ask("reserve", ticket=ticket, envs=1, batches=1).ok()
+        raise Skip("other clients hold some of the room")
+    probe.new_batch().open(num_envs=1).refused("full", to="an `open` while a ticket holds all the room")
+    probe.open(num_envs=1, ticket=ticket).close()
+    probe.ask("reserve", ticket=ticket, envs=0, batches=0).ok()
+    probe.open(num_envs=1)
+
+
+@check("7.10", "reserve")
+def reserve_refuses_more_than_there_is(probe: Probe) -> None:
+    envs = probe.hello["limits"]["max_envs"] + 1
+    probe.ask("reserve", ticket=probe.new_ticket(), envs=envs, batches=1).refused("full", to=f"{envs} envs")
+    probe.ask("reserve", ticket=b"short", envs=1, batches=1).refused("bad_request", to="a ticket of 5 bytes")
+
+
+@check("7.12", "status")
+def status_is_a_map_without_batch_ids(probe: Probe) -> None:
+    batch = probe.open()
+    status = probe.ask("status").ok()["status"]
+    expect(isinstance(status, dict), "`status` as a map", status)
+    text = repr(status)
+    shown = batch.id.hex() in text or repr(batch.id) in text
+    expect(not shown, "no batch id, as whoever knows one can use the batch", status, "4.1")
+
+
+@check("7.13", "direct")
+def direct_offer_may_be_left_unused(probe: Probe) -> None:
+    batch = probe.start(direct=True)
+    offer = batch.opened["direct"]
+    fits = isinstance(offer, dict) and all(
+        offer.get(name) is not None for name in ("link", "socket", "token")
+    )
+    expect(fits, "`direct` as a map with `link`, `socket` and `token`", offer)
+    batch.step()
