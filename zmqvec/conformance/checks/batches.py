@@ -35,7 +35,7 @@ def open_takes_one_env(probe: Probe) -> None:
 @check("5.2")
 def open_needs_a_name_only_if_there_are_several(probe: Probe) -> None:
     if len(probe.hello["envs"]) > 1:
-        probe.new_batch().open(env=None).refused("bad_request", "unknown_env", to="no `env`")
+        _expect_open_refused(probe, "bad_request", "env", None)
     else:
         probe.open(env=None)
 

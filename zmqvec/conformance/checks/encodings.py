@@ -80,7 +80,7 @@ def frames_reply_limit_gives_too_large(probe: Probe) -> None:
     plain.step()
     size, opened = len(pack(plain.last_reply.header)), len(pack(plain.opened.header))
     plain.close()
-    limit = 2 * opened + 1024
+    limit = max(2 * opened, 4096)
     if probe.has("step_many"):
         batch = probe.start(max_message_bytes=limit + size)
         reply = batch.ask("step_many", actions=[batch.actions()] * (4 * limit // size + 8))

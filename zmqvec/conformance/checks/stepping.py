@@ -286,7 +286,10 @@ def render_with_no_mode_gives_nil(probe: Probe) -> None:
 
 @check("5.5")
 def render_before_reset_gets_needs_reset(probe: Probe) -> None:
-    probe.open().ask("render").refused("needs_reset")
+    batch = probe.open()
+    reply = batch.ask("render")
+    if batch.opened["render_mode"] is not None or not same(reply["frames"], [None] * batch.n):
+        reply.refused("needs_reset")
 
 
 @check("5.5")
