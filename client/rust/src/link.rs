@@ -3,8 +3,10 @@
 //! ZeroMQ's own reconnection is off: a link that broke is thrown away. So nothing queued reaches a restarted
 //! worker unasked, and the monitor, which nobody reads between calls, holds a few events at most.
 
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::io::Read;
+use std::net::{IpAddr, SocketAddr, TcpStream, ToSocketAddrs};
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use zmq::SocketEvent;
 
@@ -13,6 +15,7 @@ use crate::keys::Keys;
 use crate::wire::Limits;
 
 const DEFAULT_PORT: u16 = 5555;
+const GREETING_WAIT: Duration = Duration::from_millis(500);
 
 /// What it takes to reach one worker.
 #[derive(Clone)]
@@ -29,7 +32,7 @@ pub enum Break {
     Unreachable,
     /// The peer refused our key, or disagrees on whether there are keys.
     Rejected,
-    /// The peer hung up in the handshake, as a worker does when we have the wrong public key for it.
+    /// The peer hung up in the handshake, as a worker may for a wrong `server.key` or a client without keys.
     HungUp,
     /// A connection that worked has ended.
     Dropped,
@@ -65,6 +68,20 @@ impl Dialer {
         let link = self.sockets(endpoint.starts_with("tcp://[")).map_err(zmq_error)?;
         link.socket.connect(&endpoint).map_err(|error| Error::invalid(format!("bad address: {error}")))?;
         Ok(link)
+    }
+
+    /// Whether ZeroMQ itself answers at the address. A port forwarder whose worker is still starting hangs up
+    /// in the handshake just as a worker with other keys does, but without ZeroMQ's greeting.
+    pub fn greets(&self) -> bool {
+        let first_byte = |address: &str| {
+            let mut stream = TcpStream::connect_timeout(&address.parse().ok()?, GREETING_WAIT).ok()?;
+            stream.set_read_timeout(Some(GREETING_WAIT)).ok()?;
+            let mut byte = [0];
+            stream.read_exact(&mut byte).ok().map(|()| byte[0])
+        };
+        resolve(&self.address).is_ok_and(|endpoint| {
+            endpoint.strip_prefix("tcp://").is_none_or(|address| first_byte(address) == Some(0xff))
+        })
     }
 
     fn sockets(&self, ipv6: bool) -> zmq::Result<Link> {
@@ -115,7 +132,7 @@ impl Drop for Link {
 }
 
 /// Waits until one of the links has news or `timeout` has passed. A signal ends the wait early.
-pub fn wait<'a>(links: impl Iterator<Item = &'a Link>, timeout: std::time::Duration) -> Result<()> {
+pub fn wait<'a>(links: impl Iterator<Item = &'a Link>, timeout: Duration) -> Result<()> {
     let sockets = links.flat_map(|link| [&link.socket, &link.monitor]);
     let mut items: Vec<_> = sockets.map(|socket| socket.as_poll_item(zmq::POLLIN)).collect();
     match zmq::poll(&mut items, timeout.as_micros().div_ceil(1000).min(60_000) as i64) {
