@@ -240,13 +240,16 @@ impl Worker {
         let keyed = self.dialer.keys.is_some();
         let refused = |message| Err(Error::refused("unauthorized", message));
         let lost = |message| Err(Error::new(ErrorKind::WorkerLost, message));
+        let shunned = cause == Break::HungUp && greeting && self.breaks >= MAX_BREAKS && self.dialer.greets();
         match cause {
             Break::Rejected if keyed => {
                 refused("the worker does not allow this client's key, or has no keys")
             }
-            Break::Rejected => refused("the handshake failed; the worker probably needs keys"),
-            Break::HungUp if greeting && keyed && self.breaks >= MAX_BREAKS => {
-                refused("the worker hangs up in the handshake; server.key is probably not its key")
+            _ if shunned && keyed => {
+                refused("the handshake failed; server.key is not the worker's, or it has no keys")
+            }
+            _ if shunned || cause == Break::Rejected => {
+                refused("the handshake failed; the worker probably needs keys")
             }
             // The worker may still be starting.
             _ if greeting => {

@@ -281,6 +281,25 @@ fn connecting_to_a_silent_worker_times_out() {
 }
 
 #[test]
+fn a_worker_with_keys_refuses_a_client_without() {
+    let worker = zmq::Context::new().socket(zmq::ROUTER).unwrap();
+    worker.set_curve_server(true).unwrap();
+    worker.set_curve_secretkey(&zmq::CurveKeyPair::new().unwrap().secret_key).unwrap();
+    worker.bind("tcp://127.0.0.1:0").unwrap();
+    let error = VectorEnv::builder([worker.get_last_endpoint().unwrap().unwrap()]).connect().unwrap_err();
+    assert_eq!(error.kind, ErrorKind::Refused { code: "unauthorized".into() });
+}
+
+#[test]
+fn a_port_forwarder_that_hangs_up_is_waited_for() {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap().to_string();
+    std::thread::spawn(move || listener.incoming().for_each(drop));
+    let error = VectorEnv::builder([address]).connect_timeout(3 * SHORT).connect().unwrap_err();
+    assert_eq!(error.kind, ErrorKind::Timeout);
+}
+
+#[test]
 fn leases_are_renewed_while_the_caller_does_nothing() {
     let fake = first_step(&["lease"], |_| None);
     let _envs = builder(&[&fake]).processes(2).connect().unwrap();
