@@ -1,5 +1,6 @@
 """`zmqvec check` passes our workers, and catches broken ones."""
 
+import functools
 import json
 import re
 import sys
@@ -17,6 +18,7 @@ from zmqvec.conformance import run_checks
 from zmqvec.conformance.registry import CHECKS
 from zmqvec.transport import keys
 
+EVERY_SPACE = "tests.protocol_envs:every_space"
 PROTOCOL = (ROOT / "docs" / "protocol.md").read_text()
 FEATURES = re.findall(r"`(\w+)`", " ".join(re.findall(r"^### 7\.\d+ (.*)", PROTOCOL, re.MULTILINE)))
 
@@ -40,17 +42,35 @@ def test_every_feature_has_a_check_and_every_check_cites_a_section():
     assert len({check.name for check in CHECKS}) == len(CHECKS)
 
 
-def test_python_worker_passes_with_keys_and_every_kind_of_space(tmp_path):
-    keys.generate(tmp_path)
-    served = ["CartPole-v1", "tests.protocol_envs:every_space", "--keys", tmp_path, "--max-envs", "8"]
-    with listening(*ZMQVEC, "serve", *served) as address:
-        results = outcomes(address, keys=tmp_path, env="tests.protocol_envs:every_space")
+@pytest.fixture(scope="module")
+def python_worker(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("keys")
+    keys.generate(folder)
+    with listening(
+        *ZMQVEC, "serve", "CartPole-v1", EVERY_SPACE, "--keys", folder, "--max-envs", "8"
+    ) as address:
+        yield functools.partial(outcomes, address, keys=folder)
+
+
+def test_python_worker_passes_the_checks_of_every_feature(python_worker):
+    results = python_worker(env="CartPole-v1")
     assert results["failed"] == []
     passed = {result.name for result in results["passed"]}
     assert "unknown_key_fails_the_handshake" in passed
-    assert {name for check in CHECKS if check.name in passed for name in check.features} >= set(FEATURES) - {
-        "native"
-    }
+    assert {name for check in CHECKS if check.name in passed for name in check.features} == set(FEATURES)
+
+
+def test_python_worker_passes_with_every_kind_of_space(python_worker):
+    only = [
+        "step_gives_*",
+        "same_step_*",
+        "lz4_in_replies_*",
+        "msgpack_numpy_*",
+        "replay_*",
+        "render_gives_*",
+    ]
+    results = python_worker(env=EVERY_SPACE, only=only)
+    assert results["failed"] == results["skipped"] == []
 
 
 def test_minimal_worker_passes():

@@ -84,6 +84,9 @@ def frames_reply_limit_gives_too_large(probe: Probe) -> None:
     if probe.has("step_many"):
         batch = probe.start(max_message_bytes=limit + size)
         reply = batch.ask("step_many", actions=[batch.actions()] * (4 * limit // size + 8))
+        if reply.code == "bad_request":
+            batch.step()  # Refused before it ran, which 7.5 allows.
+            return
     elif size > 2 * limit:
         batch = probe.open(max_message_bytes=limit)
         reply = batch.ask("reset")
