@@ -42,8 +42,8 @@ class Session:
     """Request ids are the caller's business. `handle` raises nothing for bad input or a failing env.
 
     Args:
-        target: What to build each env from, unless a private client sends factories.
-        defaults: The operator's arguments for each env.
+        recipe: Returns what to build each env from, and the operator's arguments for it. A private client
+            sends its own factories instead.
         batch: A warm batch, to use instead of building one.
         in_caller: The envs live in the client's own process.
     """
@@ -52,8 +52,7 @@ class Session:
         self,
         limits: Limits,
         access: Access,
-        target: Target = "",
-        defaults: dict[str, Any] | None = None,
+        recipe: Callable[[], tuple[Target, dict[str, Any]]] = lambda: ("", {}),
         *,
         native: bool = False,
         batch: Batch | None = None,
@@ -67,7 +66,7 @@ class Session:
         self.seconds = 0.0
         self.last_failure: BaseException | None = None
         self._limits, self._access = limits, access
-        self._target, self._defaults, self._native = target, defaults or {}, native
+        self._recipe, self._native = recipe, native
         self._in_caller = in_caller
         self._decoder = Decoder(limits, numpy_maps=not access.private, pickle=access.private)
         self._encoder = Encoder(limits)
@@ -118,8 +117,8 @@ class Session:
         )
         size = len(opening.kwargs)
         if self.batch is None:
-            targets = self._targets(request, size)
-            kwargs = [snapshot(self._defaults | own) for own in opening.kwargs]
+            targets, defaults = self._targets(request, size)
+            kwargs = [snapshot(defaults | own) for own in opening.kwargs]
             native = opening.native or self._native
             self.batch = build_batch(targets, kwargs, threads=opening.threads, native=native)
         batch = self.batch
@@ -139,17 +138,14 @@ class Session:
         self.opened = True
         return reply
 
-    def _targets(self, request: Fields, size: int) -> list[Target]:
-        if not self._access.private:
-            return [self._target] * size
-        # The parent's own code, in a form that `launch` chose: this module only calls it.
-        load = request.get("load_factories")
-        if not callable(load):
-            raise ProtocolError("a private worker needs `load_factories`")
-        try:
-            return load()
+    def _targets(self, request: Fields, size: int) -> tuple[list[Target], dict[str, Any]]:
+        try:  # Either way this unpickles, which can import env code.
+            if self._access.private:
+                return request["load_factories"](), {}
+            target, defaults = self._recipe()
         except Exception as error:
             raise EnvFailures({0: error}) from error
+        return [target] * size, defaults
 
     def _reset(self, batch: Batch, request: Fields, buffers: Buffers | None) -> Fields:
         envs = _envs(batch, request)

@@ -39,6 +39,10 @@ class Leaf(NamedTuple):
     def empty(self, rows: int) -> Column:
         return [None] * rows if self.dtype is None else np.zeros((rows, *self.shape), self.dtype)
 
+    def view(self, memory: np.ndarray, start: int, rows: int) -> np.ndarray:
+        """Return a column that lies in the bytes `memory`, from `start`."""
+        return memory[start : start + rows * self.row_bytes].view(self.dtype).reshape(rows, *self.shape)
+
     def write(self, column: Column, row: int, value: Any) -> None:
         """Store one env's value, with the casting and the shape check of `numpy.stack`."""
         if self.dtype is not None:

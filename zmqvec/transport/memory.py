@@ -15,10 +15,12 @@ import socket
 import tempfile
 import threading
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from zmqvec.wire.extensions import FRAME_MIN_BYTES
 
 _FORK_COPY_SECONDS = 5.0
 
@@ -40,6 +42,11 @@ def shared_file(size: int) -> int:
 
 def address(array: np.ndarray) -> int:
     return array.__array_interface__["data"][0]
+
+
+def pooled_leaves(row_bytes: Sequence[int], batch_size: int) -> dict[int, int]:
+    """Choose the leaves that are worth a place in slots: those that travel as raw frames."""
+    return {leaf: size for leaf, size in enumerate(row_bytes) if size * batch_size >= FRAME_MIN_BYTES}
 
 
 class Slot(NamedTuple):

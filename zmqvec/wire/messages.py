@@ -42,11 +42,7 @@ class Draft:
 
     def __init__(self, frames: list[Any]) -> None:
         self.frames = frames
-        header = frames[0]
-        if header[0] < 0x90:
-            self._count, self._entries = header[0] - 0x80, header[1:]
-        else:
-            self._count, self._entries = int.from_bytes(header[1:3], "big"), header[3:]
+        self._count, self._entries = _open_map(frames[0])
 
     def seal(self, batch: bytes, request_id: int) -> list[Any]:
         stamp = _STAMP.pack(0xDE, self._count + 3, _STAMP_START, batch, b"\xa2id\xcf", request_id)
@@ -55,6 +51,19 @@ class Draft:
     @property
     def size(self) -> int:
         return sum(map(len, self.frames))
+
+
+def _open_map(header: bytes) -> tuple[int, bytes]:
+    """Split a header that we encoded into the number of its entries and their bytes."""
+    if header[0] < 0x90:
+        return header[0] - 0x80, header[1:]
+    return int.from_bytes(header[1:3], "big"), header[3:]
+
+
+def extend(header: bytes, name: str, value: Any) -> bytes:
+    """Return a header that we encoded with one more field, without decoding it."""
+    count, entries = _open_map(header)
+    return struct.pack(">BH", 0xDE, count + 1) + entries + msgpack.packb(name) + msgpack.packb(value)
 
 
 def _skip_extension(code: int, data: bytes) -> tuple[()]:

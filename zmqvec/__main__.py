@@ -1,0 +1,5 @@
+"""`python -m zmqvec`."""
+
+from zmqvec.cli.app import main
+
+main()

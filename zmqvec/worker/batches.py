@@ -1,0 +1,277 @@
+"""The life of batches on a worker: finding each a runner, passing its messages, and ending it.
+
+A batch stays in `live`, and keeps its slot and its room, until its runner has really gone or is warm.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import socket
+import time
+from collections import OrderedDict
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from zmqvec.errors import printable
+from zmqvec.transport.local import CAN_ATTACH, CONTROL
+from zmqvec.transport.memory import SlotPool
+from zmqvec.transport.poller import Poller
+from zmqvec.transport.sockets import ZERO_COPY_BYTES
+from zmqvec.wire.decoder import Decoder
+from zmqvec.wire.messages import ID_BYTES, VERSION, extend, pack
+from zmqvec.worker.counters import Counts
+from zmqvec.worker.doorway import Doorway
+from zmqvec.worker.fleet import Fleet, Process
+from zmqvec.worker.gate import Gate, Route
+from zmqvec.worker.hosted import Hosted
+from zmqvec.worker.output import Echo
+from zmqvec.worker.room import Claim, Room, left
+from zmqvec.worker.settings import Settings
+
+_SLOTS = 4  # The stored reply, the one being written, and two that ZeroMQ may still be sending.
+_REMEMBERED = 4096
+
+logger = logging.getLogger("zmqvec.worker")
+
+
+class Warm(NamedTuple):
+    signature: object
+    until: float
+
+
+def gone(why: str, code: str = "unknown_batch") -> dict[str, Any]:
+    return {"code": code, "message": why}
+
+
+class Batches:
+    def __init__(
+        self, settings: Settings, poller: Poller, gate: Gate, echo: Echo | None, nursery: socket.socket | None
+    ) -> None:
+        self.live: dict[bytes, Hosted] = {}
+        self.ended: OrderedDict[bytes, Hosted] = OrderedDict()
+        self.warm: dict[Process, Warm] = {}
+        self.room = Room(settings)
+        self.draining = False
+        self.past = {served.name: Counts() for served in settings.envs}  # Of batches that have ended.
+        self.opened = self.restarts = self.crashes = self.kills = 0
+        self._settings, self._gate = settings, gate
+        self._recipes = {each.name: cloudpickle.dumps((each.target, dict(each.kwargs))) for each in settings.envs}
+        self._batch_of: dict[Process, Hosted] = {}
+        self.fleet = Fleet(poller, settings.limits, self._on_message, self._on_exit, echo=echo, nursery=nursery)
+        self._doorway = Doorway(poller, self._attach, own_user_only=settings.private) if CAN_ATTACH else None
+
+    def held(self, now: float) -> list[Claim]:
+        return [batch.claim for batch in self.live.values() if not (batch.ending or self.expired(batch, now))]
+
+    def expired(self, batch: Hosted, now: float) -> bool:
+        return not self._settings.private and now - batch.renewed_at > self._settings.lease
+
+    def counts(self, batch: Hosted) -> Counts:
+        return self.fleet.counters.read(batch.process.slot) if batch.process else Counts()
+
+    def add(self, batch: Hosted, now: float) -> None:
+        """Host a batch that `room` has admitted."""
+        self.live[batch.id] = batch
+        self.make_room(batch.client, now)
+        self._start_waiting()
+
+    def make_room(self, client: str, now: float) -> None:
+        """Close as few expired batches as the admitted ones and the reservations need."""
+        for batch in sorted(self.live.values(), key=lambda batch: batch.renewed_at):
+            if batch.ending or not self.expired(batch, now):
+                continue
+            claims = [each.claim for each in self.live.values() if not each.ending] + self.room.reserved(now)
+            own = [claim for claim in claims if claim.client == client]
+            over_own = batch.client == client and min(left(self.room.per_client, own)) < 0
+            if over_own or min(left(self.room.total, claims)) < 0:
+                self.end(batch, gone("its lease expired, and another batch needed its room"))
+
+    def _start_waiting(self) -> None:
+        for batch in [batch for batch in self.live.values() if not batch.process and not batch.ending]:
+            if batch.process or batch.ending:  # Ending one batch below comes back here for the others.
+                continue
+            process = next((each for each, warm in self.warm.items() if warm.signature == batch.signature), None)
+            if process:
+                del self.warm[process]
+            elif self._fits(batch):
+                try:
+                    process = self.fleet.start(batch.served, batch.size)
+                except OSError as error:
+                    self.end(batch, gone(f"the worker cannot start a runner: {error}", "full"))
+                    continue
+            else:
+                continue
+            batch.process, self._batch_of[process] = process, batch
+            served, private = batch.served, self._settings.private
+            order = {"allow_attrs": list(served.allow_attrs), "native": served.native, "private": private}
+            self.fleet.tell(process, {"op": "serve", "recipe": self._recipes[served.name], **order})
+            self.forward(batch, batch.opening)
+            batch.opening = []
+
+    def _fits(self, batch: Hosted) -> bool:
+        """Tell whether a runner can start now. If warm ones are in the way, they are told to go."""
+
+        def fits_beside(processes: list[Process]) -> bool:
+            return min(left(self.room.total, [batch.claim, *(Claim("", each.size) for each in processes)])) >= 0
+
+        running = list(self.fleet.processes.values())
+        while self.warm and not fits_beside([each for each in running if not each.leaving]):
+            self._cool(next(iter(self.warm)))
+        return fits_beside(running)
+
+    def _cool(self, process: Process) -> None:
+        del self.warm[process]
+        self.fleet.stop(process, self._settings.grace)
+
+    def forward(self, batch: Hosted, frames: list[Any]) -> None:
+        """Pass the latest request to the runner. If the runner is dying, its end will answer it."""
+        process = batch.process
+        if process is None or process.link.closed:
+            return
+        if batch.leaves and batch.pool is None:
+            with contextlib.suppress(OSError):  # Observations then go through the socket.
+                batch.pool = SlotPool(batch.leaves, batch.size, _SLOTS, shared=True)
+                self.fleet.tell(process, {"op": "memory", "window": batch.pool.window(0)}, [batch.pool.fd])
+        with contextlib.suppress(EOFError):
+            process.link.request(frames, batch.pool.claim([0]) if batch.pool else None)
+
+    def answer(self, batch: Hosted) -> None:
+        if frames := batch.outgoing():
+            self._gate.send(batch.route, frames)
+
+    def _on_message(self, process: Process, tag: int, message: Any) -> None:
+        batch = self._batch_of.get(process)
+        if batch is None:
+            return
+        if tag == CONTROL:
+            self._on_report(batch, process, message)
+            return
+        batch.busy, batch.reply = False, message
+        if batch.request["op"] == "open":
+            self._on_open_reply(batch, message)
+        self.answer(batch)
+
+    def _on_open_reply(self, batch: Hosted, frames: list[Any]) -> None:
+        batch.renewed_at = time.monotonic()
+        if not batch.opened:
+            error = Decoder(self._settings.limits, opaque=True).decode(frames)["error"]
+            why = printable(f"{error.get('type', '')} {error.get('message', '')}".strip(), 300)
+            self.end(batch, gone(f"it could not be opened: {why}"))
+        elif batch.wants_direct and self._doorway:
+            batch.token = os.urandom(ID_BYTES)
+            frames[0] = extend(frames[0], "direct", self._doorway.offer(batch.token))
+
+    def _on_report(self, batch: Hosted, process: Process, report: dict[str, Any]) -> None:
+        if report["op"] == "opened":
+            batch.opened, batch.leaves = True, dict(report["leaves"])
+            self.opened += 1
+            self._log(batch, logging.INFO, f"opened in {time.monotonic() - batch.opened_at:.2f} s (pid {process.pid})")
+        elif report["op"] == "detached":
+            self.end(batch, gone("its client closed the direct link"))
+        elif report["op"] == "released" and not process.leaving:
+            if report["reusable"] and not self.draining:
+                process.kill_at = float("inf")
+                self.warm[process] = Warm(batch.signature, time.monotonic() + batch.served.keep_warm)
+                self._finish(batch)
+            else:
+                self.fleet.stop(process, self._settings.grace)
+
+    def _attach(self, message: dict[str, Any], fds: list[int]) -> None:
+        token = message.get("token")
+        batch = next((each for each in self.live.values() if each.token and each.token == token), None)
+        if batch and batch.process and not batch.busy and not batch.ending:
+            batch.token, batch.direct = None, True
+            window = message.get("window") if len(fds) > 1 else None
+            self.fleet.tell(batch.process, {"op": "attach", "window": window}, fds[: 1 if window is None else 2])
+
+    def end(self, batch: Hosted, error: dict[str, Any], *, force: bool = False) -> None:
+        """Begin to end a batch. `error` is for any request that it will not run."""
+        first = batch.ending is None
+        if first:
+            batch.ending = error
+            self._log(batch, logging.INFO, f"closing: {error['message']}")
+        process = batch.process
+        if process is None:
+            self._finish(batch)
+        elif force or (batch.busy and not batch.opened):
+            self.kills += first and batch.opened
+            self.fleet.stop(process, 0)
+        elif first and batch.opened and batch.signature and not self.draining:
+            self.fleet.tell(process, {"op": "release"})
+            process.kill_at = time.monotonic() + self._settings.grace
+        elif first:
+            self.fleet.stop(process, self._settings.grace)
+
+    def close(self, batch: Hosted, route: Route, reply: dict[str, Any], *, force: bool) -> None:
+        batch.closer = (route, reply)
+        self.end(batch, gone("its client closed it"), force=force)
+
+    def _on_exit(self, process: Process, how: str, last_lines: str) -> None:
+        self.warm.pop(process, None)
+        if batch := self._batch_of.get(process):
+            if not batch.ending:
+                self.crashes += 1
+                self._log(batch, logging.ERROR, f"its runner {how}")
+                said = f". Its last output:\n{last_lines}" if last_lines else ""
+                batch.ending = gone(f"the runner {how}{said}", "runner_died")
+            self._finish(batch)
+        self._start_waiting()
+
+    def _finish(self, batch: Hosted) -> None:
+        name = batch.served.name
+        self.past[name] = self.past[name].plus(self.counts(batch))
+        if batch.process:
+            self.fleet.counters.write(batch.process.slot, 0, 0, 0)
+            del self._batch_of[batch.process]
+        if batch.pool:
+            batch.pool.close()
+        if batch.closer:
+            self._gate.send(batch.closer[0], pack(batch.closer[1]))
+        elif batch.busy:
+            self._gate.send(batch.route, pack(batch.request | {"error": batch.ending}))
+        elif batch.notify and self.draining:
+            self._gate.send(batch.route, pack({"v": VERSION, "op": "notice", "batch": batch.id, "error": batch.ending}))
+        # A small last reply stays, for a client that lost it.
+        if batch.busy or batch.closer or not batch.reply or len(batch.reply) > 1 or len(batch.reply[0]) > ZERO_COPY_BYTES // 4:
+            batch.reply = None
+        batch.process = batch.pool = batch.signature = None
+        batch.busy, batch.opening = False, []
+        self.ended[batch.id] = self.live.pop(batch.id)
+        if len(self.ended) > _REMEMBERED:
+            self.ended.popitem(last=False)
+        self._start_waiting()
+
+    def drain(self) -> None:
+        self.draining = True
+        for process in list(self.warm):
+            self._cool(process)
+        # Those without a runner go first, so that none is started for them.
+        for batch in sorted(self.live.values(), key=lambda batch: batch.process is not None):
+            self.end(batch, gone("the worker is shutting down", "draining"))
+
+    def tick(self, now: float) -> None:
+        self.fleet.tick(now)
+        if self._doorway:
+            self._doorway.tick(now)
+        for process in [process for process, warm in self.warm.items() if warm.until < now]:
+            self._cool(process)
+        for batch in list(self.live.values()):
+            if batch.ending:
+                continue
+            if batch.owner is not None and batch.owner not in self._gate.names:
+                self.end(batch, gone("its client's key was revoked", "unauthorized"))
+            elif now - batch.renewed_at > self._settings.longest_silence:
+                self.end(batch, gone(f"its client was silent for {now - batch.renewed_at:.0f} s"))
+
+    def _log(self, batch: Hosted, level: int, what: str) -> None:
+        slot = batch.process.slot if batch.process else None
+        extra = {"slot": slot, "client": batch.client, "env": batch.served.name}
+        logger.log(level, "slot %s, %d x %s for %s: %s", slot, batch.size, batch.served.name, batch.client, what, extra=extra)
+
+    def close_all(self) -> None:
+        if self._doorway:
+            self._doorway.close()
+        self.fleet.close()

@@ -1,0 +1,33 @@
+"""A table in shared memory where runners count their steps, so that the worker sees direct ones too."""
+
+from __future__ import annotations
+
+import mmap
+from typing import NamedTuple
+
+from zmqvec.worker.settings import MAX_RUNNERS
+
+_ROW_BYTES = 64  # A cache line each, so that runners do not slow one another.
+TABLE_BYTES = MAX_RUNNERS * _ROW_BYTES
+
+
+class Counts(NamedTuple):
+    steps: float = 0.0  # Of single envs.
+    requests: float = 0.0  # Steps of the batch.
+    seconds: float = 0.0  # Spent in the envs.
+
+    def plus(self, other: Counts) -> Counts:
+        return Counts(*(a + b for a, b in zip(self, other, strict=True)))
+
+
+class Counters:
+    def __init__(self, fd: int) -> None:
+        self._table = memoryview(mmap.mmap(fd, TABLE_BYTES)).cast("d")
+
+    def write(self, slot: int, steps: float, requests: float, seconds: float) -> None:
+        table, start = self._table, slot * _ROW_BYTES // 8
+        table[start], table[start + 1], table[start + 2] = steps, requests, seconds
+
+    def read(self, slot: int) -> Counts:
+        start = slot * _ROW_BYTES // 8
+        return Counts(*self._table[start : start + 3])

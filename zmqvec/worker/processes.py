@@ -1,0 +1,97 @@
+"""Starting helper interpreters, and the operating system's part in ending processes."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+_MATH_THREADS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMEXPR_NUM_THREADS")
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+
+
+def start_python(module: str) -> tuple[subprocess.Popen, socket.socket]:
+    """Run `module.main(socket)` in a new interpreter with our import path, and return the socket's other end.
+
+    It gets a session of its own, out of reach of the terminal's Ctrl-C.
+    """
+    environ = dict(os.environ, ZMQVEC_PATH=json.dumps([str(entry) for entry in sys.path]))
+    # The libraries each fall back on OMP_NUM_THREADS, so a default beside it would override the user.
+    if "OMP_NUM_THREADS" not in environ:
+        environ = dict.fromkeys(_MATH_THREADS, "1") | environ
+    ours, theirs = socket.socketpair()
+    with theirs:
+        code = (
+            "import json, os, socket, sys; sys.path[:] = json.loads(os.environ.pop('ZMQVEC_PATH')); "
+            f"from {module} import main; main(socket.socket(fileno={theirs.fileno()}))"
+        )
+        process = subprocess.Popen(
+            [sys.executable, "-u", "-c", code],
+            env=environ,
+            stdin=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno()],
+            start_new_session=True,
+        )
+    return process, ours
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
+
+
+def die_with_parent() -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def adopt_orphans() -> None:
+    """Become the parent of descendants whose own parent ends, even if they left the process group."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def children() -> list[int]:
+    """Return the children of this single-threaded process, where the system tells."""
+    try:
+        return [int(pid) for pid in Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()]
+    except OSError:
+        return []
+
+
+def kill_group(pid: int) -> None:
+    """Kill a process, and the group that it leads."""
+    for kill in (os.killpg, os.kill):
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            kill(pid, signal.SIGKILL)
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}"
+    try:
+        return f"was killed by {signal.Signals(-code).name}"
+    except ValueError:
+        return f"was killed by signal {-code}"
+
+
+def resident_bytes(pid: int | None) -> int | None:
+    try:
+        return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    except OSError:
+        return None
+
+
+def raise_descriptor_limit() -> None:
+    """A worker needs up to five descriptors for each runner."""
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 32768 if hard == resource.RLIM_INFINITY else min(hard, 32768)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -1,0 +1,109 @@
+"""The worker's one loop."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import signal
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from zmqvec.transport.poller import Poller
+from zmqvec.worker.batches import Batches
+from zmqvec.worker.desk import Desk
+from zmqvec.worker.gate import Gate
+from zmqvec.worker.output import Echo
+from zmqvec.worker.processes import raise_descriptor_limit
+from zmqvec.worker.settings import Settings
+
+_TICK_SECONDS = 0.25
+_REQUESTS_PER_TURN = 32  # Then runners' replies get their turn, so a flood of requests delays no one for long.
+_KILL_SECONDS = 1.0  # After the grace period, for killed runners to be reported.
+
+logger = logging.getLogger("zmqvec.worker")
+
+
+class Worker:
+    """A context manager, which listens from the start and leaves nothing behind at the end."""
+
+    def __init__(self, settings: Settings, *, echo: Echo | None = None, nursery: socket.socket | None = None) -> None:
+        raise_descriptor_limit()
+        self._settings = settings
+        self._stops = 0
+        self._lock = threading.Lock()  # Held except while waiting, so another thread can take a report.
+        with contextlib.ExitStack() as stack:
+            self.poller = stack.enter_context(contextlib.closing(Poller()))
+            self.gate = stack.enter_context(contextlib.closing(Gate(settings, self.poller)))
+            self.batches = Batches(settings, self.poller, self.gate, echo, nursery)
+            stack.callback(self.batches.close_all)
+            self.desk = Desk(settings, self.gate, self.batches)
+            self._waker, self._woken = (stack.enter_context(end) for end in socket.socketpair())
+            self._waker.setblocking(False)
+            self.poller.add(self._woken.fileno(), self._on_wake)
+            self._cleanup = stack.pop_all()
+
+    def __enter__(self) -> Worker:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def report(self) -> dict[str, Any]:
+        with self._lock:
+            return self.desk.status.report()
+
+    def stop(self, *_: object) -> None:
+        """Shut down in good order; a second call does not wait for envs. Safe in signal handlers and threads."""
+        self._stops += 1
+        with contextlib.suppress(OSError):
+            self._waker.send(b".")
+
+    def _on_wake(self) -> None:
+        self._woken.recv(4096)
+
+    @contextlib.contextmanager
+    def stopping_on_signals(self) -> Iterator[None]:
+        numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+        previous = {number: signal.signal(number, self.stop) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def run(self) -> None:
+        batches, next_tick, give_up, backlog = self.batches, 0.0, math.inf, True
+        while True:
+            callbacks = self.poller.wait(0 if backlog else _TICK_SECONDS)
+            with self._lock:
+                for callback in callbacks:
+                    callback()
+                now = time.monotonic()
+                if self._stops and not batches.draining:
+                    logger.info("shutting down; %d batches have %g s to finish", len(batches.live), self._settings.grace)
+                    give_up = now + self._settings.grace + _KILL_SECONDS
+                    batches.drain()
+                if now >= next_tick:
+                    next_tick = now + _TICK_SECONDS
+                    self.gate.reload_keys()
+                    self.gate.admit()
+                    batches.tick(now)
+                    self.desk.status.tick(now)
+                # Last, since any send can swallow the signal that a request has come.
+                backlog = self._serve_requests()
+                if batches.draining and (not batches.fleet.processes or now > give_up or self._stops > 1):
+                    return
+
+    def _serve_requests(self) -> bool:
+        for _ in range(_REQUESTS_PER_TURN):
+            if (incoming := self.gate.receive()) is None:
+                return False
+            try:
+                self.desk.handle(incoming)
+            except Exception:  # One request must not end every client's run, whatever went wrong.
+                logger.exception("dropped a request after an internal error; please report this")
+        return True

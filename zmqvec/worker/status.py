@@ -1,0 +1,79 @@
+"""The worker's account of itself, for `zmqvec status` and the metrics. It holds no batch id, token or key."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import deque
+from typing import Any
+
+from zmqvec.worker.batches import Batches
+from zmqvec.worker.counters import Counts
+from zmqvec.worker.hosted import Hosted
+from zmqvec.worker.processes import resident_bytes
+from zmqvec.worker.settings import Settings
+
+_WINDOW = 5  # Samples, a second apart, over which speeds are taken.
+
+
+class Status:
+    def __init__(self, settings: Settings, batches: Batches, identity: dict[str, Any]) -> None:
+        self._settings, self._batches, self._identity = settings, batches, identity
+        self._started = time.monotonic()
+        self._samples: deque[tuple[float, dict[bytes, Counts]]] = deque([(self._started, {})], _WINDOW)
+
+    def tick(self, now: float) -> None:
+        if now - self._samples[-1][0] >= 1:
+            batches = self._batches
+            self._samples.append((now, {each.id: batches.counts(each) for each in batches.live.values()}))
+
+    def report(self) -> dict[str, Any]:
+        now, batches = time.monotonic(), self._batches
+        rows = [self._batch(batch, now) for batch in batches.live.values()]
+        totals = dict(batches.past)
+        for batch in batches.live.values():
+            totals[batch.served.name] = totals[batch.served.name].plus(batches.counts(batch))
+        pids = [os.getpid(), *(process.pid for process in batches.fleet.processes.values())]
+        return {
+            **self._identity,
+            "uptime_seconds": now - self._started,
+            "draining": batches.draining,
+            "num_envs": sum(row["num_envs"] for row in rows),
+            "max_envs": self._settings.max_envs,
+            "runners": len(batches.fleet.processes),
+            "warm_runners": len(batches.warm),
+            "max_runners": self._settings.max_runners,
+            "clients": sorted({row["client"] for row in rows}),
+            "steps_per_second": sum(row["steps_per_second"] for row in rows),
+            "memory_bytes": sum(resident_bytes(pid) or 0 for pid in pids),
+            "batches_opened": batches.opened,
+            "restarts": batches.restarts,
+            "runner_crashes": batches.crashes,
+            "runner_kills": batches.kills,
+            "envs": [
+                {"name": name, "steps": int(total.steps), "batch_steps": int(total.requests), "env_seconds": total.seconds}
+                for name, total in totals.items()
+            ],
+            "batches": rows,
+        }
+
+    def _batch(self, batch: Hosted, now: float) -> dict[str, Any]:
+        then, sample = self._samples[0]
+        counts, before = self._batches.counts(batch), sample.get(batch.id, Counts())
+        requests = counts.requests - before.requests
+        pid = batch.process.pid if batch.process else None
+        state = "expired" if self._batches.expired(batch, now) else "open" if batch.opened else "opening"
+        return {
+            "slot": batch.process.slot if batch.process else None,
+            "pid": pid,
+            "client": batch.client,
+            "env": batch.served.name,
+            "num_envs": batch.size,
+            "path": "direct" if batch.direct else "zmq",
+            "state": "closing" if batch.ending else state,
+            "age_seconds": now - batch.opened_at,
+            "steps": int(counts.steps),
+            "steps_per_second": (counts.steps - before.steps) / max(now - max(then, batch.opened_at), 1e-3),
+            "step_seconds": (counts.seconds - before.seconds) / requests if requests else None,
+            "memory_bytes": resident_bytes(pid),
+        }
