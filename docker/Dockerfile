@@ -1,0 +1,37 @@
+# A zmqvec worker. From the repository's root:
+#   docker build -f docker/Dockerfile -t zmqvec --build-arg EXTRAS=mujoco,atari .
+# BASE_IMAGE may be any Debian or Ubuntu image with Python 3.10 or later and its venv module.
+ARG BASE_IMAGE=python:3.12-slim
+
+FROM ${BASE_IMAGE} AS build
+ARG EXTRAS=""
+WORKDIR /src
+# The dependencies come first, installed for an empty package, so that a change of code does not fetch them again.
+COPY pyproject.toml .
+RUN mkdir zmqvec && touch LICENSE README.md zmqvec/__init__.py \
+    && python3 -m venv /opt/zmqvec \
+    && /opt/zmqvec/bin/pip install --no-cache-dir ".[metrics${EXTRAS:+,$EXTRAS}]"
+COPY . .
+RUN /opt/zmqvec/bin/pip install --no-cache-dir --no-deps --force-reinstall .
+
+FROM ${BASE_IMAGE}
+ARG EXTRAS=""
+# MuJoCo renders with OpenGL, which OSMesa supplies without a display or a GPU.
+RUN useradd --uid 10001 --no-create-home --home-dir /tmp zmqvec \
+    && case "$EXTRAS" in *mujoco*) \
+        apt-get update && apt-get install -y --no-install-recommends libosmesa6 && rm -rf /var/lib/apt/lists/* ;; \
+    esac
+COPY --from=build /opt/zmqvec /opt/zmqvec
+# A worker refuses this address unless it is also given ZMQVEC_KEYS or ZMQVEC_INSECURE.
+ENV ZMQVEC_BIND=tcp://0.0.0.0:5555 \
+    PATH=/opt/zmqvec/bin:$PATH \
+    HOME=/tmp \
+    PYTHONUNBUFFERED=1 \
+    MUJOCO_GL=osmesa \
+    SDL_VIDEODRIVER=dummy
+WORKDIR /app
+USER 10001:10001
+EXPOSE 5555
+HEALTHCHECK --interval=10s --timeout=20s --start-period=2m CMD ["zmqvec", "status", "127.0.0.1:5555"]
+ENTRYPOINT ["zmqvec"]
+CMD ["serve"]

@@ -1,0 +1,63 @@
+# A pool of workers, and a trainer that steps them. From the repository's root:
+#   docker compose -f docker/compose.yaml up
+# docs/deployment.md has the rest.
+name: zmqvec
+
+x-container: &container
+  pull_policy: never # The images are built here.
+  init: true # Reaps the processes that a simulator leaves behind.
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+
+services:
+  sim:
+    <<: *container
+    image: ${COMPOSE_PROJECT_NAME}
+    build:
+      context: ..
+      dockerfile: docker/Dockerfile
+      args:
+        BASE_IMAGE: ${ZMQVEC_BASE_IMAGE:-python:3.12-slim}
+        EXTRAS: ${ZMQVEC_EXTRAS:-}
+    environment:
+      ZMQVEC_ENVS: ${ZMQVEC_ENVS:-CartPole-v1}
+      # No keys, as only this machine can reach the ports. compose.keys.yaml changes both.
+      ZMQVEC_INSECURE: "true"
+    ports:
+      - "127.0.0.1:${ZMQVEC_PORTS:-}:5555" # A free port for each worker, unless given a range.
+    restart: unless-stopped
+    deploy:
+      replicas: 2
+
+  trainer:
+    <<: *container
+    image: ${COMPOSE_PROJECT_NAME}
+    command: [run, --workers, sim, --steps, "1000"] # The name `sim` has one address for each worker.
+    healthcheck:
+      disable: true
+    depends_on:
+      sim:
+        condition: service_healthy
+
+  sim-cpp:
+    <<: *container
+    profiles: [cpp]
+    image: ${COMPOSE_PROJECT_NAME}-cpp
+    build:
+      context: ..
+      dockerfile: server/cpp/Dockerfile
+      args:
+        BASE_IMAGE: ${ZMQVEC_BASE_IMAGE:-python:3.12-slim}
+    command: [--insecure]
+    ports:
+      - "127.0.0.1:${ZMQVEC_CPP_PORTS:-}:5555"
+    restart: unless-stopped
+
+  trainer-cpp:
+    <<: *container
+    profiles: [cpp]
+    image: ${COMPOSE_PROJECT_NAME}
+    command: [run, --workers, sim-cpp, --num-envs, "1024", --steps, "1000"]
+    healthcheck:
+      disable: true
+    depends_on: [sim-cpp]
