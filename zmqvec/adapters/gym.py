@@ -53,7 +53,9 @@ class _OldGymEnv(gymnasium.Env):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
         env = self.gym_env
-        arguments = {"options": options} if options and takes(env.reset, "options") else dict(options or {})
+        arguments = dict(options or {})
+        if options and takes(env.reset, "options"):
+            arguments = {"options": options}
         if seed is not None:
             if seed >= _SEED_LIMIT:
                 seed = int(np.random.SeedSequence(seed).generate_state(1)[0])

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import wraps
 from typing import Any
 
 from gymnasium import Space
@@ -10,16 +12,82 @@ from gymnasium import Space
 from zmqvec.batch.base import Batch, EnvFailures
 from zmqvec.batch.crew import Crew, Job
 from zmqvec.batch.envs import EnvBatch, close_envs
-from zmqvec.batch.factories import Target, make_env, resolve
+from zmqvec.batch.factories import Target, make_env, resolve, takes
+from zmqvec.batch.native import NativeBatch, all_alike
+from zmqvec.batch.native_factory import VectorFactory, is_vector_env
+from zmqvec.batch.native_hosts import host_for
 from zmqvec.wire.messages import Refusal
 
 
 def build_batch(
     targets: Sequence[Target], kwargs: Sequence[dict[str, Any]], *, threads: int = 1, native: bool = False
 ) -> Batch:
-    """Build one env for each target. Raises Refusal or EnvFailures, and then leaves no env open."""
-    if native:
-        raise Refusal("unsupported", "this worker cannot host native vector envs")
+    """Build one env for each target, or one vector env for all.
+
+    Raises Refusal or EnvFailures, and then leaves no env open.
+    """
+    with _as_env_failure():
+        first = resolve(targets[0])
+        sized = callable(first) and takes(first, "num_envs") and "num_envs" not in kwargs[0]
+        if native or sized:
+            factory = VectorFactory(first, kwargs[0], len(targets))
+            env = factory.build()
+            if native or is_vector_env(env):
+                return _host(env, factory, targets, kwargs, threads)
+            close_envs([env], Crew(1))  # Its `num_envs` means something else.
+    try:
+        return _build_singles(targets, kwargs, threads)
+    except _GotVectorEnv as found:
+        env = found.env
+    with _as_env_failure():
+        factory = VectorFactory(first, kwargs[0], len(targets))
+        if factory.accepts("num_envs") or "max_episode_steps" in kwargs[0]:
+            close_envs([env], Crew(1))  # It was built without these.
+            env = factory.build()
+        return _host(env, factory, targets, kwargs, threads)
+
+
+class _GotVectorEnv(Exception):
+    """What was taken for a factory of single envs made a vector env."""
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+
+
+@contextmanager
+def _as_env_failure() -> Iterator[None]:
+    try:
+        yield
+    except Refusal:
+        raise
+    except Exception as error:
+        raise EnvFailures({0: error}) from error
+
+
+def _host(
+    env: Any,
+    factory: VectorFactory,
+    targets: Sequence[Target],
+    kwargs: Sequence[dict[str, Any]],
+    threads: int,
+) -> Batch:
+    factory.check(env)
+    try:
+        if not (all_alike(targets) and all_alike(kwargs)):
+            raise Refusal(
+                "unsupported", "a native batch is one vector env, from one factory and one set of arguments"
+            )
+        if threads > 1:
+            raise Refusal(
+                "unsupported", "a native batch takes no `threads`; EnvPool and ale-py have `num_threads`"
+            )
+        return NativeBatch(host_for(env, factory))
+    except BaseException:
+        close_envs([env], Crew(1))
+        raise
+
+
+def _build_singles(targets: Sequence[Target], kwargs: Sequence[dict[str, Any]], threads: int) -> Batch:
     crew = Crew(min(threads, len(targets)))
     envs: list[Any] = [None] * len(targets)
     failures: dict[int, BaseException] = {}
@@ -29,7 +97,7 @@ def build_batch(
             if failures:
                 return
             try:
-                envs[number] = _checked(make_env(resolve(target), kwargs[number]))
+                envs[number] = _checked(make_env(_single(resolve(target)), kwargs[number]))
             except Exception as error:
                 failures[number] = error
 
@@ -38,7 +106,8 @@ def build_batch(
         crew.run(work, [0], targets)
         crew.run(work, range(1, len(targets)), targets[1:])
         if failures:
-            raise EnvFailures(failures)
+            found = failures[min(failures)]
+            raise found if isinstance(found, _GotVectorEnv) else EnvFailures(failures)
         for number, env in enumerate(envs):
             if env.action_space != envs[0].action_space:
                 raise Refusal(
@@ -50,6 +119,21 @@ def build_batch(
     except BaseException:
         close_envs(envs, crew)
         raise
+
+
+def _single(target: Target) -> Target:
+    """Return `target`, made to stop at a vector env before any wrapper for single envs is put around it."""
+    if isinstance(target, str):
+        return target
+
+    @wraps(target, updated=())
+    def make(**kwargs: Any) -> Any:
+        env = target(**kwargs)
+        if is_vector_env(env):
+            raise _GotVectorEnv(env)
+        return env
+
+    return make
 
 
 def _checked(env: Any) -> Any:
