@@ -1,0 +1,102 @@
+"""Measure zmqvec against its targets. Use a machine that is otherwise idle.
+
+A ratio is the median of the ratios within interleaved rounds. A missed target is reported, and only a suite
+that fails to run makes the exit status non-zero.
+"""
+
+import argparse
+import dataclasses
+import importlib
+import json
+import os
+import platform
+import re
+import sys
+import time
+import traceback
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from benchmarks.hosts import CORES
+from benchmarks.report import Report, Settings
+from benchmarks.workloads import WORKLOADS
+
+SUITES = {
+    "core": "four workloads against Gymnasium's vector envs and the limit",
+    "peers": "against Stable-Baselines3, EnvPool and Ray, which it needs; draws docs/benchmark.png",
+    "footprint": "start time, memory and idle CPU",
+    "ready": "send/recv against step, when some steps are slow",
+    "recovery": "noticing and replacing a dead runner; the cost of replay",
+    "sharing": "32 clients on a worker; status while runners hang; the cost of CURVE",
+    "links": "compression; a narrow link; a distant one",
+    "scale": "up to 6,400 envs; 256 batches on 16 workers",
+    "cpp": "4,096 envs on the C++ worker, which it builds",
+}
+
+
+def parse() -> tuple[list[str], Settings, Path | None]:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description=__doc__,
+        epilog="suites:\n" + "\n".join(f"  {name:<10} {text}" for name, text in SUITES.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("suites", nargs="*", default=["core"], metavar="SUITE", help="see below, or all (default: core)")
+    add("--rounds", type=int, metavar="N", help="rounds for each figure (default: 5 to 9)")
+    add("--seconds", type=float, default=0.35, metavar="S", help="one contender's turn (default: 0.35)")
+    add(
+        "--only",
+        default="",
+        metavar="WORKLOAD",
+        help="part of a name, such as pong, where a suite has several",
+    )
+    add("--contenders", default="", metavar="A,B", help="column names, such as direct,tcp,limit")
+    add("--json", type=Path, metavar="FILE", help="also write every sample to this file")
+    given = parser.parse_args()
+    if unknown := [name for name in given.suites if name not in (*SUITES, "all")]:
+        parser.error(f"no suite is named {unknown[0]!r}; choose from {', '.join(SUITES)} or all")
+    if given.seconds <= 0 or (given.rounds is not None and given.rounds < 1):
+        parser.error("--rounds and --seconds must be positive")
+    settings = Settings(given.rounds, given.seconds, given.only, re.findall(r"[^,\s]+", given.contenders))
+    if not Report(settings).workloads():
+        parser.error(f"no workload matches {given.only!r}; there are {', '.join(w.name for w in WORKLOADS)}")
+    return list(SUITES) if "all" in given.suites else given.suites, settings, given.json
+
+
+def describe_machine() -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    libraries = ", ".join(f"{name} {version(name)}" for name in ("zmqvec", "gymnasium", "numpy", "pyzmq"))
+    return (
+        f"{len(CORES)} cores of {model[1] if model else platform.machine()}, load {os.getloadavg()[0]:.1f} "
+        f"at the start; Python {platform.python_version()}, {libraries}"
+    )
+
+
+def main() -> int:
+    suites, settings, json_path = parse()
+    for name in [name for name in os.environ if name.startswith("ZMQVEC_")]:
+        del os.environ[name]  # The figures are for default options.
+    results: dict[str, Any] = {"machine": describe_machine(), "settings": settings._asdict(), "suites": {}}
+    print(results["machine"], flush=True)
+    failed = []
+    for name in suites:
+        report, start = Report(settings), time.monotonic()
+        try:
+            importlib.import_module(f"benchmarks.suites.{name}").run(report)
+        except Exception as error:
+            traceback.print_exc()
+            report.notes.append(f"**The suite did not finish** ({type(error).__name__}).")
+            failed.append(name)
+        print(f"\n## {name} ({time.monotonic() - start:.0f} s)\n\n{report.markdown()}\n", flush=True)
+        results["suites"][name] = {k: v for k, v in dataclasses.asdict(report).items() if k != "settings"}
+        if json_path:
+            json_path.write_text(json.dumps(results, indent=1) + "\n")
+    if failed:
+        print(f"Failed to run: {', '.join(failed)}", file=sys.stderr)
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,65 @@
+"""Envs that each isolate one cost."""
+
+import time
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+Step = tuple[np.ndarray, float, bool, bool, dict[str, Any]]
+
+
+class Camera(gym.Env):
+    """Shows a picture of noise and is free to step, so all the time goes to moving pixels."""
+
+    def __init__(self) -> None:
+        self.observation_space = gym.spaces.Box(0, 255, (224, 224, 3), np.uint8)
+        self.action_space = gym.spaces.Discrete(2)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._picture = self.np_random.integers(0, 256, (224, 224, 3), np.uint8)
+        return self._picture, {}
+
+    def step(self, action: Any) -> Step:
+        return self._picture, 0.0, False, False, {}
+
+
+class _Waiting(gym.Env):
+    def __init__(self) -> None:
+        self.observation_space = gym.spaces.Box(0, 1, (4,), np.float32)
+        self.action_space = gym.spaces.Discrete(2)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        return np.zeros(4, np.float32), {}
+
+    def step(self, action: Any) -> Step:
+        self.wait()
+        return np.zeros(4, np.float32), 0.0, False, False, {}
+
+    def wait(self) -> None:
+        raise NotImplementedError
+
+
+class Uneven(_Waiting):
+    """Waits 1 ms in a step, and 50 ms one time in twenty."""
+
+    def wait(self) -> None:
+        time.sleep(0.05 if self.np_random.random() < 1 / 20 else 0.001)
+
+
+class Asleep(_Waiting):
+    """Hangs in its first step, using no CPU."""
+
+    def wait(self) -> None:
+        time.sleep(60)
+
+
+class Spinning(_Waiting):
+    """Hangs in its first step, using all the CPU it can get."""
+
+    def wait(self) -> None:
+        end = time.monotonic() + 60
+        while time.monotonic() < end:
+            pass

@@ -1,0 +1,136 @@
+"""Taking a suite's figures in interleaved rounds, and showing them beside their targets."""
+
+import dataclasses
+import operator
+import statistics
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from benchmarks.hosts import Opener, hosted
+from benchmarks.workloads import WORKLOADS, Workload
+
+WARM_UP_SECONDS = 0.25
+LEAD_IN_SECONDS = 0.04  # Untimed, before each turn: the last contender had the caches.
+
+Samples = dict[str, list[float]]  # For each contender, a value from each round.
+
+_SIGNS = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": operator.lt}
+
+
+class Settings(NamedTuple):
+    rounds: int | None
+    seconds: float
+    only: str
+    contenders: list[str]
+
+
+@dataclasses.dataclass
+class Figure:
+    name: str
+    value: float
+    samples: list[float]
+    unit: str
+    target: tuple[str, float] | None
+    met: bool | None
+
+
+@dataclasses.dataclass
+class Report:
+    settings: Settings
+    rates: dict[str, Samples] = dataclasses.field(default_factory=dict)  # Env steps per second, by row.
+    pss: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)  # MiB after the last round.
+    figures: list[Figure] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+    def workloads(self, among: Sequence[Workload] = WORKLOADS) -> list[Workload]:
+        return [each for each in among if self.settings.only.lower() in each.name.lower()]
+
+    def contenders(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if name in (self.settings.contenders or [name])]
+
+    def rounds(self, default: int = 5) -> range:
+        return range(self.settings.rounds or default)
+
+    def race(self, row: object, openers: Mapping[str, Opener], rounds: int = 5, longer: float = 1) -> Samples:
+        """Give each contender a turn in each round, with all processes of the others stopped."""
+        rates: Samples = {name: [] for name in self.contenders(openers)}
+        if not rates:
+            return rates
+        print(f"{row}: {', '.join(rates)}", file=sys.stderr, flush=True)
+        with hosted(openers[name] for name in rates) as hosts:
+            turns = list(zip(rates, hosts, strict=True))
+            for host in hosts:
+                host.pause()
+            for host in hosts:
+                host.resume()
+                host(WARM_UP_SECONDS)
+                host.pause()
+            self.notes += [f"{row}, {name}: {host.note}." for name, host in turns if host.note]
+            for _ in self.rounds(rounds):
+                for name, host in turns:
+                    host.resume()
+                    host(LEAD_IN_SECONDS)
+                    rates[name].append(host(self.settings.seconds * longer))
+                    host.pause()
+                turns.append(turns.pop(0))
+            self.pss[str(row)] = {name: host.pss() for name, host in turns}
+        self.rates[str(row)] = rates
+        return rates
+
+    def add(
+        self,
+        name: str,
+        samples: Iterable[float],
+        unit: str = "",
+        target: tuple[str, float] | None = None,
+        summary: Any = statistics.median,
+    ) -> None:
+        values = list(samples)
+        value = summary(values)
+        met = bool(_SIGNS[target[0]](value, target[1])) if target else None
+        self.figures.append(Figure(name, value, values, unit, target, met))
+
+    def ratio(
+        self, name: str, samples: Samples, top: str, bottom: str, target: tuple[str, float] | None = None
+    ) -> None:
+        """Add the median of the ratios within each round, unless one of the contenders was left out."""
+        if top in samples and bottom in samples:
+            self.add(name, map(operator.truediv, samples[top], samples[bottom]), target=target)
+
+    def markdown(self) -> str:
+        parts = []
+        groups: dict[tuple[str, ...], list[list[str]]] = {}
+        for row, rates in self.rates.items():
+            medians = [_number(statistics.median(each)) for each in rates.values()]
+            groups.setdefault(tuple(rates), []).append([row, *medians])
+        parts += [_table(["Env steps per second", *names], rows) for names, rows in groups.items()]
+        if self.figures:
+            parts.append(
+                _table(["Figure", "Measured", "Range", "Target", "Result"], map(_cells, self.figures))
+            )
+        if self.notes:
+            parts.append("\n".join(f"- {note}" for note in self.notes))
+        return "\n\n".join(parts) or "Nothing in this suite matches --only and --contenders."
+
+
+def _cells(figure: Figure) -> list[str]:
+    low, high = min(figure.samples), max(figure.samples)
+    return [
+        figure.name,
+        f"{_number(figure.value)} {figure.unit}".strip(),
+        f"{_number(low)} to {_number(high)}" if len(figure.samples) > 1 else "",
+        f"{figure.target[0]} {_number(figure.target[1])} {figure.unit}".strip() if figure.target else "",
+        {True: "met", False: "**missed**", None: ""}[figure.met],
+    ]
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def _table(header: list[str], rows: Iterable[list[str]]) -> str:
+    lines = [header, *rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)

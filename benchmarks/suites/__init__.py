@@ -1,0 +1,1 @@
+"""One module for each suite, whose `run(report)` takes its figures."""

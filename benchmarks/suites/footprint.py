@@ -1,0 +1,100 @@
+"""What 64 CartPoles cost when they are not being stepped: start time, memory and idle CPU.
+
+AsyncVectorEnv's process imports this module, so zmqvec is imported only inside the functions that use it.
+"""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+
+from benchmarks.hosts import hosted, together
+from benchmarks.report import Report, Samples
+from benchmarks.workloads import CARTPOLE, draw_actions
+
+IDLE_SECONDS = 5
+WARM_UP_STEPS = 100_000
+LONG_RUN_STEPS = 1_000_000
+
+
+@contextlib.contextmanager
+def _starter(name: str) -> Iterator[Callable[[], float]]:
+    make: Callable[[], Any] = partial(gym.vector.AsyncVectorEnv, [CARTPOLE.make] * CARTPOLE.num_envs)
+    if name == "direct":
+        from zmqvec import make_vec
+
+        make = partial(make_vec, CARTPOLE.env, num_envs=CARTPOLE.num_envs)
+
+    def start() -> float:
+        began = time.perf_counter()
+        envs = stack.enter_context(contextlib.closing(make()))
+        envs.reset(seed=0)
+        elapsed = time.perf_counter() - began
+        for _ in range(20):
+            envs.step(envs.action_space.sample())
+        return elapsed
+
+    with contextlib.ExitStack() as stack:
+        yield start
+
+
+@contextlib.contextmanager
+def _stepper(path: str) -> Iterator[Callable[[int], None]]:
+    from benchmarks import ours
+
+    def step(env_steps: int) -> None:
+        for number in range(env_steps // envs.num_envs):
+            envs.step(actions[number % len(actions)])
+
+    with ours.open_envs(path, CARTPOLE) as envs:
+        actions = draw_actions(envs.single_action_space, envs.num_envs)
+        yield step
+
+
+def _start(report: Report) -> None:
+    names = report.contenders(["direct", "async"])
+    seconds: Samples = {name: [] for name in names}
+    memory: Samples = {name: [] for name in names}
+    for _ in report.rounds():
+        for name in names:
+            with hosted([partial(_starter, name)]) as (host,):
+                seconds[name].append(host())
+                memory[name].append(host.pss())
+    for what, samples, unit, target in (
+        ("Start", seconds, "s", ("<=", 2)),
+        ("PSS", memory, "MiB", ("<", 0.5)),
+    ):
+        for name in names:
+            report.add(f"{what}: {name}", samples[name], unit)
+        report.ratio(f"{what}: direct / async", samples, "direct", "async", target)
+
+
+def _long_run(report: Report) -> None:
+    paths = report.contenders(["direct", "tcp"])
+    with hosted(partial(_stepper, path) for path in paths) as hosts:
+        for path, host in zip(paths, hosts, strict=True):
+            host(WARM_UP_STEPS)
+            before = host.pss()
+            host(LONG_RUN_STEPS)
+            report.add(f"PSS growth over a million env steps: {path}", [host.pss() - before], "MiB", ("<", 1))
+        together(hosts, CARTPOLE.num_envs)
+        used, start = [host.cpu_seconds() for host in hosts], time.perf_counter()
+        time.sleep(IDLE_SECONDS)
+        for path, host, before in zip(paths, hosts, used, strict=True):
+            share = (host.cpu_seconds() - before) / (time.perf_counter() - start)
+            report.add(f"Idle CPU: {path}", [100 * share], "% of a core", ("<", 1))
+
+
+def run(report: Report) -> None:
+    _start(report)
+    _long_run(report)
+    report.notes += [
+        f"{CARTPOLE}. Memory and CPU are those of all processes: the caller, the worker and the runners.",
+        "A start runs from the constructor to the end of the first reset, in a new interpreter that has "
+        "imported the library.",
+        f"Growth is counted after {WARM_UP_STEPS:,} env steps.",
+        f"Idle CPU is that of the {IDLE_SECONDS} s that follow a step.",
+    ]
