@@ -2,26 +2,40 @@
 
 from __future__ import annotations
 
+import importlib.metadata
+import os
+import sys
+from typing import Annotated
+
 import typer
 
 from zmqvec.cli.check import check
-from zmqvec.worker.serve import serve as serve_envs
+from zmqvec.cli.keygen import keygen
+from zmqvec.cli.serve import serve
+from zmqvec.cli.status import status
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(check)
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+for command in (serve, status, keygen, check):
+    app.command()(command)
 
 
-@app.command()
-def serve(
-    envs: list[str],
-    bind: str = "tcp://127.0.0.1:5555",
-    num_envs: int | None = None,
-    keys: str | None = None,
-    insecure: bool = False,
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"zmqvec {importlib.metadata.version('zmqvec')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
 ) -> None:
-    """Run a worker."""
-    serve_envs(*envs, bind=bind, num_envs=num_envs, keys=keys, insecure=insecure)
+    """One fast Gymnasium vector env over many ZeroMQ workers."""
 
 
 def main() -> None:
-    app()
+    sys.path.append(os.getcwd())  # So that module:callable finds a module here, as it does with `python -m`.
+    app(prog_name="zmqvec")

@@ -58,9 +58,13 @@ class Batches:
         self.past = {served.name: Counts() for served in settings.envs}  # Of batches that have ended.
         self.opened = self.restarts = self.crashes = self.kills = 0
         self._settings, self._gate = settings, gate
-        self._recipes = {each.name: cloudpickle.dumps((each.target, dict(each.kwargs))) for each in settings.envs}
+        self._recipes = {
+            each.name: cloudpickle.dumps((each.target, dict(each.kwargs))) for each in settings.envs
+        }
         self._batch_of: dict[Process, Hosted] = {}
-        self.fleet = Fleet(poller, settings.limits, self._on_message, self._on_exit, echo=echo, nursery=nursery)
+        self.fleet = Fleet(
+            poller, settings.limits, self._on_message, self._on_exit, echo=echo, nursery=nursery
+        )
         self._doorway = Doorway(poller, self._attach, own_user_only=settings.private) if CAN_ATTACH else None
 
     def held(self, now: float) -> list[Claim]:
@@ -93,7 +97,9 @@ class Batches:
         for batch in [batch for batch in self.live.values() if not batch.process and not batch.ending]:
             if batch.process or batch.ending:  # Ending one batch below comes back here for the others.
                 continue
-            process = next((each for each, warm in self.warm.items() if warm.signature == batch.signature), None)
+            process = next(
+                (each for each, warm in self.warm.items() if warm.signature == batch.signature), None
+            )
             if process:
                 del self.warm[process]
             elif self._fits(batch):
@@ -115,7 +121,9 @@ class Batches:
         """Tell whether a runner can start now. If warm ones are in the way, they are told to go."""
 
         def fits_beside(processes: list[Process]) -> bool:
-            return min(left(self.room.total, [batch.claim, *(Claim("", each.size) for each in processes)])) >= 0
+            return (
+                min(left(self.room.total, [batch.claim, *(Claim("", each.size) for each in processes)])) >= 0
+            )
 
         running = list(self.fleet.processes.values())
         while self.warm and not fits_beside([each for each in running if not each.leaving]):
@@ -168,7 +176,11 @@ class Batches:
         if report["op"] == "opened":
             batch.opened, batch.leaves = True, dict(report["leaves"])
             self.opened += 1
-            self._log(batch, logging.INFO, f"opened in {time.monotonic() - batch.opened_at:.2f} s (pid {process.pid})")
+            self._log(
+                batch,
+                logging.INFO,
+                f"opened in {time.monotonic() - batch.opened_at:.2f} s (pid {process.pid})",
+            )
         elif report["op"] == "detached":
             self.end(batch, gone("its client closed the direct link"))
         elif report["op"] == "released" and not process.leaving:
@@ -185,7 +197,9 @@ class Batches:
         if batch and batch.process and not batch.busy and not batch.ending:
             batch.token, batch.direct = None, True
             window = message.get("window") if len(fds) > 1 else None
-            self.fleet.tell(batch.process, {"op": "attach", "window": window}, fds[: 1 if window is None else 2])
+            self.fleet.tell(
+                batch.process, {"op": "attach", "window": window}, fds[: 1 if window is None else 2]
+            )
 
     def end(self, batch: Hosted, error: dict[str, Any], *, force: bool = False) -> None:
         """Begin to end a batch. `error` is for any request that it will not run."""
@@ -233,9 +247,17 @@ class Batches:
         elif batch.busy:
             self._gate.send(batch.route, pack(batch.request | {"error": batch.ending}))
         elif batch.notify and self.draining:
-            self._gate.send(batch.route, pack({"v": VERSION, "op": "notice", "batch": batch.id, "error": batch.ending}))
+            self._gate.send(
+                batch.route, pack({"v": VERSION, "op": "notice", "batch": batch.id, "error": batch.ending})
+            )
         # A small last reply stays, for a client that lost it.
-        if batch.busy or batch.closer or not batch.reply or len(batch.reply) > 1 or len(batch.reply[0]) > ZERO_COPY_BYTES // 4:
+        if (
+            batch.busy
+            or batch.closer
+            or not batch.reply
+            or len(batch.reply) > 1
+            or len(batch.reply[0]) > ZERO_COPY_BYTES // 4
+        ):
             batch.reply = None
         batch.process = batch.pool = batch.signature = None
         batch.busy, batch.opening = False, []
@@ -269,7 +291,16 @@ class Batches:
     def _log(self, batch: Hosted, level: int, what: str) -> None:
         slot = batch.process.slot if batch.process else None
         extra = {"slot": slot, "client": batch.client, "env": batch.served.name}
-        logger.log(level, "slot %s, %d x %s for %s: %s", slot, batch.size, batch.served.name, batch.client, what, extra=extra)
+        logger.log(
+            level,
+            "slot %s, %d x %s for %s: %s",
+            slot,
+            batch.size,
+            batch.served.name,
+            batch.client,
+            what,
+            extra=extra,
+        )
 
     def close_all(self) -> None:
         if self._doorway:

@@ -17,7 +17,7 @@ def count_cores(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path(
 def _quotas(cgroups: Path, membership: Path) -> Iterator[float]:
     # A quota can sit on any ancestor, and a container sees its own group as the root.
     groups = {Path(line.rpartition(":")[2].lstrip("/")) for line in _read(membership).splitlines()}
-    for group in {Path(), *groups, *(parent for group in groups for parent in group.parents)}:
+    for group in {Path(), *groups, *(parent for own in groups for parent in own.parents)}:
         old = cgroups / "cpu" / group
         for text in (
             _read(cgroups / group / "cpu.max"),

@@ -14,7 +14,18 @@ from zmqvec.batch.opening import MAX_BATCH_ENVS, Opening
 from zmqvec.errors import ProtocolError, printable
 from zmqvec.transport.local import CAN_ATTACH
 from zmqvec.wire.decoder import Decoder, check_frames
-from zmqvec.wire.messages import BATCH_OPS, VERSION, Refusal, count_field, envelope, field, is_id, list_field, pack, peek
+from zmqvec.wire.messages import (
+    BATCH_OPS,
+    VERSION,
+    Refusal,
+    count_field,
+    envelope,
+    field,
+    is_id,
+    list_field,
+    pack,
+    peek,
+)
 from zmqvec.worker.batches import Batches
 from zmqvec.worker.cores import count_cores
 from zmqvec.worker.gate import Gate, Incoming
@@ -34,7 +45,7 @@ class Desk:
         self._limits = settings.limits
         self._decoder = Decoder(self._limits, opaque=True)
         self._catalog = {served.name: served for served in settings.envs}
-        self.cores = count_cores()
+        self.cores = settings.cores or count_cores()
         self._identity = {"worker": os.urandom(8).hex(), "software": _software(), "cores": self.cores}
         self.status = Status(settings, batches, self._identity)
         self._features = [*session.FEATURES, "resend", "notify", "reserve", "status"]
@@ -67,7 +78,9 @@ class Desk:
 
     def _dispatch(self, incoming: Incoming, version: object, head: Fields) -> Fields | None:
         if type(version) is int and version != VERSION:
-            raise Refusal("bad_version", f"this worker speaks version {VERSION}, got {version}", versions=[VERSION])
+            raise Refusal(
+                "bad_version", f"this worker speaks version {VERSION}, got {version}", versions=[VERSION]
+            )
         if type(version) is not int or "op" not in head or "id" not in head:
             raise Refusal("bad_message", "the header needs `v` (int), `op` (str) and `id` (int, 0 to 2^63-1)")
         if incoming.key is not None and incoming.key not in self._gate.names:
@@ -119,7 +132,8 @@ class Desk:
         catalog = [
             {
                 "name": served.name,
-                "num_envs": served.num_envs or min(self.cores, max_envs, max_batches * self._most_envs(served)),
+                "num_envs": served.num_envs
+                or min(self.cores, max_envs, max_batches * self._most_envs(served)),
                 "max_batch_envs": self._most_envs(served),
             }
             for served in self._catalog.values()
@@ -156,7 +170,9 @@ class Desk:
             for name in sorted({name for each in opening.kwargs for name in each} - _ALWAYS_ALLOWED):
                 if name not in served.allow_kwargs:
                     shown = printable(name, 80)
-                    raise Refusal("not_allowed", f"the argument `{shown}` needs `--allow-kwarg {shown}` on the worker")
+                    raise Refusal(
+                        "not_allowed", f"the argument `{shown}` needs `--allow-kwarg {shown}` on the worker"
+                    )
         now = time.monotonic()
         reusable = served.keep_warm and len(incoming.frames) == 1
         batch = Hosted(
@@ -175,7 +191,9 @@ class Desk:
             renewed_at=now,
         )
         replaces = field(request, "restart", bool, False)
-        self._batches.room.admit(field(request, "ticket", bytes, None), batch.claim, self._batches.held(now), now)
+        self._batches.room.admit(
+            field(request, "ticket", bytes, None), batch.claim, self._batches.held(now), now
+        )
         self._batches.restarts += replaces
         self._batches.add(batch, now)
 

@@ -95,10 +95,14 @@ class Fleet:
                 ours.callback(os.close, pipes[stream])
                 theirs.callback(os.close, write_end)
                 fds.append(write_end)
-            self.tell_nursery(order | {"max_message_bytes": self._limits.max_message_bytes}, [*fds, self._table])
+            self.tell_nursery(
+                order | {"max_message_bytes": self._limits.max_message_bytes}, [*fds, self._table]
+            )
             ours.pop_all()
         link = LocalLink(near, self._limits.max_message_bytes)
-        process = self.processes[key] = Process(key, slot, size, link, Output(self._poller, pipes, slot, self._echo))
+        process = self.processes[key] = Process(
+            key, slot, size, link, Output(self._poller, pipes, slot, self._echo)
+        )
         link.watch(self._poller, partial(self._read, process))
         return process
 

@@ -96,7 +96,9 @@ class Gate:
         if self._folder:
             self.names, problems = keys.authorized_keys(self._folder)
             if not self.names:
-                problems.append(f"no client is allowed: put a client's public key in {self._folder}/authorized")
+                problems.append(
+                    f"no client is allowed: put a client's public key in {self._folder}/authorized"
+                )
             for problem in problems:
                 if problem not in self._problems:
                     logger.warning("%s", problem)
@@ -115,7 +117,9 @@ class Gate:
             self._zap.send_multipart([version, sequence, b"400", b"key not allowed", b"", b""])
             if time.monotonic() > self._quiet_until:
                 self._quiet_until = time.monotonic() + 1
-                logger.warning("refused a key that is not allowed, from %s", printable(peer.decode("latin-1")))
+                logger.warning(
+                    "refused a key that is not allowed, from %s", printable(peer.decode("latin-1"))
+                )
 
     def close(self) -> None:
         self._context.destroy()

@@ -56,7 +56,9 @@ class _Handler(logging.Handler):
             line = json.dumps({**head, "logger": record.name, "message": message, **extras})
         else:
             line = f"{when:%Y-%m-%d %H:%M:%S} {record.levelname:<7} {message}"
-        self._writer.write(2, f"{line}\n".encode(getattr(sys.stderr, "encoding", None) or "utf-8", "backslashreplace"))
+        self._writer.write(
+            2, f"{line}\n".encode(getattr(sys.stderr, "encoding", None) or "utf-8", "backslashreplace")
+        )
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
 """The process that forks runners and buries them.
 
 It has NumPy and Gymnasium imported, no threads and no ZeroMQ sockets, so a runner starts in milliseconds and
-inherits nothing. When the worker ends, however it does, this process kills every runner and what they started.
+inherits nothing. However the worker ends, this process kills every runner and what they started.
 """
 
 from __future__ import annotations

@@ -42,7 +42,9 @@ def _serve(parent: LocalLink, near: socket.socket, writer: Writer) -> None:
     while not (orders := parent.receive()):
         pass
     base = tempfile.gettempdir()
-    with tempfile.TemporaryDirectory(prefix="zmqvec-", dir=base if len(base) < _MAX_FOLDER_CHARS else "/tmp") as folder:
+    with tempfile.TemporaryDirectory(
+        prefix="zmqvec-", dir=base if len(base) < _MAX_FOLDER_CHARS else "/tmp"
+    ) as folder:
         settings = Settings(
             [Served("private", "")],
             bind=f"ipc://{folder}/worker",

@@ -24,10 +24,7 @@ class Room:
 
     def __init__(self, settings: Settings) -> None:
         self.total = (settings.max_envs, settings.max_runners)
-        self.per_client = (
-            min(settings.max_envs_per_client or settings.max_envs, settings.max_envs),
-            min(settings.max_runners_per_client or settings.max_runners, settings.max_runners),
-        )
+        self.per_client = settings.per_client
         self._reserved: dict[bytes, Claim] = {}
         self._line: dict[bytes, Claim] = {}
 
@@ -60,7 +57,9 @@ class Room:
         if not (ticket and claim and claim.client == want.client and claim.envs >= want.envs):
             self._check(want, held, now, None, False)
         elif claim.batches > 1 and claim.envs > want.envs:
-            self._reserved[ticket] = Claim(want.client, claim.envs - want.envs, claim.batches - 1, now + _HOLD_SECONDS)
+            self._reserved[ticket] = Claim(
+                want.client, claim.envs - want.envs, claim.batches - 1, now + _HOLD_SECONDS
+            )
 
     def _check(self, want: Claim, held: list[Claim], now: float, ticket: bytes | None, wait: bool) -> None:
         claims = held + self.reserved(now)
@@ -71,7 +70,9 @@ class Room:
             flags = "--max-envs and --max-runners"
             if self.per_client != self.total:
                 flags = "--max-envs-per-client and --max-runners-per-client"
-            raise Refusal("full", f"{asked}: this client has {_figures(self.per_client, own)} ({flags})", never=never)
+            raise Refusal(
+                "full", f"{asked}: this client has {_figures(self.per_client, own)} ({flags})", never=never
+            )
         ahead = []
         for other, claim in self._line.items():
             if other == ticket:
@@ -82,7 +83,8 @@ class Room:
                 self._line[ticket] = want._replace(until=now + _LINE_SECONDS)
             line = f", and {len(ahead)} waiting clients come first" if ahead else ""
             raise Refusal(
-                "full", f"{asked}: the worker has {_figures(self.total, claims)} (--max-envs and --max-runners){line}"
+                "full",
+                f"{asked}: the worker has {_figures(self.total, claims)} (--max-envs and --max-runners){line}",
             )
 
 

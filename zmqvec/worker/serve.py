@@ -2,33 +2,57 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
 
 from zmqvec.batch.factories import Target
+from zmqvec.worker.config import make_settings
 from zmqvec.worker.logs import logging_to_stderr
+from zmqvec.worker.metrics import serving_metrics
+from zmqvec.worker.options import ServeOptions
 from zmqvec.worker.server import Worker
-from zmqvec.worker.settings import Served, Settings
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 logger = logging.getLogger("zmqvec.worker")
 
 
-def serve(*envs: Target, on_ready: Callable[[str], None] | None = None, **options: Any) -> None:
-    """Run a worker until SIGTERM or Ctrl-C."""
-    own = {name: options.pop(name) for name in list(options) if name in Served.__dataclass_fields__}
-    catalog = []
-    for env in envs:
-        name, _, target = env.rpartition("=") if isinstance(env, str) else (env.__name__, "", env)
-        catalog.append(Served(name or str(target), target, **own))
-    run(Settings(catalog, **options), on_ready)
+def serve(
+    *envs: Target | Mapping[str, Target],
+    on_ready: Callable[[str], object] | None = None,
+    **options: Unpack[ServeOptions],
+) -> None:
+    """Run a worker until SIGTERM or Ctrl-C. Outside the main thread, it runs until the program ends.
 
+    Args:
+        *envs: What to serve: `"ENV"`, `"NAME=ENV"`, a callable, or a dict from names to either.
+        on_ready: Gets the address, with its real port, once the worker listens.
+        **options: The keys of worker.toml, and `config` for such a file. They win over ZMQVEC_* variables.
 
-def run(settings: Settings, on_ready: Callable[[str], None] | None = None) -> None:
-    with logging_to_stderr(settings.log_format), Worker(settings) as worker, worker.stopping_on_signals():
+    Raises:
+        TypeError, ValueError: An env or an option is wrong.
+        RefusedError: The keys cannot be read, or the address is open to others without keys or `insecure`.
+        OSError: The worker cannot listen there.
+        ImportError: `metrics_port` is given without the extra `metrics`.
+    """
+    if on_ready is not None and not callable(on_ready):
+        raise TypeError(f"on_ready must be a callable that takes the address, got {on_ready!r}")
+    settings = make_settings(envs, options)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(logging_to_stderr(settings.log_format))
+        worker = stack.enter_context(Worker(settings))
+        stack.enter_context(worker.stopping_on_signals())
+        if settings.metrics_port is not None:
+            # Metrics have no keys, so they follow the worker onto the network only if it has none either.
+            host = settings.metrics_host or ("127.0.0.1" if settings.keys else worker.gate.host)
+            url = stack.enter_context(serving_metrics(worker.report, host, settings.metrics_port))
+            logger.info("metrics at %s", url)
         names = ", ".join(served.name for served in settings.envs)
         access = "with keys" if settings.keys else "without keys"
-        logger.info("serving %s with %d cores, %s", names, worker.desk.cores, access)
+        logger.info("serving %s on %d cores, %s", names, worker.desk.cores, access)
         logger.info("listening on %s", worker.gate.address, extra={"address": worker.gate.address})
         if on_ready:
             on_ready(worker.gate.address)

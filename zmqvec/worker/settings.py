@@ -35,7 +35,7 @@ class Served:
     environ: Mapping[str, Any] = field(default_factory=dict)
 
     def slot_environ(self, slot: int) -> dict[str, str]:
-        """A list gives each slot the next item in turn, `{start, step}` counts up, and `{slot}` is filled in."""
+        """A list gives slots its items in turn, `{start, step}` counts up, and `{slot}` is filled in."""
         variables = {}
         for name, rule in self.environ.items():
             if isinstance(rule, Mapping):
@@ -48,16 +48,20 @@ class Served:
 
 @dataclass(frozen=True)
 class Settings:
-    """Attributes:
-    lease_cap: Seconds after which an expired batch is closed even if its room is not needed.
-    grace: Seconds that envs get to finish and close, on `close` and on SIGTERM.
-    private: This is `make_vec`'s own worker, which trusts its one client fully.
+    """The settings of a whole worker.
+
+    Attributes:
+        cores: What to offer clients; None for as many as this process may use.
+        lease_cap: Seconds after which an expired batch is closed even if its room is not needed.
+        grace: Seconds that envs get to finish and close, on `close` and on SIGTERM.
+        private: This is `make_vec`'s own worker, which trusts its one client fully.
     """
 
     envs: Sequence[Served]
     bind: str = "tcp://127.0.0.1:5555"
     keys: str | None = None
     insecure: bool = False
+    cores: int | None = None
     max_envs: int = 16384
     max_runners: int = 256
     max_envs_per_client: int | None = None
@@ -67,12 +71,21 @@ class Settings:
     lease_cap: float | None = None
     grace: float = 8.0
     metrics_port: int | None = None
+    metrics_host: str | None = None
     log_format: str = "text"
     private: bool = False
 
     @property
     def limits(self) -> Limits:
         return Limits(max_message_bytes=int(self.max_message_mb * MIB))
+
+    @property
+    def per_client(self) -> tuple[int, int]:
+        """The most envs and runners that one client can have."""
+        return (
+            min(self.max_envs_per_client or self.max_envs, self.max_envs),
+            min(self.max_runners_per_client or self.max_runners, self.max_runners),
+        )
 
     @property
     def longest_silence(self) -> float:

@@ -51,7 +51,12 @@ class Status:
             "runner_crashes": batches.crashes,
             "runner_kills": batches.kills,
             "envs": [
-                {"name": name, "steps": int(total.steps), "batch_steps": int(total.requests), "env_seconds": total.seconds}
+                {
+                    "name": name,
+                    "steps": int(total.steps),
+                    "batch_steps": int(total.requests),
+                    "env_seconds": total.seconds,
+                }
                 for name, total in totals.items()
             ],
             "batches": rows,

@@ -1,0 +1,113 @@
+"""The tables of `zmqvec status`. Cells come from a peer, so any can be missing or of a wrong type."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from zmqvec.errors import printable
+
+Row = dict[str, Any]
+
+_PIPE_COLUMNS = 400  # Lines stay whole for grep.
+
+
+@contextlib.contextmanager
+def showing_tables(watch: bool) -> Iterator[Callable[[list[Row]], None]]:
+    console = Console()
+    if not console.is_terminal:
+        console.width = _PIPE_COLUMNS
+    if watch and console.is_terminal:
+        with Live(console=console, auto_refresh=False) as live:
+            yield lambda rows: live.update(_tables(rows), refresh=True)
+    else:
+        yield lambda rows: console.print(_tables(rows), *[""] * watch)
+
+
+def _tables(workers: list[Row]) -> Group:
+    parts: list[RenderableType] = []
+    for worker in workers:
+        parts += [Text()] * bool(parts) + _worker(worker)
+    return Group(*parts)
+
+
+def _worker(worker: Row) -> list[RenderableType]:
+    address = (worker["address"], "bold")
+    if not worker["up"]:
+        return [Text.assemble(address, "  ", ("down", "red")), Text(printable(worker["error"]))]
+    state = ("draining", "yellow") if worker.get("draining") else ("up", "green")
+    uptime = f" {_duration(worker['uptime_seconds'])}" if "uptime_seconds" in worker else ""
+    about = f"{uptime}, {_text(worker.get('software'))}, {_number(worker.get('cores'))} cores"
+    names = ", ".join(_text(env.get("name")) for env in _rows(worker.get("envs")))
+    parts: list[RenderableType] = [Text.assemble(address, "  ", state, about), Text(f"serves  {names}")]
+    if "batches" not in worker:
+        return [*parts, Text("This worker reports no figures.")]
+
+    def n(key: str) -> str:
+        return _number(worker.get(key))
+
+    batches = _rows(worker["batches"])
+    clients = len({_text(batch.get("client")) for batch in batches})
+    parts += [
+        Text(
+            f"in use  {n('num_envs')}/{n('max_envs')} envs, {n('runners')}/{n('max_runners')} runners "
+            f"({n('warm_runners')} warm), {_memory(worker.get('memory_bytes'))}"
+        ),
+        Text(
+            f"totals  {clients} client{'s' * (clients != 1)}, {n('steps_per_second')} steps/s, "
+            f"{n('restarts')} restarts, {n('runner_crashes')} crashes"
+        ),
+    ]
+    return [*parts, _batches(batches)] if batches else parts
+
+
+def _batches(batches: Sequence[Row]) -> Table:
+    columns: list[tuple[str, str, Callable[[Any], str]]] = [
+        ("slot", "slot", _number),
+        ("client", "client", _text),
+        ("env", "env", _text),
+        ("envs", "num_envs", _number),
+        ("path", "path", _text),
+        ("state", "state", _text),
+        ("steps/s", "steps_per_second", _number),
+        ("step", "step_seconds", _duration),
+        ("memory", "memory_bytes", _memory),
+    ]
+    table = Table(box=None, pad_edge=False, collapse_padding=True)
+    for title, _, show in columns:
+        justify: Any = "left" if show is _text else "right"
+        table.add_column(title, justify=justify, overflow="fold", no_wrap=title not in ("client", "env"))
+    for batch in batches:
+        table.add_row(*(Text(show(batch.get(key))) for _, key, show in columns))
+    return table
+
+
+def _rows(value: Any) -> list[Row]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def _text(value: Any) -> str:
+    return "-" if value is None else printable(value, 80)
+
+
+def _number(value: Any) -> str:
+    return f"{value:,.0f}" if isinstance(value, int | float) else "-"
+
+
+def _memory(value: Any) -> str:
+    return f"{value / 2**20:,.0f} MiB" if isinstance(value, int | float) else "-"
+
+
+def _duration(value: Any) -> str:
+    if not isinstance(value, int | float):
+        return "-"
+    for unit, seconds in (("d", 86400), ("h", 3600), ("min", 60), ("s", 1)):
+        if value >= 2 * seconds:
+            return f"{value / seconds:.1f} {unit}"
+    return f"{value * 1e3:.{2 if value < 0.01 else 0}f} ms"

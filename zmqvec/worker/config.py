@@ -1,0 +1,98 @@
+"""Making a worker's settings: arguments win over ZMQVEC_* variables, and those over the file."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from zmqvec.batch.factories import Target, check_name
+from zmqvec.worker.config_file import ConfigFile, read_config
+from zmqvec.worker.options import OF_ENV, OF_WORKER, PATH, check_all, flag, split_names, variable
+from zmqvec.worker.settings import Served, Settings
+
+Envs = Sequence[Target | Mapping[str, Target]]
+
+_KINDS = {**OF_WORKER, **OF_ENV, "config": PATH}
+
+
+def from_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Check options from a command line, so that an error names the flag."""
+    options = {}
+    for name, value in flags.items():
+        if value is not None and value not in ([], ()):
+            kind = _KINDS[name]
+            options[name] = (kind.read if isinstance(value, str) else kind.check)(value, flag(name))
+    return options
+
+
+def make_settings(envs: Envs, options: Mapping[str, Any]) -> Settings:
+    """Raises TypeError or ValueError. No env code is imported."""
+    given = _from_variables(skip=[name for name, value in options.items() if value is not None])
+    given |= check_all(options, _KINDS)
+    file = read_config(Path(given.pop("config"))) if "config" in given else ConfigFile({}, {})
+    chosen = envs or split_names(os.environ.get("ZMQVEC_ENVS", "")) or [dict.fromkeys(file.envs)]
+    catalog: dict[str, Served] = {}
+    for name, target in _named(chosen):
+        if name in catalog:
+            raise ValueError(f"two envs are named {name!r}. Give each a name of its own, as in NAME=ENV")
+        entry = file.envs.get(name, {})
+        catalog[name] = _served(name, target or entry.get("target", name), [file.options, entry, given])
+    if not catalog:
+        raise ValueError("name an env to serve, as in `zmqvec serve CartPole-v1`, or give --config FILE")
+    merged = file.options | given
+    settings = Settings(list(catalog.values()), **{name: merged[name] for name in merged.keys() & OF_WORKER})
+    _check_together(settings)
+    return settings
+
+
+def _from_variables(skip: Sequence[str]) -> dict[str, Any]:
+    return {
+        name: kind.read(text, variable(name))
+        for name, kind in _KINDS.items()
+        if kind.from_text and name not in skip and (text := os.environ.get(variable(name), "").strip())
+    }
+
+
+def _named(envs: Sequence[Any]) -> Iterator[tuple[str, Target | None]]:
+    """Yield each name with its target, or with None if it is only a name."""
+    for env in envs:
+        if isinstance(env, Mapping):
+            yield from env.items()
+        elif isinstance(env, str):
+            name, equals, target = (part.strip() for part in env.partition("="))
+            if not name or (equals and not target):
+                raise ValueError(f"an env is written ENV or NAME=ENV, got {env!r}")
+            yield name, target or None
+        elif callable(env):
+            yield getattr(getattr(env, "func", env), "__name__", type(env).__name__), env
+        else:
+            raise TypeError(f"an env is a name, a callable, or a dict that names those, got {env!r}")
+
+
+def _served(name: str, target: Target, layers: list[dict[str, Any]]) -> Served:
+    if not (isinstance(name, str) and name and name.isprintable()):
+        raise ValueError(f"an env's name must be printable text, got {name!r}")
+    if isinstance(target, str):
+        check_name(target)
+    elif not callable(target):
+        raise TypeError(f"the env {name!r} must be a name or a callable, got {target!r}")
+    options: dict[str, Any] = {}
+    for layer in layers:
+        for key in layer.keys() & OF_ENV:
+            options[key] = options.get(key, {}) | layer[key] if isinstance(layer[key], dict) else layer[key]
+    return Served(name, target, **options)
+
+
+def _check_together(settings: Settings) -> None:
+    if settings.lease_cap is not None and settings.lease_cap < settings.lease:
+        raise ValueError(f"--lease-cap ({settings.lease_cap:g}) is less than --lease ({settings.lease:g})")
+    max_envs, max_runners = settings.per_client
+    for served in settings.envs:
+        most = min(max_envs, max_runners * (served.envs_per_process or max_envs))
+        if (served.num_envs or 0) > most:
+            raise ValueError(
+                f"--num-envs is {served.num_envs} for {served.name}, but the limits on envs and runners "
+                f"(--max-envs, --max-runners and those per client) let a client have only {most}"
+            )
