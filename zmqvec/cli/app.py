@@ -11,13 +11,14 @@ import typer
 
 from zmqvec.cli.check import check
 from zmqvec.cli.keygen import keygen
+from zmqvec.cli.run import run
 from zmqvec.cli.serve import serve
 from zmqvec.cli.status import status
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (serve, status, keygen, check):
+for command in (run, serve, status, keygen, check):
     app.command()(command)
 
 

@@ -15,13 +15,13 @@ from zmqvec.transport import keys
 def keygen(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder of keys.")],
     client: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Add a client with a key of its own.")
+        str | None, typer.Option(metavar="NAME", help="Add a client to a folder that has keys.")
     ] = None,
 ) -> None:
     """Make the keys for a worker and a client, or add a client. No key is ever replaced."""
     with plain_errors():
         folder = folder.expanduser()
-        if client is None or not any(folder.glob("*.key*")):
+        if client is None:
             keys.generate(folder)
             quoted = shlex.quote(str(folder))
             typer.echo(
@@ -31,7 +31,7 @@ def keygen(
                 "A worker needs only server.key_secret and authorized/, and a client only client.key_secret "
                 "and server.key."
             )
-        if client is not None:
+        else:
             home = keys.add_client(folder, client)
             allowed = folder / "authorized" / f"{client}.key"
             typer.echo(

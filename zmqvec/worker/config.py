@@ -32,15 +32,17 @@ def make_settings(envs: Envs, options: Mapping[str, Any]) -> Settings:
     given = _from_variables(skip=[name for name, value in options.items() if value is not None])
     given |= check_all(options, _KINDS)
     file = read_config(Path(given.pop("config"))) if "config" in given else ConfigFile({}, {})
-    chosen = envs or split_names(os.environ.get("ZMQVEC_ENVS", "")) or [dict.fromkeys(file.envs)]
+    chosen = envs or split_names(os.environ.get("ZMQVEC_ENVS", ""))
     catalog: dict[str, Served] = {}
-    for name, target in _named(chosen):
+    for name, target in _named(chosen) if chosen else dict.fromkeys(file.envs).items():
         if name in catalog:
             raise ValueError(f"two envs are named {name!r}. Give each a name of its own, as in NAME=ENV")
         entry = file.envs.get(name, {})
         catalog[name] = _served(name, target or entry.get("target", name), [file.options, entry, given])
     if not catalog:
-        raise ValueError("name an env to serve, as in `zmqvec serve CartPole-v1`, or give --config FILE")
+        raise ValueError(
+            "name an env to serve, as in `zmqvec serve CartPole-v1`, or as [envs.NAME] in a config file"
+        )
     merged = file.options | given
     settings = Settings(list(catalog.values()), **{name: merged[name] for name in merged.keys() & OF_WORKER})
     _check_together(settings)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import codecs
+import re
 import sys
+import unicodedata
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -51,6 +53,9 @@ def _parse(data: bytes) -> dict[str, Any]:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         hint = ""
+        if odd := re.search("[\u00a0\u2018\u2019\u201c\u201d]", text):
+            line = text.count("\n", 0, odd.start()) + 1
+            hint = f". Line {line} has a {unicodedata.name(odd[0]).lower()}; type a plain one"
         if "hex value" in str(error) or "\\" in str(error):
             hint = ". Write a path with forward slashes, or in 'single quotes'"
         raise ValueError(f"this is not valid TOML: {error}{hint}") from None
@@ -67,7 +72,7 @@ def _decode(data: bytes) -> str:
 
 def _check(document: dict[str, Any], folder: Path) -> ConfigFile:
     # First, since a later version's keys would otherwise be reported as misspelt.
-    if (version := document.get("version", _VERSION)) != _VERSION:
+    if (version := _TOP["version"].check(document.get("version", _VERSION), "`version`")) != _VERSION:
         raise ValueError(f"this zmqvec reads `version = {_VERSION}`, got {version!r}")
     options = check_all(document, _TOP)
     options.pop("version", None)

@@ -216,7 +216,8 @@ class Desk:
 
     def _reserve(self, incoming: Incoming, request: Fields, _: Fields) -> Fields:
         self._refuse_if_draining()
-        if not is_id(ticket := request.get("ticket")):
+        ticket: Any = request.get("ticket")
+        if not is_id(ticket):
             raise ProtocolError("`ticket` must be 16 bytes of msgpack binary")
         envs = count_field(request, "envs", 0, 1 << 62)
         count = count_field(request, "batches", 1, 1 << 62) if envs else 0

@@ -63,7 +63,7 @@ class Hosted:
         return False
 
     def outgoing(self) -> list[Any] | None:
-        """Return the stored reply for sending, or None if this connection has left several large ones unread."""
+        """Return the stored reply to send, or None if this connection left several large ones unread."""
         frames = self.reply
         if frames is None or (len(frames) == 1 and len(frames[0]) < ZERO_COPY_BYTES):
             return frames

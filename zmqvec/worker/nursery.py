@@ -48,12 +48,12 @@ class _Nursery:
         gc.freeze()  # Or each runner's first collection would copy all the pages that it shares with us.
         try:
             while True:
-                ready = select.select([self._link.socket, self._wakeup[0]], [], [])[0]
+                ready = select.select([self._link.socket.fileno(), self._wakeup[0]], [], [])[0]
                 if self._wakeup[0] in ready:
                     os.read(self._wakeup[0], 4096)
                     for key, code in self._reap():
                         self._link.control({"op": "exited", "key": key, "code": code})
-                if self._link.socket in ready:
+                if self._link.socket.fileno() in ready:
                     for _, order in self._link.receive():
                         self._obey(order)
         except EOFError:

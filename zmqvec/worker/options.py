@@ -14,6 +14,7 @@ from zmqvec.errors import printable
 from zmqvec.transport import addresses
 from zmqvec.worker.settings import MAX_RUNNERS
 
+_UNLIMITED = 1 << 62
 _TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _FOREVER = {"true": True, "forever": True, "false": False}
 
@@ -77,13 +78,13 @@ class Kind(NamedTuple):
         return self.check(value, label)
 
 
-def _whole(least: int, most: int = 1 << 30) -> Kind:
-    wanted = f"a whole number from {least} to {most}"
+def _whole(least: int, most: int = _UNLIMITED) -> Kind:
+    wanted = f"a whole number from {least} " + ("up" if most == _UNLIMITED else f"to {most}")
     return Kind(wanted, (int,), lambda value: value if least <= value <= most else None, int)
 
 
-def _number(unit: str, least: float, most: float = 1e9) -> Kind:
-    wanted = f"a number of {unit} from {least:g} to {most:g}"
+def _number(unit: str, least: float, most: float = _UNLIMITED) -> Kind:
+    wanted = f"a finite number of {unit} from {least:g} " + ("up" if most == _UNLIMITED else f"to {most:g}")
     return Kind(wanted, (int, float), lambda value: float(value) if least <= value <= most else None, float)
 
 

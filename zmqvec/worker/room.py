@@ -82,10 +82,8 @@ class Room:
             if wait and ticket and (ticket in self._line or len(self._line) < _MAX_LINE):
                 self._line[ticket] = want._replace(until=now + _LINE_SECONDS)
             line = f", and {len(ahead)} waiting clients come first" if ahead else ""
-            raise Refusal(
-                "full",
-                f"{asked}: the worker has {_figures(self.total, claims)} (--max-envs and --max-runners){line}",
-            )
+            figures = _figures(self.total, claims)
+            raise Refusal("full", f"{asked}: the worker has {figures} (--max-envs and --max-runners){line}")
 
 
 def left(limit: tuple[int, int], claims: Iterable[Claim]) -> tuple[int, int]:

@@ -1,0 +1,84 @@
+"""`zmqvec run`: roll out a random policy."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import zmqvec
+from zmqvec.cli.failures import plain_errors
+
+_DEFAULT_ENV, _DEFAULT_NUM_ENVS = "CartPole-v1", 16
+_INTERRUPTED = 130
+
+
+def run(
+    env: Annotated[
+        str | None,
+        typer.Argument(metavar="ENV", help="By default CartPole-v1, or the env that the workers serve."),
+    ] = None,
+    workers: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRS", help="Running workers; by default $ZMQVEC_WORKERS, or a private one."),
+    ] = None,
+    num_envs: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="By default 16, or what the workers offer.")
+    ] = None,
+    steps: Annotated[int, typer.Option(metavar="N", min=1, help="Steps of each env.")] = 1000,
+    seed: Annotated[
+        int | None, typer.Option(metavar="S", min=0, help="Seeds the envs and the policy.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    keys: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The folder of keys; by default $ZMQVEC_KEYS.")
+    ] = None,
+    native: Annotated[bool, typer.Option("--native", help="Use the env's own vector form.")] = False,
+    on_failure: Annotated[str, typer.Option(metavar="WHAT", help="raise, restart or replay.")] = "raise",
+    video: Annotated[
+        Path | None, typer.Option(metavar="OUT.mp4", help="Film up to 16 envs. Needs the extra `video`.")
+    ] = None,
+) -> None:
+    """Roll out a random policy, and report its returns and speed. Ctrl-C reports the steps so far."""
+    from zmqvec.cli.rollout import describe, roll_out  # The other commands start faster without these.
+    from zmqvec.cli.video import Film
+
+    workers = (os.environ.get("ZMQVEC_WORKERS", "") if workers is None else workers).strip()
+    options: dict[str, Any] = {"on_failure": on_failure, "native": native}
+    with plain_errors(), contextlib.ExitStack() as stack:
+        if keys and not workers:
+            raise ValueError("--keys is for running workers. Name them with --workers, or leave it out")
+        if as_json:
+            stack.enter_context(_printing_to_stderr())
+        film = stack.enter_context(contextlib.closing(Film(video))) if video else None
+        if film:
+            options["render_mode"] = "rgb_array"
+        if workers:
+            envs = zmqvec.connect(workers, env=env, num_envs=num_envs, keys=keys, **options)
+        else:
+            env = env or _DEFAULT_ENV
+            envs = zmqvec.make_vec(env, num_envs=num_envs or _DEFAULT_NUM_ENVS, **options)
+        with envs:
+            summary = {"env": env, "workers": workers or None, **roll_out(envs, steps, seed, film)}
+    summary["video"] = str(video) if video else None
+    typer.echo(json.dumps(summary) if as_json else describe(summary))
+    raise typer.Exit(_INTERRUPTED if summary["steps"] < steps else 0)
+
+
+@contextlib.contextmanager
+def _printing_to_stderr() -> Iterator[None]:
+    """Keep what envs print out of standard output. They inherit the descriptor, so that is what moves."""
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(kept, 1)
+        os.close(kept)
