@@ -1,0 +1,31 @@
+"""One fast Gymnasium vector env over many ZeroMQ workers, which outlives its simulators."""
+
+from zmqvec.adapters.gym import from_gym
+from zmqvec.client.connect import connect
+from zmqvec.client.env import ZmqVectorEnv
+from zmqvec.client.options import Remote
+from zmqvec.errors import (
+    EnvError,
+    ProtocolError,
+    RefusedError,
+    WorkerLostError,
+    WorkerTimeoutError,
+    ZmqVecError,
+)
+from zmqvec.launch import make_vec
+from zmqvec.worker.serve import serve
+
+__all__ = [
+    "EnvError",
+    "ProtocolError",
+    "RefusedError",
+    "Remote",
+    "WorkerLostError",
+    "WorkerTimeoutError",
+    "ZmqVecError",
+    "ZmqVectorEnv",
+    "connect",
+    "from_gym",
+    "make_vec",
+    "serve",
+]

@@ -67,7 +67,12 @@ class Batch(abc.ABC):
 
     @abc.abstractmethod
     def reset(
-        self, envs: Sequence[int], seeds: list[Any], options: list[Any], mask: list[bool] | None, out: list[Column]
+        self,
+        envs: Sequence[int],
+        seeds: list[Any],
+        options: list[Any],
+        mask: list[bool] | None,
+        out: list[Column],
     ) -> Outcome: ...
 
     @abc.abstractmethod
@@ -81,7 +86,9 @@ class Batch(abc.ABC):
         """Return `function(env, argument)` for each env."""
 
     @abc.abstractmethod
-    def restore(self, states: list[str], seeds: list[int], obs: list[Column], episodes: list[Any]) -> list[bool]:
+    def restore(
+        self, states: list[str], seeds: list[int], obs: list[Column], episodes: list[Any]
+    ) -> list[bool]:
         """Section 7.9 of the protocol. Returns whether each env was replayed."""
 
     @abc.abstractmethod

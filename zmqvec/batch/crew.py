@@ -13,9 +13,13 @@ class Crew:
     """With one thread, that is the calling thread."""
 
     def __init__(self, threads: int) -> None:
-        self._threads = [ThreadPoolExecutor(1, f"zmqvec-env-{n}") for n in range(threads if threads > 1 else 0)]
+        self._threads = [
+            ThreadPoolExecutor(1, f"zmqvec-env-{n}") for n in range(threads if threads > 1 else 0)
+        ]
 
-    def run(self, work: Callable[[Iterable[Job]], None], envs: Sequence[int], arguments: Iterable[Any]) -> None:
+    def run(
+        self, work: Callable[[Iterable[Job]], None], envs: Sequence[int], arguments: Iterable[Any]
+    ) -> None:
         """Have each thread call `work` with the jobs of its own envs, and wait for all."""
         jobs = zip(range(len(envs)), envs, arguments, strict=False)
         if not self._threads:
@@ -24,7 +28,9 @@ class Crew:
         shares: list[list[Job]] = [[] for _ in self._threads]
         for job in jobs:
             shares[job[1] % len(shares)].append(job)
-        futures = [thread.submit(work, share) for thread, share in zip(self._threads, shares, strict=True) if share]
+        futures = [
+            thread.submit(work, share) for thread, share in zip(self._threads, shares, strict=True) if share
+        ]
         wait(futures)
         for future in futures:
             future.result()

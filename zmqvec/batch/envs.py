@@ -76,7 +76,12 @@ class EnvBatch(Batch):
         self._digests = Digests(self.observations, self.size) if rules.journal else None
 
     def reset(
-        self, envs: Sequence[int], seeds: list[Any], options: list[Any], mask: list[bool] | None, out: list[Column]
+        self,
+        envs: Sequence[int],
+        seeds: list[Any],
+        options: list[Any],
+        mask: list[bool] | None,
+        out: list[Column],
     ) -> Outcome:
         chosen = mask or [True] * len(envs)
         self._require([env for env, reset in zip(envs, chosen, strict=True) if not reset], (NEW,))
@@ -149,7 +154,9 @@ class EnvBatch(Batch):
             if not self._rules.done_infos_only:
                 result.infos[row] = info
 
-    def _end_episode(self, result: _Round, row: int, env: int, terminated: Any, truncated: Any, info: Any) -> None:
+    def _end_episode(
+        self, result: _Round, row: int, env: int, terminated: Any, truncated: Any, info: Any
+    ) -> None:
         result.terminations[row], result.truncations[row] = terminated, truncated
         if self._rules.autoreset == "same_step":
             final = {"final_obs": snapshot(self._last_obs[env]), "final_info": snapshot(info)}
@@ -158,7 +165,9 @@ class EnvBatch(Batch):
             self._states[env] = DONE
             result.infos[row] = {**info}
 
-    def _reset_one(self, result: _Round, row: int, env: int, seed: int | None, options: Any) -> dict[str, Any]:
+    def _reset_one(
+        self, result: _Round, row: int, env: int, seed: int | None, options: Any
+    ) -> dict[str, Any]:
         if seed is not None and self._rules.seed_globals:
             seed_globals(seed)
         start = capture_start(self._envs[env], seed) if self._digests else None
@@ -188,7 +197,9 @@ class EnvBatch(Batch):
         steps = Steps(result.out, result.rewards, result.terminations, result.truncations, infos)
         if not self._digests:
             return Outcome(steps, result.failures)
-        journal: dict[str, Any] = {"digests": np.array([self._digests.values[env] for env in envs], np.uint32)}
+        journal: dict[str, Any] = {
+            "digests": np.array([self._digests.values[env] for env in envs], np.uint32)
+        }
         if result.starts:
             journal["starts"] = result.starts
         return Outcome(steps, result.failures, journal)
@@ -203,7 +214,9 @@ class EnvBatch(Batch):
         self._until_shortcuts = _SHORTCUT_AFTER
         return self._each(lambda env, argument: function(self._envs[env], argument), envs, arguments)
 
-    def _each(self, function: Callable[[int, Any], Any], envs: Sequence[int], arguments: Iterable[Any]) -> list[Any]:
+    def _each(
+        self, function: Callable[[int, Any], Any], envs: Sequence[int], arguments: Iterable[Any]
+    ) -> list[Any]:
         results: list[Any] = [None] * len(envs)
         failures: dict[int, BaseException] = {}
 
@@ -219,7 +232,9 @@ class EnvBatch(Batch):
             raise EnvFailures(failures)
         return results
 
-    def restore(self, states: list[str], seeds: list[int], obs: list[Column], episodes: list[Any]) -> list[bool]:
+    def restore(
+        self, states: list[str], seeds: list[int], obs: list[Column], episodes: list[Any]
+    ) -> list[bool]:
         def restore_one(env: int, last_obs: Any) -> bool:
             if states[env] == "new":
                 return False

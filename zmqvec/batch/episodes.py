@@ -54,8 +54,12 @@ class Digests:
         self.values = [0] * size
         self._leaves = layout.leaves
 
-    def add(self, env: int, out: list[Column], row: int, reward: float, terminated: bool, truncated: bool) -> None:
+    def add(
+        self, env: int, out: list[Column], row: int, reward: float, terminated: bool, truncated: bool
+    ) -> None:
         digest = zlib.crc32(_OUTCOME.pack(reward, terminated, truncated), self.values[env])
         for column in out:
-            digest = digest_value(column[row], digest) if type(column) is list else zlib.crc32(column[row], digest)
+            digest = (
+                digest_value(column[row], digest) if type(column) is list else zlib.crc32(column[row], digest)
+            )
         self.values[env] = digest

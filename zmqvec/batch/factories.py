@@ -33,11 +33,16 @@ def check_name(name: str) -> None:
         )
     if source.endswith(".py"):
         if not Path(source).is_file():
-            raise ValueError(f"the env {name!r} names the file {Path(source).resolve()}, which does not exist")
+            raise ValueError(
+                f"the env {name!r} names the file {Path(source).resolve()}, which does not exist"
+            )
         return
     package = source.partition(".")[0]
     if not package or not (
-        package in sys.modules or importlib.util.find_spec(package) or Path(f"{package}.py").exists() or Path(package).is_dir()
+        package in sys.modules
+        or importlib.util.find_spec(package)
+        or Path(f"{package}.py").exists()
+        or Path(package).is_dir()
     ):
         raise ValueError(f"the env {name!r} needs the module {package!r}, which is not installed")
 
@@ -61,7 +66,9 @@ def resolve(target: Target) -> Target:
 def _import_file(path: Path) -> Any:
     path = path.resolve()
     known = sys.modules.get(path.stem)
-    name = path.stem if known is None or getattr(known, "__file__", None) == str(path) else f"_{path.stem}_env"
+    name = (
+        path.stem if known is None or getattr(known, "__file__", None) == str(path) else f"_{path.stem}_env"
+    )
     if getattr(sys.modules.get(name), "__file__", None) == str(path):
         return sys.modules[name]
     spec = importlib.util.spec_from_file_location(name, path)

@@ -25,7 +25,8 @@ class Access:
     def check_name(self, name: str) -> None:
         if not self.private and (name.startswith("_") or "." in name):
             raise Refusal(
-                "not_allowed", f"names with a leading underscore or a dot are refused, got {printable(name, 80)}"
+                "not_allowed",
+                f"names with a leading underscore or a dot are refused, got {printable(name, 80)}",
             )
 
     def check_change(self, verb: str, name: str) -> None:
@@ -55,7 +56,9 @@ def invoke(batch: Batch, envs: Sequence[int], request: dict[str, Any], access: A
     raise ProtocolError(f"`kind` must be get, call, set, has or wrappers, got {printable(kind, 40)}")
 
 
-def _call(batch: Batch, envs: Sequence[int], request: dict[str, Any], name: str, access: Access) -> dict[str, Any]:
+def _call(
+    batch: Batch, envs: Sequence[int], request: dict[str, Any], name: str, access: Access
+) -> dict[str, Any]:
     if name in STEPPING_METHODS:
         raise ProtocolError(f"`{name}` cannot be called as a method; use the request of that name")
     args, kwargs = field(request, "args", list, []), field(request, "kwargs", dict, {})

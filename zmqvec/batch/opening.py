@@ -49,7 +49,9 @@ class Opening:
             frames=field(request, "frames", bool, False),
             compression=_choice(request, "compression", ("auto", "lz4")),
             numpy_maps=_choice(request, "encoding", ("msgpack-numpy",)) is not None,
-            max_message_bytes=max(count_field(request, "max_message_bytes", 1, 1 << 62, 1 << 62), _LEAST_MESSAGE_BYTES),
+            max_message_bytes=max(
+                count_field(request, "max_message_bytes", 1, 1 << 62, 1 << 62), _LEAST_MESSAGE_BYTES
+            ),
         )
 
     def encoder(self, limits: Limits, *, pickle: bool, compress: bool, snapshot: bool = False) -> Encoder:
@@ -64,5 +66,7 @@ class Opening:
 def _choice(request: dict[str, Any], name: str, choices: tuple[str, ...]) -> str | None:
     value: str | None = field(request, name, str, None)
     if value is not None and value not in choices:
-        raise Refusal("unsupported", f"`{name}` must be one of {', '.join(choices)}, got {printable(value, 40)}")
+        raise Refusal(
+            "unsupported", f"`{name}` must be one of {', '.join(choices)}, got {printable(value, 40)}"
+        )
     return value

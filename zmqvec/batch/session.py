@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import os
 import time
 import traceback
 from collections.abc import Callable, Sequence
@@ -130,6 +131,7 @@ class Session:
             "action_space": describe(batch.action_space),
             "metadata": {key: self._sendable(key, value) for key, value in batch.metadata.items()},
             "render_mode": batch.render_mode,
+            "pid": os.getpid(),
         }
         if any(space is not first and space != first for space in batch.observation_spaces):
             reply["observation_spaces"] = [describe(space) for space in batch.observation_spaces]
@@ -163,7 +165,9 @@ class Session:
         actions = batch.actions.read(request.get("actions"), len(envs), "actions", exact=False)
         return self._advance(batch, envs, actions, buffers)
 
-    def _advance(self, batch: Batch, envs: Sequence[int], actions: list[Column], buffers: Buffers | None) -> Fields:
+    def _advance(
+        self, batch: Batch, envs: Sequence[int], actions: list[Column], buffers: Buffers | None
+    ) -> Fields:
         out = _buffers(batch, len(envs), buffers)
         started = time.perf_counter()
         outcome = batch.step(envs, actions, out)
@@ -184,14 +188,21 @@ class Session:
 
     def _step_many(self, batch: Batch, request: Fields, _: Buffers | None) -> Fields:
         envs = _envs(batch, request)
-        chunk = [batch.actions.read(each, len(envs), "actions", exact=False) for each in field(request, "actions", list)]
+        chunk = [
+            batch.actions.read(each, len(envs), "actions", exact=False)
+            for each in field(request, "actions", list)
+        ]
         if not chunk:
             raise ProtocolError("`actions` must hold at least one step")
         if self._opening.rules.autoreset == "disabled":
-            raise Refusal("unsupported", "step_many needs an autoreset mode that goes on after an episode ends")
+            raise Refusal(
+                "unsupported", "step_many needs an autoreset mode that goes on after an episode ends"
+            )
         size = len(chunk) * len(envs) * (10 + sum(leaf.row_bytes for leaf in batch.observations.leaves))
         if size > (limit := self._encoder.limits.max_message_bytes):
-            raise ProtocolError(f"the reply would have over {size:,} bytes, past the limit of {limit:,}; send fewer steps")
+            raise ProtocolError(
+                f"the reply would have over {size:,} bytes, past the limit of {limit:,}; send fewer steps"
+            )
         steps = []
         for actions in chunk:
             fields = self._advance(batch, envs, actions, None)
@@ -259,7 +270,9 @@ class Session:
             name = printable(key, 80)
             if sendable is not value and name not in self._warned and len(self._warned) < _MAX_WARNINGS:
                 self._warned.add(name)
-                warnings.append(f"the info `{name}` holds a {type(value).__name__}, which arrives as its repr")
+                warnings.append(
+                    f"the info `{name}` holds a {type(value).__name__}, which arrives as its repr"
+                )
             return sendable
 
         for result in results:
@@ -316,7 +329,9 @@ def _buffers(batch: Batch, rows: int, buffers: Buffers | None) -> list[Column]:
 
 
 def _episode(batch: Batch, fields: Fields) -> Episode:
-    chunks = [batch.actions.read(chunk, None, "actions", exact=False) for chunk in field(fields, "actions", list)]
+    chunks = [
+        batch.actions.read(chunk, None, "actions", exact=False) for chunk in field(fields, "actions", list)
+    ]
     return Episode(
         start=fields.get("start"),
         options=field(fields, "options", dict, None),

@@ -48,7 +48,9 @@ class Leaf(NamedTuple):
         if self.dtype is not None:
             value = np.asarray(value)
             if value.shape != self.shape:
-                raise ValueError(f"observation{self.name} has shape {value.shape}; its space has {self.shape}")
+                raise ValueError(
+                    f"observation{self.name} has shape {value.shape}; its space has {self.shape}"
+                )
             if value.dtype != self.dtype and not np.can_cast(value.dtype, self.dtype, "same_kind"):
                 raise TypeError(f"observation{self.name} has dtype {value.dtype}; its space has {self.dtype}")
         column[row] = value
@@ -102,7 +104,9 @@ class Layout:
                     raise ProtocolError(f"`{what}{leaf.name}` must be a list, got an array")
             elif not is_array or column.dtype != leaf.dtype or column.shape[1:] != leaf.shape:
                 got = f"{column.dtype} {column.shape}" if is_array else "a list"
-                raise ProtocolError(f"`{what}{leaf.name}` must be {leaf.dtype} {(rows, *leaf.shape)}, got {got}")
+                raise ProtocolError(
+                    f"`{what}{leaf.name}` must be {leaf.dtype} {(rows, *leaf.shape)}, got {got}"
+                )
         return columns
 
 

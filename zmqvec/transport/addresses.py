@@ -45,7 +45,9 @@ def parse(text: str, *, bind: bool = False) -> Address:
         raise TypeError(f"an address must be a string such as 'host:5555', got {text!r}")
 
     def invalid(reason: str) -> ValueError:
-        return ValueError(f"invalid address {text!r}: {reason}. Write host, host:port, [::1]:port or ipc://path")
+        return ValueError(
+            f"invalid address {text!r}: {reason}. Write host, host:port, [::1]:port or ipc://path"
+        )
 
     scheme, separator, rest = text.strip().rpartition("://")
     if scheme.lower() == "ipc":
@@ -101,5 +103,7 @@ def resolve(address: Address, *, both_families: bool = False) -> list[Address]:
         found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
     except UnicodeError as error:
         raise OSError(f"invalid host name: {error}") from error
-    hosts = sorted({ipaddress.ip_address(entry[4][0]) for entry in found}, key=lambda ip: (ip.version, int(ip)))
+    hosts = sorted(
+        {ipaddress.ip_address(entry[4][0]) for entry in found}, key=lambda ip: (ip.version, int(ip))
+    )
     return [replace(address, host=str(ip)) for ip in hosts if both_families or ip.version == hosts[0].version]

@@ -42,7 +42,9 @@ class _Question:
             try:
                 return Decoder(_LIMITS).decode(frames)
             except ProtocolError as error:
-                return ProtocolError(f"{self._address} is no zmqvec worker: {error}", worker=str(self._address))
+                return ProtocolError(
+                    f"{self._address} is no zmqvec worker: {error}", worker=str(self._address)
+                )
         for event in self.dealer.events():
             if event == KEY_REFUSED:
                 return key_refused(self._address)

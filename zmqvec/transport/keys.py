@@ -79,7 +79,9 @@ def generate(folder: Folder) -> None:
     """Make a folder that serves both a worker and one client. Never replaces a key."""
     root = Path(folder)
     if any(root.glob("*.key*")) or (root / "authorized" / "client.key").exists():
-        raise FileExistsError(f"{root} already holds keys. Add a client with --client NAME, or use a new folder")
+        raise FileExistsError(
+            f"{root} already holds keys. Add a client with --client NAME, or use a new folder"
+        )
     _make_pair(root, "server")
     _make_pair(root, "client")
     _authorize(root, root / "client.key", "client")

@@ -95,7 +95,9 @@ class LocalLink:
             return
         table, inline = [], []
         for frame in frames[1:]:
-            offset = address(frame) - address(shared) if shared is not None and type(frame) is np.ndarray else -1
+            offset = (
+                address(frame) - address(shared) if shared is not None and type(frame) is np.ndarray else -1
+            )
             if shared is None or not 0 <= offset <= len(shared) - len(frame):
                 offset = -1
                 inline.append(frame)

@@ -70,7 +70,9 @@ class SlotPool:
             self.slot_bytes += -(-size * rows // mmap.PAGESIZE) * mmap.PAGESIZE
         size = self.slot_bytes * slots
         self.fd = shared_file(size) if shared else -1
-        self._memory = memoryview(mmap.mmap(self.fd, size, access=mmap.ACCESS_WRITE if shared else mmap.ACCESS_COPY))
+        self._memory = memoryview(
+            mmap.mmap(self.fd, size, access=mmap.ACCESS_WRITE if shared else mmap.ACCESS_COPY)
+        )
         self._roots: list[weakref.ref[np.ndarray] | None] = [None] * slots
         self._retired: list[np.ndarray] = []
         self._current: Slot | None = None
@@ -152,7 +154,14 @@ def _in_child() -> None:
     if pair is None:
         return
     remap = ctypes.CDLL(None).mmap
-    remap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+    remap.argtypes = [
+        ctypes.c_void_p,
+        ctypes.c_size_t,
+        ctypes.c_int,
+        ctypes.c_int,
+        ctypes.c_int,
+        ctypes.c_long,
+    ]
     fixed = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | 0x10  # MAP_FIXED, on Linux and macOS alike.
     for _, root in held:
         content = root.copy()

@@ -86,6 +86,11 @@ class ZmqLink:
         if self._suspects:
             self._suspects.discard(key)
 
+    def expect_back(self, now: float) -> None:
+        """Give a broken connection its grace period anew."""
+        if self.down_since is not None:
+            self.down_since = now
+
     def drain(self) -> None:
         self.unchecked = False
         for dealer in self._dealers[:]:

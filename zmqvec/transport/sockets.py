@@ -62,7 +62,9 @@ def receive_frames(socket: zmq.Socket, most: int) -> list[zmq.Frame]:
 
 def as_message(frames: Sequence[zmq.Frame]) -> list[Any]:
     """Return the header as bytes, and the raw frames without a copy."""
-    return [frames[0].bytes] if len(frames) == 1 else [frames[0].bytes, *(frame.buffer for frame in frames[1:])]
+    return (
+        [frames[0].bytes] if len(frames) == 1 else [frames[0].bytes, *(frame.buffer for frame in frames[1:])]
+    )
 
 
 @functools.cache

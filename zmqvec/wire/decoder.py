@@ -72,7 +72,9 @@ class Decoder:
         if self._values_left is not None:
             self._values_left = scan(data, self._values_left, self.limits)
         elif len(data) > SMALL:
-            reader(data).skip()  # Fails on lengths that the data does not bear out, before they are allocated.
+            reader(
+                data
+            ).skip()  # Fails on lengths that the data does not bear out, before they are allocated.
         return msgpack.unpackb(
             data,
             ext_hook=msgpack.ExtType if self._opaque else self._extension,

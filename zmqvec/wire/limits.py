@@ -39,7 +39,9 @@ def too_large(size: int, limit: int) -> LimitError:
 
 
 def too_many_values(limits: Limits) -> LimitError:
-    return LimitError(f"a message holds over the limit of {limits.max_values:,} values; use arrays, not lists")
+    return LimitError(
+        f"a message holds over the limit of {limits.max_values:,} values; use arrays, not lists"
+    )
 
 
 def too_deep(limits: Limits) -> LimitError:

@@ -119,7 +119,9 @@ def _build(given: Any, spend: Callable[[int], None]) -> spaces.Space:
             space = spaces.MultiBinary(n)
         case "Text":
             spend(100 * len(fields["charset"]))
-            space = spaces.Text(fields["max_length"], min_length=fields["min_length"], charset=fields["charset"])
+            space = spaces.Text(
+                fields["max_length"], min_length=fields["min_length"], charset=fields["charset"]
+            )
         case "Tuple":
             space = spaces.Tuple([_build(part, spend) for part in fields["spaces"]])
         case "OneOf":

@@ -21,7 +21,9 @@ from zmqvec.worker.processes import raise_descriptor_limit
 from zmqvec.worker.settings import Settings
 
 _TICK_SECONDS = 0.25
-_REQUESTS_PER_TURN = 32  # Then runners' replies get their turn, so a flood of requests delays no one for long.
+_REQUESTS_PER_TURN = (
+    32  # Then runners' replies get their turn, so a flood of requests delays no one for long.
+)
 _KILL_SECONDS = 1.0  # After the grace period, for killed runners to be reported.
 
 logger = logging.getLogger("zmqvec.worker")
@@ -30,7 +32,9 @@ logger = logging.getLogger("zmqvec.worker")
 class Worker:
     """A context manager, which listens from the start and leaves nothing behind at the end."""
 
-    def __init__(self, settings: Settings, *, echo: Echo | None = None, nursery: socket.socket | None = None) -> None:
+    def __init__(
+        self, settings: Settings, *, echo: Echo | None = None, nursery: socket.socket | None = None
+    ) -> None:
         raise_descriptor_limit()
         self._settings = settings
         self._stops = 0
@@ -67,7 +71,9 @@ class Worker:
 
     @contextlib.contextmanager
     def stopping_on_signals(self) -> Iterator[None]:
-        numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+        numbers = (
+            (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+        )
         previous = {number: signal.signal(number, self.stop) for number in numbers}
         try:
             yield
@@ -84,7 +90,11 @@ class Worker:
                     callback()
                 now = time.monotonic()
                 if self._stops and not batches.draining:
-                    logger.info("shutting down; %d batches have %g s to finish", len(batches.live), self._settings.grace)
+                    logger.info(
+                        "shutting down; %d batches have %g s to finish",
+                        len(batches.live),
+                        self._settings.grace,
+                    )
                     give_up = now + self._settings.grace + _KILL_SECONDS
                     batches.drain()
                 if now >= next_tick:

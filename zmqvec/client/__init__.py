@@ -1,0 +1,1 @@
+"""The client: many batches on many workers, presented as one vector env."""

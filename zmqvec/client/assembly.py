@@ -1,0 +1,116 @@
+"""From the workers' shares to a vector env with open batches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import astuple
+from functools import partial
+from typing import Any
+
+from zmqvec.client import seeds
+from zmqvec.client.directory import Directory
+from zmqvec.client.dispatcher import Dispatcher
+from zmqvec.client.env import ZmqVectorEnv
+from zmqvec.client.inline import Inline
+from zmqvec.client.lane import Lane
+from zmqvec.client.offers import Offer
+from zmqvec.client.options import Options, kwargs_per_env
+from zmqvec.client.plan import Share
+from zmqvec.client.switchboard import Switchboard
+from zmqvec.client.terms import Terms
+from zmqvec.errors import RefusedError
+from zmqvec.transport.local import CAN_ATTACH
+from zmqvec.wire.limits import Limits
+from zmqvec.wire.messages import Draft
+
+
+def assemble(
+    groups: Sequence[Sequence[Share]],
+    options: Options,
+    directory: Directory | None,
+    *,
+    reserve: Callable[[], bytes | None] = lambda: None,
+    factories: Callable[[range], Any] | None = None,
+    on_close: Callable[[], None] = lambda: None,
+) -> ZmqVectorEnv:
+    """Args:
+    directory: None runs the envs in this process.
+    reserve: Makes sure of room on the workers, and returns the ticket for it.
+    factories: For a private worker: returns what builds the envs with these ids.
+    """
+    offers = [share.offer for group in groups for share in group if share.num_envs]
+    for offer in offers:
+        for feature, option in options.features().items():
+            if feature not in offer.features:
+                raise RefusedError(
+                    f"worker {offer.address} cannot serve {option}: it lacks the feature `{feature}`",
+                    worker=str(offer.address),
+                )
+    features = frozenset.intersection(*(offer.features for offer in offers))
+    limits = Limits(*map(min, zip(*(astuple(offer.limits) for offer in offers), strict=True)))
+    terms = Terms(options, features, limits, private=factories is not None)
+    total = sum(share.num_envs for group in groups for share in group)
+    first_seeds = seeds.expand(options.seed, range(total), big="big_seeds" in features)
+    rendering = {} if options.render_mode is None else {"render_mode": options.render_mode}
+    kwargs = [{**own, **rendering} for own in kwargs_per_env(options.env_kwargs, total)]
+    port = Switchboard(terms, directory) if directory else Inline(terms)
+    dispatcher = Dispatcher(terms, port)
+    dispatcher.on_close = on_close
+    shared: dict[str, Any] = {"client": directory.client if directory else None}
+    try:
+        start = 0
+        for group in groups:
+            remote, count = group[0].remote, sum(share.num_envs for share in group)
+            for index, own in enumerate(kwargs_per_env(remote.env_kwargs, count)):
+                kwargs[start + index].update(own)
+                if remote.seed is not None:
+                    first_seeds[start + index] = int(remote.seed) + index
+            for share in group:
+                for size in share.batch_sizes(options):
+                    ids = range(start, start := start + size)
+                    fields = {
+                        "env": share.entry.name,
+                        "num_envs": size,
+                        "kwargs": _compact(kwargs[ids.start : ids.stop]),
+                    }
+                    if factories:
+                        fields["load_factories"] = factories(ids)
+                    opening = partial(_opening, terms, shared, fields)
+                    opening(share.offer, False)  # What cannot be sent raises now, before any batch is open.
+                    port.lanes.append(
+                        Lane(
+                            ids, share.entry.name, share.offer, options.timeouts(remote), opening, terms, port
+                        )
+                    )
+        shared["ticket"] = reserve()
+        dispatcher.open()
+        return ZmqVectorEnv(dispatcher, first_seeds)
+    except BaseException:
+        dispatcher.close()
+        raise
+
+
+def _compact(kwargs: list[dict[str, Any]]) -> Any:
+    first = kwargs[0]
+    same = all(
+        own.keys() == first.keys() and all(own[name] is first[name] for name in first) for own in kwargs
+    )
+    return first if same else kwargs
+
+
+def _opening(terms: Terms, shared: dict[str, Any], own: dict[str, Any], offer: Offer, restart: bool) -> Draft:
+    options = terms.options
+    fields = own | shared | ({"ticket": None, "restart": True} if restart else {})
+    by_feature: dict[str, dict[str, Any]] = {
+        "frames": {"frames": True, "max_message_bytes": options.limits.max_message_bytes},
+        "lz4": {"compression": options.compression},
+        "info_steps": {"info_steps": options.info_steps},
+        "replay": {"journal": options.on_failure == "replay"},
+        "threads": {"threads": int(options.threads)},
+        "native": {"native": bool(options.native)},
+        "notify": {"notify": True},
+        "direct": {"direct": bool(options.direct) and CAN_ATTACH},
+    }
+    for feature in offer.features.intersection(by_feature):
+        fields |= by_feature[feature]
+    return terms.draft({"op": "open", "autoreset": options.autoreset_mode, **fields})

@@ -1,0 +1,311 @@
+"""Submitting calls to the lanes, the client's one poll loop, and collecting results."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.error import AlreadyPendingCallError, ResetNeeded
+
+from zmqvec.client.inline import Inline
+from zmqvec.client.interrupts import Interrupts
+from zmqvec.client.offers import locate, name_envs
+from zmqvec.client.requests import Call, Part, Request
+from zmqvec.client.selection import Selection
+from zmqvec.client.switchboard import FAREWELL_SECONDS, Switchboard
+from zmqvec.client.terms import Terms
+from zmqvec.columns.steps import Steps, merge
+from zmqvec.errors import WorkerTimeoutError, ZmqVecError
+
+_TICK_SECONDS = 0.02
+_AWAY_SECONDS = 0.5
+_STRAGGLER_SECONDS = 0.25  # After one batch fails, for the others to answer or to fail with it.
+_FINISH_SECONDS = 1.0  # At close, for requests in flight.
+
+
+class Dispatcher:
+    def __init__(self, terms: Terms, port: Switchboard | Inline) -> None:
+        self.terms, self.port, self.lanes = terms, port, port.lanes
+        self.interrupts = Interrupts(enabled=isinstance(port, Switchboard))
+        self.troubled = False  # The caller has seen a failure or an interrupt since its last full reset.
+        self.pid = os.getpid()
+        self.on_close: Callable[[], None] = lambda: None
+        self._ready: list[Request] = []
+        self._last_tick = time.monotonic()
+        self._closed = False
+
+    def run(self, until: Callable[[], Any], deadline: float = math.inf) -> bool:
+        """Handle replies and deadlines until the condition holds, and return whether it does."""
+        port, interrupts = self.port, self.interrupts
+        while not until():
+            now = time.monotonic()
+            if now - self._last_tick >= _TICK_SECONDS or now >= deadline:
+                port.catch_up()
+                was_away, self._last_tick = now - self._last_tick > _AWAY_SECONDS, now
+                port.tick(now)
+                for lane in self.lanes:
+                    lane.tick(now, was_away=was_away)
+                if now >= deadline:
+                    return bool(until())
+                continue
+            port.poll(min(_TICK_SECONDS, deadline - now))
+            if interrupts.pending:
+                interrupts.deliver()
+        return True
+
+    def open(self) -> None:
+        """Open every lane's batch."""
+        with self.interrupts:
+            for lane in self.lanes:
+                lane.open(lane.offer, time.monotonic())
+            self.run(
+                lambda: all(lane.settled for lane in self.lanes) or any(lane.broken for lane in self.lanes)
+            )
+        for lane in self.lanes:
+            if lane.broken:
+                raise lane.broken
+
+    def submit(
+        self,
+        op: str,
+        name: str,
+        selection: Selection,
+        fields: Sequence[dict[str, Any]],
+        *,
+        for_recv: bool = False,
+    ) -> Call:
+        """Send each part its fields. If anything is amiss, this raises before a single request is sent."""
+        terms, parts = self.terms, selection.parts
+        call = Call(name, in_order=selection.in_order, ready=self._ready if for_recv else None)
+        stepping = op in ("step", "step_many")
+        for part, own in zip(parts, fields, strict=True):
+            lane = part.lane
+            if part.rows is not None:
+                terms.require("subsets", "choosing some of a batch's envs")
+                own["envs"] = part.rows
+            if lane.broken or lane.outstanding or lane.new or terms.options.autoreset_mode == "disabled":
+                self._check(op, name, part, own.get("mask"))
+            timeout = (
+                lane.step_timeout(part.rows)
+                if stepping
+                else lane.timeouts.reset
+                if op == "reset"
+                else lane.timeouts.request
+            )
+            request = Request(op, terms.draft(own), timeout, part, call)
+            if op == "reset":
+                request.masked, request.replaces = "mask" in own, self.troubled
+            elif op == "step_many":
+                request.turns = len(own["actions"])
+        buffers = self.port.buffers
+        slot = buffers.claim(parts) if buffers and buffers.pool and op in ("step", "reset") else None
+        now = time.monotonic()
+        for request in call.requests:
+            lane = request.part.lane
+            # What comes over ZeroMQ for `recv` can be handed on as it is.
+            if slot and (not for_recv or self.port.is_direct(lane)):
+                request.slot = slot
+            if lane.outstanding and (stepping or op == "reset"):
+                self._pass_over(request.part)
+            if for_recv:
+                lane.outstanding.append(request)
+            lane.submit(request, now)
+        if for_recv:
+            call.requests = []  # The lanes hold them, and no cycle then keeps a slot from being freed.
+        return call
+
+    def _check(self, op: str, name: str, part: Part, mask: list[bool] | None) -> None:
+        lane, rows = part.lane, part.rows or range(len(part.env_ids))
+        kept = [row for row, chosen in zip(rows, mask, strict=True) if not chosen] if mask else []
+        if lane.broken and (op != "reset" or kept):
+            self.troubled = True
+            raise lane.broken.with_traceback(None)
+        for other in lane.outstanding:
+            if not (other.optional or (op == "reset" and self.troubled)):
+                if busy := set(part.env_ids).intersection(other.part.env_ids) - other.dropped:
+                    raise AlreadyPendingCallError(
+                        f"Calling `{name}` on {name_envs(list(busy))} while waiting for `recv` to return them.",
+                        "recv",
+                    )
+        if op in ("step", "step_many"):
+            finished = self.terms.options.autoreset_mode == "disabled"
+            unready = [row for row in rows if row in lane.new or (finished and lane.done[row])]
+        else:
+            unready = [row for row in kept if row in lane.new]
+        if unready:
+            raise ResetNeeded(
+                f"Cannot call `{name}` before a reset of {name_envs([lane.env_ids[row] for row in unready])}."
+            )
+
+    def _pass_over(self, part: Part) -> None:
+        """Drop the results that wait for `recv` from these envs, which are now moving on."""
+        lane = part.lane
+        for other in lane.outstanding[:]:
+            other.dropped = other.dropped.union(part.env_ids)
+            if other.dropped.issuperset(other.part.env_ids):
+                lane.outstanding.remove(other)
+                other.call = Call("dropped")
+                if other.done:
+                    self._ready.remove(other)
+
+    def wait(self, call: Call, timeout: float | None = None) -> None:
+        """Wait for all of a call. After WorkerTimeoutError with `call.pending`, it can be waited for again."""
+        if call.stall or timeout is not None:
+            call.stall = None
+            for request in call.requests:
+                if not request.done:
+                    request.part.lane.resume(time.monotonic(), None if timeout is None else timeout + 1)
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        self.run(lambda: not call.pending or call.errors or call.stall, deadline)
+        if not call.pending and not call.errors:
+            return
+        if call.errors:
+            self.run(lambda: not call.pending, min(deadline, time.monotonic() + _STRAGGLER_SECONDS))
+            self.keep(call)
+            raise _combined(call.errors)
+        late = [request.part for request in call.requests if not request.done]
+        for part in late:
+            part.lane.give_up_waiting()
+        error = call.stall or locate(
+            WorkerTimeoutError(f"The call to `{call.name}_wait` has timed out after {timeout} second(s)."),
+            late[0].lane.worker,
+            late[0].env_ids,
+        )
+        call.stall = error
+        if isinstance(error, ZmqVecError):
+            error.env_ids = tuple(sorted(env for part in late for env in part.env_ids))
+        raise error
+
+    def keep(self, call: Call) -> None:
+        """Make the results of a call that will not return available to `recv`."""
+        call.ready, call.stall = self._ready, None
+        for request in call.requests:
+            if request.op in ("step", "reset") and (not request.done or request.result):
+                request.optional, request.error = True, None
+                request.part.lane.outstanding.append(request)
+                if request.done:
+                    self._ready.append(request)
+            else:
+                request.call = Call("dropped")
+        call.requests = []
+
+    def results(self, call: Call) -> tuple[Any, ...]:
+        """Merge the results of a finished `reset` or `step`."""
+        requests = call.requests
+        buffers = self.port.buffers
+        placed = buffers.gather(requests) if buffers and call.in_order else None
+        return self.merged(
+            [each.result for each in requests], [each.part.where for each in requests], call.in_order, placed
+        )
+
+    def merged(
+        self, parts: list[Steps], positions: list[Sequence[int]], in_order: bool, placed: Any = None
+    ) -> tuple[Any, ...]:
+        terms = self.terms
+        while terms.warnings:
+            warnings.warn(terms.warnings.pop(), stacklevel=4)
+        if not parts:
+            parts, positions = [Steps.blank(terms.observations.empty(0), 0)], [range(0)]
+        as_list = terms.options.infos == "list"
+        return merge(parts, positions, terms.observations, as_list=as_list, in_order=in_order, placed=placed)
+
+    def outstanding(self) -> list[Request]:
+        return [request for lane in self.lanes for request in lane.outstanding]
+
+    def wait_ready(self, min_envs: int, timeout: float | None) -> None:
+        """Wait until `recv` has that many envs to return, or all that it can have, or an error to raise."""
+        ready, waiting = self._ready, self.outstanding()
+        calls = {request.call for request in waiting if request.call and not request.done}
+        for request in waiting:
+            if not request.done:
+                request.part.lane.resume(time.monotonic())
+
+        def enough() -> bool:
+            count = 0
+            for request in ready:
+                count += len(request.part.env_ids)
+                if request.error:
+                    return True
+            return count >= min_envs or len(ready) == len(waiting) or any(call.stall for call in calls)
+
+        # Other batches may have finished too; and a hung one must be noticed even if one is always ready.
+        now = time.monotonic()
+        if enough() or (ready and now - self._last_tick >= _TICK_SECONDS):
+            self.run(lambda: False, now)
+        self.run(enough, math.inf if timeout is None else now + timeout)
+        for call in calls:
+            if call.stall:
+                error, call.stall = call.stall, None
+                raise error
+        for request in ready:
+            if error := request.error:
+                request.error = None
+                if not request.result:
+                    ready.remove(request)
+                    request.part.lane.outstanding.remove(request)
+                raise error
+
+    def ready_results(self) -> tuple[Any, ...]:
+        """Merge what is ready for `recv`. It stays ready until `clear_ready`."""
+        ready = sorted(self._ready, key=lambda request: request.part.env_ids[0])
+        parts, positions, env_ids = [], [], []  # type: ignore[var-annotated]
+        for request in ready:
+            steps, ids = request.result, request.part.env_ids
+            if request.dropped:
+                rows = [row for row, env in enumerate(ids) if env not in request.dropped]
+                if not rows:
+                    continue
+                steps, ids = steps.take(rows), [ids[row] for row in rows]
+            parts.append(steps)
+            positions.append(range(len(env_ids), len(env_ids) + len(ids)))
+            env_ids += ids
+        buffers, whole = self.port.buffers, ready and not any(request.dropped for request in ready)
+        placed = buffers.gather(ready) if buffers and whole else None
+        return (*self.merged(parts, positions, True, placed), np.array(env_ids, np.int64))
+
+    def clear_ready(self) -> None:
+        for request in self._ready:
+            request.part.lane.outstanding.remove(request)
+        self._ready.clear()
+
+    def close(self, timeout: float | None = None, *, terminate: bool = False) -> None:
+        if self._closed or os.getpid() != self.pid:
+            return
+        self._closed = True
+        started = time.monotonic()
+        slowest = max((lane.timeouts.request for lane in self.lanes), default=0)
+        deadline = started + (min(max(slowest, 2), FAREWELL_SECONDS) if timeout is None else timeout)
+        try:
+            if not terminate and isinstance(self.port, Switchboard):
+                finish = started + _FINISH_SECONDS if timeout is None else deadline
+                self.run(lambda: not any(lane.flight and lane.flight.call for lane in self.lanes), finish)
+            for lane in self.lanes:
+                lane.close(force=terminate)
+            self.run(lambda: self.port.parted, max(deadline, time.monotonic() + _FINISH_SECONDS))
+        finally:
+            try:
+                for lane in self.lanes:
+                    lane.close(force=True)
+                self.port.close()
+            finally:
+                self.on_close()
+
+
+def _combined(errors: list[Exception]) -> Exception:
+    """Return the first error, made to name the envs of the others too."""
+    ours = sorted(
+        (error for error in errors if isinstance(error, ZmqVecError)), key=lambda error: error.env_ids
+    )
+    if not ours:
+        return errors[0]
+    first, others = ours[0], ours[1:]
+    if others:
+        lines = "".join(f"\n  {str(error).splitlines()[0]}" for error in others[:8])
+        first.args = (f"{first}\n\n{len(others)} more batches failed:{lines}",)
+        first.env_ids = tuple(sorted({env for error in ours for env in error.env_ids}))
+    return first

@@ -1,0 +1,113 @@
+"""Finding new homes for lost batches. The search runs in a thread, so the other batches keep stepping."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+import threading
+import time
+from collections.abc import Sequence
+
+from zmqvec.client.directory import Directory, Found
+from zmqvec.client.lane import Lane
+from zmqvec.client.offers import Offer
+from zmqvec.client.terms import Terms
+from zmqvec.errors import printable
+from zmqvec.transport.addresses import Address
+from zmqvec.transport.poller import Poller
+
+_ROUND_SECONDS = 2.0  # Then names are resolved again.
+_HOME_PATIENCE = 0.25
+_PAUSE_SECONDS = 0.1
+
+
+class Finder:
+    def __init__(self, directory: Directory, terms: Terms, lanes: Sequence[Lane], poller: Poller) -> None:
+        self._directory, self._terms, self._lanes, self._poller = directory, terms, lanes, poller
+        self._waker, self._woken = socket.socketpair()
+        poller.add(self._woken.fileno(), self._on_result)
+        self._thread: threading.Thread | None = None
+        self._seekers: list[Lane] = []
+        self._found: Found = {}
+        self._problem = ""
+        self._closed = threading.Event()
+
+    def search(self, pause: float = 0.0) -> None:
+        """Start a round for the lanes that are placing, unless one is under way."""
+        if self._thread is None and (seekers := [lane for lane in self._lanes if lane.placing]):
+            self._seekers = seekers
+            homes = {lane.offer.address for lane in seekers}
+            self._thread = threading.Thread(
+                target=self._survey, args=(homes, pause), name="zmqvec-finder", daemon=True
+            )
+            self._thread.start()
+
+    def _survey(self, homes: set[Address], pause: float) -> None:
+        self._found, self._problem = {}, "no worker's name resolves"
+        try:
+            if not self._closed.wait(pause):
+                self._found = self._directory.survey(
+                    homes, _ROUND_SECONDS, _HOME_PATIENCE, self._closed.is_set
+                )
+        except Exception as error:  # A pool's `addresses` is someone else's code.
+            self._problem = f"listing the workers raised {error!r}"
+        with contextlib.suppress(OSError):
+            self._waker.send(b".")
+
+    def _on_result(self) -> None:
+        self._woken.recv(1)
+        self._thread = None
+        free = {address: offer.free for address, offer in self._found.items() if isinstance(offer, Offer)}
+        for lane in self._seekers:
+            if lane.placing:
+                self._place(lane, free)
+        self.search(_PAUSE_SECONDS if any(lane.placing for lane in self._seekers) else 0)
+
+    def _place(self, lane: Lane, free: dict[Address, tuple[int, int]]) -> None:
+        usable, obstacles = [], []
+        for address, offer in self._found.items():
+            if not isinstance(offer, Offer):
+                obstacles.append(str(offer))
+            elif obstacle := self._obstacle(lane, offer, free[address]):
+                obstacles.append(f"worker {address} {obstacle}")
+            else:
+                usable.append(offer)
+        if not usable:
+            lane.obstacle = printable("; ".join(obstacles)) or self._problem
+            return
+
+        def load(offer: Offer) -> tuple[bool, float]:
+            ours = sum(
+                len(each.env_ids)
+                for each in self._lanes
+                if each.batch and each.offer.address == offer.address
+            )
+            return offer.address != lane.offer.address, ours / offer.cores
+
+        best = min(usable, key=load)
+        free[best.address] = (free[best.address][0] - len(lane.env_ids), free[best.address][1] - 1)
+        lane.open(best, time.monotonic())
+
+    def _obstacle(self, lane: Lane, offer: Offer, free: tuple[int, int]) -> str | None:
+        size = len(lane.env_ids)
+        if offer.draining:
+            return "is shutting down"
+        if not any(entry.name == lane.env and entry.max_batch_envs >= size for entry in offer.catalog):
+            return f"does not serve {lane.env} in batches of {size}"
+        if (
+            missing := self._terms.features
+            - offer.features
+            - {"direct", "lease", "notify", "reserve", "status"}
+        ):
+            return f"lacks the features {', '.join(sorted(missing))}"
+        if free[0] < size or free[1] < 1:
+            return "is full"
+        return None
+
+    def close(self) -> None:
+        self._closed.set()
+        if self._thread:
+            self._thread.join(_ROUND_SECONDS)
+        self._poller.remove(self._woken.fileno())
+        self._waker.close()
+        self._woken.close()

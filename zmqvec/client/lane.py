@@ -1,0 +1,474 @@
+"""One batch's state machine. It has no sockets and no clock: a Port carries its messages and tells the time.
+
+    placing -> opening -> (attaching) -> (restoring) -> ready <-> one request in flight
+       ^______________________________________________________________| a failure, if it may recover
+                                                                      | else: broken, until a reset
+
+A lane keeps its env ids for life, while the batch behind it, and its worker, may be replaced.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from zmqvec.client.journal import Journal
+from zmqvec.client.offers import DISORDER_CODES, LOST_CODES, Offer, exception, locate, name_envs
+from zmqvec.client.options import Timeouts
+from zmqvec.client.requests import Part, Request
+from zmqvec.client.terms import Terms
+from zmqvec.columns.steps import Steps
+from zmqvec.errors import (
+    EnvError,
+    ProtocolError,
+    RefusedError,
+    WorkerLostError,
+    WorkerTimeoutError,
+    ZmqVecError,
+    printable,
+)
+from zmqvec.wire.limits import MIB
+from zmqvec.wire.messages import ID_BYTES, Draft, field, list_field
+
+_BUDGET_SECONDS = 600.0
+_LAST_CHANCE_SECONDS = 2.0  # For an overdue request, before a reset replaces its batch.
+_STEPPING = ("step", "reset", "step_many")
+
+logger = logging.getLogger("zmqvec")
+
+
+class Port(Protocol):
+    def send(self, lane: Lane, frames: list[Any], request: Request, now: float) -> None:
+        """Deliver a request; later call `lane.on_reply` or `lane.fail`, but not from within this call."""
+
+    def settle(self, lane: Lane, now: float) -> None:
+        """The request was answered."""
+
+    def attach(self, lane: Lane, reply: dict[str, Any]) -> bool:
+        """The batch is open. True means that a direct link is being made, and `lane.attached` will follow."""
+
+    def abandon(self, lane: Lane, *, force: bool) -> None:
+        """Close the lane's batch, and deliver nothing more from it."""
+
+    def place(self, lane: Lane) -> None:
+        """Look for a worker, and call `lane.open` with it."""
+
+
+@dataclass
+class Tally:
+    restarts: int = 0
+    replayed: int = 0
+    truncated: int = 0
+    steps: int = 0
+    env_seconds: float = 0.0
+    total_seconds: float = 0.0
+
+
+class Lane:
+    """Args:
+    env: The name of its env in a worker's catalog.
+    opening: Returns its `open` request for a worker; the flag says that it replaces a lost batch.
+    """
+
+    def __init__(
+        self,
+        env_ids: range,
+        env: str,
+        offer: Offer,
+        timeouts: Timeouts,
+        opening: Callable[[Offer, bool], Draft],
+        terms: Terms,
+        port: Port,
+    ) -> None:
+        self.env_ids, self.env, self.offer, self.timeouts = env_ids, env, offer, timeouts
+        self._opening, self._terms, self._port = opening, terms, port
+        self.whole = Part(self, None, env_ids, range(len(env_ids)), slice(None))
+        self.batch: bytes | None = None
+        self.flight: Request | None = None
+        self.placing = False
+        self.obstacle = "no worker answered"  # Why it is still placing.
+        self.broken: Exception | None = None
+        self.new = set(range(len(env_ids)))  # Rows that need a reset.
+        self.done = np.zeros(len(env_ids), bool)  # Kept only where something depends on it.
+        self.outstanding: list[Request] = []  # Those whose results are for `recv`.
+        self.tally = Tally()
+        self.pid: int | None = None
+        options = terms.options
+        self._recovers = options.on_failure != "raise"
+        self._mode = options.autoreset_mode
+        self._tracks_done = self._mode != "same_step" and (
+            self._recovers or self._mode == "disabled" or timeouts.reset != timeouts.request
+        )
+        self._queue: deque[Request] = deque()
+        self._chores: deque[Request] = deque()
+        self._id = 0
+        self._attaching = self._ever_opened = self._excused = self._overdue = False
+        self._sent_at, self._deadline = 0.0, math.inf
+        self._journal: Journal | None = None
+        self._attributes: dict[str, dict[int, Any]] = {}
+        self._failures: deque[tuple[float, str]] = deque(maxlen=options.max_restarts + 1)
+        self._causes: list[str] = []  # Of the recovery under way.
+        self._in_a_row = self._strikes = 0
+
+    @property
+    def worker(self) -> str:
+        return str(self.offer.address)
+
+    @property
+    def settled(self) -> bool:
+        """Nothing is under way."""
+        return not (self.flight or self.placing or self._attaching)
+
+    def step_timeout(self, rows: list[int] | None) -> float:
+        resets = self._tracks_done and self._mode == "next_step" and self.done[rows or slice(None)].any()
+        return self.timeouts.reset if resets else self.timeouts.request
+
+    def open(self, offer: Offer, now: float) -> None:
+        self.offer, self.placing = offer, False
+        self.batch, self._id = os.urandom(ID_BYTES), -1
+        self._chore("open", self._opening(offer, self._ever_opened), self.timeouts.open)
+        self._advance(now)
+
+    def submit(self, request: Request, now: float) -> None:
+        """Queue a request. Only a reset may be given to a broken lane."""
+        self._queue.append(request)
+        if self.broken:
+            self.broken, request.replaces, self._in_a_row = None, False, 0
+            self._failures.clear()
+            self._replace(now)
+        elif self.flight is None:
+            self._advance(now)
+        elif self._overdue:
+            self._deadline = now + (
+                min(request.timeout, _LAST_CHANCE_SECONDS) if request.replaces else request.timeout
+            )
+
+    def resume(self, now: float, timeout: float | None = None) -> None:
+        """Give an overdue request, or with `timeout` any request that would raise, that much time again."""
+        if (
+            self.flight
+            and self.flight.call
+            and (self._overdue or (timeout is not None and not self._recovers))
+        ):
+            self._deadline = now + (self.flight.timeout if timeout is None else timeout)
+
+    def give_up_waiting(self) -> None:
+        """The caller's own timeout has passed, so a reset need not wait long for this request."""
+        self._overdue = self.flight is not None and self.flight.call is not None and not self._recovers
+
+    def _chore(self, op: str, draft: Draft, timeout: float) -> None:
+        self._chores.append(Request(op, draft, timeout, self.whole))
+
+    def _advance(self, now: float) -> None:
+        if self.flight or self._attaching or self.batch is None:
+            return
+        if not (waiting := self._chores or self._queue):
+            self._deadline = math.inf
+            return
+        self.flight = request = waiting.popleft()
+        self._id += 1
+        self._sent_at, self._deadline = now, now + request.timeout
+        self._excused = self._overdue = False
+        self._port.send(self, request.draft.seal(self.batch, self._id), request, now)
+
+    def on_reply(self, reply: dict[str, Any], now: float) -> None:
+        request, reply_id = self.flight, reply.get("id")
+        if request is None or type(reply_id) is not int or reply_id != self._id:
+            if reply_id is None and reply.get("op") == "notice":
+                self.fail(WorkerLostError("the worker is shutting down"), now, planned=True)
+            return  # Otherwise a second copy of a reply, after a resend.
+        self._port.settle(self, now)
+        try:
+            if reply.get("error") is not None:
+                self._on_error(request, reply, now)
+            else:
+                self._accept(request, reply, now)
+                self._complete(request, None, now)
+        except (ProtocolError, RefusedError) as error:
+            self.fail(error, now)
+
+    def _complete(self, request: Request, error: Exception | None, now: float) -> None:
+        self.flight = None
+        if request.call:
+            self._in_a_row = self._strikes = 0
+        request.finish(error)
+        self._advance(now)
+
+    def _accept(self, request: Request, reply: dict[str, Any], now: float) -> None:
+        op, count = request.op, len(request.part.env_ids)
+        if op in ("step", "reset"):
+            request.result = self._take_steps(request, reply, None)
+            self.tally.total_seconds += now - self._sent_at
+        elif op == "step_many":
+            each = list_field(reply, "steps", request.turns, [dict])
+            request.result = [self._take_steps(request, fields, turn) for turn, fields in enumerate(each)]
+            self.tally.total_seconds += now - self._sent_at
+        elif op == "render":
+            request.result = list_field(reply, "frames", count)
+        elif op in ("invoke", "set"):
+            request.result = list_field(reply, "results", count)
+            self._note_change(request, reply, applied=True)
+        elif op == "open":
+            self._on_open(reply, now)
+        else:
+            self._on_restore(list_field(reply, "replayed", count, [bool], [False] * count))
+        if "warnings" in reply:
+            for text in field(reply, "warnings", list, [])[:100]:
+                # Shown only after the lane's state is whole, since a filter may turn it into an exception.
+                self._terms.warnings.add(printable(text, 500))
+
+    def _take_steps(self, request: Request, fields: dict[str, Any], turn: int | None) -> Steps:
+        rows, count, reset = request.part.rows, len(request.part.env_ids), request.op == "reset"
+        steps = Steps.read(fields, self._terms.observations, count, reset=reset)
+        if self._journal:
+            self._journal.record(request.draft, rows, steps, fields, reset=reset, turn=turn)
+        if type(seconds := fields.get("seconds")) is float:
+            self.tally.env_seconds += seconds
+        if reset:
+            mask = self._terms.read(request.draft).get("mask") if request.masked else None
+            fresh = [row for at, row in enumerate(rows or range(count)) if not mask or mask[at]]
+            self.new.difference_update(fresh)
+            self.done[fresh] = False
+            return steps
+        self.tally.steps += count
+        if self._tracks_done:
+            where = rows or slice(None)
+            ended = steps.terminations | steps.truncations
+            self.done[where] = ended | self.done[where] if self._mode == "freeze" else ended
+        return steps
+
+    def _note_change(self, request: Request, reply: dict[str, Any], *, applied: bool) -> None:
+        if request.call is None:
+            return
+        rows = request.part.rows or range(len(self.env_ids))
+        if request.op == "set" and applied:
+            sent = self._terms.read(request.draft)
+            values = self._attributes.pop(sent["name"], {}) | dict(zip(rows, sent["values"], strict=True))
+            self._attributes[sent["name"]] = values  # Now last, to be applied last.
+        if self._journal and (request.op == "set" or reply.get("called") is True):
+            self._journal.forget(rows)
+
+    def _on_open(self, reply: dict[str, Any], now: float) -> None:
+        terms = self._terms
+        terms.agree(reply, self.worker, self.env_ids)
+        self.pid = field(reply, "pid", int, None)
+        for name, values in self._attributes.items():
+            fields = {
+                "op": "invoke",
+                "kind": "set",
+                "name": name,
+                "envs": list(values),
+                "values": list(values.values()),
+            }
+            part = self.whole._replace(rows=list(values), env_ids=[self.env_ids[row] for row in values])
+            self._chores.append(Request("set", terms.draft(fields), self.timeouts.request, part))
+        if self._journal:
+            self._chore(
+                "restore",
+                self._restore_draft(self._journal),
+                self.timeouts.reset + 4 * self._journal.replay_seconds,
+            )
+        else:
+            if self._causes:
+                self._recovered("was replaced at a reset")
+            if self._recovers:
+                cap = (
+                    int(terms.options.max_journal_mb * MIB) if terms.options.on_failure == "replay" else None
+                )
+                self._journal = Journal(len(self.env_ids), terms.observations, terms.actions, cap, terms.read)
+        self._ever_opened = True
+        self._attaching = self._port.attach(self, reply)
+        self._deadline = now + self.timeouts.connect
+
+    def attached(self, now: float) -> None:
+        """The direct link is up, or will not be."""
+        self._attaching = False
+        self._advance(now)
+
+    def _restore_draft(self, journal: Journal) -> Draft:
+        states = [
+            "new" if row in self.new else "done" if done else "running" for row, done in enumerate(self.done)
+        ]
+        try:
+            return self._terms.draft({"op": "restore", **journal.restore_fields(states)})
+        except ValueError:  # The episodes do not fit into one message.
+            journal.forget(range(len(states)))
+            return self._terms.draft({"op": "restore", **journal.restore_fields(states)})
+
+    def _on_restore(self, replayed: list[bool]) -> None:
+        assert self._journal is not None
+        missed = [row for row, whole in enumerate(replayed) if not whole and row not in self.new]
+        lost = [row for row in missed if not self.done[row]]
+        self._journal.forget(missed)
+        self.tally.replayed += sum(replayed)
+        self.tally.truncated += len(lost)
+        reseeded = f", {len(missed) - len(lost)} finished ones reseeded" if len(missed) > len(lost) else ""
+        self._recovered(f"recovered with {sum(replayed)} episodes replayed, {len(lost)} truncated{reseeded}")
+
+    def _recovered(self, how: str) -> None:
+        self.tally.restarts += 1
+        logger.warning(
+            "%s %s, on %s, after: %s", name_envs(self.env_ids), how, self.worker, "; ".join(self._causes)
+        )
+        self._causes = []
+
+    def _on_error(self, request: Request, reply: dict[str, Any], now: float) -> None:
+        error = exception(reply["error"])
+        details = reply["error"] if type(reply["error"]) is dict else {}
+        code = details.get("code") if type(details.get("code")) is str else "bad_message"
+        rows: Sequence[int] = request.part.rows or range(len(self.env_ids))
+        culprits = rows
+        if isinstance(error, EnvError) and type(named := details.get("envs")) is list:
+            culprits = sorted({row for row in named if type(row) is int}.intersection(rows)) or rows
+        stepping = request.op in _STEPPING
+        if code in LOST_CODES or code in DISORDER_CODES or code == "unauthorized" or request.call is None:
+            self.fail(
+                error,
+                now,
+                culprits if isinstance(error, EnvError) else None,
+                code=code,
+                planned=code == "draining",
+            )
+            return
+        if stepping and isinstance(error, EnvError) and self._recovers:
+            self.fail(error, now, culprits)
+            return
+        request.result = None
+        if not stepping:
+            if isinstance(error, EnvError):
+                self._note_change(request, reply, applied=False)
+        elif code in ("env_error", "too_large"):
+            if code == "env_error" and request.op != "step_many" and "obs" in reply:
+                request.result = self._take_steps(request, reply, None)
+                request.dropped |= {self.env_ids[row] for row in culprits}
+            self.new.update(rows if request.result is None else culprits)
+            if self._journal:
+                self._journal.forget(rows)
+        self._complete(request, locate(error, self.worker, [self.env_ids[row] for row in culprits]), now)
+
+    def tick(self, now: float, *, was_away: bool) -> None:
+        """Act on the deadline. `was_away` says that nothing has been read or resent for a while."""
+        if now <= self._deadline:
+            return
+        if was_away and not self._excused:
+            self._excused = True
+            self._deadline = now + min(self._deadline - self._sent_at, _LAST_CHANCE_SECONDS)
+            return
+        request = self.flight
+        if self.placing:
+            self.fail(WorkerLostError(f"found no worker for the batch: {self.obstacle}"), now)
+        elif (
+            request is None
+            or request.call is None
+            or self._recovers
+            or any(each.replaces for each in self._queue)
+        ):
+            self.fail(self._timeout(now), now)
+        else:
+            self._overdue, self._deadline = True, math.inf
+            error = locate(self._timeout(now), self.worker, request.part.env_ids)
+            for each in (request, *self._queue):
+                if each.call:
+                    each.call.stall = error
+
+    def _timeout(self, now: float) -> WorkerTimeoutError:
+        op = self.flight.op if self.flight else "attach"
+        option = {"open": "open_timeout", "attach": "connect_timeout", "reset": "reset_timeout"}.get(
+            op, "timeout"
+        )
+        return WorkerTimeoutError(
+            f"no reply to `{op}` in {now - self._sent_at:.3g} s; see the option {option}"
+        )
+
+    def fail(
+        self,
+        error: Exception,
+        now: float,
+        culprits: Sequence[int] | None = None,
+        *,
+        code: str = "",
+        planned: bool = False,
+    ) -> None:
+        """The batch is lost. `culprits` are the rows to blame, and `planned` says that its worker is shutting down."""
+        if self.broken:
+            return
+        request, rows = self.flight, culprits or range(len(self.env_ids))
+        locate(error, self.worker, [self.env_ids[row] for row in rows])
+        if self.batch is not None:
+            self._port.abandon(self, force=not planned and not isinstance(error, EnvError))
+        self.batch = self.flight = None
+        self.placing = self._attaching = self._overdue = False
+        self._chores.clear()
+        if request and request.call:
+            request.slot = None  # The old runner may still write there.
+            self._queue.appendleft(request)
+        self._causes = [*self._causes[-4:], str(error).partition("\n")[0]]
+        if not self._ever_opened or code == "unauthorized":
+            self._break(error)
+        elif not self._recovers:
+            while self._queue and not self._queue[0].replaces:
+                self._queue.popleft().finish(error)
+            if self._queue:
+                self._queue[0].replaces = False
+                self._replace(now)
+            else:
+                self._break(error)
+        elif not planned and self._spend(now):
+            history = "".join(f"\n  {now - when:.0f} s ago: {cause}" for when, cause in self._failures)
+            error.args = (
+                f"gave up, as max_restarts={self._terms.options.max_restarts} is spent:{history}\n\n{error}",
+            )
+            self._break(error)
+        else:
+            # Only a failure that the envs could have caused counts against the step.
+            if (
+                request
+                and request.op != "open"
+                and (code == "runner_died" or isinstance(error, EnvError | WorkerTimeoutError))
+            ):
+                self._strikes += 1
+                if self._strikes > 1 and self._journal:
+                    self._journal.forget(rows)
+            self._look_for_worker(now)
+
+    def _spend(self, now: float) -> bool:
+        """Count a failure, and tell whether it is one too many."""
+        self._failures.append((now, self._causes[-1]))
+        self._in_a_row += 1  # So that failures too slow to fill ten minutes also come to an end.
+        recent = sum(now - when < _BUDGET_SECONDS for when, _ in self._failures)
+        return max(recent, self._in_a_row) > self._terms.options.max_restarts
+
+    def _break(self, error: Exception) -> None:
+        self.broken, self._deadline = error, math.inf
+        while self._queue:
+            self._queue.popleft().finish(error)
+
+    def _replace(self, now: float) -> None:
+        """Start over with a new batch, whose envs all need a reset."""
+        self.new = set(range(len(self.env_ids)))
+        self.done[:] = False
+        self._journal = None
+        self._look_for_worker(now)
+
+    def _look_for_worker(self, now: float) -> None:
+        wait = self._terms.options.wait
+        self.placing, self._excused = True, False
+        self._sent_at, self._deadline = (
+            now,
+            now + self.timeouts.connect + (math.inf if wait is None else wait),
+        )
+        self._port.place(self)
+
+    def close(self, *, force: bool) -> None:
+        if self.batch is not None:
+            self._port.abandon(self, force=force or self.flight is not None)
+        self.batch = self.flight = None
+        self.placing = self._attaching = False
+        self._break(ZmqVecError("the env is closed"))

@@ -1,0 +1,265 @@
+"""The Port of a real client: it carries each lane's messages over ZeroMQ or a direct link."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+import time
+from functools import partial
+from typing import Any
+
+from zmqvec.client.buffers import Buffers
+from zmqvec.client.directory import Directory
+from zmqvec.client.finder import Finder
+from zmqvec.client.keeper import Keeper
+from zmqvec.client.lane import Lane
+from zmqvec.client.offers import Offer
+from zmqvec.client.requests import Request
+from zmqvec.client.terms import Terms
+from zmqvec.errors import ProtocolError, RefusedError, WorkerLostError, ZmqVecError
+from zmqvec.transport.addresses import Address
+from zmqvec.transport.local import CAN_ATTACH, CONTROL, LINK_VERSION, LocalLink, dial
+from zmqvec.transport.poller import Poller
+from zmqvec.transport.remote import ZmqLink
+from zmqvec.transport.spin import Spinner
+from zmqvec.wire.messages import VERSION, is_id, pack, peek
+
+FAREWELL_SECONDS = 10.0
+# How long a broken connection has to come back. Replay loses nothing by moving, so it waits less.
+_GRACE_SECONDS = {"raise": 3.0, "restart": 3.0, "replay": 1.0}
+
+
+class Switchboard:
+    def __init__(self, terms: Terms, directory: Directory) -> None:
+        self.lanes: list[Lane] = []
+        self.buffers: Buffers | None = None
+        self._terms, self._directory = terms, directory
+        self._poller, self._spinner = Poller(), Spinner()
+        self._finder = Finder(directory, terms, self.lanes, self._poller)
+        self._keeper = Keeper(directory.keys)
+        self._links: dict[Address, ZmqLink] = {}
+        self._link_of: dict[Lane, ZmqLink] = {}
+        self._lane_of: dict[bytes, Lane] = {}
+        self._direct: dict[Lane, LocalLink] = {}
+        self._attaching: dict[Lane, LocalLink] = {}
+        self._severed: set[Lane] = set()  # Their direct link closed; only the worker can say why.
+        self._graves: set[LocalLink] = set()  # To abandoned runners, which may still write to their slot.
+        self._sent: dict[Lane, list[Any]] = {}
+        self._farewells: dict[bytes, tuple[ZmqLink, float]] = {}
+
+    def is_direct(self, lane: Lane) -> bool:
+        return lane in self._direct
+
+    def path(self, lane: Lane) -> str:
+        return "direct" if lane in self._direct else "ipc" if lane.offer.address.path else "tcp"
+
+    def send(self, lane: Lane, frames: list[Any], request: Request, now: float) -> None:
+        if direct := self._direct.get(lane):
+            self._sent[lane] = frames
+            try:
+                direct.request(frames, request.slot)
+            except EOFError:
+                self._sever(lane)
+            return
+        assert lane.batch is not None
+        if request.op == "open":
+            self._link_of[lane], self._lane_of[lane.batch] = self._link(lane), lane
+        self._link_of[lane].send(lane.batch, frames, now, request.timeout)
+
+    def _link(self, lane: Lane) -> ZmqLink:
+        offer: Offer = lane.offer
+        if offer.address not in self._links:
+            self._links[offer.address] = ZmqLink(
+                offer.address,
+                self._directory.keys,
+                self._terms.options.limits,
+                self._poller,
+                resends="resend" in offer.features,
+                grace=min(_GRACE_SECONDS[self._terms.options.on_failure], lane.timeouts.connect),
+                on_message=partial(self._on_message, offer.address),
+                on_lost=partial(self._on_lost, offer.address),
+            )
+        link = self._links[offer.address]
+        link.expect_back(time.monotonic())  # Its worker has just answered a hello.
+        return link
+
+    def settle(self, lane: Lane, now: float) -> None:
+        if lane not in self._direct:
+            self._link_of[lane].settle(lane.batch, now)
+
+    def attach(self, lane: Lane, reply: dict[str, Any]) -> bool:
+        assert lane.batch is not None
+        options = self._terms.options
+        if lane.offer.lease is not None:
+            self._keeper.keep(lane.batch, lane.offer.address, lane.offer.lease)
+        if self.buffers is None:
+            self.buffers = Buffers(self._terms.observations, self.lanes, shared=options.direct and CAN_ATTACH)
+        offered = reply.get("direct")
+        if not options.direct or type(offered) is not dict or not is_id(offered.get("token")):
+            return False
+        if (
+            type(offered.get("link")) is not int
+            or offered["link"] != LINK_VERSION
+            or not (sock := dial(offered.get("socket")))
+        ):
+            return False
+        self._attaching[lane] = link = LocalLink(sock, options.limits.max_message_bytes)
+        link.watch(self._poller, partial(self._read_direct, lane, link))
+        pool = self.buffers.pool
+        window = pool.window(lane.env_ids[0]) if pool else None
+        with contextlib.suppress(EOFError):  # Reading from it reports that.
+            link.control({"token": offered["token"], "window": window}, [pool.fd] if pool else [])
+        return True
+
+    def _read_direct(self, lane: Lane, link: LocalLink) -> None:
+        if link.closed:
+            return
+        try:
+            messages = link.receive()
+        except EOFError:
+            messages = None
+        if self._direct.get(lane) is link:
+            if messages is None:
+                self._sever(lane)
+            for tag, frames in messages or ():
+                if tag != CONTROL and self._direct.get(lane) is link:
+                    self._deliver(lane, frames)
+        elif messages is None or messages:
+            attaching = self._attaching.get(lane) is link
+            if attaching and messages:
+                self._direct[lane] = link
+            else:
+                link.close()
+                self._graves.discard(link)
+            if attaching:
+                del self._attaching[lane]
+                lane.attached(time.monotonic())
+
+    def _sever(self, lane: Lane) -> None:
+        self._direct.pop(lane).close()
+        self._severed.add(lane)
+        if lane.flight:
+            self.send(lane, self._sent[lane], lane.flight, time.monotonic())
+
+    def _deliver(self, lane: Lane, frames: list[Any]) -> None:
+        try:
+            reply = self._terms.decoder.decode(frames)
+        except ProtocolError as error:
+            lane.fail(error, time.monotonic())
+        else:
+            self._hand_over(lane, reply)
+
+    def _hand_over(self, lane: Lane, reply: dict[str, Any]) -> None:
+        request = lane.flight
+        lane.on_reply(reply, time.monotonic())
+        if request and request.slot and request.done and request.result and self.buffers:
+            self.buffers.land(request, request.slot)
+
+    def _on_message(self, address: Address, frames: list[Any]) -> None:
+        problem = None
+        try:
+            reply = self._terms.decoder.decode(frames)
+        except ProtocolError as error:
+            problem, reply = error, {}
+            with contextlib.suppress(ProtocolError):
+                reply = peek(frames[0])
+        batch: Any = reply.get("batch")
+        if not is_id(batch):
+            self._on_lost(address, problem or ProtocolError("a reply names no batch"))
+        elif (lane := self._lane_of.get(batch)) is None:
+            if batch in self._farewells and type(op := reply.get("op")) is str and op == "close":
+                self._end_farewell(batch)
+        elif problem:
+            lane.fail(problem, time.monotonic())
+        else:
+            if direct := self._direct.get(lane):  # A notice must not overtake the runner's last reply.
+                for _ in range(256):
+                    self._read_direct(lane, direct)
+            if lane.batch == batch:
+                self._hand_over(lane, reply)
+
+    def _on_lost(self, address: Address, error: ZmqVecError) -> None:
+        now = time.monotonic()
+        for lane, link in list(self._link_of.items()):
+            if link.address == address and lane.flight and lane not in self._direct:
+                code = "unauthorized" if isinstance(error, RefusedError) else ""
+                lane.fail(type(error)(str(error)), now, code=code)
+
+    def abandon(self, lane: Lane, *, force: bool) -> None:
+        batch, now = lane.batch, time.monotonic()
+        assert batch is not None
+        link = self._link_of.pop(lane)
+        del self._lane_of[batch]
+        self._keeper.drop(batch)
+        self._severed.discard(lane)
+        self._sent.pop(lane, None)
+        if direct := self._direct.pop(lane, None) or self._attaching.pop(lane, None):
+            if direct.slot:
+                self._graves.add(direct)
+                with contextlib.suppress(OSError):
+                    direct.socket.shutdown(socket.SHUT_WR)
+            else:
+                direct.close()
+        self._farewells[batch] = (link, now + FAREWELL_SECONDS)
+        link.send(
+            batch,
+            pack({"v": VERSION, "op": "close", "id": 0, "batch": batch, "force": force}),
+            now,
+            FAREWELL_SECONDS,
+        )
+
+    def _end_farewell(self, batch: bytes) -> None:
+        self._farewells.pop(batch)[0].settle(batch)
+
+    @property
+    def parted(self) -> bool:
+        """Every `close` has been answered, or its worker is gone."""
+        return all(link.down_since is not None for link, _ in self._farewells.values())
+
+    def place(self, lane: Lane) -> None:
+        self._finder.search()
+
+    def poll(self, timeout: float) -> None:
+        """Handle what has arrived, waiting up to `timeout` for something."""
+        for link in self._links.values():
+            if link.unchecked:
+                break
+        else:
+            for callback in self._spinner.wait(self._poller.wait, timeout):
+                callback()
+            return
+        for link in list(self._links.values()):
+            if link.unchecked:
+                link.drain()
+        if any(link.unchecked for link in self._links.values()):  # A busy link must not starve the others.
+            for callback in self._poller.wait(0):
+                callback()
+
+    def catch_up(self) -> None:
+        """Handle all that has arrived, without waiting."""
+        for link in list(self._links.values()):
+            link.drain()
+        for callback in self._poller.wait(0):
+            callback()
+
+    def tick(self, now: float) -> None:
+        for batch in [batch for batch, (_, deadline) in self._farewells.items() if deadline < now]:
+            self._end_farewell(batch)
+        for lane in list(self._severed):
+            if lane.flight and self._link_of[lane].down_since is not None:
+                lane.fail(WorkerLostError("the worker is gone, and the runner with it"), now)
+        used = {*self._link_of.values(), *(link for link, _ in self._farewells.values())}
+        for address, link in list(self._links.items()):
+            if link in used:
+                link.tick(now)
+            else:
+                self._links.pop(address).close()
+
+    def close(self) -> None:
+        self._finder.close()
+        self._keeper.close()
+        for link in (*self._links.values(), *self._graves):
+            link.close()
+        if self.buffers:
+            self.buffers.close()
+        self._poller.close()
