@@ -205,6 +205,7 @@ class EnvBatch(Batch):
         return Outcome(steps, result.failures, journal)
 
     def render(self, envs: Sequence[int]) -> list[Any]:
+        self._require([env for env in envs if self._last_obs[env] is None], (NEW,))
         # Copied, as envs may draw into one buffer.
         return self._each(lambda env, _: snapshot(self._envs[env].render()), envs, itertools.repeat(None))
 

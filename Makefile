@@ -1,0 +1,53 @@
+# Each target sets up what it needs, in .venv or, for the large packages, in .venv-heavy.
+PYTHON ?= python3
+ARGS ?=
+BIN := .venv/bin
+HEAVY := .venv-heavy/bin
+
+.PHONY: run test test-heavy lint bench bench-all chaos fuzz clean
+
+run: .venv/.run
+	$(BIN)/zmqvec run CartPole-v1 $(ARGS)
+
+test: .venv/.test
+	$(BIN)/pytest --ignore tests/heavy -n 2 --dist loadfile $(ARGS)
+
+test-heavy: .venv-heavy/.test
+	$(HEAVY)/pytest tests/heavy $(ARGS)
+
+lint: .venv/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.test
+	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-all: .venv-heavy/.test
+	$(HEAVY)/python -m benchmarks all $(ARGS)
+
+chaos: .venv/.test
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+fuzz: .venv-heavy/.test
+	$(HEAVY)/python -m tests.fuzz $(ARGS)
+
+clean:
+	rm -rf .venv .venv-heavy build client/rust/target
+
+.venv/bin/pip .venv-heavy/bin/pip:
+	$(PYTHON) -m venv $(@:/bin/pip=)
+
+.venv/.run: pyproject.toml | .venv/bin/pip
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+.venv/.test: pyproject.toml tests/requirements.txt | .venv/bin/pip
+	$(BIN)/python -m pip install --quiet --editable '.[atari,metrics,mujoco,video]' -r tests/requirements.txt
+	touch $@ .venv/.run
+
+.venv-heavy/.test: pyproject.toml tests/requirements.txt tests/heavy/requirements.txt | .venv-heavy/bin/pip
+	$(HEAVY)/python -m pip install --quiet --editable '.[atari,metrics,mujoco,ray,sb3,torch,video]' \
+		-r tests/requirements.txt -r tests/heavy/requirements.txt
+	touch $@
