@@ -4,6 +4,7 @@ import statistics
 from pathlib import Path
 
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from benchmarks.report import Samples
 
@@ -22,8 +23,7 @@ GREY = "#b4b9c0"
 
 def draw(rates: dict[str, Samples], subtitle: str, path: Path) -> None:
     """Draw the median rates of four workloads."""
-    figure = Figure(figsize=(10, 5.6), dpi=130, layout="constrained")
-    figure.get_layout_engine().set(hspace=0.08, wspace=0.04)
+    figure = Figure(figsize=(10, 5.6), dpi=130, layout=ConstrainedLayoutEngine(hspace=0.08, wspace=0.04))
     figure.suptitle(f"Env steps per second, more is better\n{subtitle}", fontsize=11)
     panels = figure.subplots(2, 2, sharey=True).flat
     for panel, (workload, samples) in zip(panels, rates.items(), strict=True):

@@ -111,7 +111,7 @@ class _Actor:
 
     def __init__(self, workload: Workload, ids: list[int]) -> None:
         self._envs = gym.vector.SyncVectorEnv([workload.make] * len(ids), copy=False)
-        self._envs.reset(seed=ids)
+        self._envs.reset(seed=ids[0])
         self._rows = slice(ids[0], ids[-1] + 1)
 
     def step(self, actions: np.ndarray) -> Any:

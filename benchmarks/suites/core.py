@@ -4,15 +4,15 @@ from functools import partial
 
 from benchmarks import baselines, ours
 from benchmarks.report import Report
-from benchmarks.workloads import CAMERA, CARTPOLE, CHEETAH, PONG
+from benchmarks.workloads import CAMERA, CARTPOLE, CHEETAH, PONG, Workload
 
-MULTIPLES_OF_ASYNC = {
+MULTIPLES_OF_ASYNC: dict[Workload, dict[str, float]] = {
     CARTPOLE: {"direct": 12, "tcp": 7},
     CHEETAH: {"direct": 4, "tcp": 3},
     PONG: {"direct": 1.4, "tcp": 1.1},
     CAMERA: {"direct": 12, "tcp": 1.5},
 }
-SHARES_OF_LIMIT = {
+SHARES_OF_LIMIT: dict[Workload, dict[str, float]] = {
     CARTPOLE: {"direct": 0.70, "tcp-ready": 0.50},
     CHEETAH: {"direct": 0.80, "tcp-ready": 0.70},
     PONG: {"direct": 0.90, "tcp-ready": 0.80},

@@ -44,8 +44,9 @@ def _wide_client(addresses: list[str], path: str) -> Iterator[Callable[[float], 
         busy = (time.process_time() - cpu) / (time.perf_counter() - start)
         return 1e6 * busy / rate, psutil.Process().num_fds()  # With one env in a batch, `rate` counts both.
 
-    options = {"num_envs": BATCHES, "processes": BATCHES // WORKERS, "direct": path == "direct"}
-    with zmqvec.connect(addresses, **options) as envs:
+    with zmqvec.connect(
+        addresses, num_envs=BATCHES, processes=BATCHES // WORKERS, direct=path == "direct"
+    ) as envs:
         envs.reset(seed=0)
         ours.require_path(envs, path)
         if len(envs.stats()) != BATCHES:
