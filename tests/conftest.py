@@ -1,0 +1,61 @@
+"""Two workers that the tests share, and `open_envs`, which reaches the same envs by each path."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import zmqvec
+from tests.workers import Worker
+
+OWN_ENVS = ["Counter", "Sampler", "Puppet", "Frugal", "Camera", "wrapped_cartpole"]
+GYMNASIUM_ENVS = [
+    "CartPole-v1",
+    "Pendulum-v1",
+    "Acrobot-v1",
+    "FrozenLake-v1",
+    "Blackjack-v1",
+    "CliffWalking-v1",
+]
+
+
+@pytest.fixture(scope="session")
+def shared_workers():
+    """The addresses of two workers that allow everything. Tests must leave them running."""
+    names = [f"tests.envs:{name}" for name in OWN_ENVS] + GYMNASIUM_ENVS
+    flags = ["--allow-kwarg", "all", "--allow-attr", "all", "--cores", 2]
+    with contextlib.ExitStack() as stack:
+        with ThreadPoolExecutor() as starter:
+            starting = [starter.submit(lambda: stack.enter_context(Worker(*names, *flags))) for _ in range(2)]
+        yield [each.result().address for each in starting]
+
+
+@pytest.fixture
+def open_envs(shared_workers):
+    """Return a function that opens envs, which are closed after the test.
+
+    Its `path` is "direct", "tcp" or "inline". `layout` is each worker's numbers of envs and of batches; the
+    default gives the batches [0, 1], [2] and [3, 4].
+    """
+    with contextlib.ExitStack() as stack:
+
+        def open_envs(name, path="direct", layout=((3, 2), (2, 1)), **options):
+            name = f"tests.envs:{name}" if name in OWN_ENVS else name
+            if path == "inline":
+                envs = zmqvec.make_vec(name, sum(count for count, _ in layout), processes=0, **options)
+            else:
+                remotes = [
+                    zmqvec.Remote(address, num_envs=count, processes=batches)
+                    for address, (count, batches) in zip(shared_workers, layout, strict=False)
+                ]
+                envs = zmqvec.connect(remotes, env=name, direct=path == "direct", **options)
+            stack.enter_context(envs)
+            assert {row["path"] for row in envs.stats()} == {path}
+            return envs
+
+        yield open_envs
+
+
+@pytest.fixture(params=["direct", "tcp", "inline"])
+def path(request):
+    return request.param
