@@ -67,7 +67,7 @@ def env_error(message: str, bases: Iterable[object]) -> EnvError:
         # A StopIteration would silently end the caller's loop.
         if isinstance(cls, type) and issubclass(cls, Exception) and not issubclass(cls, StopIteration):
             try:
-                blend = _blend(cls)
+                blend = _blend(cls)  # type: ignore[arg-type]
                 error = blend.__new__(blend)
             except TypeError:
                 continue  # Its layout or constructor does not combine with ours.

@@ -136,7 +136,7 @@ def _pickled(targets: list[Target], wrappers: Sequence[Callable[[Any], Any]]) ->
 
 
 class _Context:
-    """What a forked process would have inherited from the caller: its env registry, which pickles may need."""
+    """The caller's env registry, which a forked process would have inherited."""
 
     def __init__(self) -> None:
         self._specs = {}

@@ -8,7 +8,7 @@ import importlib.util
 import inspect
 import sys
 from collections.abc import Callable
-from functools import reduce
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +56,7 @@ def resolve(target: Target) -> Target:
     if name in gym.registry or not all(part.isidentifier() for part in name.split(".")):
         return name
     try:
-        return reduce(getattr, name.split("."), module)
+        return attrgetter(name)(module)
     except AttributeError:
         if any(spec.name == name for spec in gym.registry.values()):
             return name

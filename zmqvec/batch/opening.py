@@ -1,4 +1,4 @@
-"""The fields of an `open` request, checked. The worker reads them to admit a batch, the runner to build it."""
+"""The fields of `open`, checked. The worker reads them to admit a batch, and the runner to build it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One client's use of one batch: from a request's frames to its reply's. Runners and `processes=0` share it."""
+"""One client's use of one batch, from request to reply. Runners and `processes=0` share it."""
 
 from __future__ import annotations
 
@@ -244,7 +244,7 @@ class Session:
     def _describe(self, failures: dict[int, BaseException]) -> Fields:
         self.last_failure = error = failures[min(failures)]
         bases = [cls for cls in type(error).__mro__ if getattr(builtins, cls.__name__, None) is cls]
-        fields = {
+        fields: Fields = {
             "code": "env_error",
             "message": printable(_text(error, str), lines=True),
             "envs": sorted(failures),

@@ -27,7 +27,8 @@ Found = dict[Address, Offer | ZmqVecError]
 class Pool(Protocol):
     """Workers that something else starts and replaces, such as Ray."""
 
-    keys: str | os.PathLike[str] | None
+    @property
+    def keys(self) -> str | os.PathLike[str] | None: ...
 
     def addresses(self) -> list[str]: ...
 

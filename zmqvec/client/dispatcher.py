@@ -126,12 +126,13 @@ class Dispatcher:
             self.troubled = True
             raise lane.broken.with_traceback(None)
         for other in lane.outstanding:
-            if not (other.optional or (op == "reset" and self.troubled)):
-                if busy := set(part.env_ids).intersection(other.part.env_ids) - other.dropped:
-                    raise AlreadyPendingCallError(
-                        f"Calling `{name}` on {name_envs(list(busy))} while waiting for `recv` to return them.",
-                        "recv",
-                    )
+            if other.optional or (op == "reset" and self.troubled):
+                continue
+            if busy := set(part.env_ids).intersection(other.part.env_ids) - other.dropped:
+                which = name_envs(list(busy))
+                raise AlreadyPendingCallError(
+                    f"Calling `{name}` on {which} before `recv` returned them.", "recv"
+                )
         if op in ("step", "step_many"):
             finished = self.terms.options.autoreset_mode == "disabled"
             unready = [row for row in rows if row in lane.new or (finished and lane.done[row])]
@@ -154,7 +155,7 @@ class Dispatcher:
                     self._ready.remove(other)
 
     def wait(self, call: Call, timeout: float | None = None) -> None:
-        """Wait for all of a call. After WorkerTimeoutError with `call.pending`, it can be waited for again."""
+        """Wait for all of a call. If that times out, the call can be waited for again."""
         if call.stall or timeout is not None:
             call.stall = None
             for request in call.requests:
@@ -204,7 +205,7 @@ class Dispatcher:
         )
 
     def merged(
-        self, parts: list[Steps], positions: list[Sequence[int]], in_order: bool, placed: Any = None
+        self, parts: list[Steps], positions: Sequence[Sequence[int]], in_order: bool, placed: Any = None
     ) -> tuple[Any, ...]:
         terms = self.terms
         while terms.warnings:
@@ -243,12 +244,12 @@ class Dispatcher:
                 error, call.stall = call.stall, None
                 raise error
         for request in ready:
-            if error := request.error:
+            if failure := request.error:
                 request.error = None
                 if not request.result:
                     ready.remove(request)
                     request.part.lane.outstanding.remove(request)
-                raise error
+                raise failure
 
     def ready_results(self) -> tuple[Any, ...]:
         """Merge what is ready for `recv`. It stays ready until `clear_ready`."""

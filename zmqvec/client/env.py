@@ -155,7 +155,7 @@ class ZmqVectorEnv(VectorEnv):
         return self._invoke("call", name, env_ids=env_ids, args=args, kwargs=kwargs)
 
     def call_each(self, name: str, args: Sequence[Any], *, env_ids: EnvIds = None) -> tuple[Any, ...]:
-        """Call a method with each env's own item of `args`: a tuple of arguments, or else the one argument."""
+        """Call a method with each env's own item of `args`: a tuple of arguments, or a single one."""
         each = [list(own) if isinstance(own, tuple) else [own] for own in args]
         return self._ask("invoke", "call_each", env_ids, self._invocation("call", name), {"each": each})
 
@@ -247,7 +247,7 @@ class ZmqVectorEnv(VectorEnv):
     def _finish(
         self, name: str, timeout: float | None, submit: Callable[..., Call] | None = None, *args: Any
     ) -> Any:
-        """Submit a call if told how, then wait for the pending one. It stays pending unless it returns or fails."""
+        """Submit a call if told how, then wait for it. It stays pending until it returns or fails."""
         dispatcher, call = self._dispatcher, None
         try:
             with dispatcher.interrupts:
@@ -404,7 +404,8 @@ class ZmqVectorEnv(VectorEnv):
                     lane.broken for lane in self._dispatcher.lanes
                 )
                 raise
-            return _per_env(call)
+            results, call.requests = _per_env(call), []
+            return results
 
     def _submit_question(
         self, op: str, name: str, env_ids: EnvIds, shared: dict[str, Any], columns: dict[str, list[Any]]

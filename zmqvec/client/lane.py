@@ -322,7 +322,7 @@ class Lane:
     def _on_error(self, request: Request, reply: dict[str, Any], now: float) -> None:
         error = exception(reply["error"])
         details = reply["error"] if type(reply["error"]) is dict else {}
-        code = details.get("code") if type(details.get("code")) is str else "bad_message"
+        code = details["code"] if type(details.get("code")) is str else "bad_message"
         rows: Sequence[int] = request.part.rows or range(len(self.env_ids))
         culprits = rows
         if isinstance(error, EnvError) and type(named := details.get("envs")) is list:
@@ -396,7 +396,7 @@ class Lane:
         code: str = "",
         planned: bool = False,
     ) -> None:
-        """The batch is lost. `culprits` are the rows to blame, and `planned` says that its worker is shutting down."""
+        """The batch is lost. `culprits` are the rows to blame; `planned` means an orderly shutdown."""
         if self.broken:
             return
         request, rows = self.flight, culprits or range(len(self.env_ids))

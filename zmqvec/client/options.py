@@ -142,8 +142,8 @@ class Options:
         if not (isinstance(spaces, tuple) and len(spaces) == 2):
             if spaces not in ("same", "different"):
                 raise ValueError(
-                    "Invalid `observation_mode`, expected: 'same' or 'different' or tuple of single and batch "
-                    f"observation space, actual got {spaces}"
+                    "Invalid `observation_mode`, expected: 'same' or 'different' or tuple of single and "
+                    f"batch observation space, actual got {spaces}"
                 )
         elif not all(isinstance(space, Space) for space in spaces):
             raise TypeError(f"both items of observation_mode must be spaces, got {spaces!r}")
@@ -153,7 +153,7 @@ class Options:
         return Limits(max_message_bytes=int(self.max_message_mb * MIB))
 
     def timeouts(self, remote: Remote | None = None) -> Timeouts:
-        chosen = {}
+        chosen: dict[str, float] = {}
         for name in _TIMEOUTS:
             own = INHERIT if remote is None else getattr(remote, name)
             value = getattr(self, name) if own is INHERIT else own

@@ -37,7 +37,7 @@ class Share:
 
 def divide(groups: Sequence[Sequence[Share]], total: int | None) -> None:
     """Set each share's `num_envs`. A group is the workers of one Remote."""
-    rest = []
+    rest: list[Share] = []
     for group in groups:
         remote = group[0].remote
         listed = len(remote.env_kwargs) if isinstance(remote.env_kwargs, list | tuple) else None

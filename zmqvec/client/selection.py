@@ -101,6 +101,7 @@ def _column(leaf: Leaf, column: Any, count: int, raw: bool) -> Column:
     cast = array.astype(leaf.dtype)
     if array.shape[1:] != leaf.shape or (leaf.dtype.kind != "f" and not np.array_equal(cast, array)):
         raise ValueError(
-            f"this worker takes actions{leaf.name} as {leaf.dtype} {(count, *leaf.shape)}, got {array.dtype} {array.shape}"
+            f"this worker takes actions{leaf.name} as {leaf.dtype} {(count, *leaf.shape)}, "
+            f"got {array.dtype} {array.shape}"
         )
     return cast

@@ -258,8 +258,10 @@ class Switchboard:
     def close(self) -> None:
         self._finder.close()
         self._keeper.close()
-        for link in (*self._links.values(), *self._graves):
+        for link in self._links.values():
             link.close()
+        for grave in self._graves:
+            grave.close()
         if self.buffers:
             self.buffers.close()
         self._poller.close()

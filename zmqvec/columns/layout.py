@@ -41,6 +41,7 @@ class Leaf(NamedTuple):
 
     def view(self, memory: np.ndarray, start: int, rows: int) -> np.ndarray:
         """Return a column that lies in the bytes `memory`, from `start`."""
+        assert self.dtype is not None
         return memory[start : start + rows * self.row_bytes].view(self.dtype).reshape(rows, *self.shape)
 
     def write(self, column: Column, row: int, value: Any) -> None:

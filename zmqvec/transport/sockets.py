@@ -37,7 +37,7 @@ def readable(socket: zmq.Socket) -> bool:
 
 
 def send_frames(socket: zmq.Socket, frames: Sequence[Any]) -> bool:
-    """Send a whole message without waiting. Returns False if it was dropped: no such peer, or a full queue."""
+    """Send a whole message at once. Returns False if it was dropped: no such peer, or a full queue."""
     try:
         for frame in frames[:-1]:
             _send(socket, frame, _MORE, len(frame) < ZERO_COPY_BYTES)

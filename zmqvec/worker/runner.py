@@ -1,4 +1,4 @@
-"""The runner: the process that hosts one batch. It takes requests from its worker, or from an attached client.
+"""The runner: the process that hosts one batch, for its worker or for an attached client.
 
 Control messages from the worker: `serve` (expect an `open`), `memory` (the worker's slot pool), `attach` (a
 client's socket and pool), `release` (forget the client, keep the envs) and `exit`. To the worker: `opened` or

@@ -61,7 +61,7 @@ class Worker:
             return self.desk.status.report()
 
     def stop(self, *_: object) -> None:
-        """Shut down in good order; a second call does not wait for envs. Safe in signal handlers and threads."""
+        """Shut down in good order, or at a second call at once. Safe in signal handlers and threads."""
         self._stops += 1
         with contextlib.suppress(OSError):
             self._waker.send(b".")
