@@ -104,7 +104,8 @@ class Runner:
                 self._attach(order["window"])
             case "release":
                 self._detach()
-                self._worker.control({"op": "released", "reusable": not self._session.changed})
+                spoilt = self._session.changed or self._session.last_failure is not None
+                self._worker.control({"op": "released", "reusable": not spoilt})
             case "exit":
                 self._running = False
 
