@@ -53,18 +53,35 @@ class InfoColumns {
     }
   }
 
-  void move_to(Map& reply) {
+  /// Gives the columns away.
+  Map take() {
     Map infos;
     for (Column& column : columns_) {
       Map fields;
       fields.set("rows", std::move(column.rows));
-      fields.set("values", std::move(column.values));
+      // An observation stays one value, even if it is a map.
+      if (column.key != "final_obs" && std::all_of(column.values.begin(), column.values.end(), is_info)) {
+        InfoColumns inner;
+        for (std::size_t row = 0; row < column.values.size(); ++row) {
+          inner.add(row, std::move(*column.values[row].get<Map>()));
+        }
+        fields.set("columns", inner.take());
+      } else {
+        fields.set("values", std::move(column.values));
+      }
       infos.set(column.key, std::move(fields));
     }
-    if (!infos.empty()) reply.set("infos", std::move(infos));
+    columns_.clear();
+    return infos;
   }
 
  private:
+  static bool is_info(const Value& value) {
+    const auto* map = value.get<Map>();
+    const auto is_string = [](const Value& key) { return key.get<std::string>() != nullptr; };
+    return map && std::all_of(map->keys.begin(), map->keys.end(), is_string);
+  }
+
   struct Column {
     std::string key;
     List rows;
@@ -362,7 +379,7 @@ class Batch {
     }
     Map reply{{"seconds", std::chrono::duration<double>(Clock::now() - start).count()}};
     reply.set("obs", observations_.gather(envs));
-    infos.move_to(reply);
+    if (Map columns = infos.take(); !columns.empty()) reply.set("infos", std::move(columns));
     return reply;
   }
 
