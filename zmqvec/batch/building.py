@@ -30,10 +30,11 @@ def build_batch(
         first = resolve(targets[0])
         sized = callable(first) and takes(first, "num_envs") and "num_envs" not in kwargs[0]
         if native or sized:
+            alike = all_alike(targets) and all_alike(kwargs)  # Asked first, as building may change them.
             factory = VectorFactory(first, kwargs[0], len(targets))
             env = factory.build()
             if native or is_vector_env(env):
-                return _host(env, factory, targets, kwargs, threads)
+                return _host(env, factory, threads, alike=alike)
             close_envs([env], Crew(1))  # Its `num_envs` means something else.
     try:
         return _build_singles(targets, kwargs, threads)
@@ -44,7 +45,7 @@ def build_batch(
         if factory.accepts("num_envs") or "max_episode_steps" in kwargs[0]:
             close_envs([env], Crew(1))  # It was built without these.
             env = factory.build()
-        return _host(env, factory, targets, kwargs, threads)
+        return _host(env, factory, threads, alike=all_alike(targets) and all_alike(kwargs))
 
 
 class _GotVectorEnv(Exception):
@@ -64,16 +65,10 @@ def _as_env_failure() -> Iterator[None]:
         raise EnvFailures({0: error}) from error
 
 
-def _host(
-    env: Any,
-    factory: VectorFactory,
-    targets: Sequence[Target],
-    kwargs: Sequence[dict[str, Any]],
-    threads: int,
-) -> Batch:
+def _host(env: Any, factory: VectorFactory, threads: int, *, alike: bool) -> Batch:
     factory.check(env)
     try:
-        if not (all_alike(targets) and all_alike(kwargs)):
+        if not alike:
             raise Refusal(
                 "unsupported", "a native batch is one vector env, from one factory and one set of arguments"
             )

@@ -7,6 +7,7 @@ a subset steps those too, and their results are dropped; each is reset before it
 
 from __future__ import annotations
 
+import io
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -273,4 +274,16 @@ def _alike(one: Any, other: Any) -> bool:
             return True
     except ValueError:  # They hold arrays.
         pass
-    return cloudpickle.dumps(one) == cloudpickle.dumps(other)
+    return _Fingerprint.of(one) == _Fingerprint.of(other)
+
+
+class _Fingerprint(cloudpickle.Pickler):
+    """A pickle that does not depend on which equal strings are one object, as that varies between copies."""
+
+    @classmethod
+    def of(cls, value: Any) -> bytes:
+        cls(file := io.BytesIO()).dump(value)
+        return file.getvalue()
+
+    def persistent_id(self, value: Any) -> bytes | None:
+        return ascii(value).encode() if type(value) is str else None

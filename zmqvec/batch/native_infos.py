@@ -40,6 +40,8 @@ def _column(key: Any, value: Any, count: int, rows: np.ndarray | None) -> Any:
             value = np.asarray(value)
     if type(value) is np.ndarray and value.shape[:1] == (count,):
         value = value if rows is None else value[rows]
+        if value.dtype == bool and value.ndim == 1:
+            return {"values": value.tolist()}  # NumPy's bools would be batched as objects.
         return value if value.dtype.kind in "biufc" and key != "final_obs" else {"values": list(value)}
     if not isinstance(value, list | tuple) or len(value) != count:
         value = [value] * count  # One value for the whole batch.
