@@ -5,16 +5,14 @@ from __future__ import annotations
 import contextlib
 import math
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from zmqvec import ZmqVectorEnv
 from zmqvec.cli.video import Film
-
-if TYPE_CHECKING:
-    from zmqvec import ZmqVectorEnv
 
 _REDRAW_SECONDS = 0.1
 

@@ -14,6 +14,7 @@ import typer
 
 import zmqvec
 from zmqvec.cli.failures import plain_errors
+from zmqvec.cli.video import Film
 
 _DEFAULT_ENV, _DEFAULT_NUM_ENVS = "CartPole-v1", 16
 _INTERRUPTED = 130
@@ -46,8 +47,7 @@ def run(
     ] = None,
 ) -> None:
     """Roll out a random policy, and report its returns and speed. Ctrl-C reports the steps so far."""
-    from zmqvec.cli.rollout import describe, roll_out  # The other commands start faster without these.
-    from zmqvec.cli.video import Film
+    from zmqvec.cli.rollout import describe, roll_out  # The other commands start faster without rich.
 
     workers = (os.environ.get("ZMQVEC_WORKERS", "") if workers is None else workers).strip()
     options: dict[str, Any] = {"on_failure": on_failure, "native": native}

@@ -6,7 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
+import zmqvec
 from zmqvec.cli.failures import plain_errors
+from zmqvec.worker.config import from_flags
 
 
 def _flag(metavar: str, text: str, *names: str) -> Any:
@@ -64,9 +66,6 @@ def serve(
     Each flag can also be a variable, such as ZMQVEC_MAX_ENVS, and ZMQVEC_ENVS can name the envs. Flags win
     over variables, and those over the file.
     """
-    from zmqvec.worker.config import from_flags  # The other commands start faster without these.
-    from zmqvec.worker.serve import serve as serve_envs
-
     flags = {name: value for name, value in context.params.items() if name != "envs"}
     with plain_errors():
-        serve_envs(*envs or (), **from_flags(flags))
+        zmqvec.serve(*envs or (), **from_flags(flags))

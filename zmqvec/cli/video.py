@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import os
+import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from zmqvec import ZmqVectorEnv
+from zmqvec import ZmqVectorEnv
 
 _MAX_TILES = 16
 _DEFAULT_FPS = 30
@@ -26,8 +25,11 @@ class Film:
         self._path = path = path.expanduser().absolute()
         if path.suffix.lower() != ".mp4":
             raise ValueError(f"--video must name an .mp4 file, got {path.name}")
-        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-            raise ValueError(f"cannot write {path}. Name a file in a folder that exists and is writable")
+        try:
+            with path.open("ab") if path.exists() else tempfile.TemporaryFile(dir=path.parent):
+                pass
+        except OSError as error:
+            raise ValueError(f"cannot write {path}: {error.strerror}. Choose a writable folder") from error
         self._open = imageio.v2.get_writer
         self._writer: Any = None
 
