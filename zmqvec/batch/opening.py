@@ -23,6 +23,7 @@ class Opening:
     threads: int
     native: bool
     frames: bool
+    records: bool
     compression: str | None
     numpy_maps: bool
     max_message_bytes: int
@@ -46,6 +47,7 @@ class Opening:
             rules=rules,
             threads=count_field(request, "threads", 1, MAX_THREADS, 1),
             native=field(request, "native", bool, False),
+            records=field(request, "records", bool, False),
             frames=field(request, "frames", bool, False),
             compression=_choice(request, "compression", ("auto", "lz4")),
             numpy_maps=_choice(request, "encoding", ("msgpack-numpy",)) is not None,

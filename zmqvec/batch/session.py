@@ -26,12 +26,23 @@ from zmqvec.errors import ProtocolError, printable
 from zmqvec.wire import spaces
 from zmqvec.wire.decoder import Decoder
 from zmqvec.wire.encoder import Encoder, UnencodableError
+from zmqvec.wire.extensions import FRAME_MIN_BYTES
 from zmqvec.wire.limits import LimitError, Limits
 from zmqvec.wire.messages import VERSION, Refusal, envelope, field, list_field, pack, peek
 
 FEATURES = (
     *("frames", "lz4", "same_step", "disabled", "freeze", "info_steps", "subsets", "reset_mask", "step_many"),
-    *("invoke", "raw_actions", "big_seeds", "msgpack_numpy", "restore", "replay", "threads", "native"),
+    *(
+        "invoke",
+        "raw_actions",
+        "big_seeds",
+        "msgpack_numpy",
+        "restore",
+        "replay",
+        "records",
+        "threads",
+        "native",
+    ),
 )
 _MAX_WARNINGS = 100
 
@@ -71,6 +82,8 @@ class Session:
         self._in_caller = in_caller
         self._decoder = Decoder(limits, numpy_maps=not access.private, pickle=access.private)
         self._encoder = Encoder(limits)
+        self._as_records = False
+        self._rows = 0  # Of the latest reset or step.
         self._warned: set[str] = set()
         self._ops: dict[str, Callable[[Batch, Fields, Buffers | None], Fields]] = {
             "step": self._step,
@@ -124,6 +137,8 @@ class Session:
             self.batch = build_batch(targets, kwargs, threads=opening.threads, native=native)
         batch = self.batch
         batch.begin(replace(opening.rules, seed_globals=not self._in_caller))
+        record = batch.observations.record if opening.records else None
+        self._as_records = record is not None and record.itemsize * size < FRAME_MIN_BYTES
         describe: Callable[[Space], Any] = (lambda space: space) if private else spaces.describe
         first = batch.observation_spaces[0]
         reply = {
@@ -178,8 +193,8 @@ class Session:
         return self._fields(batch, outcome, seconds, reset=False)
 
     def _fields(self, batch: Batch, outcome: Outcome, seconds: float, *, reset: bool) -> Fields:
-        fields = outcome.steps.fields(batch.observations, reset=reset)
-        fields["seconds"] = seconds
+        fields = outcome.steps.fields(batch.observations, reset=reset, as_records=self._as_records)
+        fields["seconds"], self._rows = seconds, len(outcome.steps.rewards)
         if outcome.journal:
             fields |= outcome.journal
         if outcome.failures:
@@ -261,7 +276,7 @@ class Session:
             return self._encoder.encode(reply)
         except (UnencodableError, LimitError):
             results = [each for each in reply.get("steps", [reply]) if "infos" in each]
-            if not results or self.batch is None:
+            if not results:
                 raise
         warnings: list[str] = []
 
@@ -276,8 +291,7 @@ class Session:
             return sendable
 
         for result in results:
-            rows = len(self.batch.observations.read(result["obs"], None, "obs", exact=False)[0])
-            result["infos"] = replace_values(result["infos"], mend, rows)
+            result["infos"] = replace_values(result["infos"], mend, self._rows)
         return self._encoder.encode(reply | {"warnings": warnings})
 
     def _sendable(self, key: Any, value: Any) -> Any:

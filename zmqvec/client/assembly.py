@@ -108,6 +108,7 @@ def _opening(terms: Terms, shared: dict[str, Any], own: dict[str, Any], offer: O
         "replay": {"journal": options.on_failure == "replay"},
         "threads": {"threads": int(options.threads)},
         "native": {"native": bool(options.native)},
+        "records": {"records": True},
         "notify": {"notify": True},
         "direct": {"direct": bool(options.direct) and CAN_ATTACH},
     }

@@ -51,7 +51,8 @@ class Buffers:
             return None
         first, slot = requests[0], requests[0].slot
         if len(requests) == 1 and slot is None:
-            return {number: first.result.obs[number] for number in self._leaves}
+            obs = first.result.obs
+            return {number: obs[number] for number in self._leaves if obs[number].flags.writeable}
         if self.pool.spare < _RESERVE:
             return None
         start = end = first.part.lane.env_ids[0]

@@ -83,6 +83,7 @@ class Dispatcher:
         terms, parts = self.terms, selection.parts
         call = Call(name, in_order=selection.in_order, ready=self._ready if for_recv else None)
         stepping = op in ("step", "step_many")
+        encode = terms.step_draft if op == "step" else terms.draft
         for part, own in zip(parts, fields, strict=True):
             lane = part.lane
             if part.rows is not None:
@@ -97,7 +98,7 @@ class Dispatcher:
                 if op == "reset"
                 else lane.timeouts.request
             )
-            request = Request(op, terms.draft(own), timeout, part, call)
+            request = Request(op, encode(own), timeout, part, call)
             if op == "reset":
                 request.masked, request.replaces = "mask" in own, self.troubled
             elif op == "step_many":

@@ -97,7 +97,7 @@ class Finder:
         if (
             missing := self._terms.features
             - offer.features
-            - {"direct", "lease", "notify", "reserve", "status"}
+            - {"direct", "lease", "notify", "records", "reserve", "status"}
         ):
             return f"lacks the features {', '.join(sorted(missing))}"
         if free[0] < size or free[1] < 1:

@@ -345,7 +345,7 @@ class Lane:
             if isinstance(error, EnvError):
                 self._note_change(request, reply, applied=False)
         elif code in ("env_error", "too_large"):
-            if code == "env_error" and request.op != "step_many" and "obs" in reply:
+            if code == "env_error" and request.op != "step_many" and ("obs" in reply or "records" in reply):
                 request.result = self._take_steps(request, reply, None)
                 request.dropped |= {self.env_ids[row] for row in culprits}
             self.new.update(rows if request.result is None else culprits)

@@ -11,6 +11,8 @@ from zmqvec.wire.messages import Draft
 if TYPE_CHECKING:
     from zmqvec.client.lane import Lane
 
+_NONE: frozenset[int] = frozenset()
+
 
 class Part(NamedTuple):
     """The envs of a call that lie in one batch."""
@@ -69,7 +71,7 @@ class Request:
         self.masked = False  # A reset with a mask.
         self.replaces = False  # A reset that may replace a failed batch.
         self.optional = False  # `recv` offers its result, but another call may pass over it.
-        self.dropped: frozenset[int] = frozenset()  # Env ids whose results no one is to get.
+        self.dropped = _NONE  # Env ids whose results no one is to get.
         if call:
             call.requests.append(self)
             call.pending += 1

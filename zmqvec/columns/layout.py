@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -64,6 +65,17 @@ class Layout:
         self.space = space
         self.leaves = list(_leaves(space, ()))
         self.flat = not isinstance(space, spaces.Dict | spaces.Tuple)
+
+    @functools.cached_property
+    def record(self) -> np.dtype | None:
+        """One row of a step as a packed record (section 7.14 of the protocol), if every leaf is an array."""
+        leaves = [(f"obs{number}", leaf.dtype, leaf.shape) for number, leaf in enumerate(self.leaves)]
+        if (
+            not all(leaf.row_bytes for leaf in self.leaves)
+            or sum(leaf.row_bytes for leaf in self.leaves) >= 1 << 30
+        ):
+            return None
+        return np.dtype([*leaves, ("rewards", "<f8"), ("terminations", "?"), ("truncations", "?")])
 
     def empty(self, rows: int) -> list[Column]:
         return [leaf.empty(rows) for leaf in self.leaves]

@@ -29,26 +29,44 @@ class Steps:
     def blank(cls, obs: list[Column], rows: int) -> Steps:
         return cls(obs, np.zeros(rows), np.zeros(rows, _BOOL), np.zeros(rows, _BOOL), {})
 
-    def fields(self, layout: Layout, *, reset: bool) -> dict[str, Any]:
+    def fields(self, layout: Layout, *, reset: bool, as_records: bool = False) -> dict[str, Any]:
         """Return the fields of a reply."""
-        fields = {"obs": layout.nest(self.obs, list)}
-        if not reset:
-            fields["rewards"] = self.rewards
-            fields["terminations"] = self.terminations
-            fields["truncations"] = self.truncations
+        fields: dict[str, Any]
+        if reset:
+            fields = {"obs": layout.nest(self.obs, list)}
+        elif as_records:
+            records = np.empty(len(self.rewards), layout.record)
+            columns = (*self.obs, self.rewards, self.terminations, self.truncations)
+            for name, column in zip(records.dtype.names or (), columns, strict=True):
+                records[name] = column
+            fields = {"records": records.tobytes()}
+        else:
+            fields = {
+                "obs": layout.nest(self.obs, list),
+                "rewards": self.rewards,
+                "terminations": self.terminations,
+                "truncations": self.truncations,
+            }
         if self.infos:
             fields["infos"] = self.infos
         return fields
 
     @classmethod
     def read(cls, fields: dict[str, Any], layout: Layout, rows: int, *, reset: bool) -> Steps:
-        """Check the fields of a peer's reply."""
-        obs = layout.read(fields.get("obs"), rows, "obs", exact=True)
-        if reset:
-            steps = cls.blank(obs, rows)
+        """Check the fields of a peer's reply. Columns that came as records are read-only."""
+        if (data := fields.get("records")) is not None:
+            record = layout.record
+            if record is None or type(data) is not bytes or len(data) != rows * record.itemsize:
+                raise ProtocolError(f"`records` must be binary, with {rows} rows of {record}")
+            *obs, rewards, terminations, truncations = map(
+                np.frombuffer(data, record).__getitem__, record.names
+            )  # type: ignore[arg-type]
+            steps = cls(obs, rewards, terminations, truncations, {})
+        elif reset:
+            steps = cls.blank(layout.read(fields.get("obs"), rows, "obs", exact=True), rows)
         else:
             steps = cls(
-                obs,
+                layout.read(fields.get("obs"), rows, "obs", exact=True),
                 _vector(fields, "rewards", _FLOAT, rows),
                 _vector(fields, "terminations", _BOOL, rows),
                 _vector(fields, "truncations", _BOOL, rows),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import select
 import selectors
 from collections.abc import Callable
 
@@ -13,20 +14,29 @@ class Poller:
 
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
+        self._callbacks: dict[int, Callback] = {}
+        # `selectors` takes three times as long as the call beneath it, so we make that call ourselves.
+        self._epoll = getattr(self._selector, "_selector", None) if hasattr(select, "epoll") else None
 
     def add(self, fd: int, callback: Callback) -> None:
-        self._selector.register(fd, selectors.EVENT_READ, callback)
+        self._selector.register(fd, selectors.EVENT_READ)
+        self._callbacks[fd] = callback
 
     def watch_writes(self, fd: int, watch: bool) -> None:
-        events = selectors.EVENT_READ | (selectors.EVENT_WRITE if watch else 0)
-        self._selector.modify(fd, events, self._selector.get_key(fd).data)
+        self._selector.modify(fd, selectors.EVENT_READ | (selectors.EVENT_WRITE if watch else 0))
 
     def remove(self, fd: int) -> None:
         self._selector.unregister(fd)
+        del self._callbacks[fd]
 
-    def wait(self, timeout: float | None) -> list[Callback]:
+    def wait(self, timeout: float) -> list[Callback]:
         """Return the callbacks of the descriptors that are ready."""
-        return [key.data for key, _ in self._selector.select(timeout)]
+        callbacks = self._callbacks
+        if self._epoll is None:
+            return [callbacks[key.fd] for key, _ in self._selector.select(timeout)]
+        events = self._epoll.poll(timeout, len(callbacks) or 1)
+        return [callbacks[fd] for fd, _ in events] if events else events
 
     def close(self) -> None:
         self._selector.close()
+        self._callbacks.clear()

@@ -46,7 +46,9 @@ class Draft:
 
     def seal(self, batch: bytes, request_id: int) -> list[Any]:
         stamp = _STAMP.pack(0xDE, self._count + 3, _STAMP_START, batch, b"\xa2id\xcf", request_id)
-        return [stamp + self._entries, *self.frames[1:]]
+        frames = self.frames.copy()
+        frames[0] = stamp + self._entries
+        return frames
 
     @property
     def size(self) -> int:
