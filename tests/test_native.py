@@ -12,6 +12,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 import zmqvec
 from tests.tools import need_module
+from tests.workers import Worker
 
 CRASH = 2
 
@@ -88,6 +89,16 @@ def test_each_batch_of_a_vector_entry_point_is_gymnasiums_own():
             parts = zip(alone[0].step(actions[:3])[:4], alone[1].step(actions[3:])[:4], strict=True)
             obs, rewards, terminations, truncations = map(np.concatenate, parts)
             assert_same(envs.step(actions), (obs, rewards.astype(np.float64), terminations, truncations, {}))
+
+
+def test_a_worker_hosts_a_native_env_for_one_client_after_another():
+    with Worker("CartPole-v1", "--native") as worker:
+        for _ in range(2):
+            alone = gym.make_vec("CartPole-v1", 3)
+            with zmqvec.connect(worker.address, num_envs=3, processes=1, direct=False) as envs:
+                assert_same(envs.reset(seed=2), alone.reset(seed=2))
+                chunk = np.ones((15, 3), int)
+                assert_same(envs.step_many(chunk)[0], np.stack([alone.step(each)[0] for each in chunk]))
 
 
 @pytest.mark.parametrize("info_steps", ["all", "done"])
