@@ -14,7 +14,9 @@ from gymnasium.vector.utils import batch_space
 from zmqvec.columns.layout import Layout
 
 # These carry no observation and no action, so they may go past the wrappers below this one.
-_FORWARDED = frozenset({"call", "call_each", "get_attr", "set_attr", "stats"})
+_FORWARDED = frozenset(
+    {"call", "call_async", "call_wait", "call_each", "get_attr", "set_attr", "render_tiled", "stats"}
+)
 
 
 class TorchVectorEnv(VectorWrapper):
@@ -50,14 +52,14 @@ class TorchVectorEnv(VectorWrapper):
     def step(self, actions: Any, **kwargs: Any) -> tuple[Any, Any, Any, Any, Any]:
         return self._results(*self.env.step(_arrays(actions), **_plain(kwargs)))
 
-    def reset_async(self, *args: Any, **kwargs: Any) -> None:
-        self._inner("reset_async")(*map(_arrays, args), **_plain(kwargs))
+    def reset_async(self, seed: Any = None, options: Any = None, **kwargs: Any) -> None:
+        self._inner("reset_async")(_integers(seed), _arrays(options), **_plain(kwargs))
 
     def reset_wait(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         return self._results(*self._inner("reset_wait")(*args, **kwargs))
 
-    def step_async(self, actions: Any) -> None:
-        self._inner("step_async")(_arrays(actions))
+    def step_async(self, actions: Any, **kwargs: Any) -> None:
+        self._inner("step_async")(_arrays(actions), **_plain(kwargs))
 
     def step_wait(self, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any, Any, Any]:
         return self._results(*self._inner("step_wait")(*args, **kwargs))

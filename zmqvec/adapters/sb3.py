@@ -1,0 +1,153 @@
+"""A Stable-Baselines3 VecEnv whose envs run in zmqvec's runners, on this machine or on others."""
+
+from __future__ import annotations
+
+import operator
+import warnings
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+from stable_baselines3.common.vec_env import VecEnv
+
+import zmqvec
+from zmqvec.columns.layout import Layout
+
+Indices = int | Iterable[int] | None
+
+_CONVENTIONS: dict[str, Any] = {"autoreset_mode": AutoresetMode.SAME_STEP, "infos": "list"}
+
+
+class SB3VecEnv(VecEnv):
+    """A VecEnv that gives the same steps as DummyVecEnv, in place of it or of SubprocVecEnv.
+
+    Unlike theirs, `set_attr` reaches the wrapper or env that has the attribute, and `env_method` refuses
+    `step` and `close`. An episode lost under `on_failure` is done, with `TimeLimit.truncated` and
+    `worker_failure` in its info.
+
+    Args:
+        env_fns: A factory for each env, or anything else that `zmqvec.make_vec` takes.
+        start_method: Ignored; it is here for calls written for SubprocVecEnv.
+        options: Those of `zmqvec.make_vec`, except `autoreset_mode` and `infos`.
+
+    Attributes:
+        vector_env: The ZmqVectorEnv underneath, for its `stats()`.
+    """
+
+    def __init__(self, env_fns: Any, start_method: str | None = None, **options: Any) -> None:
+        self._adopt(zmqvec.make_vec(env_fns, **_with_conventions(options)))
+
+    @classmethod
+    def connect(cls, *args: Any, **options: Any) -> SB3VecEnv:
+        """Use running workers. The arguments are `zmqvec.connect`'s, less `autoreset_mode` and `infos`."""
+        self = cls.__new__(cls)
+        self._adopt(zmqvec.connect(*args, **_with_conventions(options)))
+        return self
+
+    def _adopt(self, envs: zmqvec.ZmqVectorEnv) -> None:
+        self.vector_env = envs
+        self._step_pending = False
+        self._observations = Layout(envs.single_observation_space)
+        self._actions = Layout(envs.single_action_space)
+        try:
+            super().__init__(envs.num_envs, envs.single_observation_space, envs.single_action_space)
+        except BaseException:
+            envs.close()
+            raise
+        self.metadata = {key: value for key, value in envs.metadata.items() if key != "autoreset_mode"}
+
+    def reset(self) -> Any:
+        if self._step_pending:  # A VecEnv's reset drops it, and replaces whatever it broke.
+            with suppress(zmqvec.ZmqVecError):
+                self.step_wait()
+        seeds = self._seeds if any(seed is not None for seed in self._seeds) else None
+        options = [own or None for own in self._options] if any(self._options) else None
+        obs, infos = self.vector_env.reset(seed=seeds, options=options)
+        self.reset_infos = list(infos)
+        self._reset_seeds()
+        self._reset_options()
+        return obs
+
+    def step_async(self, actions: Any) -> None:
+        if not self._actions.flat:  # A VecEnv takes one action per env; Gymnasium takes one column per part.
+            columns = [[leaf.pick(action) for action in actions] for leaf in self._actions.leaves]
+            actions = self._actions.nest(columns)
+        self.vector_env.step_async(actions)
+        self._step_pending = True
+
+    def step_wait(self) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
+        self._step_pending = False
+        obs, rewards, terminations, truncations, infos = self.vector_env.step_wait()
+        dones, infos = terminations | truncations, list(infos)
+        for env in np.flatnonzero(dones):
+            reset_info = infos[env]
+            infos[env] = reset_info.pop("final_info")
+            infos[env]["terminal_observation"] = reset_info.pop("final_obs")
+            reset_info.pop("worker_failure", None)  # It tells of the old episode, whose info has it too.
+            self.reset_infos[env] = reset_info
+        for info, cut_short in zip(infos, (truncations & ~terminations).tolist(), strict=True):
+            info["TimeLimit.truncated"] = cut_short
+        return obs, rewards.astype(np.float32), dones, infos
+
+    def close(self) -> None:
+        self.vector_env.close()
+
+    def get_images(self) -> Sequence[np.ndarray | None]:
+        if self.render_mode != "rgb_array":
+            warnings.warn(f"images need render_mode='rgb_array', not {self.render_mode!r}", stacklevel=2)
+            return [None] * self.num_envs
+        return list(self.vector_env.render() or ())
+
+    def has_attr(self, attr_name: str) -> bool:
+        return all(self._invoke("has", attr_name, None))
+
+    def get_attr(self, attr_name: str, indices: Indices = None) -> list[Any]:
+        if attr_name == "render_mode":  # VecEnv's constructor asks, and a minimal worker has no attributes.
+            return [self.vector_env.render_mode for _ in self._env_ids(indices)]
+        return self._invoke("get", attr_name, indices)
+
+    def set_attr(self, attr_name: str, value: Any, indices: Indices = None) -> None:
+        env_ids = self._env_ids(indices)
+        self._invoke("set", attr_name, env_ids, values=[value] * len(env_ids))
+
+    def env_method(self, method_name: str, *args: Any, indices: Indices = None, **kwargs: Any) -> list[Any]:
+        if method_name == "reset":
+            return self._reset_some(self._env_ids(indices), *args, **kwargs)
+        return self._invoke("call", method_name, indices, args=args, kwargs=kwargs)
+
+    def env_is_wrapped(self, wrapper_class: type, indices: Indices = None) -> list[bool]:
+        name = f"{wrapper_class.__module__}.{wrapper_class.__qualname__}"
+        return [name in names for names in self._invoke("wrappers", None, indices)]
+
+    def _reset_some(self, env_ids: list[int], *, seed: int | None = None, options: Any = None) -> list[Any]:
+        """Return what each env's own `reset` would; they all get the same seed."""
+        if not env_ids:
+            return []
+        obs, infos = self.vector_env.reset(env_ids=env_ids, seed=[seed] * len(env_ids), options=options)
+        columns = [leaf.pick(obs) for leaf in self._observations.leaves]
+        return list(zip(self._observations.values(columns, len(env_ids)), infos, strict=True))
+
+    def _invoke(self, kind: str, name: str | None, indices: Indices, **fields: Any) -> list[Any]:
+        env_ids = self._env_ids(indices)
+        return list(self.vector_env._invoke(kind, name, env_ids=env_ids, **fields)) if env_ids else []
+
+    def _env_ids(self, indices: Indices) -> list[int]:
+        """Read indices as DummyVecEnv's list of envs does: negative ones count from the end."""
+        everyone = range(self.num_envs)
+        if indices is None:
+            return list(everyone)
+        chosen = list(map(operator.index, indices if isinstance(indices, Iterable) else [indices]))
+        if wrong := [index for index in chosen if not -self.num_envs <= index < self.num_envs]:
+            raise IndexError(f"there are {self.num_envs} envs, so the indices {wrong} are out of range")
+        return [everyone[index] for index in chosen]
+
+
+def _with_conventions(options: dict[str, Any]) -> dict[str, Any]:
+    if fixed := sorted(_CONVENTIONS.keys() & options.keys()):
+        raise TypeError(
+            f"SB3VecEnv does not take `{fixed[0]}`: Stable-Baselines3 needs same-step autoreset and a list "
+            "of infos. Leave it out"
+        )
+    return {**options, **_CONVENTIONS}
