@@ -97,6 +97,8 @@ def _check(targets: list[Any], wrappers: Sequence[Any], options: Options) -> Non
             raise TypeError(
                 f"make_vec takes functions that build envs, such as `lambda: MyEnv()`, got {target!r}"
             )
+    if wrappers and options.native:
+        raise ValueError("wrappers are for single envs; with native=True, wrap what make_vec returns")
     if not all(map(callable, wrappers)):
         raise TypeError(f"wrappers must be a list of callables that each take an env, got {wrappers!r}")
 

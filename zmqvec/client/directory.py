@@ -42,17 +42,20 @@ class Directory:
         self.names, self.keys = names, keys
         self.client = f"{_user()}@{socket.gethostname()}:{os.getpid()}#{next(_client_numbers)}"
 
-    def _ask(
-        self, candidates: Sequence[Address], timeout: float, enough: Callable[[dict[Address, Answer]], bool]
-    ) -> Found:
-        hello = {"op": "hello", "client": self.client}
+    def _ask(self, candidates: Sequence[Address], timeout: float, enough: Callable[[Found], bool]) -> Found:
         found: Found = {}
-        for address, answer in exchange(dict.fromkeys(candidates, hello), self.keys, timeout, enough).items():
-            try:
-                found[address] = Offer.read(address, answer)
-            except ZmqVecError as error:
-                found[address] = error
-        return found
+
+        def read(answers: dict[Address, Answer]) -> Found:
+            for address in answers.keys() - found.keys():
+                try:
+                    found[address] = Offer.read(address, answers[address])
+                except ZmqVecError as error:
+                    found[address] = error
+            return found
+
+        hellos = dict.fromkeys(candidates, {"op": "hello", "client": self.client})  # noqa: RUF024
+        read(exchange(hellos, self.keys, timeout, lambda answers: enough(read(answers))))
+        return {address: found[address] for address in candidates}
 
     def meet(self, name: str, timeout: float) -> list[Offer]:
         """Return the offer of the worker at each address of a name. Raises unless all of them answer."""
@@ -72,7 +75,7 @@ class Directory:
             group for ipv6 in (False, True) if (group := [each for each in resolved if each.ipv6 == ipv6])
         ]
 
-        def enough(answers: dict[Address, Answer]) -> bool:
+        def enough(answers: Found) -> bool:
             refused = any(isinstance(answer, ZmqVecError) for answer in answers.values())
             return refused or any(all(each in answers for each in group) for group in families)
 
@@ -84,30 +87,15 @@ class Directory:
         errors = [each for each in found.values() if isinstance(each, ZmqVecError)]
         raise min(errors, key=lambda error: isinstance(error, WorkerLostError))
 
-    def survey(
-        self, homes: set[Address], timeout: float, patience: float, cancelled: Callable[[], bool]
-    ) -> Found:
-        """Ask every worker there is now. Once one has answered, `homes` get `patience` seconds more."""
-        candidates = set()
+    def survey(self, homes: set[Address], timeout: float, enough: Callable[[Found], bool]) -> Found:
+        """Ask every worker that the names stand for now, and `homes` if a name cannot say."""
+        candidates = {home for home in homes if home.ipv6}
         for name in self.names():
             try:
                 candidates.update(addresses.resolve(addresses.parse(name)))
             except OSError:
                 continue
-        candidates |= homes if not candidates or any(home.ipv6 for home in homes) else set()
-        started = time.monotonic()
-
-        def enough(answers: dict[Address, Answer]) -> bool:
-            replies = {
-                address
-                for address, answer in answers.items()
-                if isinstance(answer, dict) and not answer.get("draining")
-            }
-            return (
-                cancelled() or homes <= replies or (bool(replies) and time.monotonic() - started > patience)
-            )
-
-        return self._ask(sorted(candidates, key=str), timeout, enough)
+        return self._ask(sorted(candidates or homes, key=str), timeout, enough)
 
 
 def _user() -> str:

@@ -17,7 +17,7 @@ from zmqvec.transport.addresses import Address
 from zmqvec.transport.poller import Poller
 
 _ROUND_SECONDS = 2.0  # Then names are resolved again.
-_HOME_PATIENCE = 0.25
+_HOME_PATIENCE = 0.25  # For a batch's own worker to answer, when another could take it.
 _PAUSE_SECONDS = 0.1
 
 
@@ -36,19 +36,30 @@ class Finder:
         """Start a round for the lanes that are placing, unless one is under way."""
         if self._thread is None and (seekers := [lane for lane in self._lanes if lane.placing]):
             self._seekers = seekers
-            homes = {lane.offer.address for lane in seekers}
             self._thread = threading.Thread(
-                target=self._survey, args=(homes, pause), name="zmqvec-finder", daemon=True
+                target=self._survey, args=(pause,), name="zmqvec-finder", daemon=True
             )
             self._thread.start()
 
-    def _survey(self, homes: set[Address], pause: float) -> None:
+    def _survey(self, pause: float) -> None:
         self._found, self._problem = {}, "no worker's name resolves"
+        homes = {lane.offer.address for lane in self._seekers}
+        impatient_at = time.monotonic() + pause + _HOME_PATIENCE
+
+        def enough(found: Found) -> bool:
+            usable = {
+                address
+                for address, offer in found.items()
+                if isinstance(offer, Offer)
+                and any(not self._obstacle(lane, offer, offer.free) for lane in self._seekers)
+            }
+            return (
+                self._closed.is_set() or homes <= usable or (bool(usable) and time.monotonic() > impatient_at)
+            )
+
         try:
             if not self._closed.wait(pause):
-                self._found = self._directory.survey(
-                    homes, _ROUND_SECONDS, _HOME_PATIENCE, self._closed.is_set
-                )
+                self._found = self._directory.survey(homes, _ROUND_SECONDS, enough)
         except Exception as error:  # A pool's `addresses` is someone else's code.
             self._problem = f"listing the workers raised {error!r}"
         with contextlib.suppress(OSError):
