@@ -11,6 +11,7 @@ import json
 import os
 import platform
 import re
+import signal
 import sys
 import time
 import traceback
@@ -76,6 +77,7 @@ def describe_machine() -> str:
 
 def main() -> int:
     suites, settings, json_path = parse()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Stopped contenders must be woken to end.
     for name in [name for name in os.environ if name.startswith("ZMQVEC_")]:
         del os.environ[name]  # The figures are for default options.
     results: dict[str, Any] = {"machine": describe_machine(), "settings": settings._asdict(), "suites": {}}

@@ -7,11 +7,13 @@ be weighed together, or stopped while another has its turn.
 import contextlib
 import multiprocessing
 import os
+import re
 import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -69,6 +71,11 @@ class Host:
     def pss(self) -> float:
         """Return the proportional set size of all its processes, in MiB."""
         return sum(process.memory_full_info().pss for process in self.processes()) / 2**20
+
+    def own_memory(self) -> float:
+        """Return `pss` without mapped files, whose share moves whenever another Python starts or ends."""
+        rollups = "".join(Path(f"/proc/{each.pid}/smaps_rollup").read_text() for each in self.processes())
+        return sum(map(int, re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", rollups))) / 1024
 
     def cpu_seconds(self) -> float:
         # The clock of clock_getcpuclockid(3), which counts nanoseconds where /proc counts 10 ms ticks.

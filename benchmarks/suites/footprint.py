@@ -77,9 +77,10 @@ def _long_run(report: Report) -> None:
     with hosted(partial(_stepper, path) for path in paths) as hosts:
         for path, host in zip(paths, hosts, strict=True):
             host(WARM_UP_STEPS)
-            before = host.pss()
+            before = host.own_memory()
             host(LONG_RUN_STEPS)
-            report.add(f"PSS growth over a million env steps: {path}", [host.pss() - before], "MiB", ("<", 1))
+            growth = host.own_memory() - before
+            report.add(f"Memory growth over a million env steps: {path}", [growth], "MiB", ("<", 1))
         together(hosts, CARTPOLE.num_envs)
         used, start = [host.cpu_seconds() for host in hosts], time.perf_counter()
         time.sleep(IDLE_SECONDS)
@@ -95,6 +96,6 @@ def run(report: Report) -> None:
         f"{CARTPOLE}. Memory and CPU are those of all processes: the caller, the worker and the runners.",
         "A start runs from the constructor to the end of the first reset, in a new interpreter that has "
         "imported the library.",
-        f"Growth is counted after {WARM_UP_STEPS:,} env steps.",
+        f"Growth is that of anonymous and shared memory, counted after {WARM_UP_STEPS:,} env steps.",
         f"Idle CPU is that of the {IDLE_SECONDS} s that follow a step.",
     ]

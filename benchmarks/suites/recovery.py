@@ -1,5 +1,6 @@
 """How soon a killed runner is noticed and replaced, and what being ready to replay costs."""
 
+import logging
 import os
 import signal
 import time
@@ -46,6 +47,7 @@ def _time_to_step_again(envs: Any, actions: Any) -> float:
 
 
 def run(report: Report) -> None:
+    logging.getLogger("zmqvec").addHandler(logging.NullHandler())  # Each kill is logged as a warning.
     for path in report.contenders(["direct", "tcp"]):
         for on_failure, measure, what, most in (
             ("raise", _time_to_notice, "the error", 100),
