@@ -149,6 +149,9 @@ def to_batched(parts: Sequence[tuple[Columns, Sequence[int]]], total: int) -> di
             if type(column) is dict:
                 rows, column = _split(column, len(positions))
                 where = positions if type(rows) is range else [positions[row] for row in rows]
+                listed = type(column) is list and column and key != "final_obs"
+                if listed and type(column[0]) is dict and all(type(value) is dict for value in column):
+                    column = to_columns(column)  # A worker may send maps as they are.
             else:
                 where = positions
             if where:
