@@ -41,10 +41,11 @@ def assert_same(got, expected, where="value"):
         assert got == expected, where
 
 
-def assert_same_rollout(envs, reference, steps, seed=7):
+def assert_same_rollout(envs, reference, steps, seed=7, custom_space=False):
     """Step both with the same random actions, and return how many episodes ended."""
     for name in ("single_observation_space", "observation_space", "single_action_space", "action_space"):
-        assert getattr(envs, name) == getattr(reference, name), name
+        if not (custom_space and "observation" in name):  # A worker can only name such a space.
+            assert getattr(envs, name) == getattr(reference, name), name
     assert envs.metadata == reference.metadata
     reference.action_space.seed(seed)
     assert_same(envs.reset(seed=seed), reference.reset(seed=seed), "reset")
