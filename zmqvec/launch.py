@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -60,9 +60,10 @@ def make_vec(
     if (env is None) == (env_fns is None):
         raise TypeError("make_vec takes one env: an id, a callable, or a list of callables")
     named: Any = env_fns if env is None else env
-    single = isinstance(named, str) or callable(named)
+    single = isinstance(named, str) or callable(named) or not isinstance(named, Iterable)
     if not single and isinstance(num_envs, bool):
         num_envs = None  # AsyncVectorEnv's second argument, shared_memory.
+    wrappers = wrappers or ()
     settings = Options.read({"num_envs": num_envs, **options}, least_processes=0)
     listed = len(settings.env_kwargs) if isinstance(settings.env_kwargs, list | tuple) else None
     targets = [named] * (settings.num_envs or listed or count_cores()) if single else list(named)
@@ -99,7 +100,7 @@ def _check(targets: list[Any], wrappers: Sequence[Any], options: Options) -> Non
             )
     if wrappers and options.native:
         raise ValueError("wrappers are for single envs; with native=True, wrap what make_vec returns")
-    if not all(map(callable, wrappers)):
+    if not isinstance(wrappers, Sequence) or not all(map(callable, wrappers)):
         raise TypeError(f"wrappers must be a list of callables that each take an env, got {wrappers!r}")
 
 

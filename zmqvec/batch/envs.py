@@ -5,13 +5,13 @@ from __future__ import annotations
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Sequence
-from copy import deepcopy
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from zmqvec.batch.base import Batch, EnvFailures, Outcome, Rules
+from zmqvec.batch.copies import own_info, snapshot
 from zmqvec.batch.crew import Crew, Job
 from zmqvec.batch.episodes import Digests, Episode, capture_start, seed_globals
 from zmqvec.batch.shortcuts import add_shortcuts, remove_shortcuts
@@ -136,7 +136,7 @@ class EnvBatch(Batch):
                 if terminated or truncated:
                     self._end_episode(result, row, env, terminated, truncated, info)
                 elif info and all_infos:
-                    infos[row] = {**info}
+                    infos[row] = own_info(info)
             except Exception as error:
                 self._fail(result, env, error)
 
@@ -163,7 +163,7 @@ class EnvBatch(Batch):
             result.infos[row] = {**final, **self._reset_one(result, row, env, None, None)}
         else:
             self._states[env] = DONE
-            result.infos[row] = {**info}
+            result.infos[row] = own_info(info)
 
     def _reset_one(
         self, result: _Round, row: int, env: int, seed: int | None, options: Any
@@ -178,11 +178,12 @@ class EnvBatch(Batch):
             result.starts.append([row, start])
             self._digests.values[env] = 0
             self._digests.add(env, result.out, row, 0.0, False, False)
-        return {**info}
+        return own_info(info)
 
     def _write(self, out: list[Column], row: int, obs: Any) -> None:
         for leaf, column in zip(self.observations.leaves, out, strict=True):
-            leaf.write(column, row, leaf.pick(obs))
+            value = leaf.pick(obs)
+            leaf.write(column, row, snapshot(value) if leaf.dtype is None else value)
 
     def _fail(self, result: _Round, env: int, error: Exception) -> None:
         self._states[env] = NEW
@@ -289,13 +290,3 @@ def close_envs(envs: list[Any], crew: Crew) -> None:
 
     crew.run(work, range(len(envs)), envs)
     crew.close()
-
-
-def snapshot(value: Any) -> Any:
-    """Return a copy that the env cannot change, as far as the value can be copied."""
-    if type(value) is np.ndarray:
-        return value.copy()
-    try:
-        return deepcopy(value)
-    except Exception:  # An info may hold a handle or a lock.
-        return {key: snapshot(item) for key, item in value.items()} if isinstance(value, dict) else value

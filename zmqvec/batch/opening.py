@@ -34,7 +34,7 @@ class Opening:
         if type(request.get("kwargs")) is list:
             kwargs = list_field(request, "kwargs", size, [dict])
         else:
-            kwargs = [field(request, "kwargs", dict, {})] * size
+            kwargs = [field(request, "kwargs", dict, {})]
         if not all(type(name) is str for each in kwargs for name in each):
             raise ProtocolError("the keys of `kwargs` must be strings")
         rules = Rules(
@@ -43,7 +43,7 @@ class Opening:
             journal=field(request, "journal", bool, False),
         )
         return cls(
-            kwargs=kwargs,
+            kwargs=kwargs * (size // len(kwargs)),
             rules=rules,
             threads=count_field(request, "threads", 1, MAX_THREADS, 1),
             native=field(request, "native", bool, False),

@@ -15,7 +15,7 @@ from gymnasium import Space
 
 from zmqvec.batch.base import Batch, EnvFailures, Outcome
 from zmqvec.batch.building import build_batch
-from zmqvec.batch.envs import snapshot
+from zmqvec.batch.copies import snapshot
 from zmqvec.batch.episodes import Episode
 from zmqvec.batch.factories import Target
 from zmqvec.batch.invoke import Access, invoke
@@ -223,11 +223,6 @@ class Session:
             fields = self._advance(batch, envs, actions, None)
             if "error" in fields:
                 return {"error": fields["error"]}
-            # These can hold the env's own objects, which its next step may change.
-            if "infos" in fields:
-                fields["infos"] = snapshot(fields["infos"])
-            if any(leaf.dtype is None for leaf in batch.observations.leaves):
-                fields["obs"] = snapshot(fields["obs"])
             steps.append(fields)
         return {"steps": steps}
 

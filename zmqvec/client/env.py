@@ -323,7 +323,9 @@ class ZmqVectorEnv(VectorEnv):
             )
         selection, layout = self._selector.select(env_ids), self._terms.actions
         leaves = [pick_leaf(layout, leaf, actions) for leaf in layout.leaves]
-        lengths = {len(leaf) for leaf in leaves}
+        lengths = {
+            len(leaf) if hasattr(leaf, "__len__") and getattr(leaf, "ndim", 1) else 0 for leaf in leaves
+        }
         if len(lengths) != 1 or 0 in lengths:
             raise ValueError("step_many takes actions of shape [T, num_envs, ...], with one T of at least 1")
         turns = [self._split_actions(layout.nest(turn), selection) for turn in zip(*leaves, strict=True)]

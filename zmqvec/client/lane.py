@@ -114,6 +114,7 @@ class Lane:
         self._journal: Journal | None = None
         self._attributes: dict[str, dict[int, Any]] = {}
         self._failures: deque[tuple[float, str]] = deque(maxlen=options.max_restarts + 1)
+        self._unflagged: set[int] = set()  # Rows whose episode is lost, and whose next step will say so.
         self._causes: list[str] = []  # Of the recovery under way.
         self._in_a_row = self._strikes = 0
 
@@ -235,8 +236,11 @@ class Lane:
             mask = self._terms.read(request.draft).get("mask") if request.masked else None
             fresh = [row for at, row in enumerate(rows or range(count)) if not mask or mask[at]]
             self.new.difference_update(fresh)
+            self._unflagged.difference_update(fresh)
             self.done[fresh] = False
             return steps
+        if self._unflagged:
+            self._unflagged.difference_update(rows or range(count))
         self.tally.steps += count
         if self._tracks_done:
             where = rows or slice(None)
@@ -308,7 +312,8 @@ class Lane:
         lost = [row for row in missed if not self.done[row]]
         self._journal.forget(missed)
         self.tally.replayed += sum(replayed)
-        self.tally.truncated += len(lost)
+        self.tally.truncated += len(set(lost) - self._unflagged)
+        self._unflagged.update(lost)
         reseeded = f", {len(missed) - len(lost)} finished ones reseeded" if len(missed) > len(lost) else ""
         self._recovered(f"recovered with {sum(replayed)} episodes replayed, {len(lost)} truncated{reseeded}")
 
@@ -455,6 +460,7 @@ class Lane:
         self.new = set(range(len(self.env_ids)))
         self.done[:] = False
         self._journal = None
+        self._unflagged.clear()
         self._look_for_worker(now)
 
     def _look_for_worker(self, now: float) -> None:

@@ -165,8 +165,10 @@ def to_batched(parts: Sequence[tuple[Columns, Sequence[int]]], total: int) -> di
         else:
             merged = _merge(found, as_objects=key == "final_obs")
             if index is not None:
-                filler = None if merged.dtype == object and merged.ndim == 1 else merged.dtype.type()
-                merged, present = np.full((total, *merged.shape[1:]), filler, merged.dtype), merged
+                blank = (
+                    np.empty if merged.dtype == object and merged.ndim == 1 else np.zeros
+                )  # Nones or zeros.
+                merged, present = blank((total, *merged.shape[1:]), merged.dtype), merged
                 merged[index] = present
             batched[key] = merged
         if index is None:
