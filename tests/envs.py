@@ -142,7 +142,7 @@ class Puppet(gym.Env):
 class Frugal(gym.Env):
     """Ends at its third step, and reuses one buffer and one info dict: its own, or `shared` by all."""
 
-    buffer, info = np.zeros(2), {"nested": {}}  # noqa: RUF012
+    buffer, info = np.zeros(2), {"nested": {}}
 
     def __init__(self, tag=0, shared=False):
         part = spaces.Box(0, 99, (2,), np.float64)

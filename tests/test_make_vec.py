@@ -52,6 +52,20 @@ def test_it_takes_the_arguments_of_async_vector_env():
     assert "autoreset_mode" not in Counter.metadata
 
 
+def test_max_concurrency_bounds_the_processes():
+    with zmqvec.make_vec([Counter] * 4, max_concurrency=1) as envs:
+        assert len(envs.stats()) == 1
+    with pytest.raises(ValueError, match="max_concurrency"):
+        zmqvec.make_vec([Counter] * 4, max_concurrency=0)
+
+
+def test_a_factory_may_hold_a_multiprocessing_proxy():
+    with multiprocessing.get_context("spawn").Manager() as manager:
+        built = manager.list()
+        zmqvec.make_vec([lambda: built.append(1) or Counter()] * 2).close()
+        assert list(built) == [1, 1]
+
+
 def test_async_pairs_keep_their_order(open_envs, path):
     envs = open_envs("Counter", path)
     for wait in (envs.reset_wait, envs.step_wait, envs.call_wait):
@@ -181,7 +195,7 @@ gym.register("ByName-v0", "__main__:Mine", kwargs={"start": 2})
 offset = 3
 envs = zmqvec.make_vec(
     [Mine, lambda: gym.make("ByClass-v0"), "ByName-v0", lambda: Mine(offset)],
-    wrappers=[lambda env: gym.wrappers.TransformReward(env, lambda r: r + offset), gym.wrappers.RecordEpisodeStatistics],
+    wrappers=[lambda env: gym.wrappers.TransformReward(env, lambda reward: reward + offset)],
     processes=2,
 )
 assert isinstance(envs.single_action_space, Words)
@@ -204,7 +218,8 @@ def test_a_script_needs_no_guard_and_no_close(tmp_path):
 
 
 def test_the_user_s_number_of_math_threads_is_kept():
-    with Worker("tests.envs:Counter", "--allow-attr", "math_threads", env={"OMP_NUM_THREADS": "3"}) as worker:
-        with zmqvec.connect(worker.address, 1) as envs:
-            assert envs.call("math_threads")[0][0] == "3"
-            assert "1" not in envs.call("math_threads")[0]
+    worker = Worker("tests.envs:Counter", "--allow-attr", "math_threads", env={"OMP_NUM_THREADS": "3"})
+    with worker, zmqvec.connect(worker.address, 1) as envs:
+        (chosen,) = envs.call("math_threads")
+    assert chosen[0] == "3"
+    assert "1" not in chosen
