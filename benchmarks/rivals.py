@@ -99,11 +99,11 @@ def _envpool(workload: Workload, **settings: int) -> Iterator[Run]:
         yield stepping(envs.step, draw_actions(envs.action_space, workload.num_envs))
 
 
-def make_hosted_cheetahs(num_envs: int) -> Any:
+def make_hosted_cheetahs(num_envs: int, seed: int | list[int]) -> Any:
     """The factory by which a zmqvec runner hosts EnvPool."""
     import envpool
 
-    return envpool.make_gymnasium("HalfCheetah-v5", num_envs=num_envs)
+    return envpool.make_gymnasium("HalfCheetah-v5", num_envs=num_envs, seed=seed)
 
 
 class _Actor:

@@ -45,7 +45,7 @@ def run(report: Report) -> None:
     for workload in report.workloads([CHEETAH._replace(num_envs=64)]):
         row = f"EnvPool {workload}"
         factory = workload._replace(env="benchmarks.rivals:make_hosted_cheetahs")
-        hosted = partial(ours.contender, "direct", factory, native=True)
+        hosted = partial(ours.contender, "direct", factory, processes=1)  # As docs/hosting.md advises.
         rates = report.race(row, {"hosted": hosted, "envpool": partial(rivals.envpool, workload)})
         report.ratio(f"{row}: hosted / alone", rates, "hosted", "envpool", (">=", 0.8))
     report.notes.append(

@@ -23,6 +23,7 @@ from zmqvec.transport.exchange import exchange
 
 CLIENTS = 32
 ENVS_PER_CLIENT = 4
+CONTEST_SECONDS = 4
 HUNG_RUNNERS = 8
 STATUS_REQUESTS = 20
 
@@ -60,7 +61,7 @@ def _fairness(report: Report) -> None:
         hosted(partial(_client, address, 1000 * number) for number in range(CLIENTS)) as hosts,
     ):
         start = time.monotonic() + 1  # By then all are stepping.
-        end = start + report.settings.seconds * len(report.rounds(9))
+        end = start + CONTEST_SECONDS
         steps, correct = zip(*together(hosts, start, end), strict=True)
     report.add("Clients whose rollout equals SyncVectorEnv's", [sum(correct)], target=(">=", CLIENTS))
     report.add("Steps of the slowest client / the fastest", [min(steps) / max(steps)], target=(">=", 0.5))
