@@ -16,11 +16,29 @@ from zmqvec.wire import extensions as ext
 from zmqvec.wire import spaces
 from zmqvec.wire.arrays import DTYPES, checked_shape, from_numpy_map, read_head, wrong_size
 from zmqvec.wire.compression import LZ4, RAW, decompress
-from zmqvec.wire.limits import SMALL, LimitError, Limits, measure, reader, scan, too_deep, too_large
+from zmqvec.wire.limits import (
+    SMALL,
+    LimitError,
+    Limits,
+    check_depth,
+    measure,
+    reader,
+    scan,
+    too_deep,
+    too_large,
+)
 
 _BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
-# What msgpack and NumPy raise for malformed input.
-MALFORMED = (msgpack.UnpackException, ArithmeticError, LookupError, RecursionError, TypeError, ValueError)
+# What msgpack and NumPy raise for input that is malformed, or more than this process can hold.
+MALFORMED = (
+    msgpack.UnpackException,
+    ArithmeticError,
+    LookupError,
+    MemoryError,
+    RecursionError,
+    TypeError,
+    ValueError,
+)
 
 
 class Decoder:
@@ -45,6 +63,7 @@ class Decoder:
         self._used: set[int] = set()
         self._size = self._scratch = self._depth = 0
         self._values_left: int | None = None
+        self._wrappers: list[tuple[Any, Any]] = []  # Objects that hold further values, and those values.
 
     def decode(self, frames: Sequence[Any]) -> dict[str, Any]:
         limits = self.limits
@@ -59,10 +78,13 @@ class Decoder:
             self._used.clear()
         try:
             fields = self._unpack(header)
+            if self._wrappers:
+                check_depth(fields, {id(outer): inner for outer, inner in self._wrappers}, limits)
         except MALFORMED as error:
             raise malformed(error) from error
         finally:
             self._frames = ()
+            self._wrappers.clear()
         if type(fields) is not dict:
             raise ProtocolError(f"the header must be a map, got {type(fields).__name__}")
         measure(fields, limits)
@@ -72,9 +94,8 @@ class Decoder:
         if self._values_left is not None:
             self._values_left = scan(data, self._values_left, self.limits)
         elif len(data) > SMALL:
-            reader(
-                data
-            ).skip()  # Fails on lengths that the data does not bear out, before they are allocated.
+            # This fails on lengths that the data does not bear out, before they are allocated.
+            reader(data).skip()
         return msgpack.unpackb(
             data,
             ext_hook=msgpack.ExtType if self._opaque else self._extension,
@@ -104,11 +125,14 @@ class Decoder:
                 raise ProtocolError(f"a big integer has 1 to {ext.MAX_INT_BYTES} bytes, got {len(data)}")
             return int.from_bytes(data, "little", signed=True)
         if code == ext.OBJECT_ARRAY:
-            return self._object_array(*self._nested(data, list))
+            kind, sizes, items = self._nested(data, list)
+            return self._wrapper(self._object_array(kind, sizes, items), items)
         if code == ext.GRAPH:
-            return GraphInstance(*self._nested(data, list))
+            parts = self._nested(data, list)
+            return self._wrapper(GraphInstance(*parts), parts)
         if code == ext.SPACE:
-            return spaces.build(self._nested(data, dict), self.limits, self._spend)
+            described = self._nested(data, dict)
+            return self._wrapper(spaces.build(described, self.limits, self._spend), described)
         if code == ext.GENERATOR:
             return generator(self._nested(data, dict))
         if code == ext.PICKLE and self._pickle:
@@ -117,6 +141,10 @@ class Decoder:
             except Exception as error:  # Unpickling runs the object's own code.
                 raise ProtocolError(f"cannot unpickle a value: {type(error).__name__}: {error}") from error
         raise ProtocolError(f"msgpack extension {code} is not accepted")
+
+    def _wrapper(self, outer: Any, inner: Any) -> Any:
+        self._wrappers.append((outer, inner))
+        return outer
 
     def _nested(self, data: bytes, expected: type) -> Any:
         self._depth += 1
@@ -178,6 +206,8 @@ def check_frames(frames: Sequence[Any], limits: Limits) -> None:
 def malformed(error: Exception) -> ProtocolError:
     if isinstance(error, msgpack.StackError):
         return too_deep(Limits())
+    if isinstance(error, MemoryError):
+        return LimitError("a message needs more memory than this process can get; send smaller ones")
     return ProtocolError(f"malformed message: {type(error).__name__} {printable(str(error), 200)}")
 
 

@@ -61,6 +61,16 @@ def measure(container: Any, limits: Limits, depth: int = 1) -> int:
     return count
 
 
+def check_depth(value: Any, wrapped: dict[int, Any], limits: Limits, depth: int = 1) -> None:
+    """As `measure`, but slower, and also looks into objects: `wrapped` has their contents by their `id`."""
+    content = wrapped.get(id(value), value)
+    if type(content) in _CONTAINERS:
+        if depth > limits.max_depth:
+            raise too_deep(limits)
+        for item in content.values() if type(content) is dict else content:
+            check_depth(item, wrapped, limits, depth + 1)
+
+
 def reader(data: bytes, **options: Any) -> Any:
     """Return a msgpack Unpacker that holds `data`."""
     size = max(len(data), 1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 from zmqvec.errors import ProtocolError, printable
 from zmqvec.wire.arrays import checked_shape, named_dtype
-from zmqvec.wire.limits import Limits, too_large
+from zmqvec.wire.limits import LimitError, Limits, too_large
 
 
 class Opaque(spaces.Space):
@@ -82,20 +82,32 @@ def _compact(array: np.ndarray) -> np.ndarray:
     return first.reshape(()) if array.size and array.tobytes() == first.tobytes() * array.size else array
 
 
-def build(fields: Any, limits: Limits, spend: Callable[[int], None] | None = None) -> spaces.Space:
-    """Return the space that a peer described. `spend` is told of each allocation, and may raise."""
+def build_all(described: Iterable[Any], limits: Limits) -> list[spaces.Space]:
+    """As `build`, with one allowance of memory for all of the spaces."""
+    spend = _allowance(limits)
+    return [build(fields, limits, spend) for fields in described]
+
+
+def _allowance(limits: Limits) -> Callable[[int], None]:
     spent = 0
 
-    def spend_alone(size: int) -> None:
+    def spend(size: int) -> None:
         nonlocal spent
         spent += size
         if spent > limits.max_message_bytes:
             raise too_large(spent, limits.max_message_bytes)
 
+    return spend
+
+
+def build(fields: Any, limits: Limits, spend: Callable[[int], None] | None = None) -> spaces.Space:
+    """Return the space that a peer described. `spend` is told of each allocation, and may raise."""
     try:
-        return _build(fields, spend or spend_alone)
+        return _build(fields, spend or _allowance(limits))
     except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise ProtocolError(f"invalid space: {type(error).__name__}: {printable(str(error), 300)}") from error
+    except MemoryError as error:
+        raise LimitError("a space needs more memory than this process can get") from error
 
 
 def _build(given: Any, spend: Callable[[int], None]) -> spaces.Space:

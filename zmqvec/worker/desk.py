@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.metadata
 import os
 import time
@@ -167,7 +168,8 @@ class Desk:
         served = self._served(field(request, "env", str, None))
         opening = Opening.read(request, self._most_envs(served))
         if not (self._settings.private or "all" in served.allow_kwargs):
-            for name in sorted({name for each in opening.kwargs for name in each} - _ALWAYS_ALLOWED):
+            distinct = {id(each): each for each in opening.kwargs}  # One map may stand for every env.
+            for name in sorted(set().union(*distinct.values()) - _ALWAYS_ALLOWED):
                 if name not in served.allow_kwargs:
                     shown = printable(name, 80)
                     raise Refusal(
@@ -228,6 +230,7 @@ class Desk:
         return {}
 
 
+@functools.cache
 def _software() -> str:
     try:
         return f"zmqvec {importlib.metadata.version('zmqvec')}"

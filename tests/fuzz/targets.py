@@ -1,0 +1,449 @@
+"""What the fuzzer calls, and the valid inputs that it starts from. Nothing here needs atheris.
+
+An input is one byte that picks a situation, and then a message's frames with SEPARATOR between them. A target
+returns if the message was taken, or refused in the documented way; whatever it raises is a finding.
+"""
+
+import contextlib
+import itertools
+from collections import deque
+from types import SimpleNamespace
+from unittest import mock
+
+import gymnasium as gym
+import msgpack
+import numpy as np
+from gymnasium import spaces
+from gymnasium.error import ResetNeeded
+
+from tests.envs import SPACES
+from zmqvec.batch.invoke import Access
+from zmqvec.batch.session import FEATURES, Session
+from zmqvec.client.lane import Lane
+from zmqvec.client.offers import Offer
+from zmqvec.client.options import Options
+from zmqvec.client.plan import Share, divide
+from zmqvec.client.requests import Call, Request
+from zmqvec.client.terms import Terms
+from zmqvec.columns.steps import merge
+from zmqvec.errors import ProtocolError, ZmqVecError
+from zmqvec.transport.addresses import Address
+from zmqvec.transport.local import CONTROL, NO_SLOT
+from zmqvec.wire.decoder import Decoder
+from zmqvec.wire.encoder import Encoder, NumpyMapEncoder
+from zmqvec.wire.limits import MIB, Limits
+from zmqvec.wire.messages import peek
+from zmqvec.wire.spaces import describe
+from zmqvec.worker import batches, desk
+from zmqvec.worker.counters import Counts
+from zmqvec.worker.gate import Incoming
+from zmqvec.worker.settings import Served, Settings
+
+SEPARATOR = b"\xc1\xc1\xc1"  # The one byte that msgpack never uses.
+LIMITS = Limits(max_message_bytes=MIB // 8)
+BATCH, OTHER_BATCH = b"b" * 16, b"o" * 16
+ADDRESS = Address(path="fuzz")
+ERROR_CODES = {
+    *("bad_message", "bad_version", "unknown_op", "unknown_batch", "bad_id", "busy", "unknown_env", "full"),
+    *("bad_request", "unsupported", "not_allowed", "needs_reset", "env_error", "too_large"),
+}
+
+
+def join(situation, frames):
+    return bytes([situation]) + SEPARATOR.join(map(bytes, frames))
+
+
+def split(data):
+    return data[0] if data else 0, data[1:].split(SEPARATOR)
+
+
+def encode(**fields):
+    return Encoder(LIMITS, frames=True, compression="lz4").encode({"v": 1, "batch": BATCH, **fields})
+
+
+def values():
+    """Return a value of each kind that can travel."""
+    return [
+        *(None, True, -1, 1 << 63, 1 << 80, 0.5, "text", b"bytes", [], {}, (), (1, ("a",)), {1: [2], (): 3}),
+        *(np.float32(1), np.bool_(True), np.uint64(7), np.complex64(1j), np.array(3), np.zeros((2, 0))),
+        *(np.arange(2), np.ones((2, 2), np.float16), np.zeros(2, bool), np.array(["a", "bc"])),
+        np.array([None, {}], object),
+        spaces.GraphInstance(np.zeros((1, 2)), None, None),
+        np.random.default_rng(0),
+        np.random.Generator(np.random.Philox(0)),
+        spaces.Discrete(2, seed=0),
+    ]
+
+
+class Plain(gym.Env):
+    """Ends at its second step, and echoes its options and actions in its infos."""
+
+    observation_space, action_space = spaces.Discrete(3), spaces.Discrete(2)
+    steps = knob = 0
+    _np_random = np.random.default_rng(0)
+
+    def __init__(self, render_mode=None):
+        self.render_mode = render_mode
+
+    def reset(self, *, seed=None, options=None):
+        self.steps = 0
+        return self.observe(), {"options": options}
+
+    def step(self, action):
+        self.steps += 1
+        return self.observe(), 1.0, self.steps == 2, False, {"action": action, "more": {"steps": self.steps}}
+
+    def observe(self):
+        return self.steps
+
+    def render(self):
+        return np.zeros((1, 1, 3), np.uint8)
+
+    def echo(self, *args, **kwargs):
+        return args, kwargs
+
+
+class Nested(Plain):
+    observation_space = spaces.Dict(n=spaces.Discrete(3), more=spaces.Tuple([spaces.Text(2, charset="a")]))
+    action_space = spaces.Dict(move=spaces.Tuple([spaces.Discrete(2)]))
+
+    def observe(self):
+        return {"n": self.steps, "more": ("a",)}
+
+
+def new_session(env):
+    return Session(LIMITS, Access(["knob", "echo"]), lambda: (env, {}), in_caller=True)
+
+
+def requests(env):
+    """Return the fields of valid requests to a batch of two of `env`."""
+    nested = env is Nested
+    actions = {"move": [np.array([0, 1])]} if nested else np.array([0, 1])
+    obs = {"n": np.array([0, 1]), "more": [["a", "a"]]} if nested else np.array([0, 1])
+    start = {"seed": 1, "rng": np.random.default_rng(0).bit_generator.state}
+    episode = {"start": start, "options": {}, "digest": 0, "actions": [actions]}
+    return [
+        {"op": "reset", "seeds": [1, None], "options": [{"a": 1}, None]},
+        {"op": "reset", "envs": [1, 0], "mask": [True, False]},
+        {"op": "step", "actions": actions},
+        {"op": "step_many", "actions": [actions] * 3},
+        {"op": "render"},
+        {"op": "invoke", "kind": "set", "name": "knob", "values": [1, 2]},
+        {"op": "invoke", "kind": "call", "name": "echo", "args": [1], "each": [[1], []], "kwargs": {"a": 1}},
+        {"op": "invoke", "kind": "get", "name": "action_space"},
+        {
+            "op": "restore",
+            "states": ["running", "done"],
+            "seeds": [1, 2],
+            "obs": obs,
+            "episodes": [episode] * 2,
+        },
+    ]
+
+
+def check_reply(frames):
+    reply = Decoder(LIMITS, numpy_maps=True).decode(frames)
+    assert reply["v"] == 1
+    if "error" in reply:
+        assert reply["error"]["code"] in ERROR_CODES and reply["error"]["message"] is not None
+    return reply
+
+
+# The decoder.
+
+_TIGHT = Limits(max_message_bytes=LIMITS.max_message_bytes, max_frames=2, max_depth=8, max_values=24)
+_DECODERS = [Decoder(LIMITS), Decoder(LIMITS, numpy_maps=True), Decoder(LIMITS, opaque=True), Decoder(_TIGHT)]
+
+
+def fuzz_decoder(data):
+    situation, frames = split(data)
+    try:
+        if situation % 5 == 4:
+            peek(frames[0])
+        else:
+            assert type(_DECODERS[situation % 5].decode(frames)) is dict
+    except ProtocolError:
+        pass
+
+
+def decoder_seeds():
+    kinds = [*values(), *(make() for make in SPACES.values()), np.zeros(20000, np.uint8)]
+    encoder = Encoder(LIMITS, frames=True, compression="lz4")
+    yield from (join(situation, encoder.encode({"a": value})) for value in kinds for situation in (0, 3))
+    yield from (join(1, NumpyMapEncoder(LIMITS).encode({"a": each})) for each in (np.arange(2), np.int8(1)))
+    yield from (join(situation, encode(op="step", id=1, a=(1, 2))) for situation in (2, 4))
+    yield join(0, [msgpack.packb({"a": msgpack.ExtType(2, b"u\1\1\2\0\0\0" + bytes(5))}), b"ab"])
+
+
+# A batch's session, as a client on the direct link reaches it.
+
+_BATCHES = [
+    (Plain, {"records": True, "kwargs": {"render_mode": "rgb_array"}}),
+    (Plain, {"autoreset": "same_step", "journal": True, "encoding": "msgpack-numpy"}),
+    (Nested, {"autoreset": "freeze", "journal": True, "frames": True, "compression": "lz4"}),
+    (Nested, {"autoreset": "disabled", "info_steps": "done", "max_message_bytes": 4096}),
+]
+_RESET = encode(op="reset", id=1)
+_sessions = {}
+
+
+def fuzz_session(data):
+    situation, frames = split(data)
+    number = situation % len(_BATCHES)
+    # It is kept from one input to the next, which is much faster, unless an input breaks it.
+    if (session := _sessions.pop(number, None)) is None:
+        env, fields = _BATCHES[number]
+        session = new_session(env)
+        assert "error" not in check_reply(session.handle(encode(op="open", id=0, num_envs=2, **fields)))
+    session.handle(_RESET)
+    check_reply(session.handle(frames))
+    _sessions[number] = session
+
+
+def session_seeds():
+    for number, (env, _) in enumerate(_BATCHES):
+        yield from (join(number, encode(id=2, **fields)) for fields in requests(env))
+
+
+# A whole worker, but for its sockets and processes.
+
+
+class Runner:
+    """Stands for a runner's process and for the link to it."""
+
+    slot, pid, size, leaving, closed = 0, None, 1, False, False
+
+    def __init__(self, fleet, served):
+        self.link, self._fleet, self._session = self, fleet, new_session(served.target)
+
+    def request(self, frames, slot):
+        self._fleet.work.append(lambda: self._answer(frames))
+
+    def _answer(self, frames):
+        session, was_open = self._session, self._session.opened
+        reply = session.handle(frames)
+        if not was_open:
+            self._fleet.on_message(
+                self, CONTROL, {"op": "opened" if session.opened else "failed", "leaves": []}
+            )
+        self._fleet.on_message(self, NO_SLOT, reply)
+
+    def close(self):
+        if self._session.batch:
+            self._session.batch.close()
+
+
+class Fleet:
+    counters = SimpleNamespace(read=lambda slot: Counts(), write=lambda *_: None)
+
+    def __init__(self, poller, limits, on_message, on_exit, **_):
+        self.processes, self.work = {}, deque()
+        self.on_message, self._on_exit = on_message, on_exit
+
+    def start(self, served, size):
+        runner = Runner(self, served)
+        return self.processes.setdefault(runner, runner)
+
+    def tell(self, process, order):
+        pass
+
+    def stop(self, process, grace):
+        self.processes.pop(process).close()
+        self.work.append(lambda: self._on_exit(process, "exited", ""))
+
+
+_SETTINGS = Settings(
+    [Served("plain", Plain, envs_per_process=4), Served("nested", Nested, envs_per_process=4)],
+    cores=1,
+    max_envs=5,
+    max_message_mb=LIMITS.max_message_bytes / MIB,
+)
+_OPEN = encode(op="open", id=0, env="plain", num_envs=2)
+
+
+def ask_worker(*messages):
+    """Return a new worker's replies to these messages."""
+    replies = []
+    gate = SimpleNamespace(names={}, send=lambda route, frames: replies.append(frames))
+    with mock.patch.object(batches, "Fleet", Fleet), mock.patch.object(batches, "CAN_ATTACH", False):
+        hosted = batches.Batches(_SETTINGS, None, gate, None, None)
+    front = desk.Desk(_SETTINGS, gate, hosted)
+    try:
+        for frames in messages:
+            front.handle(Incoming((b"client",), None, frames))
+            while hosted.fleet.work:
+                hosted.fleet.work.popleft()()
+    finally:
+        for runner in hosted.fleet.processes:
+            runner.close()
+    return replies
+
+
+def fuzz_worker(data):
+    situation, frames = split(data)
+    messages = [_OPEN, frames] if situation % 4 == 1 else [frames]
+    replies = ask_worker(*messages)
+    assert len(replies) == len(messages), "each request gets one reply"
+    check_reply(replies[-1])
+
+
+def worker_seeds():
+    opening = {"op": "open", "num_envs": 2, "client": "me", "ticket": OTHER_BATCH, "restart": True}
+    opening |= {"kwargs": [{"max_episode_steps": 2}, {}], "threads": 1, "native": False, "notify": True}
+    for fields in (
+        {"op": "hello", "client": "me"},
+        {"op": "status"},
+        {"op": "reserve", "ticket": OTHER_BATCH, "envs": 2, "batches": 1, "wait": True},
+        *(opening | {"env": env.__name__.lower()} | more for env, more in _BATCHES),
+    ):
+        yield join(0, encode(id=0, **fields))
+    for fields in ({"op": "close", "force": True}, {"op": "renew", "batches": [BATCH]}, {"op": "reset"}):
+        yield join(1, encode(id=1, **fields))
+
+
+# The client.
+
+
+def fuzz_hello(data):
+    with contextlib.suppress(ZmqVecError):
+        offer = Offer.read(ADDRESS, _DECODERS[0].decode(split(data)[1]))
+        share = Share(
+            SimpleNamespace(num_envs=None, env_kwargs=None, processes=None), offer, offer.entry("plain")
+        )
+        divide([[share]], 3)
+        assert sum(share.batch_sizes(_OPTIONS[0])) == 3
+
+
+def hello_seeds():
+    yield join(0, ask_worker(encode(op="hello", id=0))[0])
+    yield from (join(0, encode(op="hello", id=0, error=error)) for error in _ERRORS)
+
+
+class Port:
+    """Keeps a lane's latest request, and finds it a worker at once."""
+
+    def send(self, lane, frames, request, now):
+        self.frames = frames
+
+    def attach(self, lane, reply):
+        return False
+
+    def settle(self, *_, **__):
+        pass
+
+    abandon = place = settle
+
+
+_OPTIONS = [
+    Options.read({"max_message_mb": LIMITS.max_message_bytes / MIB, **options}, least_processes=1)
+    for options in (
+        {},
+        {"on_failure": "replay", "autoreset_mode": "same_step", "observation_mode": "different"},
+    )
+]
+_OFFER = Offer(ADDRESS, "", frozenset(FEATURES), 1, [], LIMITS, (9, 9), (9, 9), None, False)
+_ERRORS = [
+    {"code": "env_error", "message": "m", "envs": [1], "type": "E", "traceback": "t", "bases": ["KeyError"]},
+    *({"code": code, "message": "m"} for code in ("needs_reset", "runner_died", "too_large", "bad_id")),
+]
+# An env, the client's options, and the request that awaits its reply; None for `open`.
+_WAITS = [
+    (env, options, fields)
+    for env, options in zip((Plain, Nested), _OPTIONS, strict=True)
+    for fields in (None, *requests(env)[:7])
+]
+_openings = {}
+
+
+class Client:
+    """A lane that awaits a reply, after a real session has answered its `open`."""
+
+    def __init__(self, situation):
+        self.env, options, fields = _WAITS[situation % len(_WAITS)]
+        self.port, self.terms = Port(), Terms(options, _OFFER.features, LIMITS, private=False)
+        self.opening = {"op": "open", "num_envs": 2, "records": True, "autoreset": options.autoreset_mode}
+        self.opening["journal"] = options.on_failure == "replay"
+        draft = self.terms.draft(self.opening)
+        self.lane = lane = Lane(
+            range(2), "", _OFFER, options.timeouts(), lambda *_: draft, self.terms, self.port
+        )
+        lane.open(_OFFER, 0.0)
+        self.request = lane.flight
+        if fields:
+            if self.env not in _openings:
+                known = {name: getattr(self.env, name) for name in ("observation_space", "action_space")}
+                _openings[self.env] = self.opened_session()[1] | known  # Building them is slow.
+            lane.on_reply(_openings[self.env], 0.0)
+            op = "set" if fields.get("kind") == "set" else fields["op"]
+            part = lane.whole._replace(rows=fields["envs"]) if "envs" in fields else lane.whole
+            self.request = Request(op, self.terms.draft(fields), 1.0, part, Call(op))
+            self.request.masked, self.request.turns = "mask" in fields, 3
+            lane.submit(self.request, 0.0)
+
+    def opened_session(self):
+        session = new_session(self.env)
+        return session, check_reply(session.handle(encode(id=0, **self.opening)))
+
+    def take(self, reply):
+        """Do with a reply all that the vector env does. Returns the error that the caller would get."""
+        lane, request, terms = self.lane, self.request, self.terms
+        lane.on_reply(reply, 0.0)
+        if lane.placing:
+            lane.open(_OFFER, 0.0)
+            lane.on_reply(_openings[self.env], 0.0)
+        if request.op == "open" and request.done:
+            terms.vector_spaces()
+        elif request.op in ("reset", "step", "step_many") and request.result:
+            for steps in request.result if request.op == "step_many" else [request.result]:
+                for as_list in (False, True):
+                    parts, positions = [steps, steps.take([1])], [range(2), [2]]
+                    merge(parts, positions, terms.observations, as_list=as_list, in_order=True)
+        return request.error or lane.broken
+
+
+def fuzz_client(data):
+    situation, frames = split(data)
+    try:
+        reply = _DECODERS[0].decode(frames)
+    except ProtocolError:
+        return
+    error = Client(situation).take(reply)
+    assert error is None or isinstance(error, ZmqVecError | ResetNeeded)
+    str(error)
+
+
+def client_seeds():
+    for situation, (_, _, fields) in enumerate(_WAITS):
+        client = Client(situation)
+        session, opened = client.opened_session()
+        if fields is None:
+            for make in SPACES.values():
+                yield join(situation, encode(**opened | {"observation_space": describe(make())}))
+            more = {"observation_spaces": [opened["observation_space"]] * 2, "without": [], "warnings": ["w"]}
+            yield join(situation, encode(**opened | more))
+            continue
+        session.handle(_RESET)
+        reply = check_reply(session.handle(client.port.frames)) | {"batch": BATCH, "seconds": 0.5}
+        yield join(situation, encode(**reply))
+        if fields["op"] == "step":
+            yield join(situation, encode(**reply | {"infos": [{"a": 1, "b": {"c": np.ones(1)}}, {"a": 0.5}]}))
+            yield from (join(situation, encode(**reply | {"error": error})) for error in _ERRORS)
+
+
+def spare_values():
+    """Return msgpack values for the fuzzer to put in the place of others."""
+    words = ["rows", "values", "array", "columns", "final_obs", "render_mode", "step", "env_error", "\ud800"]
+    numbers = [0, 1, 2, 3, 65536, 1 << 31, (1 << 32) - 1, -(1 << 63), float("nan"), float("inf")]
+    lists = [[each] * count for each, count in itertools.product((0, None, {}, [], (1 << 32) - 1), (1, 2))]
+    header = encode(all=[*values(), *words, *numbers, *lists])[0]
+    return msgpack.unpackb(header, strict_map_key=False, unicode_errors="surrogatepass")["all"]
+
+
+# Each target, its seeds, and its share of the inputs. The slow ones get fewer.
+TARGETS = {
+    "client": (fuzz_client, client_seeds, 0.08),
+    "session": (fuzz_session, session_seeds, 0.08),
+    "worker": (fuzz_worker, worker_seeds, 0.08),
+    "hello": (fuzz_hello, hello_seeds, 0.04),
+    "decoder": (fuzz_decoder, decoder_seeds, 0.72),
+}
