@@ -11,6 +11,8 @@ from tests.worker_programs import ROOT, ZMQVEC, listening
 
 need_module("stable_baselines3")
 
+pytestmark = pytest.mark.timeout(300)
+
 
 def examples(page):
     """Return the page's Python code by heading."""

@@ -24,6 +24,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecMoni
 
 from zmqvec.adapters.sb3 import SB3VecEnv  # noqa: E402
 
+pytestmark = pytest.mark.timeout(300)
+
 
 def cartpole(limit=20):
     return lambda: gym.make("CartPole-v1", max_episode_steps=limit)
