@@ -95,12 +95,15 @@ any_space = st.recursive(
 )
 
 
+# What Gymnasium works out from the rest of a space, and never samples from.
+DERIVED = {"batch_node_space", "batch_edge_space", "stacked_feature_space", "low_repr", "high_repr"}
+
+
 def anatomy(value):
     """Everything in a space, in order, since `==` on spaces overlooks small differences."""
     if isinstance(value, spaces.Space):
-        # A Graph makes its `batch_` spaces from the others, and seeds them anew for each sample.
-        parts = {name: part for name, part in vars(value).items() if not name.startswith("batch_")}
-        return type(value).__name__, {name: anatomy(part) for name, part in parts.items()}
+        parts = {name: anatomy(part) for name, part in vars(value).items() if name not in DERIVED}
+        return type(value).__name__, parts
     if isinstance(value, np.generic):
         return np.asarray(value)
     if isinstance(value, dict):
