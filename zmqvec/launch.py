@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import multiprocessing
+import numbers
 import pickle
 import select
 import subprocess
@@ -17,6 +19,7 @@ from typing import Any
 
 import cloudpickle
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
 
 from zmqvec.batch import factories
 from zmqvec.batch.factories import Target
@@ -37,12 +40,16 @@ from zmqvec.worker.cores import count_cores
 
 _START_SECONDS = 120.0  # Importing NumPy from a cold network file system can be slow.
 _EXIT_SECONDS = 10.0
+_ASYNC_POSITIONAL = (
+    *("shared_memory", "copy", "context", "daemon", "worker"),
+    *("observation_mode", "autoreset_mode", "max_concurrency"),
+)
 
 
 def make_vec(
-    env: Target | Sequence[Callable[..., Any]] | None = None,
+    env: Target | EnvSpec | Sequence[Callable[..., Any]] | None = None,
     num_envs: int | None = None,
-    *,
+    *more: Any,
     wrappers: Sequence[Callable[[Any], Any]] = (),
     env_fns: Sequence[Callable[..., Any]] | None = None,
     **options: Any,
@@ -54,22 +61,49 @@ def make_vec(
             one for each env.
         num_envs: The default is one for each core.
         wrappers: Applied to each env, the first innermost.
-        env_fns: AsyncVectorEnv's name for a list of callables. Its other arguments are accepted too.
+        env_fns: AsyncVectorEnv's name for a list of callables. Its other arguments are accepted too, and
+            after a list also by position.
         **options: As for `connect`. `processes=0` runs the envs in this process, for a debugger.
     """
     if (env is None) == (env_fns is None):
         raise TypeError("make_vec takes one env: an id, a callable, or a list of callables")
     named: Any = env_fns if env is None else env
+    if isinstance(named, EnvSpec):
+        named = partial(gym.make, named)
     single = isinstance(named, str) or callable(named) or not isinstance(named, Iterable)
     if not single and isinstance(num_envs, bool):
-        num_envs = None  # AsyncVectorEnv's second argument, shared_memory.
+        options |= dict(zip(_ASYNC_POSITIONAL, (num_envs, *more), strict=False))
+        num_envs = None
+    elif more:
+        raise TypeError("make_vec takes the env and num_envs by position, and all else by name")
     wrappers = wrappers or ()
+    concurrency = options.pop("max_concurrency", None)
     settings = Options.read({"num_envs": num_envs, **options}, least_processes=0)
+    if concurrency is not None:
+        _limit_concurrency(settings, concurrency)
     listed = len(settings.env_kwargs) if isinstance(settings.env_kwargs, list | tuple) else None
     targets = [named] * (settings.num_envs or listed or count_cores()) if single else list(named)
     _check(targets, wrappers, settings)
-    if settings.processes == 0:
-        return _in_this_process(targets, wrappers, settings)
+    envs = (_in_this_process if settings.processes == 0 else _on_private_worker)(targets, wrappers, settings)
+    # Programs written for AsyncVectorEnv may read these.
+    vars(envs).update(
+        env_fns=targets, observation_mode=settings.observation_mode, copy=True, shared_memory=True
+    )
+    return envs
+
+
+def _limit_concurrency(options: Options, most: Any) -> None:
+    """AsyncVectorEnv's promise that no more envs step at once, kept by having no more processes."""
+    if not isinstance(most, numbers.Integral):
+        raise ValueError(f"`max_concurrency` must be an integer or None, got {type(most)}.")
+    if int(most) < 1:
+        raise ValueError(f"`max_concurrency` must be a positive or None, got {most}.")
+    options.threads = min(options.threads, int(most))
+    if options.processes != 0:
+        options.processes = min(options.processes or count_cores(), int(most) // options.threads)
+
+
+def _on_private_worker(targets: list[Target], wrappers: Sequence[Any], settings: Options) -> ZmqVectorEnv:
     with contextlib.ExitStack() as stack:
         worker = stack.enter_context(contextlib.closing(_PrivateWorker(settings.max_message_mb)))
         context = _Context()
@@ -139,9 +173,10 @@ def _pickled(targets: list[Target], wrappers: Sequence[Callable[[Any], Any]]) ->
 
 
 class _Context:
-    """The caller's env registry, which a forked process would have inherited."""
+    """What a forked process would have inherited from the caller, above all its env registry."""
 
     def __init__(self) -> None:
+        self._authkey = bytes(multiprocessing.current_process().authkey)  # For a Manager's proxies.
         self._specs = {}
         for name, spec in gym.registry.items():
             # An id that cannot be sent matters only if it is used, and is then reported as unknown.
@@ -152,6 +187,7 @@ class _Context:
                 self._specs[name] = cloudpickle.dumps(replace(spec, **points))
 
     def enter(self) -> None:
+        multiprocessing.current_process().authkey = self._authkey
         # A package registers its ids again when a runner imports it.
         warnings.filterwarnings("ignore", message=".*Overriding environment.*already in registry")
         for name, blob in self._specs.items():

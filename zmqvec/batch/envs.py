@@ -158,8 +158,10 @@ class EnvBatch(Batch):
         self, result: _Round, row: int, env: int, terminated: Any, truncated: Any, info: Any
     ) -> None:
         result.terminations[row], result.truncations[row] = terminated, truncated
+        if self._rules.autoreset != "next_step":  # It is still needed after other envs have stepped.
+            self._last_obs[env] = snapshot(self._last_obs[env])
         if self._rules.autoreset == "same_step":
-            final = {"final_obs": snapshot(self._last_obs[env]), "final_info": snapshot(info)}
+            final = {"final_obs": self._last_obs[env], "final_info": snapshot(info)}
             result.infos[row] = {**final, **self._reset_one(result, row, env, None, None)}
         else:
             self._states[env] = DONE
@@ -186,6 +188,8 @@ class EnvBatch(Batch):
             leaf.write(column, row, snapshot(value) if leaf.dtype is None else value)
 
     def _fail(self, result: _Round, env: int, error: Exception) -> None:
+        if type(error) is ValueError and "(expected 5, got 4)" in str(error):
+            error.args = (f"{error}. If the env has the old Gym API, wrap it with zmqvec.from_gym",)
         self._states[env] = NEW
         result.failures[env] = error
 

@@ -17,7 +17,8 @@ import cloudpickle
 import numpy as np
 
 from zmqvec.batch.base import Batch, EnvFailures, Outcome, Rules
-from zmqvec.batch.envs import DONE, LOST, NEW, RUNNING, snapshot
+from zmqvec.batch.copies import snapshot
+from zmqvec.batch.envs import DONE, LOST, NEW, RUNNING
 from zmqvec.batch.episodes import seed_globals
 from zmqvec.batch.native_hosts import Host, Seeds
 from zmqvec.batch.native_infos import from_batched

@@ -333,6 +333,8 @@ class Lane:
         if isinstance(error, EnvError) and type(named := details.get("envs")) is list:
             culprits = sorted({row for row in named if type(row) is int}.intersection(rows)) or rows
         stepping = request.op in _STEPPING
+        if request.call is None and not isinstance(error, ZmqVecError):
+            error = ProtocolError(f"`{request.op}` got an error that does not fit it: {error}")
         if code in LOST_CODES or code in DISORDER_CODES or code == "unauthorized" or request.call is None:
             self.fail(
                 error,

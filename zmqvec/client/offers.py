@@ -95,8 +95,10 @@ def checked(address: Address, answer: Answer) -> dict[str, Any]:
     if isinstance(answer, ZmqVecError):
         raise answer
     if answer.get("error") is not None:
-        error = answer["error"]
-        raise locate(exception(error), str(address), ())
+        error = exception(answer["error"])
+        if not isinstance(error, ZmqVecError):
+            error = ProtocolError(f"an error that fits only a batch: {error}")
+        raise locate(error, str(address), ())
     return answer
 
 

@@ -106,7 +106,7 @@ class Options:
     def read(cls, given: dict[str, Any], *, least_processes: int) -> Options:
         names = [each.name for each in fields(cls)]
         # These tune AsyncVectorEnv's own processes and buffers, and change no result.
-        ignored = ("shared_memory", "copy", "context", "daemon", "max_concurrency", "worker")
+        ignored = ("shared_memory", "copy", "context", "daemon", "worker")
         if given.get("worker") is not None:
             raise ValueError("a custom AsyncVectorEnv `worker` cannot run here; put its logic in a wrapper")
         for name in given:

@@ -88,7 +88,7 @@ class Terms:
         described = list_field(
             reply, "observation_spaces", len(env_ids), (), [reply.get("observation_space")]
         )
-        observed = [spaces.build(each, limits) for each in described]
+        observed = spaces.build_all(described, limits)
         acted = spaces.build(reply.get("action_space"), limits)
         layouts = Layout(observed[0]), Layout(acted)
         for layout in layouts:  # Batching a space takes memory in this proportion too.
@@ -123,7 +123,10 @@ class Terms:
         if not fits:
             hint = ""
             if kind == "observation" and Layout(space).leaves == self.observations.leaves:
-                hint = ". If the bounds are meant to differ, pass observation_mode='different'"
+                hint = (  # In Gymnasium's words, which programs match.
+                    "; so the sub-environments observation spaces are not equivalent. "
+                    "If this is intentional, use `observation_mode='different'` instead."
+                )
             raise RefusedError(
                 f"the {kind} spaces differ: here it is {printable(str(space))}, "
                 f"but {self._first} has {printable(str(first))}{hint}"
