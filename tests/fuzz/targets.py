@@ -141,8 +141,17 @@ def requests(env):
     ]
 
 
-def check_reply(frames):
-    reply = Decoder(LIMITS, numpy_maps=True).decode(frames)
+def _named_entries(pairs):
+    return {key: value for key, value in pairs if type(key) is str}
+
+
+def check_reply(frames, *, plain=False):
+    """A `plain` reply has lists for tuples, even as keys, which no dict can hold."""
+    if plain:
+        options = {"strict_map_key": False, "unicode_errors": "surrogatepass"}
+        reply = msgpack.unpackb(frames[0], object_pairs_hook=_named_entries, **options)
+    else:
+        reply = Decoder(LIMITS, numpy_maps=True).decode(frames)
     assert reply["v"] == 1
     if "error" in reply:
         assert reply["error"]["code"] in ERROR_CODES and reply["error"]["message"] is not None
@@ -196,7 +205,7 @@ def fuzz_session(data):
         session = new_session(env)
         assert "error" not in check_reply(session.handle(encode(op="open", id=0, num_envs=2, **fields)))
     session.handle(_RESET)
-    check_reply(session.handle(frames))
+    check_reply(session.handle(frames), plain="encoding" in _BATCHES[number][1])
     _sessions[number] = session
 
 
@@ -320,7 +329,7 @@ def hello_seeds():
 
 
 class Port:
-    """Keeps a lane's latest request, and finds it a worker at once."""
+    """Keeps a lane's latest request, and does nothing else."""
 
     def send(self, lane, frames, request, now):
         self.frames = frames

@@ -12,6 +12,7 @@ import numpy as np
 from zmqvec.errors import ProtocolError, printable
 
 MAX_NDIM = 32
+_MAX_EMPTY_EXTENT = 1 << 32
 DTYPES = {
     bytes((ord(kind), size)): np.dtype(f"<{kind}{size}")
     for kind, sizes in {"b": [1], "i": [1, 2, 4, 8], "u": [1, 2, 4, 8], "f": [2, 4, 8], "c": [8, 16]}.items()
@@ -35,6 +36,9 @@ def checked_shape(shape: object) -> tuple[int, ...]:
         or not all(type(size) is int and 0 <= size < 1 << 32 for size in shape)
     ):
         raise ProtocolError(f"a shape is a list of up to {MAX_NDIM} sizes, got {printable(shape, 80)}")
+    # An empty array has no data to bound its other sizes, and NumPy overflows when it stacks huge ones.
+    if 0 in shape and math.prod(filter(None, shape)) > _MAX_EMPTY_EXTENT:
+        raise ProtocolError(f"the other sizes of the empty shape {tuple(shape)} multiply to over 2^32")
     return tuple(shape)
 
 
@@ -48,7 +52,7 @@ def read_head(head: bytes) -> tuple[np.dtype, tuple[int, ...], int]:
     """Return the dtype, the shape and the number of bytes of data."""
     if len(head) < 3 or head[:2] not in DTYPES or head[2] > MAX_NDIM or len(head) != 3 + 4 * head[2]:
         raise ProtocolError(f"{head[:40].hex()} is not an array head")
-    dtype, shape = DTYPES[head[:2]], struct.unpack_from(f"<{head[2]}I", head, 3)
+    dtype, shape = DTYPES[head[:2]], checked_shape(struct.unpack_from(f"<{head[2]}I", head, 3))
     return dtype, shape, math.prod(shape) * dtype.itemsize
 
 

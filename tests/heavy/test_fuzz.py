@@ -1,0 +1,19 @@
+"""A short round of the fuzzer, from a fixed seed. `make fuzz` runs a long one."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.tools import need_module
+from tests.workers import ROOT
+
+need_module("atheris")
+
+
+@pytest.mark.timeout(600)
+def test_a_short_round_finds_nothing(tmp_path):
+    command = [sys.executable, "-m", "tests.fuzz", "--runs", "50000", "--seed", "1", "--out", tmp_path]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "50,000 inputs with seed 1: 0 findings" in done.stdout
