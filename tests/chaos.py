@@ -5,8 +5,8 @@
 Under "replay" every result must be equal, bit for bit. A quarter as many faults again run under "restart",
 where each lost episode must be flagged and every other env must be equal. The exit status is 1 if not.
 
-A second runner death or timeout in one step truncates by design. So an env gets its next fault only once it is
-over the last, and its timeout follows how fast this machine starts a worker. Most faults are spent waiting,
+A second runner death or timeout in one step truncates by design. So an env gets a fault only once it is over
+the last, and its timeout follows how fast this machine starts a worker. Most faults are spent waiting,
 so several arenas, each with two workers of its own, run side by side. The seed fixes the faults, their order
 and the actions, but not the very instant at which a fault lands.
 """
@@ -115,6 +115,11 @@ class Host:
         self.worker = Worker(*ENVS)
         self.proxy.target = self.worker.address
         self.proxy.accept()
+
+    def __str__(self):
+        last_lines = "".join(self.worker.log.splitlines(keepends=True)[-15:])
+        status = self.worker.process.poll()
+        return f"The worker behind {self.proxy.address}, with exit status {status}, wrote:\n{last_lines}"
 
     def close(self):
         self.proxy.close()
@@ -326,7 +331,7 @@ def arena(rounds):
             try:
                 results.append((round_, play(round_, hosts, timeout)))
             except Exception:
-                print(f"FAILED  {round_}\n{traceback.format_exc()}", flush=True)
+                print(f"FAILED  {round_}", traceback.format_exc(), *hosts, sep="\n", flush=True)
                 return [*results, (round_, None)]
             print(f"ok      {round_}: {len(round_.faults)} faults, timeout {timeout:.1f} s", flush=True)
     return results
@@ -368,8 +373,9 @@ def main():
     for on_failure, counts in totals.items():
         kinds = {kind: counts[kind] for kind in PROCESS_FAULTS | TCP_FAULTS}
         print(
-            f"\n{on_failure}: {sum(kinds.values())} faults in {counts['steps']} env steps; {counts['recoveries']} "
-            f"recoveries, {counts['replayed']} episodes replayed, {counts['flagged']} flagged as lost"
+            f"\n{on_failure}: {sum(kinds.values())} faults in {counts['steps']} env steps; "
+            f"{counts['recoveries']} recoveries, {counts['replayed']} episodes replayed, "
+            f"{counts['flagged']} flagged as lost"
         )
         print("  " + ", ".join(f"{kind} {count}" for kind, count in kinds.items()))
     verdict = f"{failed} rounds failed or were not played" if failed else "No difference from SyncVectorEnv"

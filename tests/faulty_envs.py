@@ -112,7 +112,7 @@ class Walk(gym.Env):
         self._position += distance
 
     def math_threads(self):
-        """Return the process's threads, once NumPy has had cause to start some, and what PyTorch would read."""
+        """Return the number of threads after some matrix work, and the variable that PyTorch reads."""
         np.ones((300, 300)) @ np.ones((300, 300))
         return psutil.Process().num_threads(), os.environ.get("OMP_NUM_THREADS")
 
