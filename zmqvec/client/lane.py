@@ -182,7 +182,7 @@ class Lane:
     def on_reply(self, reply: dict[str, Any], now: float) -> None:
         request, reply_id = self.flight, reply.get("id")
         if request is None or type(reply_id) is not int or reply_id != self._id:
-            if reply_id is None and reply.get("op") == "notice":
+            if reply_id is None and type(op := reply.get("op")) is str and op == "notice":
                 self.fail(WorkerLostError("the worker is shutting down"), now, planned=True)
             return  # Otherwise a second copy of a reply, after a resend.
         self._port.settle(self, now)

@@ -110,8 +110,9 @@ def exception(error: Any) -> Exception:
     if type(code) is not str:
         return ProtocolError(f"an error came without a code: {message}")
     if code == "env_error":
-        kind = printable(error.get("type") or "error", 200)
-        trace = printable(error.get("traceback") or "", 20000, lines=True)
+        texts = {name: text for name, text in error.items() if type(text) is str}
+        kind = printable(texts.get("type") or "error", 200)
+        trace = printable(texts.get("traceback", ""), 20000, lines=True)
         bases = error["bases"][:20] if type(error.get("bases")) is list else []
         text = f"the env raised {kind}: {message}" + (
             f"\n\nIn the worker:\n{trace.rstrip()}" if trace else ""

@@ -25,6 +25,7 @@ from zmqvec.transport.spin import Spinner
 from zmqvec.wire.messages import VERSION, is_id, pack, peek
 
 FAREWELL_SECONDS = 10.0
+_PARTING_SECONDS = 2.0  # How long `close` tries to reach a worker.
 # How long a broken connection has to come back. Replay loses nothing by moving, so it waits less.
 _GRACE_SECONDS = {"raise": 3.0, "restart": 3.0, "replay": 1.0}
 
@@ -214,7 +215,11 @@ class Switchboard:
     @property
     def parted(self) -> bool:
         """Every `close` has been answered, or its worker is gone."""
-        return all(link.down_since is not None for link, _ in self._farewells.values())
+        now = time.monotonic()
+        return all(
+            link.down_since is not None or link.unreachable(now, _PARTING_SECONDS)
+            for link, _ in self._farewells.values()
+        )
 
     def place(self, lane: Lane) -> None:
         self._finder.search()
@@ -248,6 +253,13 @@ class Switchboard:
         for lane in list(self._severed):
             if lane.flight and self._link_of[lane].down_since is not None:
                 lane.fail(WorkerLostError("the worker is gone, and the runner with it"), now)
+        # A simulator may take minutes to build, but its worker must answer the door meanwhile.
+        for link in [link for link in self._links.values() if link.dialing_since is not None]:
+            for lane in [lane for lane, own in self._link_of.items() if own is link and lane.flight]:
+                if lane.flight and lane.flight.op == "open" and link.unreachable(now, lane.timeouts.connect):
+                    lane.fail(
+                        WorkerLostError(f"the worker was not reached within {lane.timeouts.connect:g} s"), now
+                    )
         used = {*self._link_of.values(), *(link for link, _ in self._farewells.values())}
         for address, link in list(self._links.items()):
             if link in used:

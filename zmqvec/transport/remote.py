@@ -45,8 +45,8 @@ class ZmqLink:
     ) -> None:
         self.address = address
         self.down_since: float | None = None
+        self.dialing_since: float | None = None  # Since when new sockets have failed to get through.
         self.unchecked = False  # `drain` must run before the next wait; see `sockets.readable`.
-        self.resent = 0
         self._keys, self._limits, self._poller = keys, limits, poller
         self._resends, self._grace = resends, grace
         self._on_message, self._on_lost = on_message, on_lost
@@ -62,6 +62,7 @@ class ZmqLink:
         self._poller.add(dealer.socket.getsockopt(zmq.FD), self.drain)  # type: ignore[arg-type]
         self._poller.add(dealer.monitor.getsockopt(zmq.FD), partial(self._read_events, dealer))  # type: ignore[arg-type]
         self._dealers.append(dealer)
+        self.dialing_since = self.dialing_since or time.monotonic()
         if len(self._dealers) > _MAX_DEALERS:
             self._hang_up(self._dealers[1])  # The first may be well into a large reply.
         self._read_events(dealer)
@@ -90,6 +91,12 @@ class ZmqLink:
         """Give a broken connection its grace period anew."""
         if self.down_since is not None:
             self.down_since = now
+        if self.dialing_since is not None:
+            self.dialing_since = now
+
+    def unreachable(self, now: float, seconds: float) -> bool:
+        """Tell whether no new connection has got through for that long."""
+        return self.dialing_since is not None and now - self.dialing_since > seconds
 
     def drain(self) -> None:
         self.unchecked = False
@@ -106,6 +113,8 @@ class ZmqLink:
         for event in events:
             if not self._dealers or dealer is not self._dealers[-1]:
                 return
+            if event == CONNECTED:
+                self.dialing_since = None
             if event == KEY_REFUSED:
                 self._on_lost(key_refused(self.address))
             elif event == DISCONNECTED:
@@ -120,7 +129,6 @@ class ZmqLink:
 
     def _resend(self, now: float) -> None:
         for key, (frames, _, timeout) in list(self._unanswered.items()):
-            self.resent += 1
             self.send(key, frames, now, timeout)
 
     def _lose(self, what: str) -> None:
