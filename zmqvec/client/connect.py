@@ -105,9 +105,8 @@ def _reserve(shares: list[Share], options: Options, directory: Directory) -> byt
                     address
                 ]
                 error = answer.get("error") if isinstance(answer, dict) else None
-                full = (
-                    isinstance(error, dict) and error.get("code") == "full" and error.get("never") is not True
-                )
+                details = error if isinstance(error, dict) and type(error.get("code")) is str else {}
+                full = details.get("code") == "full" and details.get("never") is not True
                 if full and time.monotonic() < deadline:
                     time.sleep(_RETRY_SECONDS)
                     break
