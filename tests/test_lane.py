@@ -400,4 +400,4 @@ def test_under_raise_an_env_error_leaves_the_batch_open(tmp_path):
     trap.set("raise", step=3)
     with pytest.raises(EnvError, match=r"env 0: .*solver diverged"):
         world.step()
-    assert (world.lane.batch, world.lane.new) == (batch, {0})
+    assert (world.lane.batch, world.lane.mirror.new) == (batch, {0})

@@ -7,11 +7,13 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
-from gymnasium.error import AlreadyPendingCallError, ResetNeeded
+from gymnasium.error import ResetNeeded
 
+from zmqvec.client.inbox import Inbox
 from zmqvec.client.inline import Inline
 from zmqvec.client.interrupts import Interrupts
 from zmqvec.client.offers import locate, name_envs
@@ -35,9 +37,9 @@ class Dispatcher:
         self.troubled = False  # The caller has seen a failure or an interrupt since its last full reset.
         self.pid = os.getpid()
         self.on_close: Callable[[], None] = lambda: None
-        self._ready: list[Request] = []
+        self.inbox = Inbox()
         self._last_tick = time.monotonic()
-        self._closed = False
+        self.closed = False
 
     def run(self, until: Callable[[], Any], deadline: float = math.inf) -> bool:
         """Handle replies and deadlines until the condition holds, and return whether it does."""
@@ -81,7 +83,7 @@ class Dispatcher:
     ) -> Call:
         """Send each part its fields. If anything is amiss, this raises before a single request is sent."""
         terms, parts = self.terms, selection.parts
-        call = Call(name, in_order=selection.in_order, ready=self._ready if for_recv else None)
+        call = Call(name, in_order=selection.in_order, inbox=self.inbox if for_recv else None)
         stepping = op in ("step", "step_many")
         encode = terms.step_draft if op == "step" else terms.draft
         for part, own in zip(parts, fields, strict=True):
@@ -89,10 +91,15 @@ class Dispatcher:
             if part.rows is not None:
                 terms.require("subsets", "choosing some of a batch's envs")
                 own["envs"] = part.rows
-            if lane.broken or lane.outstanding or lane.new or terms.options.autoreset_mode == "disabled":
+            if (
+                lane.broken
+                or lane.outstanding
+                or lane.mirror.new
+                or terms.options.autoreset_mode == "disabled"
+            ):
                 self._check(op, name, part, own.get("mask"))
             timeout = (
-                lane.step_timeout(part.rows)
+                lane.mirror.step_timeout(part.rows)
                 if stepping
                 else lane.timeouts.reset
                 if op == "reset"
@@ -112,9 +119,9 @@ class Dispatcher:
             if slot and (not for_recv or self.port.is_direct(lane)):
                 request.slot = slot
             if lane.outstanding and (stepping or op == "reset"):
-                self._pass_over(request.part)
+                self.inbox.pass_over(request.part)
             if for_recv:
-                lane.outstanding.append(request)
+                self.inbox.add(request)
             lane.submit(request, now)
         if for_recv:
             call.requests = []  # The lanes hold them, and no cycle then keeps a slot from being freed.
@@ -126,34 +133,17 @@ class Dispatcher:
         if lane.broken and (op != "reset" or kept):
             self.troubled = True
             raise lane.broken.with_traceback(None)
-        for other in lane.outstanding:
-            if other.optional or (op == "reset" and self.troubled):
-                continue
-            if busy := set(part.env_ids).intersection(other.part.env_ids) - other.dropped:
-                which = name_envs(list(busy))
-                raise AlreadyPendingCallError(
-                    f"Calling `{name}` on {which} before `recv` returned them.", "recv"
-                )
+        if not (op == "reset" and self.troubled):
+            self.inbox.check_idle(part, name)
         if op in ("step", "step_many"):
             finished = self.terms.options.autoreset_mode == "disabled"
-            unready = [row for row in rows if row in lane.new or (finished and lane.done[row])]
+            unready = [row for row in rows if row in lane.mirror.new or (finished and lane.mirror.done[row])]
         else:
-            unready = [row for row in kept if row in lane.new]
+            unready = [row for row in kept if row in lane.mirror.new]
         if unready:
             raise ResetNeeded(
                 f"Cannot call `{name}` before a reset of {name_envs([lane.env_ids[row] for row in unready])}."
             )
-
-    def _pass_over(self, part: Part) -> None:
-        """Drop the results that wait for `recv` from these envs, which are now moving on."""
-        lane = part.lane
-        for other in lane.outstanding[:]:
-            other.dropped = other.dropped.union(part.env_ids)
-            if other.dropped.issuperset(other.part.env_ids):
-                lane.outstanding.remove(other)
-                other.call = Call("dropped")
-                if other.done:
-                    self._ready.remove(other)
 
     def wait(self, call: Call, timeout: float | None = None) -> None:
         """Wait for all of a call. If that times out, the call can be waited for again."""
@@ -168,7 +158,7 @@ class Dispatcher:
             return
         if call.errors:
             self.run(lambda: not call.pending, min(deadline, time.monotonic() + _STRAGGLER_SECONDS))
-            self.keep(call)
+            self.inbox.keep(call)
             raise _combined(call.errors)
         late = [request.part for request in call.requests if not request.done]
         for part in late:
@@ -182,19 +172,6 @@ class Dispatcher:
         if isinstance(error, ZmqVecError):
             error.env_ids = tuple(sorted(env for part in late for env in part.env_ids))
         raise error
-
-    def keep(self, call: Call) -> None:
-        """Make the results of a call that will not return available to `recv`."""
-        call.ready, call.stall = self._ready, None
-        for request in call.requests:
-            if request.op in ("step", "reset") and (not request.done or request.result):
-                request.optional, request.error = True, None
-                request.part.lane.outstanding.append(request)
-                if request.done:
-                    self._ready.append(request)
-            else:
-                request.call = Call("dropped")
-        call.requests = []
 
     def results(self, call: Call) -> tuple[Any, ...]:
         """Merge the results of a finished `reset` or `step`."""
@@ -216,46 +193,22 @@ class Dispatcher:
         as_list = terms.options.infos == "list"
         return merge(parts, positions, terms.observations, as_list=as_list, in_order=in_order, placed=placed)
 
-    def outstanding(self) -> list[Request]:
-        return [request for lane in self.lanes for request in lane.outstanding]
-
     def wait_ready(self, min_envs: int, timeout: float | None) -> None:
-        """Wait until `recv` has that many envs to return, or all that it can have, or an error to raise."""
-        ready, waiting = self._ready, self.outstanding()
-        calls = {request.call for request in waiting if request.call and not request.done}
-        for request in waiting:
-            if not request.done:
-                request.part.lane.resume(time.monotonic())
-
-        def enough() -> bool:
-            count = 0
-            for request in ready:
-                count += len(request.part.env_ids)
-                if request.error:
-                    return True
-            return count >= min_envs or len(ready) == len(waiting) or any(call.stall for call in calls)
-
-        # Other batches may have finished too; and a hung one must be noticed even if one is always ready.
-        now = time.monotonic()
-        if enough() or (ready and now - self._last_tick >= _TICK_SECONDS):
+        inbox, now = self.inbox, time.monotonic()
+        if self.troubled:
+            for lane in self.lanes:
+                if lane.outstanding:
+                    lane.resume(now)
+        if inbox.ready:  # Others may have finished too, and a hung one must be noticed even so.
             self.run(lambda: False, now)
-        self.run(enough, math.inf if timeout is None else now + timeout)
-        for call in calls:
-            if call.stall:
-                error, call.stall = call.stall, None
-                raise error
-        for request in ready:
-            if failure := request.error:
-                request.error = None
-                if not request.result:
-                    ready.remove(request)
-                    request.part.lane.outstanding.remove(request)
-                raise failure
+        self.run(partial(inbox.has, min_envs), math.inf if timeout is None else now + timeout)
+        inbox.raise_trouble()
 
     def ready_results(self) -> tuple[Any, ...]:
-        """Merge what is ready for `recv`. It stays ready until `clear_ready`."""
-        ready = sorted(self._ready, key=lambda request: request.part.env_ids[0])
-        parts, positions, env_ids = [], [], []  # type: ignore[var-annotated]
+        """Merge what is ready for `recv`. It stays ready until the inbox is cleared."""
+        ready = sorted(self.inbox.ready, key=lambda request: request.part.env_ids[0])
+        env_ids: list[int] = []
+        parts, positions = [], []
         for request in ready:
             steps, ids = request.result, request.part.env_ids
             if request.dropped:
@@ -270,15 +223,10 @@ class Dispatcher:
         placed = buffers.gather(ready) if buffers and whole else None
         return (*self.merged(parts, positions, True, placed), np.array(env_ids, np.int64))
 
-    def clear_ready(self) -> None:
-        for request in self._ready:
-            request.part.lane.outstanding.remove(request)
-        self._ready.clear()
-
     def close(self, timeout: float | None = None, *, terminate: bool = False) -> None:
-        if self._closed or os.getpid() != self.pid:
+        if self.closed or os.getpid() != self.pid:
             return
-        self._closed = True
+        self.closed = True
         started = time.monotonic()
         slowest = max((lane.timeouts.request for lane in self.lanes), default=0)
         deadline = started + (min(max(slowest, 2), FAREWELL_SECONDS) if timeout is None else timeout)

@@ -14,17 +14,14 @@ import math
 import os
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol
 
-import numpy as np
-
-from zmqvec.client.journal import Journal
+from zmqvec.client.budget import Budget
+from zmqvec.client.mirror import Mirror, Tally
 from zmqvec.client.offers import DISORDER_CODES, LOST_CODES, Offer, exception, locate, name_envs
 from zmqvec.client.options import Timeouts
 from zmqvec.client.requests import Part, Request
 from zmqvec.client.terms import Terms
-from zmqvec.columns.steps import Steps
 from zmqvec.errors import (
     EnvError,
     ProtocolError,
@@ -34,10 +31,8 @@ from zmqvec.errors import (
     ZmqVecError,
     printable,
 )
-from zmqvec.wire.limits import MIB
 from zmqvec.wire.messages import ID_BYTES, Draft, field, list_field
 
-_BUDGET_SECONDS = 600.0
 _LAST_CHANCE_SECONDS = 2.0  # For an overdue request, before a reset replaces its batch.
 _STEPPING = ("step", "reset", "step_many")
 
@@ -59,16 +54,6 @@ class Port(Protocol):
 
     def place(self, lane: Lane) -> None:
         """Look for a worker, and call `lane.open` with it."""
-
-
-@dataclass
-class Tally:
-    restarts: int = 0
-    replayed: int = 0
-    truncated: int = 0
-    steps: int = 0
-    env_seconds: float = 0.0
-    total_seconds: float = 0.0
 
 
 class Lane:
@@ -95,28 +80,19 @@ class Lane:
         self.placing = False
         self.obstacle = "no worker answered"  # Why it is still placing.
         self.broken: Exception | None = None
-        self.new = set(range(len(env_ids)))  # Rows that need a reset.
-        self.done = np.zeros(len(env_ids), bool)  # Kept only where something depends on it.
         self.outstanding: list[Request] = []  # Those whose results are for `recv`.
         self.tally = Tally()
         self.pid: int | None = None
-        options = terms.options
-        self._recovers = options.on_failure != "raise"
-        self._mode = options.autoreset_mode
-        self._tracks_done = self._mode != "same_step" and (
-            self._recovers or self._mode == "disabled" or timeouts.reset != timeouts.request
-        )
+        self.mirror = Mirror(len(env_ids), terms, timeouts, self.tally)
+        self._recovers = terms.options.on_failure != "raise"
+        self._budget = Budget(terms.options.max_restarts)
         self._queue: deque[Request] = deque()
         self._chores: deque[Request] = deque()
         self._id = 0
         self._attaching = self._ever_opened = self._excused = self._overdue = False
         self._sent_at, self._deadline = 0.0, math.inf
-        self._journal: Journal | None = None
-        self._attributes: dict[str, dict[int, Any]] = {}
-        self._failures: deque[tuple[float, str]] = deque(maxlen=options.max_restarts + 1)
-        self._unflagged: set[int] = set()  # Rows whose episode is lost, and whose next step will say so.
         self._causes: list[str] = []  # Of the recovery under way.
-        self._in_a_row = self._strikes = 0
+        self._strikes = 0  # Failures of the current request that its envs may have caused.
 
     @property
     def worker(self) -> str:
@@ -126,10 +102,6 @@ class Lane:
     def settled(self) -> bool:
         """Nothing is under way."""
         return not (self.flight or self.placing or self._attaching)
-
-    def step_timeout(self, rows: list[int] | None) -> float:
-        resets = self._tracks_done and self._mode == "next_step" and self.done[rows or slice(None)].any()
-        return self.timeouts.reset if resets else self.timeouts.request
 
     def open(self, offer: Offer, now: float) -> None:
         self.offer, self.placing = offer, False
@@ -141,8 +113,8 @@ class Lane:
         """Queue a request. Only a reset may be given to a broken lane."""
         self._queue.append(request)
         if self.broken:
-            self.broken, request.replaces, self._in_a_row = None, False, 0
-            self._failures.clear()
+            self.broken, request.replaces = None, False
+            self._budget = Budget(self._terms.options.max_restarts)
             self._replace(now)
         elif self.flight is None:
             self._advance(now)
@@ -153,12 +125,11 @@ class Lane:
 
     def resume(self, now: float, timeout: float | None = None) -> None:
         """Give an overdue request, or with `timeout` any request that would raise, that much time again."""
-        if (
-            self.flight
-            and self.flight.call
-            and (self._overdue or (timeout is not None and not self._recovers))
-        ):
-            self._deadline = now + (self.flight.timeout if timeout is None else timeout)
+        if self.flight and self.flight.call and not self._recovers:
+            if timeout is not None:
+                self._deadline = now + timeout
+            elif self._overdue and math.isinf(self._deadline):
+                self._deadline = now + self.flight.timeout
 
     def give_up_waiting(self) -> None:
         """The caller's own timeout has passed, so a reset need not wait long for this request."""
@@ -198,95 +169,52 @@ class Lane:
     def _complete(self, request: Request, error: Exception | None, now: float) -> None:
         self.flight = None
         if request.call:
-            self._in_a_row = self._strikes = 0
+            self._budget.in_a_row = self._strikes = 0
         request.finish(error)
         self._advance(now)
 
     def _accept(self, request: Request, reply: dict[str, Any], now: float) -> None:
         op, count = request.op, len(request.part.env_ids)
         if op in ("step", "reset"):
-            request.result = self._take_steps(request, reply, None)
+            request.result = self.mirror.take_steps(request, reply)
             self.tally.total_seconds += now - self._sent_at
         elif op == "step_many":
             each = list_field(reply, "steps", request.turns, [dict])
-            request.result = [self._take_steps(request, fields, turn) for turn, fields in enumerate(each)]
+            request.result = [
+                self.mirror.take_steps(request, fields, turn) for turn, fields in enumerate(each)
+            ]
             self.tally.total_seconds += now - self._sent_at
         elif op == "render":
             request.result = list_field(reply, "frames", count)
         elif op in ("invoke", "set"):
             request.result = list_field(reply, "results", count)
-            self._note_change(request, reply, applied=True)
+            if request.call:
+                self.mirror.take_invocation(request, reply, succeeded=True)
         elif op == "open":
             self._on_open(reply, now)
         else:
-            self._on_restore(list_field(reply, "replayed", count, [bool], [False] * count))
+            replayed = list_field(reply, "replayed", count, [bool], [False] * count)
+            self._recovered(self.mirror.take_restoration(replayed))
         if "warnings" in reply:
             for text in field(reply, "warnings", list, [])[:100]:
                 # Shown only after the lane's state is whole, since a filter may turn it into an exception.
                 self._terms.warnings.add(printable(text, 500))
 
-    def _take_steps(self, request: Request, fields: dict[str, Any], turn: int | None) -> Steps:
-        rows, count, reset = request.part.rows, len(request.part.env_ids), request.op == "reset"
-        steps = Steps.read(fields, self._terms.observations, count, reset=reset)
-        if self._journal:
-            self._journal.record(request.draft, rows, steps, fields, reset=reset, turn=turn)
-        if type(seconds := fields.get("seconds")) is float:
-            self.tally.env_seconds += seconds
-        if reset:
-            mask = self._terms.read(request.draft).get("mask") if request.masked else None
-            fresh = [row for at, row in enumerate(rows or range(count)) if not mask or mask[at]]
-            self.new.difference_update(fresh)
-            self._unflagged.difference_update(fresh)
-            self.done[fresh] = False
-            return steps
-        if self._unflagged:
-            self._unflagged.difference_update(rows or range(count))
-        self.tally.steps += count
-        if self._tracks_done:
-            where = rows or slice(None)
-            ended = steps.terminations | steps.truncations
-            self.done[where] = ended | self.done[where] if self._mode == "freeze" else ended
-        return steps
-
-    def _note_change(self, request: Request, reply: dict[str, Any], *, applied: bool) -> None:
-        if request.call is None:
-            return
-        rows = request.part.rows or range(len(self.env_ids))
-        if request.op == "set" and applied:
-            sent = self._terms.read(request.draft)
-            values = self._attributes.pop(sent["name"], {}) | dict(zip(rows, sent["values"], strict=True))
-            self._attributes[sent["name"]] = values  # Now last, to be applied last.
-        if self._journal and (request.op == "set" or reply.get("called") is True):
-            self._journal.forget(rows)
-
     def _on_open(self, reply: dict[str, Any], now: float) -> None:
-        terms = self._terms
-        terms.agree(reply, self.worker, self.env_ids)
+        mirror = self.mirror
+        self._terms.agree(reply, self.worker, self.env_ids)
         self.pid = field(reply, "pid", int, None)
-        for name, values in self._attributes.items():
-            fields = {
-                "op": "invoke",
-                "kind": "set",
-                "name": name,
-                "envs": list(values),
-                "values": list(values.values()),
-            }
-            part = self.whole._replace(rows=list(values), env_ids=[self.env_ids[row] for row in values])
-            self._chores.append(Request("set", terms.draft(fields), self.timeouts.request, part))
-        if self._journal:
+        for rows, draft in mirror.attribute_drafts():
+            part = self.whole._replace(rows=rows, env_ids=[self.env_ids[row] for row in rows])
+            self._chores.append(Request("set", draft, self.timeouts.request, part))
+        if journal := mirror.journal:
             self._chore(
-                "restore",
-                self._restore_draft(self._journal),
-                self.timeouts.reset + 4 * self._journal.replay_seconds,
+                "restore", mirror.restore_draft(journal), self.timeouts.reset + 4 * journal.replay_seconds
             )
         else:
+            mirror.start_journal()
             if self._causes:
                 self._recovered("was replaced at a reset")
-            if self._recovers:
-                cap = (
-                    int(terms.options.max_journal_mb * MIB) if terms.options.on_failure == "replay" else None
-                )
-                self._journal = Journal(len(self.env_ids), terms.observations, terms.actions, cap, terms.read)
         self._ever_opened = True
         self._attaching = self._port.attach(self, reply)
         self._deadline = now + self.timeouts.connect
@@ -295,27 +223,6 @@ class Lane:
         """The direct link is up, or will not be."""
         self._attaching = False
         self._advance(now)
-
-    def _restore_draft(self, journal: Journal) -> Draft:
-        states = [
-            "new" if row in self.new else "done" if done else "running" for row, done in enumerate(self.done)
-        ]
-        try:
-            return self._terms.draft({"op": "restore", **journal.restore_fields(states)})
-        except ValueError:  # The episodes do not fit into one message.
-            journal.forget(range(len(states)))
-            return self._terms.draft({"op": "restore", **journal.restore_fields(states)})
-
-    def _on_restore(self, replayed: list[bool]) -> None:
-        assert self._journal is not None
-        missed = [row for row, whole in enumerate(replayed) if not whole and row not in self.new]
-        lost = [row for row in missed if not self.done[row]]
-        self._journal.forget(missed)
-        self.tally.replayed += sum(replayed)
-        self.tally.truncated += len(set(lost) - self._unflagged)
-        self._unflagged.update(lost)
-        reseeded = f", {len(missed) - len(lost)} finished ones reseeded" if len(missed) > len(lost) else ""
-        self._recovered(f"recovered with {sum(replayed)} episodes replayed, {len(lost)} truncated{reseeded}")
 
     def _recovered(self, how: str) -> None:
         self.tally.restarts += 1
@@ -350,14 +257,13 @@ class Lane:
         request.result = None
         if not stepping:
             if isinstance(error, EnvError):
-                self._note_change(request, reply, applied=False)
+                self.mirror.take_invocation(request, reply, succeeded=False)
         elif code in ("env_error", "too_large"):
             if code == "env_error" and request.op != "step_many" and ("obs" in reply or "records" in reply):
-                request.result = self._take_steps(request, reply, None)
+                request.result = self.mirror.take_steps(request, reply)
                 request.dropped |= {self.env_ids[row] for row in culprits}
-            self.new.update(rows if request.result is None else culprits)
-            if self._journal:
-                self._journal.forget(rows)
+            self.mirror.new.update(rows if request.result is None else culprits)
+            self.mirror.forget(rows)
         self._complete(request, locate(error, self.worker, [self.env_ids[row] for row in culprits]), now)
 
     def tick(self, now: float, *, was_away: bool) -> None:
@@ -383,7 +289,7 @@ class Lane:
             error = locate(self._timeout(now), self.worker, request.part.env_ids)
             for each in (request, *self._queue):
                 if each.call:
-                    each.call.stall = error
+                    (each.call.inbox or each.call).stall = error
 
     def _timeout(self, now: float) -> WorkerTimeoutError:
         op = self.flight.op if self.flight else "attach"
@@ -427,11 +333,8 @@ class Lane:
                 self._replace(now)
             else:
                 self._break(error)
-        elif not planned and self._spend(now):
-            history = "".join(f"\n  {now - when:.0f} s ago: {cause}" for when, cause in self._failures)
-            error.args = (
-                f"gave up, as max_restarts={self._terms.options.max_restarts} is spent:{history}\n\n{error}",
-            )
+        elif not planned and self._budget.spend(self._causes[-1], now):
+            error.args = (f"{self._budget.history(now)}\n\n{error}",)
             self._break(error)
         else:
             # Only a failure that the envs could have caused counts against the step.
@@ -441,16 +344,9 @@ class Lane:
                 and (code == "runner_died" or isinstance(error, EnvError | WorkerTimeoutError))
             ):
                 self._strikes += 1
-                if self._strikes > 1 and self._journal:
-                    self._journal.forget(rows)
+                if self._strikes > 1:
+                    self.mirror.forget(rows)
             self._look_for_worker(now)
-
-    def _spend(self, now: float) -> bool:
-        """Count a failure, and tell whether it is one too many."""
-        self._failures.append((now, self._causes[-1]))
-        self._in_a_row += 1  # So that failures too slow to fill ten minutes also come to an end.
-        recent = sum(now - when < _BUDGET_SECONDS for when, _ in self._failures)
-        return max(recent, self._in_a_row) > self._terms.options.max_restarts
 
     def _break(self, error: Exception) -> None:
         self.broken, self._deadline = error, math.inf
@@ -459,10 +355,7 @@ class Lane:
 
     def _replace(self, now: float) -> None:
         """Start over with a new batch, whose envs all need a reset."""
-        self.new = set(range(len(self.env_ids)))
-        self.done[:] = False
-        self._journal = None
-        self._unflagged.clear()
+        self.mirror.start_over()
         self._look_for_worker(now)
 
     def _look_for_worker(self, now: float) -> None:

@@ -9,6 +9,7 @@ from zmqvec.transport.memory import Slot
 from zmqvec.wire.messages import Draft
 
 if TYPE_CHECKING:
+    from zmqvec.client.inbox import Inbox
     from zmqvec.client.lane import Lane
 
 _NONE: frozenset[int] = frozenset()
@@ -27,11 +28,11 @@ class Part(NamedTuple):
 class Call:
     """Counts its requests down, and collects what goes wrong."""
 
-    __slots__ = ("errors", "in_order", "name", "pending", "ready", "requests", "stall", "turns")
+    __slots__ = ("errors", "in_order", "inbox", "name", "pending", "requests", "stall", "turns")
 
-    def __init__(self, name: str, *, in_order: bool = True, ready: list[Request] | None = None) -> None:
+    def __init__(self, name: str, *, in_order: bool = True, inbox: Inbox | None = None) -> None:
         self.name, self.in_order = name, in_order
-        self.ready = ready  # Where finished requests go, if they are for `recv`.
+        self.inbox = inbox  # If its results are for `recv`.
         self.requests: list[Request] = []
         self.pending = 0
         self.turns: int | None = None  # The number of steps, in a `step_many`.
@@ -82,5 +83,5 @@ class Request:
             call.pending -= 1
             if error:
                 call.errors.append(error)
-            if call.ready is not None:
-                call.ready.append(self)
+            if call.inbox:
+                call.inbox.ready.append(self)

@@ -58,9 +58,8 @@ class Steps:
             record = layout.record
             if record is None or type(data) is not bytes or len(data) != rows * record.itemsize:
                 raise ProtocolError(f"`records` must be binary, with {rows} rows of {record}")
-            *obs, rewards, terminations, truncations = map(
-                np.frombuffer(data, record).__getitem__, record.names
-            )  # type: ignore[arg-type]
+            pick: Any = np.frombuffer(data, record).__getitem__
+            *obs, rewards, terminations, truncations = map(pick, record.names or ())
             steps = cls(obs, rewards, terminations, truncations, {})
         elif reset:
             steps = cls.blank(layout.read(fields.get("obs"), rows, "obs", exact=True), rows)
