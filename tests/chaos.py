@@ -228,10 +228,10 @@ class Rollout:
         if self._round.on_failure == "restart":
             assert self._restarted() == self._victims, f"batches {self._restarted()} were restarted"
             assert (self._lost == self._envs_of(self._victims)).all(), "a lost episode was not flagged"
-            if self._lost.any():
-                mask, self._lost = self._lost, np.zeros(NUM_ENVS, bool)
-                self._reset(mask, self._rng.getrandbits(31))
         self._victims = []
+        if self._lost.any():  # A seeded reset brings them back in step with the reference.
+            mask, self._lost = self._lost, np.zeros(NUM_ENVS, bool)
+            self._reset(mask, self._rng.getrandbits(31))
         self.totals[kind] += 1
 
     def _restarts(self):
