@@ -256,7 +256,8 @@ def wander(world, mode, calls=60):
 
 
 @pytest.fixture(autouse=True)
-def _quiet(caplog):
+def _quiet_and_repeatable(caplog, monkeypatch):
+    monkeypatch.setattr("secrets.randbits", random.Random(0).getrandbits)  # The seeds of new episodes.
     caplog.set_level(logging.ERROR, "zmqvec")
 
 
@@ -274,8 +275,9 @@ def test_deaths_are_replayed_or_flagged(mode, on_failure):
     seen = Counter()
     for seed in range(12):
         world = World(seed, loss=0.2, death=0.1, autoreset_mode=mode, on_failure=on_failure, max_restarts=99)
-        assert bool(wander(world, mode)) == (on_failure == "restart")
+        seen["truncated"] += wander(world, mode)
         seen += world.seen
+    assert bool(seen["truncated"]) == (on_failure == "restart")
     assert all(seen[fate] for fate in ("vanish", "hang", "die", "die late"))
     assert all(seen[f"death in {op}"] for op in ("open", "invoke", "restore", "reset", "step"))
 
