@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import logging
 import os
@@ -44,6 +45,7 @@ class Gate:
         self.names: dict[bytes, str] = {}  # The allowed keys.
         self._problems: list[str] = []
         self._quiet_until = 0.0
+        self._path: str | None = None  # Of an ipc socket, once it is ours.
         self._context = zmq.Context()
         self._socket = router = self._context.socket(zmq.ROUTER)
         router.linger = _FLUSH_MS
@@ -123,8 +125,9 @@ class Gate:
 
     def close(self) -> None:
         self._context.destroy()
-        if (path := getattr(self, "_path", None)) and os.path.exists(path):
-            os.unlink(path)
+        if self._path:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(self._path)
 
 
 def _bind_address(settings: Settings) -> addresses.Address:
