@@ -21,7 +21,6 @@ from zmqvec.transport.addresses import Address
 from zmqvec.transport.local import CAN_ATTACH, CONTROL, LINK_VERSION, LocalLink, dial
 from zmqvec.transport.poller import Poller
 from zmqvec.transport.remote import ZmqLink
-from zmqvec.transport.spin import Spinner
 from zmqvec.wire.messages import VERSION, is_id, pack, peek
 
 FAREWELL_SECONDS = 10.0
@@ -35,7 +34,7 @@ class Switchboard:
         self.lanes: list[Lane] = []
         self.buffers: Buffers | None = None
         self._terms, self._directory = terms, directory
-        self._poller, self._spinner = Poller(), Spinner()
+        self._poller = Poller()
         self._finder = Finder(directory, terms, self.lanes, self._poller)
         self._keeper = Keeper(directory.keys)
         self._links: dict[Address, ZmqLink] = {}
@@ -230,7 +229,7 @@ class Switchboard:
             if link.unchecked:
                 break
         else:
-            for callback in self._spinner.wait(self._poller.wait, timeout):
+            for callback in self._poller.wait(timeout):
                 callback()
             return
         for link in list(self._links.values()):

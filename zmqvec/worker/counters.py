@@ -8,7 +8,7 @@ from typing import NamedTuple
 from zmqvec.worker.settings import MAX_RUNNERS
 
 _ROW_BYTES = 64  # A cache line each, so that runners do not slow one another.
-TABLE_BYTES = MAX_RUNNERS * _ROW_BYTES
+TABLE_BYTES = (MAX_RUNNERS + 1) * _ROW_BYTES  # The last row is the worker's.
 
 
 class Counts(NamedTuple):
@@ -23,6 +23,15 @@ class Counts(NamedTuple):
 class Counters:
     def __init__(self, fd: int) -> None:
         self._table = memoryview(mmap.mmap(fd, TABLE_BYTES)).cast("d")
+
+    @property
+    def crowded(self) -> bool:
+        """More batches are open than the worker has cores."""
+        return self._table[-1] > 0
+
+    @crowded.setter
+    def crowded(self, crowded: bool) -> None:
+        self._table[-1] = crowded
 
     def write(self, slot: int, steps: float, requests: float, seconds: float) -> None:
         table, start = self._table, slot * _ROW_BYTES // 8

@@ -22,9 +22,9 @@ from zmqvec.batch.invoke import Access
 from zmqvec.batch.session import Buffers, Session
 from zmqvec.transport.local import CONTROL, NO_SLOT, LocalLink
 from zmqvec.transport.memory import pooled_leaves
-from zmqvec.transport.spin import Spinner
 from zmqvec.wire.limits import Limits
 from zmqvec.worker.counters import Counters
+from zmqvec.worker.spin import Spinner
 
 Window = list[tuple[np.ndarray, Buffers]]  # For each slot: all of it, and our rows of each leaf.
 
@@ -41,10 +41,10 @@ class Runner:
         self._running = True
 
     def run(self) -> None:
-        spinner, worker_fd = Spinner(), self._worker.socket.fileno()
+        spinner, worker_fd = Spinner(self._poll), self._worker.socket.fileno()
         try:
             while self._running:
-                ready = spinner.wait(self._poll.poll, None)
+                ready = spinner.wait(crowded=self._counters.crowded)
                 # The client comes first, so that a request already sent is answered before an `exit`.
                 if self._client and (len(ready) > 1 or ready[0][0] != worker_fd):
                     self._serve_client(self._client)

@@ -102,6 +102,7 @@ class Worker:
                     self.gate.reload_keys()
                     self.gate.admit()
                     batches.tick(now)
+                    batches.fleet.counters.crowded = len(batches.live) > self.desk.cores
                     self.desk.status.tick(now)
                 # Last, since any send can swallow the signal that a request has come.
                 backlog = self._serve_requests()
