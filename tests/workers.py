@@ -35,7 +35,12 @@ class Worker:
         bind = ["--bind", self.address] if self.address else []
         command = [sys.executable, "-m", "zmqvec", "serve", *self._arguments, *bind]
         self.process = process = subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace", **self._popen
+            command,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            **self._popen,
         )
         self._lines = lines = []
 
@@ -47,7 +52,9 @@ class Worker:
         self._reader = threading.Thread(target=read, daemon=True)
         self._reader.start()
         try:
-            wait_until(lambda: "listening on" in self.log or not self._reader.is_alive(), "the worker to listen", 60)
+            wait_until(
+                lambda: "listening on" in self.log or not self._reader.is_alive(), "the worker to listen", 60
+            )
             found = re.search(r'listening on ([^\s"]+)', self.log)
             assert found, f"the worker ended with status {process.wait()}:\n{self.log}"
         except BaseException:
