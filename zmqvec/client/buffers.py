@@ -22,6 +22,7 @@ class Buffers:
             [leaf.row_bytes for leaf in layout.leaves], max(len(lane.env_ids) for lane in lanes)
         )
         self._leaves = {number: layout.leaves[number] for number in sizes}
+        self._row_bytes = sizes
         self.pool = SlotPool(sizes, lanes[-1].env_ids.stop, _SLOTS, shared=shared) if sizes else None
 
     def claim(self, parts: Sequence[Part]) -> Slot | None:
@@ -31,7 +32,7 @@ class Buffers:
         assert self.pool is not None
         offsets = self.pool.offsets
         return {
-            number: leaf.view(slot.root, offsets[number] + first * leaf.row_bytes, count)
+            number: leaf.view(slot.root, offsets[number] + first * self._row_bytes[number], count)
             for number, leaf in self._leaves.items()
         }
 

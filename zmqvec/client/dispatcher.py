@@ -98,13 +98,10 @@ class Dispatcher:
                 or terms.options.autoreset_mode == "disabled"
             ):
                 self._check(op, name, part, own.get("mask"))
-            timeout = (
-                lane.mirror.step_timeout(part.rows)
-                if stepping
-                else lane.timeouts.reset
-                if op == "reset"
-                else lane.timeouts.request
-            )
+            if stepping:
+                timeout = lane.mirror.step_timeout(part.rows)
+            else:
+                timeout = lane.timeouts.reset if op == "reset" else lane.timeouts.request
             request = Request(op, encode(own), timeout, part, call)
             if op == "reset":
                 request.masked, request.replaces = "mask" in own, self.troubled

@@ -24,13 +24,10 @@ _EXACT_INTEGERS = 1 << 53
 def to_columns(infos: Sequence[dict[Any, Any]], depth: int = 0) -> Columns:
     """Return the columns of one dict per env."""
     first = infos[0]
-    if first and set(map(len, infos)) == {len(first)}:
-        try:
-            gathered = [(key, [info[key] for info in infos]) for key in first]
-        except KeyError:
-            pass
-        else:
-            return {key: _column(key, values, depth) for key, values in gathered}
+    keys = list(first)
+    if keys and list(map(list, infos)).count(keys) == len(infos):
+        gathered = zip(keys, zip(*[info.values() for info in infos], strict=True), strict=True)
+        return {key: _column(key, list(values), depth) for key, values in gathered}
     rows_of: dict[Any, list[int]] = {}
     for row, info in enumerate(infos):
         for key in info:
@@ -50,7 +47,7 @@ def _column(key: Any, values: list[Any], depth: int) -> Any:
         return {"values": values}
     if isinstance(first, np.number):
         if len(set(map(type, values))) == 1:
-            return np.array(values, first.dtype)
+            return np.fromiter(values, first.dtype, len(values))
     elif isinstance(first, dict):
         if depth < _MAX_NESTING and all(isinstance(value, dict) for value in values):
             return {"columns": to_columns(values, depth + 1)}
@@ -143,6 +140,8 @@ def to_batched(parts: Sequence[tuple[Columns, Sequence[int]]], total: int) -> di
     Where Gymnasium's result loses nothing, this is the same. Values of mixed types get a dtype that holds
     them all exactly, or else stay objects.
     """
+    if (uniform := _batch_uniform(parts, total)) is not None:
+        return uniform
     pieces: dict[Any, list[tuple[Sequence[int], Any]]] = {}
     for columns, positions in parts:
         for key, column in columns.items():
@@ -176,6 +175,34 @@ def to_batched(parts: Sequence[tuple[Columns, Sequence[int]]], total: int) -> di
         else:
             batched[f"_{key}"] = mask = np.zeros(total, bool)
             mask[index] = True
+    return batched
+
+
+def _batch_uniform(parts: Sequence[tuple[Columns, Sequence[int]]], total: int) -> dict[Any, Any] | None:
+    """`to_batched` for the usual step, in which every env reports the same numbers; None for any other."""
+    keys = parts[0][0].keys() if parts else None
+    if not keys or "final_obs" in keys or not _in_order([(where, None) for _, where in parts], total):
+        return None
+    if any(columns.keys() != keys for columns, _ in parts):
+        return None
+    batched, masks = {}, np.ones((len(keys), total), bool)
+    try:
+        for key, mask in zip(keys, masks, strict=True):
+            found = [columns[key] for columns, _ in parts]
+            kinds = set(map(type, found))
+            if kinds == {np.ndarray}:
+                batched[key] = np.concatenate(found, casting="no")
+            elif kinds == {dict}:
+                values = [value for column in found for value in column["values"]]
+                (kind,) = set(map(type, values))
+                batched[key] = np.array(values, _PYTHON_NUMBERS[kind])
+            else:
+                return None
+            if len(batched[key]) != total:
+                return None
+            batched[f"_{key}"] = mask
+    except (KeyError, OverflowError, TypeError, ValueError):
+        return None
     return batched
 
 

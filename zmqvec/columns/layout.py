@@ -42,8 +42,7 @@ class Leaf(NamedTuple):
 
     def view(self, memory: np.ndarray, start: int, rows: int) -> np.ndarray:
         """Return a column that lies in the bytes `memory`, from `start`."""
-        assert self.dtype is not None
-        return memory[start : start + rows * self.row_bytes].view(self.dtype).reshape(rows, *self.shape)
+        return np.ndarray((rows, *self.shape), self.dtype, memory, start)
 
     def write(self, column: Column, row: int, value: Any) -> None:
         """Store one env's value, with the casting and the shape check of `numpy.stack`."""

@@ -1,7 +1,7 @@
 """A runner's bounded spin before it blocks.
 
-Waking a sleeping core takes as long as stepping dozens of cheap envs, and far longer in a virtual machine on a
-busy host. Only runners spin: a client that did so kept a core from them, and halved the speed.
+Waking a sleeping core takes as long as stepping dozens of cheap envs, and far longer in a virtual machine on
+a busy host. Only runners spin: a spinning client keeps a core from them, which halves the speed.
 """
 
 from __future__ import annotations
