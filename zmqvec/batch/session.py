@@ -21,7 +21,7 @@ from zmqvec.batch.factories import Target
 from zmqvec.batch.invoke import Access, invoke
 from zmqvec.batch.opening import Opening
 from zmqvec.columns.infos import replace_values
-from zmqvec.columns.layout import Column
+from zmqvec.columns.layout import OUTCOME, Column
 from zmqvec.errors import ProtocolError, printable
 from zmqvec.wire import spaces
 from zmqvec.wire.decoder import Decoder
@@ -82,7 +82,8 @@ class Session:
         self._in_caller = in_caller
         self._decoder = Decoder(limits, numpy_maps=not access.private, pickle=access.private)
         self._encoder = Encoder(limits)
-        self._as_records = False
+        self._record: np.dtype | None = None
+        self._direct = False
         self._rows = 0  # Of the latest reset or step.
         self._warned: set[str] = set()
         self._ops: dict[str, Callable[[Batch, Fields, Buffers | None], Fields]] = {
@@ -120,7 +121,9 @@ class Session:
             code = "too_large" if isinstance(error, LimitError) else "unsupported"
             return pack(head | {"error": {"code": code, "message": f"the reply cannot be sent: {error}"}})
 
-    def stop_compressing(self) -> None:
+    def go_direct(self) -> None:
+        """From now on the buffers are the client's own, and nothing is worth compressing."""
+        self._direct = True
         self._encoder = self._opening.encoder(self._limits, pickle=self._access.private, compress=False)
 
     def _open(self, request: Fields) -> Fields:
@@ -137,8 +140,11 @@ class Session:
             self.batch = build_batch(targets, kwargs, threads=opening.threads, native=native)
         batch = self.batch
         batch.begin(replace(opening.rules, seed_globals=not self._in_caller))
-        record = batch.observations.record if opening.records else None
-        self._as_records = record is not None and record.itemsize * size < FRAME_MIN_BYTES
+        record = batch.observations.record
+        if opening.records and OUTCOME.itemsize * size < FRAME_MIN_BYTES:
+            self._record = (
+                record if record is not None and record.itemsize * size < FRAME_MIN_BYTES else OUTCOME
+            )
         describe: Callable[[Space], Any] = (lambda space: space) if private else spaces.describe
         first = batch.observation_spaces[0]
         reply = {
@@ -173,7 +179,7 @@ class Session:
         out = _buffers(batch, len(envs), buffers)
         started = time.perf_counter()
         outcome = batch.reset(envs, seeds, options, mask, out)
-        return self._fields(batch, outcome, time.perf_counter() - started, reset=True)
+        return self._fields(batch, outcome, time.perf_counter() - started, buffers, reset=True)
 
     def _step(self, batch: Batch, request: Fields, buffers: Buffers | None) -> Fields:
         envs = _envs(batch, request)
@@ -190,10 +196,13 @@ class Session:
         self.steps += len(envs)
         self.requests += 1
         self.seconds += seconds
-        return self._fields(batch, outcome, seconds, reset=False)
+        return self._fields(batch, outcome, seconds, buffers, reset=False)
 
-    def _fields(self, batch: Batch, outcome: Outcome, seconds: float, *, reset: bool) -> Fields:
-        fields = outcome.steps.fields(batch.observations, reset=reset, as_records=self._as_records)
+    def _fields(
+        self, batch: Batch, outcome: Outcome, seconds: float, buffers: Buffers | None, *, reset: bool
+    ) -> Fields:
+        placed = buffers if buffers and self._direct else ()
+        fields = outcome.steps.fields(batch.observations, reset=reset, record=self._record, placed=placed)
         fields["seconds"], self._rows = seconds, len(outcome.steps.rewards)
         if outcome.journal:
             fields |= outcome.journal

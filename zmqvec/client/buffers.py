@@ -9,7 +9,7 @@ import numpy as np
 from zmqvec.client.lane import Lane
 from zmqvec.client.requests import Part, Request
 from zmqvec.columns.layout import Layout
-from zmqvec.transport.memory import Slot, SlotPool, address, pooled_leaves
+from zmqvec.transport.memory import Slot, SlotPool, pooled_leaves
 
 _SLOTS = 12
 _RESERVE = 2  # Slots that are never handed out, so that a caller who keeps everything gets copies.
@@ -28,7 +28,7 @@ class Buffers:
     def claim(self, parts: Sequence[Part]) -> Slot | None:
         return self.pool.claim([part.lane for part in parts]) if self.pool else None
 
-    def _views(self, slot: Slot, first: int, count: int) -> dict[int, np.ndarray]:
+    def views(self, slot: Slot, first: int, count: int) -> dict[int, np.ndarray]:
         assert self.pool is not None
         offsets = self.pool.offsets
         return {
@@ -36,13 +36,12 @@ class Buffers:
             for number, leaf in self._leaves.items()
         }
 
-    def land(self, request: Request, slot: Slot) -> None:
+    @staticmethod
+    def land(request: Request) -> None:
         """Move a reply's observations to their rows of the slot, unless the runner wrote them there."""
         obs = request.result.obs
-        for number, view in self._views(
-            slot, request.part.lane.env_ids[0], len(request.part.env_ids)
-        ).items():
-            if address(obs[number]) != address(view):
+        for number, view in (request.views or {}).items():
+            if obs[number] is not view:
                 view[...] = obs[number]
                 obs[number] = view
 
@@ -63,11 +62,11 @@ class Buffers:
             end += len(request.part.env_ids)
         else:
             assert slot is not None
-            return self._views(slot, start, end - start)
+            return self.views(slot, start, end - start)
         # Copying into a slot is several times faster than into new memory, whose pages must be faulted in.
         if (slot := self.pool.claim(self._lanes)) is None:
             return None
-        views = self._views(slot, 0, sum(len(request.part.env_ids) for request in requests))
+        views = self.views(slot, 0, sum(len(request.part.env_ids) for request in requests))
         for number, view in views.items():
             np.concatenate([request.result.obs[number] for request in requests], out=view)
         return views

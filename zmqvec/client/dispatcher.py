@@ -113,8 +113,9 @@ class Dispatcher:
         for request in call.requests:
             lane = request.part.lane
             # What comes over ZeroMQ for `recv` can be handed on as it is.
-            if slot and (not for_recv or self.port.is_direct(lane)):
+            if buffers and slot and (not for_recv or self.port.is_direct(lane)):
                 request.slot = slot
+                request.views = buffers.views(slot, lane.env_ids[0], len(request.part.env_ids))
             if lane.outstanding and (stepping or op == "reset"):
                 self.inbox.pass_over(request.part)
             if for_recv:

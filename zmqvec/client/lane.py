@@ -320,7 +320,7 @@ class Lane:
         self.placing = self._attaching = self._overdue = False
         self._chores.clear()
         if request and request.call:
-            request.slot = None  # The old runner may still write there.
+            request.slot = request.views = None  # The old runner may still write there.
             self._queue.appendleft(request)
         self._causes = [*self._causes[-4:], str(error).partition("\n")[0]]
         if not self._ever_opened or code == "unauthorized":

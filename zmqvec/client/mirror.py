@@ -63,7 +63,7 @@ class Mirror:
     def take_steps(self, request: Request, fields: dict[str, Any], turn: int | None = None) -> Steps:
         """Check and note the result of a reset, a step, or one turn of a `step_many`."""
         rows, count, reset = request.part.rows, len(request.part.env_ids), request.op == "reset"
-        steps = Steps.read(fields, self._terms.observations, count, reset=reset)
+        steps = Steps.read(fields, self._terms.observations, count, reset=reset, placed=request.views)
         if self.journal:
             self.journal.record(request.draft, rows, steps, fields, reset=reset, turn=turn)
         if type(seconds := fields.get("seconds")) is float:

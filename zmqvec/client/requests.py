@@ -45,7 +45,7 @@ class Request:
 
     __slots__ = (
         *("call", "done", "draft", "dropped", "error", "masked", "op", "optional", "part"),
-        *("replaces", "result", "slot", "timeout", "turns"),
+        *("replaces", "result", "slot", "timeout", "turns", "views"),
     )
 
     def __init__(
@@ -65,6 +65,7 @@ class Request:
             call,
             slot,
         )
+        self.views: dict[int, Any] | None = None  # Its rows of the slot, by the number of their leaf.
         self.done = False
         self.result: Any = None  # Steps; a list of them for `step_many`; else a value per row.
         self.error: Exception | None = None

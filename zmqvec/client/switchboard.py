@@ -152,8 +152,8 @@ class Switchboard:
     def _hand_over(self, lane: Lane, reply: dict[str, Any]) -> None:
         request = lane.flight
         lane.on_reply(reply, time.monotonic())
-        if request and request.slot and request.done and request.result and self.buffers:
-            self.buffers.land(request, request.slot)
+        if request and request.slot and request.done and request.result:
+            Buffers.land(request)
 
     def _on_message(self, address: Address, frames: list[Any]) -> None:
         problem = None

@@ -14,6 +14,8 @@ from zmqvec.errors import ProtocolError
 
 Column = Any  # An array with a row per env, or a list with a value per env.
 
+OUTCOME = np.dtype([("rewards", "<f8"), ("terminations", "?"), ("truncations", "?")])
+
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
@@ -74,7 +76,7 @@ class Layout:
             or sum(leaf.row_bytes for leaf in self.leaves) >= 1 << 30
         ):
             return None
-        return np.dtype([*leaves, ("rewards", "<f8"), ("terminations", "?"), ("truncations", "?")])
+        return np.dtype([*leaves, *OUTCOME.descr])
 
     def empty(self, rows: int) -> list[Column]:
         return [leaf.empty(rows) for leaf in self.leaves]
@@ -95,12 +97,30 @@ class Layout:
             return columns[0]
         return [self.nest([column[row] for column in columns]) for row in range(rows)]
 
-    def read(self, nested: Any, rows: int | None, what: str, *, exact: bool) -> list[Column]:
-        """Check a peer's columns. Unless `exact`, only their lengths count; `rows` None takes the first's."""
+    def read(
+        self,
+        nested: Any,
+        rows: int | None,
+        what: str,
+        *,
+        exact: bool,
+        placed: dict[int, np.ndarray] | None = None,
+    ) -> list[Column]:
+        """Check a peer's columns. Unless `exact`, only their lengths count; `rows` None takes the first's.
+
+        A column that is nil is taken from `placed`, if that has one for its leaf.
+        """
+        if self.flat:
+            if placed and nested is None:
+                return [placed[0]]
+            if not exact and type(nested) is np.ndarray and nested.shape[:1] == (rows,):
+                return [nested]
         try:
             columns = [nested] if self.flat else [leaf.pick(nested) for leaf in self.leaves]
         except (LookupError, TypeError) as error:
             raise ProtocolError(f"`{what}` does not have the parts of its space: {self.space}") from error
+        if placed:
+            columns = [placed.get(leaf) if column is None else column for leaf, column in enumerate(columns)]
         for leaf, column in zip(self.leaves, columns, strict=True):
             is_array = type(column) is np.ndarray and column.ndim > 0
             if not is_array and type(column) is not list:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from zmqvec.columns import infos as info_forms
-from zmqvec.columns.layout import Column, Layout, take
+from zmqvec.columns.layout import OUTCOME, Column, Layout, take
 from zmqvec.errors import ProtocolError
 
 _FLOAT, _BOOL = np.dtype(np.float64), np.dtype(bool)
@@ -29,20 +29,28 @@ class Steps:
     def blank(cls, obs: list[Column], rows: int) -> Steps:
         return cls(obs, np.zeros(rows), np.zeros(rows, _BOOL), np.zeros(rows, _BOOL), {})
 
-    def fields(self, layout: Layout, *, reset: bool, as_records: bool = False) -> dict[str, Any]:
-        """Return the fields of a reply."""
-        fields: dict[str, Any]
-        if reset:
-            fields = {"obs": layout.nest(self.obs, list)}
-        elif as_records:
-            records = np.empty(len(self.rewards), layout.record)
-            columns = (*self.obs, self.rewards, self.terminations, self.truncations)
-            for name, column in zip(records.dtype.names or (), columns, strict=True):
+    def fields(
+        self, layout: Layout, *, reset: bool, record: np.dtype | None = None, placed: Container[int] = ()
+    ) -> dict[str, Any]:
+        """Return the fields of a reply.
+
+        Args:
+            record: Pack a step's rows as this: `layout.record`, or OUTCOME to leave the observations out.
+            placed: The leaves that the client finds in its own slot, which are therefore sent as nil.
+        """
+        fields: dict[str, Any] = {}
+        obs = self.obs
+        if reset or record is None or record is OUTCOME:
+            sent = [None if leaf in placed else column for leaf, column in enumerate(obs)] if placed else obs
+            fields["obs"], obs = layout.nest(sent, list), []
+        if record is not None and not reset:
+            records = np.empty(len(self.rewards), record)
+            columns = (*obs, self.rewards, self.terminations, self.truncations)
+            for name, column in zip(record.names or (), columns, strict=True):
                 records[name] = column
-            fields = {"records": records.tobytes()}
-        else:
-            fields = {
-                "obs": layout.nest(self.obs, list),
+            fields["records"] = records.tobytes()
+        elif not reset:
+            fields |= {
                 "rewards": self.rewards,
                 "terminations": self.terminations,
                 "truncations": self.truncations,
@@ -52,20 +60,34 @@ class Steps:
         return fields
 
     @classmethod
-    def read(cls, fields: dict[str, Any], layout: Layout, rows: int, *, reset: bool) -> Steps:
-        """Check the fields of a peer's reply. Columns that came as records are read-only."""
-        if (data := fields.get("records")) is not None:
-            record = layout.record
+    def read(
+        cls,
+        fields: dict[str, Any],
+        layout: Layout,
+        rows: int,
+        *,
+        reset: bool,
+        placed: dict[int, np.ndarray] | None = None,
+    ) -> Steps:
+        """Check the fields of a peer's reply. Columns that came as records are read-only.
+
+        Args:
+            placed: The rows of a slot that the peer may have written, by the number of their leaf.
+        """
+        data, record, obs = fields.get("records"), layout.record, []
+        if data is None or "obs" in fields:
+            record, obs = OUTCOME, layout.read(fields.get("obs"), rows, "obs", exact=True, placed=placed)
+        if data is not None:
             if record is None or type(data) is not bytes or len(data) != rows * record.itemsize:
                 raise ProtocolError(f"`records` must be binary, with {rows} rows of {record}")
             pick: Any = np.frombuffer(data, record).__getitem__
-            *obs, rewards, terminations, truncations = map(pick, record.names or ())
-            steps = cls(obs, rewards, terminations, truncations, {})
+            *packed, rewards, terminations, truncations = map(pick, record.names or ())
+            steps = cls(obs or packed, rewards, terminations, truncations, {})
         elif reset:
-            steps = cls.blank(layout.read(fields.get("obs"), rows, "obs", exact=True), rows)
+            steps = cls.blank(obs, rows)
         else:
             steps = cls(
-                layout.read(fields.get("obs"), rows, "obs", exact=True),
+                obs,
                 _vector(fields, "rewards", _FLOAT, rows),
                 _vector(fields, "terminations", _BOOL, rows),
                 _vector(fields, "truncations", _BOOL, rows),

@@ -20,6 +20,7 @@ from zmqvec.transport.poller import Poller
 from zmqvec.transport.sockets import FRAME_SLACK, as_message, readable, receive_frames, send_frames
 from zmqvec.worker.settings import Settings
 
+_BACKLOG = 1024
 _FLUSH_MS = 500  # For the last replies to leave, at shutdown.
 _QUEUED_REQUESTS = 64  # For each connection. A client with more is slowed, and loses none.
 
@@ -54,7 +55,7 @@ class Gate:
         router.maxmsgsize = settings.limits.max_message_bytes + FRAME_SLACK
         router.rcvhwm = _QUEUED_REQUESTS
         router.sndhwm = max(256, 2 * settings.max_runners)  # One connection may carry every batch.
-        router.backlog = 1024
+        router.backlog = _BACKLOG
         router.tcp_keepalive, router.tcp_keepalive_idle = 1, 60
         self._zap: zmq.Socket | None = None
         if pair:
@@ -69,10 +70,12 @@ class Gate:
             router.zap_enforce_domain = True
             poller.add(self._zap.fileno(), self.admit)
         try:
+            if address.path is None and address.is_local and hasattr(socket, "TCP_CONGESTION"):
+                router.setsockopt(zmq.USE_FD, _unpaced_listener(address))
             router.bind(str(address))
-        except zmq.ZMQError as error:
+        except (zmq.ZMQError, OSError) as error:
             self.close()
-            reason = f"{error.strerror.lower()}. Choose another address with --bind"
+            reason = f"{os.strerror(error.errno or 0).lower()}. Choose another address with --bind"
             if error.errno == errno.EADDRINUSE:
                 reason = "the port is taken. Stop what uses it, or choose another with --bind"
             raise OSError(f"cannot listen on {address}: {reason}") from error
@@ -128,6 +131,16 @@ class Gate:
         if self._path:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(self._path)
+
+
+def _unpaced_listener(address: addresses.Address) -> int:
+    """Loopback has no congestion, and a system default such as BBR slows large frames by pacing them."""
+    family = socket.AF_INET6 if address.ipv6 else socket.AF_INET
+    listener = socket.create_server((address.host, address.port), family=family, backlog=_BACKLOG)
+    listener.setblocking(False)
+    with contextlib.suppress(OSError):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+    return listener.detach()
 
 
 def _bind_address(settings: Settings) -> addresses.Address:

@@ -113,7 +113,7 @@ class Runner:
         sock = socket.socket(fileno=self._worker.fds.popleft())
         self._client = client = LocalLink(sock, self._limits.max_message_bytes)
         self._poll.register(sock, select.POLLIN)
-        self._session.stop_compressing()
+        self._session.go_direct()
         self._window = []
         if window is not None:
             # Without a usable pool, observations simply go through the socket.
