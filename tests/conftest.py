@@ -1,6 +1,7 @@
 """Two workers that the tests share, and `open_envs`, which reaches the same envs by each path."""
 
 import contextlib
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -17,6 +18,10 @@ GYMNASIUM_ENVS = [
     "Blackjack-v1",
     "CliffWalking-v1",
 ]
+
+
+# A shell has its background jobs ignore Ctrl-C, and the processes that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

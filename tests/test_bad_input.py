@@ -267,6 +267,10 @@ def test_observations_just_under_the_limit_are_exact(open_wide, limit, options):
 @LIMITS
 @pytest.mark.parametrize("excess", [1, -16], ids=["alone", "with the header"])
 def test_observations_just_over_the_limit_say_how_to_raise_it(open_wide, limit, options, excess):
+    if open_wide.path == "direct" and excess < 0:  # They are in shared memory, and so in no message.
+        with open_wide(limit + excess, **options) as envs:
+            assert envs.reset()[0].shape == (1, limit + excess)
+        return
     advice = f"limit of {limit:,}; raise max_message_mb in the client and --max-message-mb on the worker"
     with pytest.raises(zmqvec.ZmqVecError, match=advice), open_wide(limit + excess, **options) as envs:
         envs.reset()

@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+import struct
 import sys
 import time
 
@@ -63,6 +64,7 @@ def test_python_worker_passes_the_checks_of_every_feature(python_worker):
 def test_python_worker_passes_with_every_kind_of_space(python_worker):
     only = [
         "step_gives_*",
+        "records_*",
         "same_step_*",
         "lz4_in_replies_*",
         "msgpack_numpy_*",
@@ -97,12 +99,30 @@ def test_fault_is_caught_by_its_check(name, section, fault):
     assert [(result.name, result.section) for result in failed] == [(name, section)]
 
 
-# Ignoring `notify` shows only at shutdown, and ignoring `native` only in speed.
-@pytest.mark.parametrize("feature", [name for name in FEATURES if name not in ("notify", "native")])
+# Ignoring `notify` shows only at shutdown, and ignoring `native` or `records` only in speed.
+@pytest.mark.parametrize("feature", sorted(set(FEATURES) - {"notify", "native", "records"}))
 def test_feature_that_is_listed_but_missing_is_caught(feature):
     own = [check for check in CHECKS if check.features[-1:] == (feature,)]
     with serving(Tampered(features=own[0].features, env="tests.protocol_envs:nested")) as address:
         assert outcomes(address, only=[check.name for check in own], timeout=10)["failed"]
+
+
+@pytest.mark.parametrize(("layout", "caught"), [("<4fd??", False), ("<4f??d", True), ("<4ff??", True)])
+def test_records_are_checked(layout, caught):
+    wanted = set()
+
+    def before(worker, request):
+        if request.get("records"):
+            wanted.add(request["batch"])
+
+    def after(reply):
+        if reply["op"] == "step" and reply["batch"] in wanted:
+            rows = zip(*map(reply.pop, ("obs", "rewards", "terminations", "truncations")), strict=True)
+            reply["records"] = b"".join(struct.pack(layout, *obs, *outcome) for obs, *outcome in rows)
+
+    with serving(Tampered(before, after, features=["records"])) as address:
+        found = outcomes(address, only=["records_*"], timeout=10)
+    assert len(found["failed" if caught else "passed"]) == 1
 
 
 def test_worker_that_admits_any_key_is_caught(tmp_path):

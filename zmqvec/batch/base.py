@@ -29,12 +29,12 @@ class Outcome:
 
     Attributes:
         failures: The exceptions of the envs that raised, by env number. Their rows of `steps` are filler.
-        journal: The reply's `digests` and `starts`, if the rules ask for a journal.
+        starts: The reply's field of that name, if the rules ask for a journal.
     """
 
     steps: Steps
     failures: dict[int, BaseException] = field(default_factory=dict)
-    journal: dict[str, Any] | None = None
+    starts: Sequence[list[Any]] = ()
 
 
 class EnvFailures(Exception):

@@ -200,14 +200,9 @@ class EnvBatch(Batch):
     def _outcome(self, result: _Round, envs: Sequence[int]) -> Outcome:
         infos = to_columns(result.infos) if any(result.infos) else {}
         steps = Steps(result.out, result.rewards, result.terminations, result.truncations, infos)
-        if not self._digests:
-            return Outcome(steps, result.failures)
-        journal: dict[str, Any] = {
-            "digests": np.array([self._digests.values[env] for env in envs], np.uint32)
-        }
-        if result.starts:
-            journal["starts"] = result.starts
-        return Outcome(steps, result.failures, journal)
+        if self._digests:
+            steps.digests = np.array([self._digests.values[env] for env in envs], np.uint32)
+        return Outcome(steps, result.failures, result.starts)
 
     def render(self, envs: Sequence[int]) -> list[Any]:
         self._require([env for env in envs if self._last_obs[env] is None], (NEW,))

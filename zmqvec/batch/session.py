@@ -20,15 +20,14 @@ from zmqvec.batch.episodes import Episode
 from zmqvec.batch.factories import Target
 from zmqvec.batch.invoke import Access, invoke
 from zmqvec.batch.opening import Opening
-from zmqvec.columns.infos import replace_values
-from zmqvec.columns.layout import OUTCOME, Column
+from zmqvec.batch.replies import Buffers, Fields, Replies, as_text
+from zmqvec.columns.layout import Column
 from zmqvec.errors import ProtocolError, printable
 from zmqvec.wire import spaces
 from zmqvec.wire.decoder import Decoder
-from zmqvec.wire.encoder import Encoder, UnencodableError
-from zmqvec.wire.extensions import FRAME_MIN_BYTES
-from zmqvec.wire.limits import LimitError, Limits
-from zmqvec.wire.messages import VERSION, Refusal, envelope, field, list_field, pack, peek
+from zmqvec.wire.forms import RequestForm, step_entries
+from zmqvec.wire.limits import Limits
+from zmqvec.wire.messages import Refusal, envelope, field, is_id, list_field, peek
 
 FEATURES = (
     *("frames", "lz4", "same_step", "disabled", "freeze", "info_steps", "subsets", "reset_mask", "step_many"),
@@ -44,10 +43,6 @@ FEATURES = (
         "native",
     ),
 )
-_MAX_WARNINGS = 100
-
-Fields = dict[str, Any]
-Buffers = dict[int, np.ndarray]  # Where to write observations, by the number of their leaf.
 
 
 class Session:
@@ -81,11 +76,8 @@ class Session:
         self._recipe, self._native = recipe, native
         self._in_caller = in_caller
         self._decoder = Decoder(limits, numpy_maps=not access.private, pickle=access.private)
-        self._encoder = Encoder(limits)
-        self._record: np.dtype | None = None
-        self._direct = False
-        self._rows = 0  # Of the latest reset or step.
-        self._warned: set[str] = set()
+        self._replies = Replies(limits, pickle=access.private)
+        self._form: RequestForm | None = None  # Of the latest step of the whole batch.
         self._ops: dict[str, Callable[[Batch, Fields, Buffers | None], Fields]] = {
             "step": self._step,
             "reset": self._reset,
@@ -98,15 +90,16 @@ class Session:
     def handle(self, frames: Sequence[Any], buffers: Buffers | None = None) -> list[Any]:
         """Run one request, and return its reply."""
         request: Fields = {}
+        batch, form = self.batch, self._form
         try:
-            request = self._decoder.decode(frames)
-            op = field(request, "op", str)
-            if self.opened and self.batch and op in self._ops:
-                reply = self._ops[op](self.batch, request, buffers)
-            elif op == "open" and not self.opened:
-                reply = self._open(request)
+            if form and batch and len(frames) == 1 and (found := form.read(frames[0])):
+                outcome, seconds = self._advance(batch, range(batch.size), [found[1]], buffers)
+                if usual := self._replies.usual(form.batch, found[0], outcome, seconds, buffers):
+                    return usual
+                reply = self._fields(batch, outcome, seconds, buffers, reset=False)
             else:
-                raise Refusal("unknown_op", f"the batch cannot take the request {printable(op, 40)} now")
+                request = self._decoder.decode(frames)
+                reply = self._dispatch(request, buffers)
         except Refusal as refusal:
             reply = {"error": refusal.error}
         except ProtocolError as error:
@@ -114,22 +107,29 @@ class Session:
         except EnvFailures as error:
             reply = {"error": self._describe(error.failures), **error.details}
         head = envelope(request or _readable_part(frames[0]))
-        try:
-            return self._encode(head | reply)
-        except (LimitError, UnencodableError) as error:
-            self.opened = self.opened and head.get("op") != "open"
-            code = "too_large" if isinstance(error, LimitError) else "unsupported"
-            return pack(head | {"error": {"code": code, "message": f"the reply cannot be sent: {error}"}})
+        answer, sendable = self._replies.encode(head, reply)
+        self.opened = self.opened and (sendable or head.get("op") != "open")
+        return answer
+
+    def _dispatch(self, request: Fields, buffers: Buffers | None) -> Fields:
+        op = field(request, "op", str)
+        if self.opened and self.batch and op in self._ops:
+            return self._ops[op](self.batch, request, buffers)
+        if op == "open" and not self.opened:
+            return self._open(request)
+        raise Refusal("unknown_op", f"the batch cannot take the request {printable(op, 40)} now")
 
     def go_direct(self) -> None:
         """From now on the buffers are the client's own, and nothing is worth compressing."""
-        self._direct = True
-        self._encoder = self._opening.encoder(self._limits, pickle=self._access.private, compress=False)
+        self._replies.direct = True
+        self._replies.encoder = self._opening.encoder(
+            self._limits, pickle=self._access.private, compress=False
+        )
 
     def _open(self, request: Fields) -> Fields:
         self._opening = opening = Opening.read(request)
         private = self._access.private
-        self._encoder = opening.encoder(
+        self._replies.encoder = opening.encoder(
             self._limits, pickle=private, compress=not private, snapshot=self._in_caller
         )
         size = len(opening.kwargs)
@@ -140,17 +140,14 @@ class Session:
             self.batch = build_batch(targets, kwargs, threads=opening.threads, native=native)
         batch = self.batch
         batch.begin(replace(opening.rules, seed_globals=not self._in_caller))
-        record = batch.observations.record
-        if opening.records and OUTCOME.itemsize * size < FRAME_MIN_BYTES:
-            self._record = (
-                record if record is not None and record.itemsize * size < FRAME_MIN_BYTES else OUTCOME
-            )
+        if opening.records:
+            self._replies.use_records(batch)
         describe: Callable[[Space], Any] = (lambda space: space) if private else spaces.describe
         first = batch.observation_spaces[0]
         reply = {
             "observation_space": describe(first),
             "action_space": describe(batch.action_space),
-            "metadata": {key: self._sendable(key, value) for key, value in batch.metadata.items()},
+            "metadata": {key: self._replies.sendable(value) for key, value in batch.metadata.items()},
             "render_mode": batch.render_mode,
             "pid": os.getpid(),
         }
@@ -184,11 +181,16 @@ class Session:
     def _step(self, batch: Batch, request: Fields, buffers: Buffers | None) -> Fields:
         envs = _envs(batch, request)
         actions = batch.actions.read(request.get("actions"), len(envs), "actions", exact=False)
-        return self._advance(batch, envs, actions, buffers)
+        first, batch_id = request.get("actions"), request.get("batch")
+        if type(envs) is range and batch.actions.flat and type(first) is np.ndarray and is_id(batch_id):
+            entries = step_entries(first.dtype, first.shape)
+            if entries and not (self._form and self._form.entries == entries):
+                self._form = RequestForm(request["batch"], entries, first)
+        return self._fields(batch, *self._advance(batch, envs, actions, buffers), buffers, reset=False)
 
     def _advance(
         self, batch: Batch, envs: Sequence[int], actions: list[Column], buffers: Buffers | None
-    ) -> Fields:
+    ) -> tuple[Outcome, float]:
         out = _buffers(batch, len(envs), buffers)
         started = time.perf_counter()
         outcome = batch.step(envs, actions, out)
@@ -196,16 +198,12 @@ class Session:
         self.steps += len(envs)
         self.requests += 1
         self.seconds += seconds
-        return self._fields(batch, outcome, seconds, buffers, reset=False)
+        return outcome, seconds
 
     def _fields(
         self, batch: Batch, outcome: Outcome, seconds: float, buffers: Buffers | None, *, reset: bool
     ) -> Fields:
-        placed = buffers if buffers and self._direct else ()
-        fields = outcome.steps.fields(batch.observations, reset=reset, record=self._record, placed=placed)
-        fields["seconds"], self._rows = seconds, len(outcome.steps.rewards)
-        if outcome.journal:
-            fields |= outcome.journal
+        fields = self._replies.fields(batch, outcome, seconds, buffers, reset=reset)
         if outcome.failures:
             fields["error"] = self._describe(outcome.failures)
         return fields
@@ -223,13 +221,13 @@ class Session:
                 "unsupported", "step_many needs an autoreset mode that goes on after an episode ends"
             )
         size = len(chunk) * len(envs) * (10 + sum(leaf.row_bytes for leaf in batch.observations.leaves))
-        if size > (limit := self._encoder.limits.max_message_bytes):
+        if size > (limit := self._replies.encoder.limits.max_message_bytes):
             raise ProtocolError(
                 f"the reply would have over {size:,} bytes, past the limit of {limit:,}; send fewer steps"
             )
         steps = []
         for actions in chunk:
-            fields = self._advance(batch, envs, actions, None)
+            fields = self._fields(batch, *self._advance(batch, envs, actions, None), None, reset=False)
             if "error" in fields:
                 return {"error": fields["error"]}
             steps.append(fields)
@@ -265,55 +263,15 @@ class Session:
         bases = [cls for cls in type(error).__mro__ if getattr(builtins, cls.__name__, None) is cls]
         fields: Fields = {
             "code": "env_error",
-            "message": printable(_text(error, str), lines=True),
+            "message": printable(as_text(error, str), lines=True),
             "envs": sorted(failures),
             "type": type(error).__name__,
             "traceback": printable("".join(traceback.format_exception(error)), 20000, lines=True),
             "bases": [cls.__name__ for cls in bases],
         }
-        if self._access.private and self._sendable("", type(error)) is type(error):
+        if self._access.private and self._replies.sendable(type(error)) is type(error):
             fields["class"] = type(error)
         return fields
-
-    def _encode(self, reply: Fields) -> list[Any]:
-        try:
-            return self._encoder.encode(reply)
-        except (UnencodableError, LimitError):
-            results = [each for each in reply.get("steps", [reply]) if "infos" in each]
-            if not results:
-                raise
-        warnings: list[str] = []
-
-        def mend(key: Any, value: Any) -> Any:
-            sendable = self._sendable(key, value)
-            name = printable(key, 80)
-            if sendable is not value and name not in self._warned and len(self._warned) < _MAX_WARNINGS:
-                self._warned.add(name)
-                warnings.append(
-                    f"the info `{name}` holds a {type(value).__name__}, which arrives as its repr"
-                )
-            return sendable
-
-        for result in results:
-            result["infos"] = replace_values(result["infos"], mend, self._rows)
-        return self._encoder.encode(reply | {"warnings": warnings})
-
-    def _sendable(self, key: Any, value: Any) -> Any:
-        """Return `value`, or its repr if it has no form on the wire."""
-        # The depth leaves room for the columns around the value; its size is for the whole reply to judge.
-        limits = replace(self._limits, max_depth=self._limits.max_depth - 16, max_message_bytes=1 << 62)
-        try:
-            Encoder(limits, frames=True, pickle=self._access.private).encode({"v": VERSION, "value": value})
-        except (UnencodableError, LimitError):
-            return _text(value, repr)
-        return value
-
-
-def _text(value: Any, show: Callable[[Any], str]) -> str:
-    try:
-        return show(value)
-    except Exception:
-        return f"<{type(value).__name__}>"
 
 
 def _readable_part(header: bytes) -> Fields:

@@ -13,10 +13,12 @@ from zmqvec.batch.invoke import STEPPING_METHODS
 from zmqvec.client import seeds
 from zmqvec.client.dispatcher import Dispatcher
 from zmqvec.client.options import Seed
-from zmqvec.client.requests import Call
+from zmqvec.client.requests import Call, Part
 from zmqvec.client.selection import Selection, Selector, action_columns, pick_leaf
 from zmqvec.columns.layout import take
 from zmqvec.errors import ZmqVecError
+from zmqvec.wire.forms import step_entries
+from zmqvec.wire.messages import Draft
 
 EnvIds = Sequence[int] | np.ndarray | None
 ResetOptions = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
@@ -134,8 +136,29 @@ class Calls:
     def submit_step(self, name: str, actions: Any, env_ids: EnvIds, *, for_recv: bool = False) -> Call:
         self.check_free(name)
         selection = self.selector.select(env_ids)
-        fields = [{"op": "step", "actions": own} for own in self._split_actions(actions, selection)]
-        return self._dispatcher.submit("step", "step", selection, fields, for_recv=for_recv)
+        drafts = [
+            Draft(2, entries + own.tobytes())
+            if part.rows is None
+            and type(own) is np.ndarray
+            and (entries := step_entries(own.dtype, own.shape))
+            else self._draft(part, {"op": "step", "actions": own})
+            for part, own in zip(selection.parts, self._split_actions(actions, selection), strict=True)
+        ]
+        return self._dispatcher.submit("step", "step", selection, drafts, for_recv=for_recv)
+
+    def _draft(self, part: Part, fields: dict[str, Any]) -> Draft:
+        if part.rows is not None:
+            self._terms.require("subsets", "choosing some of a batch's envs")
+            fields["envs"] = part.rows
+        return self._terms.draft(fields)
+
+    def _drafts(
+        self, shared: dict[str, Any], columns: dict[str, list[Any]], selection: Selection
+    ) -> list[Draft]:
+        return [
+            self._draft(part, shared | {name: take(column, part.pick) for name, column in columns.items()})
+            for part in selection.parts
+        ]
 
     def _split_actions(self, actions: Any, selection: Selection) -> list[Any]:
         layout = self._terms.actions
@@ -163,10 +186,11 @@ class Calls:
         if len(lengths) != 1 or 0 in lengths:
             raise ValueError("step_many takes actions of shape [T, num_envs, ...], with one T of at least 1")
         turns = [self._split_actions(layout.nest(turn), selection) for turn in zip(*leaves, strict=True)]
-        fields = [{"op": "step_many", "actions": list(own)} for own in zip(*turns, strict=True)]
-        call = self._dispatcher.submit("step_many", "step", selection, fields)
-        call.turns = len(turns)
-        return call
+        drafts = [
+            self._draft(part, {"op": "step_many", "actions": [turn[number] for turn in turns]})
+            for number, part in enumerate(selection.parts)
+        ]
+        return self._dispatcher.submit("step_many", "step", selection, drafts, turns=len(turns))
 
     def submit_reset(
         self, name: str, seed: Seed, options: Any, env_ids: EnvIds, *, for_recv: bool = False
@@ -188,8 +212,9 @@ class Calls:
         if self.pending:
             self._dispatcher.inbox.keep(self.pending)
             self.pending, self.interrupted = None, False
-        fields = _split_fields({"op": "reset"}, columns, selection)
-        call = self._dispatcher.submit("reset", "reset", selection, fields, for_recv=for_recv)
+        drafts = self._drafts({"op": "reset"}, columns, selection)
+        masks = [take(columns["mask"], part.pick) for part in selection.parts] if "mask" in columns else None
+        call = self._dispatcher.submit("reset", "reset", selection, drafts, masks=masks, for_recv=for_recv)
         for env, own, chosen in zip(ids, given, columns.get("mask") or [True] * len(ids), strict=True):
             if own is None and chosen:
                 self._first_seeds[env] = None
@@ -234,17 +259,8 @@ class Calls:
                 raise ValueError(
                     f"{name} got {len(column)} items for {len(selection.env_ids)} envs; give one each"
                 )
-        fields = _split_fields({"op": "render" if op == "render" else "invoke", **shared}, columns, selection)
-        return self._dispatcher.submit(op, name, selection, fields)
-
-
-def _split_fields(
-    shared: dict[str, Any], columns: dict[str, list[Any]], selection: Selection
-) -> list[dict[str, Any]]:
-    return [
-        shared | {name: take(column, part.pick) for name, column in columns.items()}
-        for part in selection.parts
-    ]
+        drafts = self._drafts({"op": "render" if op == "render" else "invoke", **shared}, columns, selection)
+        return self._dispatcher.submit(op, name, selection, drafts)
 
 
 def _per_env(call: Call) -> tuple[Any, ...]:

@@ -21,8 +21,10 @@ from zmqvec.client.requests import Call, Part, Request
 from zmqvec.client.selection import Selection
 from zmqvec.client.switchboard import FAREWELL_SECONDS, Switchboard
 from zmqvec.client.terms import Terms
+from zmqvec.columns import records
 from zmqvec.columns.steps import Steps, merge
 from zmqvec.errors import WorkerTimeoutError, ZmqVecError
+from zmqvec.wire.messages import Draft
 
 _TICK_SECONDS = 0.02
 _AWAY_SECONDS = 0.5
@@ -39,6 +41,7 @@ class Dispatcher:
         self.on_close: Callable[[], None] = lambda: None
         self.inbox = Inbox()
         self._last_tick = time.monotonic()
+        self._manual_resets = terms.options.autoreset_mode == "disabled"
         self.closed = False
 
     def run(self, until: Callable[[], Any], deadline: float = math.inf) -> bool:
@@ -77,36 +80,29 @@ class Dispatcher:
         op: str,
         name: str,
         selection: Selection,
-        fields: Sequence[dict[str, Any]],
+        drafts: Sequence[Draft],
         *,
+        masks: Sequence[list[bool]] | None = None,
+        turns: int | None = None,
         for_recv: bool = False,
     ) -> Call:
-        """Send each part its fields. If anything is amiss, this raises before a single request is sent."""
-        terms, parts = self.terms, selection.parts
-        call = Call(name, in_order=selection.in_order, inbox=self.inbox if for_recv else None)
+        """Send each part its draft. If anything is amiss, this raises before a single request is sent."""
+        parts = selection.parts
+        call = Call(name, selection.in_order, self.inbox if for_recv else None, turns)
         stepping = op in ("step", "step_many")
-        encode = terms.step_draft if op == "step" else terms.draft
-        for part, own in zip(parts, fields, strict=True):
+        for number, part in enumerate(parts):
             lane = part.lane
-            if part.rows is not None:
-                terms.require("subsets", "choosing some of a batch's envs")
-                own["envs"] = part.rows
-            if (
-                lane.broken
-                or lane.outstanding
-                or lane.mirror.new
-                or terms.options.autoreset_mode == "disabled"
-            ):
-                self._check(op, name, part, own.get("mask"))
+            if lane.broken or lane.outstanding or lane.mirror.new or self._manual_resets:
+                self._check(op, name, part, masks[number] if masks else None)
             if stepping:
                 timeout = lane.mirror.step_timeout(part.rows)
             else:
                 timeout = lane.timeouts.reset if op == "reset" else lane.timeouts.request
-            request = Request(op, encode(own), timeout, part, call)
+            request = Request(op, drafts[number], timeout, part, call)
             if op == "reset":
-                request.masked, request.replaces = "mask" in own, self.troubled
-            elif op == "step_many":
-                request.turns = len(own["actions"])
+                request.masked, request.replaces = masks is not None, self.troubled
+            elif turns:
+                request.turns = turns
         buffers = self.port.buffers
         slot = buffers.claim(parts) if buffers and buffers.pool and op in ("step", "reset") else None
         now = time.monotonic()
@@ -134,7 +130,7 @@ class Dispatcher:
         if not (op == "reset" and self.troubled):
             self.inbox.check_idle(part, name)
         if op in ("step", "step_many"):
-            finished = self.terms.options.autoreset_mode == "disabled"
+            finished = self._manual_resets
             unready = [row for row in rows if row in lane.mirror.new or (finished and lane.mirror.done[row])]
         else:
             unready = [row for row in kept if row in lane.mirror.new]
@@ -189,6 +185,8 @@ class Dispatcher:
         if not parts:
             parts, positions = [Steps.blank(terms.observations.empty(0), 0)], [range(0)]
         as_list = terms.options.infos == "list"
+        if in_order and not as_list and (results := records.merge(parts, placed)):
+            return results
         return merge(parts, positions, terms.observations, as_list=as_list, in_order=in_order, placed=placed)
 
     def wait_ready(self, min_envs: int, timeout: float | None) -> None:

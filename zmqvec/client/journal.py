@@ -5,16 +5,17 @@ from __future__ import annotations
 import itertools
 import secrets
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from zmqvec.columns.layout import Column, Layout
+from zmqvec.columns.records import Packed
 from zmqvec.columns.steps import Steps
 from zmqvec.errors import ProtocolError
-from zmqvec.wire.messages import Draft, field
+from zmqvec.wire.messages import Draft
 
 _ENTRY_BYTES = 400  # What an entry costs beside its request's bytes.
 _TRIM_EVERY = 64
@@ -58,6 +59,9 @@ class Journal:
         )
         self._obs = observations.empty(size)
         self._digests = np.zeros(size, np.uint32)
+        self._latest: Steps | None = (
+            None  # Newer than the two above. Records cannot change, so they can wait.
+        )
         self._starts: list[_Start | None] = [None] * size
         self._ends: dict[int, int] = {}  # For finished episodes, the position after their last step.
         self._log: deque[_Step] = deque()
@@ -68,32 +72,34 @@ class Journal:
         draft: Draft,
         rows: list[int] | None,
         steps: Steps,
-        reply: dict[str, Any],
+        seconds: float,
+        starts: Sequence[Any],
         *,
         reset: bool,
         turn: int | None,
     ) -> None:
-        count = len(steps.rewards)
-        starts = self._checked_starts(reply, count) if self._cap is not None else []
-        where = slice(None) if rows is None else rows
-        # Copies, since the caller may write into what it is given.
-        for own, column in zip(self._obs, steps.obs, strict=True):
-            if type(own) is list:
-                for row, value in zip(rows or range(count), deepcopy(column), strict=True):
-                    own[row] = value
-            else:
-                own[where] = column
+        """`starts` is the reply's field of that name, unchecked."""
+        packed = steps.record if type(steps) is Packed else None
+        if self._cap is not None:
+            if not (packed.digests if packed else steps.digests is not None):
+                raise ProtocolError("a reply lacks its `digests`")
+            if starts:
+                _check_starts(starts, len(rows) if rows else self._size)
+        if rows is None and packed and packed.obs:
+            self._latest = steps
+        else:
+            self._catch_up()
+            self._keep(rows, steps)
         if self._cap is None:
             return
-        self._digests[where] = reply["digests"]
         if not reset:
             size = _ENTRY_BYTES + (0 if turn else draft.size)
-            seconds = reply.get("seconds")
-            self._log.append(_Step(draft, rows, turn, size, seconds if type(seconds) is float else 0.0))
+            self._log.append(_Step(draft, rows, turn, size, seconds))
             self._position += 1
             self._bytes += size
-            for row in (steps.terminations | steps.truncations).nonzero()[0].tolist():
-                self._ends[rows[row] if rows else row] = self._position
+            if steps.any_ended():
+                for row in (steps.terminations | steps.truncations).nonzero()[0].tolist():
+                    self._ends[rows[row] if rows else row] = self._position
         for row, token in starts:
             env = rows[row] if rows else row
             self._starts[env] = _Start(self._position, token, (draft, row) if reset else None)
@@ -101,21 +107,22 @@ class Journal:
         if self._bytes > self._cap or not self._position % _TRIM_EVERY:
             self._trim(self._cap)
 
-    @staticmethod
-    def _checked_starts(reply: dict[str, Any], count: int) -> list[Any]:
-        digests = reply.get("digests")
-        if type(digests) is not np.ndarray or digests.shape != (count,) or digests.dtype != np.uint32:
-            raise ProtocolError(f"`digests` must be a uint32 array of shape ({count},)")
-        starts = field(reply, "starts", list, [])
-        for pair in starts:
-            if (
-                type(pair) is not list
-                or len(pair) != 2
-                or type(pair[0]) is not int
-                or not 0 <= pair[0] < count
-            ):
-                raise ProtocolError("each of `starts` must be a row and a start")
-        return starts
+    def _catch_up(self) -> None:
+        if self._latest is not None:
+            self._keep(None, self._latest)
+            self._latest = None
+
+    def _keep(self, rows: list[int] | None, steps: Steps) -> None:
+        """Copy these rows' observations and digests, since the caller may write into what it is given."""
+        where = slice(None) if rows is None else rows
+        for own, column in zip(self._obs, steps.obs, strict=True):
+            if type(own) is list:
+                for row, value in zip(rows or range(self._size), deepcopy(column), strict=True):
+                    own[row] = value
+            else:
+                own[where] = column
+        if steps.digests is not None:
+            self._digests[where] = steps.digests
 
     def _trim(self, cap: int) -> None:
         """Drop the steps that no current episode needs, and then the oldest episodes while over the cap."""
@@ -138,6 +145,7 @@ class Journal:
 
     def restore_fields(self, states: list[str]) -> dict[str, Any]:
         """Return the fields of a `restore` request."""
+        self._catch_up()
         fields = {
             "states": states,
             "seeds": [secrets.randbits(31) for _ in states],  # Some simulators take no more bits.
@@ -178,6 +186,12 @@ class Journal:
             "digest": int(self._digests[env]),
             "actions": chunks,
         }
+
+
+def _check_starts(starts: Sequence[Any], count: int) -> None:
+    for pair in starts:
+        if type(pair) is not list or len(pair) != 2 or type(pair[0]) is not int or not 0 <= pair[0] < count:
+            raise ProtocolError("each of `starts` must be a row and a start")
 
 
 def _form(piece: Column) -> Any:

@@ -22,6 +22,7 @@ from zmqvec.client.offers import DISORDER_CODES, LOST_CODES, Offer, exception, l
 from zmqvec.client.options import Timeouts
 from zmqvec.client.requests import Part, Request
 from zmqvec.client.terms import Terms
+from zmqvec.columns.records import Packed, Record
 from zmqvec.errors import (
     EnvError,
     ProtocolError,
@@ -31,6 +32,7 @@ from zmqvec.errors import (
     ZmqVecError,
     printable,
 )
+from zmqvec.wire.forms import ReplyForm
 from zmqvec.wire.messages import ID_BYTES, Draft, field, list_field
 
 _LAST_CHANCE_SECONDS = 2.0  # For an overdue request, before a reset replaces its batch.
@@ -89,6 +91,7 @@ class Lane:
         self._queue: deque[Request] = deque()
         self._chores: deque[Request] = deque()
         self._id = 0
+        self._usual: tuple[Record, ReplyForm] | None = None
         self._attaching = self._ever_opened = self._excused = self._overdue = False
         self._sent_at, self._deadline = 0.0, math.inf
         self._causes: list[str] = []  # Of the recovery under way.
@@ -105,7 +108,7 @@ class Lane:
 
     def open(self, offer: Offer, now: float) -> None:
         self.offer, self.placing = offer, False
-        self.batch, self._id = os.urandom(ID_BYTES), -1
+        self.batch, self._id, self._usual = os.urandom(ID_BYTES), -1, None
         self._chore("open", self._opening(offer, self._ever_opened), self.timeouts.open)
         self._advance(now)
 
@@ -150,6 +153,29 @@ class Lane:
         self._excused = self._overdue = False
         self._port.send(self, request.draft.seal(self.batch, self._id), request, now)
 
+    def on_usual_reply(self, header: bytes, now: float) -> bool:
+        """Take in a step's reply that has the form of an earlier one. False leaves it to `on_reply`."""
+        request, usual = self.flight, self._usual
+        if request is None or usual is None or request.op != "step" or request.part.rows is not None:
+            return False
+        record, form = usual
+        if (found := form.read(header, self._id)) is None or not (record.obs or request.views):
+            return False
+        self._port.settle(self, now)
+        request.result = Packed(record, found[0], None if record.obs else [*request.views.values()])  # type: ignore[union-attr]
+        self.mirror.note_step(request, request.result, found[1])
+        self.tally.total_seconds += now - self._sent_at
+        self._complete(request, None, now)
+        return True
+
+    def _expect_more_like(self, request: Request) -> None:
+        steps = request.result
+        if type(steps) is Packed and request.part.rows is None and self.batch is not None:
+            record = steps.record
+            in_slot = len(request.views or ()) == len(record.layout.leaves)
+            if (record.obs or in_slot) and not (self._usual and self._usual[0] is record):
+                self._usual = record, ReplyForm(self.batch, record.fields, len(steps.data))
+
     def on_reply(self, reply: dict[str, Any], now: float) -> None:
         request, reply_id = self.flight, reply.get("id")
         if request is None or type(reply_id) is not int or reply_id != self._id:
@@ -177,6 +203,7 @@ class Lane:
         op, count = request.op, len(request.part.env_ids)
         if op in ("step", "reset"):
             request.result = self.mirror.take_steps(request, reply)
+            self._expect_more_like(request)
             self.tally.total_seconds += now - self._sent_at
         elif op == "step_many":
             each = list_field(reply, "steps", request.turns, [dict])

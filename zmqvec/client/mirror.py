@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +12,10 @@ from zmqvec.client.journal import Journal
 from zmqvec.client.options import Timeouts
 from zmqvec.client.requests import Request
 from zmqvec.client.terms import Terms
+from zmqvec.columns import records
 from zmqvec.columns.steps import Steps
 from zmqvec.wire.limits import MIB
-from zmqvec.wire.messages import Draft
+from zmqvec.wire.messages import Draft, field
 
 
 @dataclass(slots=True)
@@ -46,6 +47,7 @@ class Mirror:
         """Every env needs a reset. Only the attributes that were set are kept."""
         self.new = set(range(self._size))
         self.done = np.zeros(self._size, bool)  # Kept up only where something depends on it.
+        self._any_done = False  # It may stay true after a reset, until the next step.
         self.journal: Journal | None = None
         self._unflagged: set[int] = set()  # Lost episodes, whose next step will say so.
 
@@ -57,32 +59,52 @@ class Mirror:
             self.journal = Journal(self._size, terms.observations, terms.actions, cap, terms.read)
 
     def step_timeout(self, rows: list[int] | None) -> float:
-        resets = self._times_resets and self.done[rows or slice(None)].any()
+        resets = self._times_resets and self._any_done and self.done[rows or slice(None)].any()
         return self._timeouts.reset if resets else self._timeouts.request
 
     def take_steps(self, request: Request, fields: dict[str, Any], turn: int | None = None) -> Steps:
         """Check and note the result of a reset, a step, or one turn of a `step_many`."""
         rows, count, reset = request.part.rows, len(request.part.env_ids), request.op == "reset"
-        steps = Steps.read(fields, self._terms.observations, count, reset=reset, placed=request.views)
-        if self.journal:
-            self.journal.record(request.draft, rows, steps, fields, reset=reset, turn=turn)
-        if type(seconds := fields.get("seconds")) is float:
-            self._tally.env_seconds += seconds
-        if reset:
-            mask = self._terms.read(request.draft).get("mask") if request.masked else None
-            fresh = [row for at, row in enumerate(rows or range(count)) if not mask or mask[at]]
-            self.new.difference_update(fresh)
-            self._unflagged.difference_update(fresh)
-            self.done[fresh] = False
+        layout = self._terms.observations
+        if fields.get("records") is None or reset:
+            steps = Steps.read(fields, layout, count, reset=reset, placed=request.views)
+        else:
+            steps = records.read(fields, layout, count, request.views)
+        seconds = fields["seconds"] if type(fields.get("seconds")) is float else 0.0
+        starts = field(fields, "starts", list, []) if self.journal else []
+        if not reset:
+            self.note_step(request, steps, seconds, starts, turn)
             return steps
-        self._tally.steps += count
+        if self.journal:
+            self.journal.record(request.draft, rows, steps, seconds, starts, reset=True, turn=None)
+        self._tally.env_seconds += seconds
+        mask = self._terms.read(request.draft).get("mask") if request.masked else None
+        fresh = [row for at, row in enumerate(rows or range(count)) if not mask or mask[at]]
+        self.new.difference_update(fresh)
+        self._unflagged.difference_update(fresh)
+        self.done[fresh] = False
+        return steps
+
+    def note_step(
+        self,
+        request: Request,
+        steps: Steps,
+        seconds: float,
+        starts: Sequence[Any] = (),
+        turn: int | None = None,
+    ) -> None:
+        rows, tally = request.part.rows, self._tally
+        if self.journal:
+            self.journal.record(request.draft, rows, steps, seconds, starts, reset=False, turn=turn)
+        tally.env_seconds += seconds
+        tally.steps += len(request.part.env_ids)
         if self._unflagged:
-            self._unflagged.difference_update(rows or range(count))
-        if self._tracks_done:
+            self._unflagged.difference_update(rows or range(self._size))
+        if self._tracks_done and (self._any_done or steps.any_ended()):
             where = rows or slice(None)
             ended = steps.terminations | steps.truncations
             self.done[where] = ended | self.done[where] if self._mode == "freeze" else ended
-        return steps
+            self._any_done = bool(self.done.any())
 
     def take_invocation(self, request: Request, reply: dict[str, Any], *, succeeded: bool) -> None:
         rows = request.part.rows or range(self._size)

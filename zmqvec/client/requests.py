@@ -30,12 +30,14 @@ class Call:
 
     __slots__ = ("errors", "in_order", "inbox", "name", "pending", "requests", "stall", "turns")
 
-    def __init__(self, name: str, *, in_order: bool = True, inbox: Inbox | None = None) -> None:
+    def __init__(
+        self, name: str, in_order: bool = True, inbox: Inbox | None = None, turns: int | None = None
+    ) -> None:
         self.name, self.in_order = name, in_order
         self.inbox = inbox  # If its results are for `recv`.
         self.requests: list[Request] = []
         self.pending = 0
-        self.turns: int | None = None  # The number of steps, in a `step_many`.
+        self.turns = turns  # The number of steps, in a `step_many`.
         self.errors: list[Exception] = []
         self.stall: Exception | None = None  # A deadline has passed, but the request may still be answered.
 

@@ -21,7 +21,7 @@ from zmqvec.transport.addresses import Address
 from zmqvec.transport.local import CAN_ATTACH, CONTROL, LINK_VERSION, LocalLink, dial
 from zmqvec.transport.poller import Poller
 from zmqvec.transport.remote import ZmqLink
-from zmqvec.wire.messages import VERSION, is_id, pack, peek
+from zmqvec.wire.messages import STAMPED_BATCH, VERSION, is_id, pack, peek
 
 FAREWELL_SECONDS = 10.0
 _PARTING_SECONDS = 2.0  # How long `close` tries to reach a worker.
@@ -142,6 +142,8 @@ class Switchboard:
             self.send(lane, self._sent[lane], lane.flight, time.monotonic())
 
     def _deliver(self, lane: Lane, frames: list[Any]) -> None:
+        if len(frames) == 1 and lane.on_usual_reply(frames[0], time.monotonic()):
+            return
         try:
             reply = self._terms.decoder.decode(frames)
         except ProtocolError as error:
@@ -156,6 +158,9 @@ class Switchboard:
             Buffers.land(request)
 
     def _on_message(self, address: Address, frames: list[Any]) -> None:
+        lane = self._lane_of.get(frames[0][STAMPED_BATCH])
+        if lane and len(frames) == 1 and lane.on_usual_reply(frames[0], time.monotonic()):
+            return
         problem = None
         try:
             reply = self._terms.decoder.decode(frames)

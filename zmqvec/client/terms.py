@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from gymnasium import Space
 from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 from gymnasium.vector.utils import batch_differing_spaces, batch_space
@@ -14,13 +13,10 @@ from zmqvec.client.options import Options
 from zmqvec.columns.layout import Layout
 from zmqvec.errors import RefusedError, printable
 from zmqvec.wire import spaces
-from zmqvec.wire.arrays import CODES
 from zmqvec.wire.decoder import Decoder
 from zmqvec.wire.encoder import Encoder
 from zmqvec.wire.limits import LimitError, Limits, too_large
-from zmqvec.wire.messages import Draft, field, list_field
-
-_MAX_TEMPLATES = 64
+from zmqvec.wire.messages import ID_BYTES, Draft, field, list_field
 
 
 class Terms:
@@ -45,7 +41,6 @@ class Terms:
             snapshot=True,
             pickle=private,
         )
-        self._step_starts: dict[tuple[np.dtype, tuple[int, ...]], bytes] = {}
         self.metadata: dict[str, Any] = {}
         self.render_mode: str | None = None
         self.warnings: set[str] = set()  # From workers, and not yet shown.
@@ -56,25 +51,13 @@ class Terms:
     def draft(self, fields: dict[str, Any]) -> Draft:
         """Encode a request. Raises TypeError or ValueError for what cannot be sent."""
         try:
-            return Draft(self._encoder.encode(fields))
+            return Draft.of(self._encoder.encode(fields))
         except LimitError as error:
             raise ValueError(f"the request cannot be sent: {error}") from None
 
-    def step_draft(self, fields: dict[str, Any]) -> Draft:
-        """As `draft`, for a step. Whole-batch steps with one small array differ only in their last bytes."""
-        actions = fields["actions"]
-        if type(actions) is not np.ndarray or len(fields) > 2:
-            return self.draft(fields)
-        if (start := self._step_starts.get((actions.dtype, actions.shape))) is not None:
-            return Draft([start + actions.tobytes()])
-        draft = self.draft(fields)
-        if len(draft.frames) == 1 and actions.dtype in CODES and len(self._step_starts) < _MAX_TEMPLATES:
-            header = draft.frames[0]
-            self._step_starts[actions.dtype, actions.shape] = header[: len(header) - actions.nbytes]
-        return draft
-
     def read(self, draft: Draft) -> dict[str, Any]:
-        return self.decoder.decode([draft.frames[0], *(frame.copy() for frame in draft.frames[1:])])
+        header, *raw = draft.seal(bytes(ID_BYTES), 0)
+        return self.decoder.decode([header, *(frame.copy() for frame in raw)])
 
     def require(self, feature: str, what: str) -> None:
         if feature not in self.features:

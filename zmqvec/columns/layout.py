@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,8 +12,6 @@ from gymnasium import spaces
 from zmqvec.errors import ProtocolError
 
 Column = Any  # An array with a row per env, or a list with a value per env.
-
-OUTCOME = np.dtype([("rewards", "<f8"), ("terminations", "?"), ("truncations", "?")])
 
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
@@ -66,17 +63,6 @@ class Layout:
         self.space = space
         self.leaves = list(_leaves(space, ()))
         self.flat = not isinstance(space, spaces.Dict | spaces.Tuple)
-
-    @functools.cached_property
-    def record(self) -> np.dtype | None:
-        """One row of a step as a packed record (section 7.14 of the protocol), if every leaf is an array."""
-        leaves = [(f"obs{number}", leaf.dtype, leaf.shape) for number, leaf in enumerate(self.leaves)]
-        if (
-            not all(leaf.row_bytes for leaf in self.leaves)
-            or sum(leaf.row_bytes for leaf in self.leaves) >= 1 << 30
-        ):
-            return None
-        return np.dtype([*leaves, *OUTCOME.descr])
 
     def empty(self, rows: int) -> list[Column]:
         return [leaf.empty(rows) for leaf in self.leaves]

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from zmqvec.columns import infos as info_forms
-from zmqvec.columns.layout import OUTCOME, Column, Layout, take
+from zmqvec.columns.layout import Column, Layout, take
 from zmqvec.errors import ProtocolError
 
-_FLOAT, _BOOL = np.dtype(np.float64), np.dtype(bool)
+_FLOAT, _BOOL, _DIGEST = np.dtype(np.float64), np.dtype(bool), np.dtype(np.uint32)
 
 
 @dataclass(slots=True)
@@ -24,39 +24,23 @@ class Steps:
     terminations: np.ndarray
     truncations: np.ndarray
     infos: info_forms.Columns
+    digests: np.ndarray | None = None  # Of each row's episode so far, for replay.
 
     @classmethod
     def blank(cls, obs: list[Column], rows: int) -> Steps:
         return cls(obs, np.zeros(rows), np.zeros(rows, _BOOL), np.zeros(rows, _BOOL), {})
 
-    def fields(
-        self, layout: Layout, *, reset: bool, record: np.dtype | None = None, placed: Container[int] = ()
-    ) -> dict[str, Any]:
-        """Return the fields of a reply.
-
-        Args:
-            record: Pack a step's rows as this: `layout.record`, or OUTCOME to leave the observations out.
-            placed: The leaves that the client finds in its own slot, which are therefore sent as nil.
-        """
-        fields: dict[str, Any] = {}
-        obs = self.obs
-        if reset or record is None or record is OUTCOME:
-            sent = [None if leaf in placed else column for leaf, column in enumerate(obs)] if placed else obs
-            fields["obs"], obs = layout.nest(sent, list), []
-        if record is not None and not reset:
-            records = np.empty(len(self.rewards), record)
-            columns = (*obs, self.rewards, self.terminations, self.truncations)
-            for name, column in zip(record.names or (), columns, strict=True):
-                records[name] = column
-            fields["records"] = records.tobytes()
-        elif not reset:
-            fields |= {
-                "rewards": self.rewards,
-                "terminations": self.terminations,
-                "truncations": self.truncations,
-            }
+    def fields(self, layout: Layout, *, reset: bool, placed: Container[int] = ()) -> dict[str, Any]:
+        """Return the fields of a reply. The leaves in `placed`, which the client has already, are nil."""
+        obs = [None if leaf in placed else column for leaf, column in enumerate(self.obs)]
+        fields: dict[str, Any] = {"obs": layout.nest(obs, list)}
+        if not reset:
+            fields["rewards"] = self.rewards
+            fields["terminations"], fields["truncations"] = self.terminations, self.truncations
         if self.infos:
             fields["infos"] = self.infos
+        if self.digests is not None:
+            fields["digests"] = self.digests
         return fields
 
     @classmethod
@@ -69,21 +53,13 @@ class Steps:
         reset: bool,
         placed: dict[int, np.ndarray] | None = None,
     ) -> Steps:
-        """Check the fields of a peer's reply. Columns that came as records are read-only.
+        """Check the fields of a peer's reply.
 
         Args:
             placed: The rows of a slot that the peer may have written, by the number of their leaf.
         """
-        data, record, obs = fields.get("records"), layout.record, []
-        if data is None or "obs" in fields:
-            record, obs = OUTCOME, layout.read(fields.get("obs"), rows, "obs", exact=True, placed=placed)
-        if data is not None:
-            if record is None or type(data) is not bytes or len(data) != rows * record.itemsize:
-                raise ProtocolError(f"`records` must be binary, with {rows} rows of {record}")
-            pick: Any = np.frombuffer(data, record).__getitem__
-            *packed, rewards, terminations, truncations = map(pick, record.names or ())
-            steps = cls(obs or packed, rewards, terminations, truncations, {})
-        elif reset:
+        obs = layout.read(fields.get("obs"), rows, "obs", exact=True, placed=placed)
+        if reset:
             steps = cls.blank(obs, rows)
         else:
             steps = cls(
@@ -93,9 +69,17 @@ class Steps:
                 _vector(fields, "truncations", _BOOL, rows),
                 {},
             )
-        if (infos := fields.get("infos")) is not None:
-            steps.infos = info_forms.read(infos, rows)
+        steps.read_extras(fields)
         return steps
+
+    def read_extras(self, fields: dict[str, Any]) -> None:
+        if (infos := fields.get("infos")) is not None:
+            self.infos = info_forms.read(infos, len(self.rewards))
+        if fields.get("digests") is not None:
+            self.digests = _vector(fields, "digests", _DIGEST, len(self.rewards))
+
+    def any_ended(self) -> bool:
+        return bool(self.terminations.any() or self.truncations.any())
 
     def take(self, rows: list[int]) -> Steps:
         infos = info_forms.to_list(self.infos, len(self.rewards))

@@ -168,6 +168,23 @@ def split(space: Space, columns: Any, n: int) -> list[Any]:
     return [row(i) for i in range(n)]
 
 
+def record_type(space: Space) -> np.dtype:
+    """Return one value of `space` as a packed record, whose fields are named by their position."""
+    if space["type"] in _ARRAY_SPACES:
+        return np.dtype(_layout(space))
+    expect(
+        space["type"] in ("Dict", "Tuple"), "`obs` beside `records`, as it is not all arrays", space, "7.14"
+    )
+    return np.dtype([(str(at), record_type(part)) for at, part in enumerate(_parts(space).values())])
+
+
+def record_columns(space: Space, records: np.ndarray) -> Any:
+    if space["type"] in _ARRAY_SPACES:
+        return records
+    names = {key: str(at) for at, key in enumerate(_parts(space))}
+    return _each_part(space, lambda key, part: record_columns(part, records[names[key]]), list)
+
+
 def map_arrays(columns: Any, function: Callable[[np.ndarray], Any]) -> Any:
     """Return `columns` with `function` applied to each array column. Skips the check if there is none."""
     found = False

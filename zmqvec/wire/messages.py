@@ -20,8 +20,9 @@ REQUIRED: Any = object()
 
 _ENVELOPE = ("v", "op", "id", "batch")
 _MAX_HEADER_KEYS = 1024
-_STAMP = struct.Struct(">BH11s16s4sQ")
 _STAMP_START = b"\xa1v" + bytes([VERSION]) + b"\xa5batch\xc4\x10"
+_STAMP = struct.Struct(">BH11s16s4sQ")  # The start of a map, with `v`, `batch` and `id`.
+STAMPED_BATCH = slice(14, 30)
 _TYPE_NAMES: dict[type, str] = {dict: "map", bytes: "binary", type(None): "nil"}
 
 T = TypeVar("T")
@@ -38,24 +39,30 @@ class Refusal(Exception):
 class Draft:
     """A request that is encoded once, and later sent with whatever batch and request id it is given."""
 
-    __slots__ = ("_count", "_entries", "frames")
+    __slots__ = ("_count", "_entries", "_raw")
 
-    def __init__(self, frames: list[Any]) -> None:
-        self.frames = frames
-        self._count, self._entries = _open_map(frames[0])
+    def __init__(self, count: int, entries: bytes, raw: Sequence[Any] = ()) -> None:
+        self._count, self._entries, self._raw = count, entries, raw
+
+    @classmethod
+    def of(cls, frames: list[Any]) -> Draft:
+        return cls(*open_map(frames[0]), frames[1:])
 
     def seal(self, batch: bytes, request_id: int) -> list[Any]:
-        stamp = _STAMP.pack(0xDE, self._count + 3, _STAMP_START, batch, b"\xa2id\xcf", request_id)
-        frames = self.frames.copy()
-        frames[0] = stamp + self._entries
-        return frames
+        start = _STAMP.pack(0xDE, self._count + 3, _STAMP_START, batch, b"\xa2id\xcf", request_id)
+        return [start + self._entries, *self._raw]
 
     @property
     def size(self) -> int:
-        return sum(map(len, self.frames))
+        return len(self._entries) + sum(map(len, self._raw))
 
 
-def _open_map(header: bytes) -> tuple[int, bytes]:
+def stamp(count: int, batch: bytes) -> bytes:
+    """Return how `Draft.seal` starts a header with `count` more entries, up to the 8 bytes of the id."""
+    return Draft(count, b"").seal(batch, 0)[0][:-8]
+
+
+def open_map(header: bytes) -> tuple[int, bytes]:
     """Split a header that we encoded into the number of its entries and their bytes."""
     if header[0] < 0x90:
         return header[0] - 0x80, header[1:]
@@ -64,7 +71,7 @@ def _open_map(header: bytes) -> tuple[int, bytes]:
 
 def extend(header: bytes, name: str, value: Any) -> bytes:
     """Return a header that we encoded with one more field, without decoding it."""
-    count, entries = _open_map(header)
+    count, entries = open_map(header)
     return struct.pack(">BH", 0xDE, count + 1) + entries + msgpack.packb(name) + msgpack.packb(value)
 
 

@@ -19,7 +19,8 @@ import numpy as np
 
 from zmqvec.batch.base import Batch
 from zmqvec.batch.invoke import Access
-from zmqvec.batch.session import Buffers, Session
+from zmqvec.batch.replies import Buffers
+from zmqvec.batch.session import Session
 from zmqvec.transport.local import CONTROL, NO_SLOT, LocalLink
 from zmqvec.transport.memory import pooled_leaves
 from zmqvec.wire.limits import Limits

@@ -1,4 +1,4 @@
-"""Features that give values another form on the wire (7.1, 7.7)."""
+"""Features that give values another form on the wire (7.1, 7.7, 7.14)."""
 
 from __future__ import annotations
 
@@ -15,6 +15,9 @@ from zmqvec.conformance.values import in_frame, pack
 from zmqvec.conformance.verdicts import Skip, Words, expect
 
 _PLAIN = "what it gives in the plain form"
+_INFO_TYPES = {"int": "int64", "float": "float64", "bool": "bool"} | {
+    name: name for name in (np.dtype(code).name for code in "bhiqBHIQefd")
+}
 
 
 def _framed(batch: Batch, codec: int = 0) -> tuple[Any, list[bytes]]:
@@ -172,3 +175,33 @@ def msgpack_numpy_that_is_malformed_is_refused(probe: Probe) -> None:
     for what, change in changes.items():
         actions = spaces.map_arrays(batch.actions(), partial(_numpy_map, changes=change))
         batch.ask("step", actions=actions).refused("bad_request", to=what)
+
+
+def _unpacked(batch: Batch, step: dict[str, Any]) -> dict[str, Any]:
+    """Return the fields of a reply with `records` as a plain reply has them."""
+    infos, data = step.get("record_infos") or {}, step["records"]
+    known = type(infos) is dict and all(type(name) is str and name in _INFO_TYPES for name in infos.values())
+    expect(known, "`record_infos` as a map from keys to the names of types", infos)
+    parts: list[Any] = [] if "obs" in step else [("obs", spaces.record_type(batch.observation_space))]
+    parts += [("rewards", "<f8"), ("terminations", "?"), ("truncations", "?")]
+    row = np.dtype(parts + [(str(at), _INFO_TYPES[name]) for at, name in enumerate(infos.values())])
+    size = batch.n * row.itemsize
+    expect(type(data) is bytes and len(data) == size, f"`records` as {size} bytes", data)
+    records = np.frombuffer(data, row)
+    fields = step | {name: records[name] for name in ("rewards", "terminations", "truncations")}
+    if "obs" not in step:
+        fields["obs"] = spaces.record_columns(batch.observation_space, records["obs"])
+    if infos:
+        fields["infos"] = {key: records[str(at)] for at, key in enumerate(infos)}
+    return fields
+
+
+@check("7.14", "records")
+def records_hold_the_same_values(probe: Probe) -> None:
+    reference, batch = probe.reference(), probe.start(records=True)
+    for t, expected in enumerate(reference[1:]):
+        step = batch.ask("step", actions=batch.actions(t=t)).ok().header
+        rows = batch.rows(step if step.get("records") is None else _unpacked(batch, step), batch.n)
+        expect_rows(rows, expected, _PLAIN)
+        keys = [list(row.info) for row in rows]
+        expect(keys == [list(row.info) for row in expected], "the same info keys as in the plain form", keys)

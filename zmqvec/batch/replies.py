@@ -1,0 +1,125 @@
+"""From what a batch did to the frames of the reply, in the forms that its client asked for at `open`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from zmqvec.batch.base import Batch, Outcome
+from zmqvec.columns.infos import replace_values
+from zmqvec.columns.records import OUTCOME_BYTES, Packer, Record, obs_bytes
+from zmqvec.errors import printable
+from zmqvec.wire.encoder import Encoder, UnencodableError
+from zmqvec.wire.extensions import FRAME_MIN_BYTES
+from zmqvec.wire.forms import ReplyForm
+from zmqvec.wire.limits import LimitError, Limits
+from zmqvec.wire.messages import VERSION, pack
+
+_MAX_WARNINGS = 100
+
+Fields = dict[str, Any]
+Buffers = dict[int, np.ndarray]  # Where to write observations, by the number of their leaf.
+
+
+class Replies:
+    def __init__(self, limits: Limits, *, pickle: bool) -> None:
+        self.encoder = Encoder(limits)
+        self.direct = False  # The buffers are the client's own, so what is written there need not be sent.
+        self._limits, self._pickle = limits, pickle
+        self._packer: Packer | None = None
+        self._planned: tuple[Record, ReplyForm] | None = None
+        self._rows = 0  # Of the latest reset or step.
+        self._warned: set[str] = set()
+
+    def use_records(self, batch: Batch) -> None:
+        """Pack steps as records, as far as they are small."""
+        if OUTCOME_BYTES * batch.size < FRAME_MIN_BYTES:
+            size = obs_bytes(batch.observations)
+            small = size is not None and (size + OUTCOME_BYTES) * batch.size < FRAME_MIN_BYTES
+            self._packer = Packer(batch.observations, obs=small)
+
+    def usual(
+        self, batch_id: bytes, request_id: int, outcome: Outcome, seconds: float, buffers: Buffers | None
+    ) -> list[Any] | None:
+        """Return the reply to a step of the whole batch, if records are all that it needs."""
+        packer, steps = self._packer, outcome.steps
+        if packer is None or outcome.failures or outcome.starts:
+            return None
+        if not (packer.obs or (self.direct and buffers and len(buffers) == len(steps.obs))):
+            return None
+        if (packed := packer.pack(steps, whole=True)) is None:
+            return None
+        record, data = packed
+        if self._planned is None or self._planned[0] is not record:
+            form = ReplyForm(batch_id, record.fields, len(data))
+            if form.size > self.encoder.limits.max_message_bytes:
+                return None
+            self._planned = record, form
+        return [self._planned[1].write(request_id, data, seconds)]
+
+    def fields(
+        self, batch: Batch, outcome: Outcome, seconds: float, buffers: Buffers | None, *, reset: bool
+    ) -> Fields:
+        steps, placed = outcome.steps, buffers if buffers and self.direct else ()
+        fields = steps.fields(batch.observations, reset=reset, placed=placed)
+        if self._packer and not reset and (packed := self._packer.pack(steps, whole=False)):
+            record, data = packed
+            kept = ["obs"] * (not record.obs) + ["infos"] * bool(steps.infos and not record.infos)
+            fields = record.fields | {"records": data} | {name: fields[name] for name in kept}
+        fields["seconds"], self._rows = seconds, len(steps.rewards)
+        if outcome.starts:
+            fields["starts"] = outcome.starts
+        return fields
+
+    def encode(self, head: Fields, reply: Fields) -> tuple[list[Any], bool]:
+        """Return the frames, and whether they are `reply` and not the error that it cannot be sent."""
+        try:
+            return self._encode(head | reply), True
+        except (LimitError, UnencodableError) as error:
+            code = "too_large" if isinstance(error, LimitError) else "unsupported"
+            return pack(
+                head | {"error": {"code": code, "message": f"the reply cannot be sent: {error}"}}
+            ), False
+
+    def _encode(self, reply: Fields) -> list[Any]:
+        try:
+            return self.encoder.encode(reply)
+        except (UnencodableError, LimitError):
+            results = [each for each in reply.get("steps", [reply]) if "infos" in each]
+            if not results:
+                raise
+        warnings: list[str] = []
+
+        def mend(key: Any, value: Any) -> Any:
+            sendable = self.sendable(value)
+            name = printable(key, 80)
+            if sendable is not value and name not in self._warned and len(self._warned) < _MAX_WARNINGS:
+                self._warned.add(name)
+                warnings.append(
+                    f"the info `{name}` holds a {type(value).__name__}, which arrives as its repr"
+                )
+            return sendable
+
+        for result in results:
+            result["infos"] = replace_values(result["infos"], mend, self._rows)
+        return self.encoder.encode(reply | {"warnings": warnings})
+
+    def sendable(self, value: Any) -> Any:
+        """Return `value`, or its repr if it has no form on the wire."""
+        # The depth leaves room for the columns around the value; its size is for the whole reply to judge.
+        limits = replace(self._limits, max_depth=self._limits.max_depth - 16, max_message_bytes=1 << 62)
+        try:
+            Encoder(limits, frames=True, pickle=self._pickle).encode({"v": VERSION, "value": value})
+        except (UnencodableError, LimitError):
+            return as_text(value, repr)
+        return value
+
+
+def as_text(value: Any, show: Callable[[Any], str]) -> str:
+    try:
+        return show(value)
+    except Exception:
+        return f"<{type(value).__name__}>"
