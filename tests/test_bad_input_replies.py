@@ -115,6 +115,8 @@ WRONG = {
     "another dtype": ("step", changed(obs=array(b"f\x04", 2)), "must be int64"),
     "no rewards": ("step", changed(rewards=None), "`rewards`"),
     "short records": ("step", changed(records=b"x"), "`records`"),
+    "a record's info of no type": ("step", changed(records=b"", record_infos={"a": "O"}), "`record_infos`"),
+    "a record's infos as a list": ("step", changed(records=b"", record_infos=["int"]), "`record_infos`"),
     "an info for no env": ("step", changed(infos={"a": {"rows": [2], "values": [1]}}), "not a column"),
     "no batch": ("step", changed(batch=None), "names no batch"),
     "too large": ("step", added(b"\xc0", [bytes(MIB)] * 4), "limit of 4,194,304"),

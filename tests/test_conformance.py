@@ -122,7 +122,8 @@ def test_records_are_checked(layout, caught):
 
     with serving(Tampered(before, after, features=["records"])) as address:
         found = outcomes(address, only=["records_*"], timeout=10)
-    assert len(found["failed" if caught else "passed"]) == 1
+    assert [result.name for result in found["failed"]] == ["records_hold_the_same_values"] * caught
+    assert not found["skipped"]
 
 
 def test_worker_that_admits_any_key_is_caught(tmp_path):

@@ -1,0 +1,108 @@
+"""The usual step is known by its bytes, so whatever changes from one step to the next must be noticed."""
+
+import numpy as np
+import pytest
+
+import zmqvec
+from tests.reference import assert_same, sync
+from zmqvec.wire.decoder import Decoder
+from zmqvec.wire.forms import ReplyForm, RequestForm, step_entries
+from zmqvec.wire.limits import Limits
+from zmqvec.wire.messages import Draft
+
+BATCH = bytes(range(16))
+NUMBERS = [
+    *(1, -(2**63), 2**63 - 1, 0.1, -0.0, np.nan, True, np.bool_(True), np.float16(0.1), np.float32(0.1)),
+    *(np.float64(0.1), np.int8(-1), np.int64(-1), np.uint64(2**64 - 1)),
+]
+INFOS = [
+    *({"a": number} for number in NUMBERS),
+    *({"a": 1, "b": 2.0}, {"b": 2.0, "a": 1}, {"b": 1, "a": 2.0}, {}, {"é": 1}, {7: 1}),
+    *({"a": 1, "text": "x"}, {"a": np.ones(2)}, {"a": {"b": 1}}, {f"key {n}": n for n in range(65)}),
+]
+
+
+@pytest.mark.parametrize("form", ["dict", "list"])
+def test_infos_may_change_in_any_way_between_steps(open_envs, path, form):
+    envs, reference = open_envs("Puppet", path, infos=form), sync("Puppet")
+    envs.reset()
+    reference.reset()
+    actions = np.zeros(5, int)
+    for info in INFOS if form == "dict" else [*INFOS, {"a": 2**63}]:
+        envs.set_attr("info", [info] * 5)
+        reference.set_attr("info", [info if form == "dict" else {}] * 5)
+        for _ in range(3):
+            got, expected = envs.step(actions), reference.step(actions)
+            assert_same(got, expected if form == "dict" else (*expected[:4], [info] * 5))
+            assert list(got[4]) == list(expected[4]) if form == "dict" else list(got[4][0]) == list(info)
+
+
+def test_batches_may_report_one_key_in_different_types(open_envs, path):
+    envs = open_envs("Puppet", path)
+    envs.reset()
+    envs.set_attr("info", [{"a": value} for value in (1, 1, 0.5, True, True)])
+    for _ in range(3):
+        assert envs.step(np.zeros(5, int))[4]["a"].tolist() == [1, 1, 0.5, 1, 1]
+
+
+def test_results_are_separate_and_writable(open_envs, path):
+    envs = open_envs("Counter", path, env_kwargs={"length": 99})
+    envs.reset(seed=0)
+    arrays = []
+    for _ in range(3):
+        *columns, infos = envs.step(np.ones(5, int))
+        arrays += [*columns, *infos.values()]
+    assert all(array.flags.writeable and array.flags.c_contiguous and array.flags.aligned for array in arrays)
+    assert not any(np.shares_memory(a, b) for at, a in enumerate(arrays) for b in arrays[:at])
+
+
+def test_actions_may_change_their_type_between_steps(open_envs, path):
+    envs = open_envs("Sampler", path, env_kwargs={"space": "box"}, autoreset_mode="same_step")
+    envs.reset(seed=0)
+    # The first three have the same number of bytes.
+    kinds = [(np.float64, 3), (np.int64, 3), (np.float32, 6), (np.float32, 3), (np.float64, 3)]
+    sent = [np.arange(5 * width, dtype=dtype).reshape(width, 5).T for dtype, width in kinds for _ in range(3)]
+    for actions in sent:
+        envs.step(actions)
+    assert_same(envs.get_attr("actions"), tuple([actions[env] for actions in sent] for env in range(5)))
+
+
+def test_an_env_that_raises_in_a_usual_step_is_named(open_envs, path):
+    envs = open_envs("Counter", path, env_kwargs={"length": 99})
+    envs.reset()
+    for _ in range(3):
+        envs.step(np.zeros(5, int))
+    with pytest.raises(zmqvec.EnvError, match="poison") as caught:
+        envs.step(np.array([0, 0, 0, 99, 0]))
+    assert caught.value.env_ids == (3,)
+
+
+def changes_of_one_byte(header):
+    return [header[:at] + bytes([header[at] ^ 1]) + header[at + 1 :] for at in range(len(header))]
+
+
+def test_a_request_form_reads_only_what_the_decoder_reads_alike():
+    actions = np.arange(6, dtype=np.float32).reshape(3, 2)
+    entries = step_entries(actions.dtype, actions.shape)
+    form = RequestForm(BATCH, entries, actions)
+    (header,) = Draft(2, entries + actions.tobytes()).seal(BATCH, 7)
+    found = {
+        each: form.read(each) for each in [header, header + b"\0", header[:-1], *changes_of_one_byte(header)]
+    }
+    matches = {each: read for each, read in found.items() if read}
+    assert len(matches) == 1 + 8 + actions.nbytes
+    for each, (request_id, actions) in matches.items():
+        expected = {"v": 1, "batch": BATCH, "id": request_id, "op": "step", "actions": actions}
+        assert_same(Decoder(Limits()).decode([each]), expected)
+
+
+def test_a_reply_form_reads_only_what_the_decoder_reads_alike():
+    fields = {"record_infos": {"lives": "int"}}
+    form = ReplyForm(BATCH, fields, 18)
+    header = form.write(7, bytes(18), 0.5)
+    found = {each: form.read(each, 7) for each in [header, header + b"\0", *changes_of_one_byte(header)]}
+    matches = {each: read for each, read in found.items() if read}
+    assert len(matches) == 1 + 18 + 8
+    for each, (records, seconds) in matches.items():
+        expected = {"v": 1, "batch": BATCH, "id": 7, "op": "step", "records": records, "seconds": seconds}
+        assert_same(Decoder(Limits()).decode([each]), expected | fields)
