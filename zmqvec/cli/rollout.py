@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -80,12 +81,16 @@ def roll_out(envs: ZmqVectorEnv, steps: int, seed: int | None, film: Film | None
     }
 
 
-def _progress() -> Progress:
+@contextlib.contextmanager
+def _progress() -> Iterator[Progress]:
     console = Console(stderr=True)
     columns = BarColumn(24), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}")
-    return Progress(
+    progress = Progress(
         *columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
     )
+    # Stopping a disabled bar prints an empty line in rich 13.
+    with progress if console.is_terminal else contextlib.nullcontext():
+        yield progress
 
 
 def describe(summary: dict[str, Any]) -> str:

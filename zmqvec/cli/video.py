@@ -41,6 +41,7 @@ class Film:
                 self._path,
                 fps=fps if isinstance(fps, int | float) and 1 <= fps <= 1000 else _DEFAULT_FPS,
                 macro_block_size=1,
+                ffmpeg_log_level="error",  # An older ffmpeg warns of unaligned frames.
                 output_params=["-vf", _SCALE, "-preset", "veryfast"],
             )
         self._writer.append_data(picture)
