@@ -132,7 +132,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=80_000, help="in all envs together")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--on-failure", choices=["raise", "restart", "replay"], default="replay")
+    parser.add_argument("--on-failure", choices=["raise", "restart", "replay"], default="restart")
     args = parser.parse_args()
 
     torch.manual_seed(args.seed)

@@ -31,7 +31,7 @@ def main() -> None:
     parser.add_argument("--num-envs", type=int, default=16)
     parser.add_argument("--steps", type=int, default=80_000, help="in all envs together")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--on-failure", choices=["raise", "restart", "replay"], default="replay")
+    parser.add_argument("--on-failure", choices=["raise", "restart", "replay"], default="restart")
     args = parser.parse_args()
 
     torch.set_num_threads(1)  # The network is tiny, and the cores are better spent on envs.

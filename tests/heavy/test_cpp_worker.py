@@ -164,7 +164,5 @@ def test_restart_truncates_the_episodes_of_a_killed_worker_alone(python_worker):
 
 def test_ppo_learns_on_the_cpp_worker(cpp_worker):
     need_module("torch")
-    output = run(
-        sys.executable, cpp.ROOT / "client" / "ppo.py", "--workers", cpp_worker, "--on-failure", "restart"
-    )
+    output = run(sys.executable, cpp.ROOT / "client" / "ppo.py", "--workers", cpp_worker)
     assert json.loads(output.splitlines()[-1])["mean_return"] > 150  # A random policy gets about 22.
