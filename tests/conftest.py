@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import zmqvec
+from tests.reference import CLIFF_WALKING
 from tests.workers import Worker
 
 OWN_ENVS = ["Counter", "Sampler", "Puppet", "Frugal", "Camera", "wrapped_cartpole"]
@@ -16,7 +17,7 @@ GYMNASIUM_ENVS = [
     "Acrobot-v1",
     "FrozenLake-v1",
     "Blackjack-v1",
-    "CliffWalking-v1",
+    CLIFF_WALKING,
 ]
 
 

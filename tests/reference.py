@@ -10,6 +10,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from tests import envs as own
 
 MODES = {mode.name.lower(): mode for mode in AutoresetMode}
+CLIFF_WALKING = "CliffWalking-v1" if "CliffWalking-v1" in gym.registry else "CliffWalking-v0"
 
 
 def sync(name, count=5, env_kwargs=None, **options):

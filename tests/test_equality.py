@@ -8,7 +8,7 @@ from gymnasium.vector import SyncVectorEnv
 
 import zmqvec
 from tests.envs import SPACES
-from tests.reference import MODES, assert_same, assert_same_rollout, sync
+from tests.reference import CLIFF_WALKING, MODES, assert_same, assert_same_rollout, sync
 from tests.tools import need_module
 from tests.workers import Worker
 
@@ -33,7 +33,7 @@ def test_every_mode_on_every_path(open_envs, path, mode):
 
 @pytest.mark.parametrize(
     ("name", "path", "mode"),
-    square(["CartPole-v1", "Pendulum-v1", "Acrobot-v1", "FrozenLake-v1", "Blackjack-v1", "CliffWalking-v1"]),
+    square(["CartPole-v1", "Pendulum-v1", "Acrobot-v1", "FrozenLake-v1", "Blackjack-v1", CLIFF_WALKING]),
 )
 def test_classic_control_and_toy_text(open_envs, name, path, mode):
     options = {"env_kwargs": {"max_episode_steps": 15}, "autoreset_mode": mode}

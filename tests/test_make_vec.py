@@ -45,11 +45,12 @@ def test_it_takes_the_arguments_of_async_vector_env():
     env_fns = [partial(Counter, tag=env) for env in range(3)]
     mode = AutoresetMode.SAME_STEP
     theirs = {"shared_memory": False, "copy": False, "context": "spawn", "daemon": False, "worker": None}
+    metadata = dict(Counter.metadata)
     with zmqvec.make_vec(env_fns=env_fns, observation_mode="same", autoreset_mode=mode, **theirs) as envs:
+        assert Counter.metadata == metadata  # Checked first, since an older SyncVectorEnv writes to it.
         assert isinstance(envs, VectorEnv)
         assert_same_rollout(envs, SyncVectorEnv(env_fns, autoreset_mode=mode), 20)
         assert os.getpid() not in [row["pid"] for row in envs.stats()]
-    assert "autoreset_mode" not in Counter.metadata
 
 
 def test_max_concurrency_bounds_the_processes():

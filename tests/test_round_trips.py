@@ -97,6 +97,8 @@ any_space = st.recursive(
 
 # What Gymnasium works out from the rest of a space, and never samples from.
 DERIVED = {"batch_node_space", "batch_edge_space", "stacked_feature_space", "low_repr", "high_repr"}
+if not hasattr(spaces.Dict(), "sort_keys"):
+    DERIVED.add("sort_keys")  # An older Gymnasium never reads it.
 
 
 def anatomy(value):
