@@ -90,12 +90,12 @@ SPACES = {
     "text": lambda: spaces.Text(9, min_length=0, charset="ab\0é😀"),
     "tuple": lambda: spaces.Tuple([spaces.Discrete(3), _box(2), spaces.Tuple([spaces.MultiBinary(2)])]),
     "dict": lambda: spaces.Dict(
-        OrderedDict(z=_box(2), a=spaces.Dict(text=spaces.Text(4), n=spaces.Discrete(3)))
+        OrderedDict(z=_box(2), a=spaces.Dict(text=spaces.Text(4, charset="abc"), n=spaces.Discrete(3)))
     ),
     "sequence": lambda: spaces.Sequence(spaces.Dict(x=_box(2), n=spaces.Discrete(4))),
     "stacked_sequence": lambda: spaces.Sequence(_box(2), stack=True),
     "graph": lambda: spaces.Graph(_box(3), spaces.Discrete(4)),
-    "one_of": lambda: spaces.OneOf([spaces.Discrete(3), _box(2), spaces.Text(3)]),
+    "one_of": lambda: spaces.OneOf([spaces.Discrete(3), _box(2), spaces.Text(3, charset="xyz")]),
 }
 
 
