@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from gymnasium import Space
@@ -23,18 +23,16 @@ class Rules:
     seed_globals: bool = True  # A seeded reset also seeds `random` and `numpy.random`.
 
 
-@dataclass(slots=True)
 class Outcome:
-    """The result of a reset or a step.
+    """The result of a reset or a step."""
 
-    Attributes:
-        failures: The exceptions of the envs that raised, by env number. Their rows of `steps` are filler.
-        starts: The reply's field of that name, if the rules ask for a journal.
-    """
+    __slots__ = ("failures", "infos", "starts", "steps")
 
-    steps: Steps
-    failures: dict[int, BaseException] = field(default_factory=dict)
-    starts: Sequence[list[Any]] = ()
+    def __init__(self, steps: Steps, infos: list[dict[Any, Any]]) -> None:
+        self.steps = steps
+        self.infos = infos  # A dict for each row; or none, if `steps` has them as columns.
+        self.failures: dict[int, BaseException] = {}  # By env number. Their rows of `steps` are filler.
+        self.starts: list[list[Any]] = []  # The reply's field of that name, if the rules ask for a journal.
 
 
 class EnvFailures(Exception):
@@ -49,7 +47,7 @@ class EnvFailures(Exception):
 class Batch(abc.ABC):
     """Methods take `envs`, the env number of each row, and raise Refusal or EnvFailures.
 
-    `out` has one column per leaf of the observation space, with a row for each of `envs`, to write into.
+    `out` has a row for each of `envs` to write into, with reward 0 and no flags.
     """
 
     size: int
@@ -72,11 +70,11 @@ class Batch(abc.ABC):
         seeds: list[Any],
         options: list[Any],
         mask: list[bool] | None,
-        out: list[Column],
+        out: Steps,
     ) -> Outcome: ...
 
     @abc.abstractmethod
-    def step(self, envs: Sequence[int], actions: list[Column], out: list[Column]) -> Outcome: ...
+    def step(self, envs: Sequence[int], actions: list[Column], out: Steps) -> Outcome: ...
 
     @abc.abstractmethod
     def render(self, envs: Sequence[int]) -> list[Any]: ...

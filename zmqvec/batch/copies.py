@@ -29,6 +29,8 @@ def snapshot(value: Any) -> Any:
 
 def own_info(info: Any) -> dict[Any, Any]:
     """Copy an info's data. Other objects stay as they are, since one may hold the whole simulator."""
+    if type(info) is dict and not info:
+        return {}
     if _ATOMS.issuperset(map(type, info.values())):
         return {**info}
     return {key: snapshot(value) if isinstance(value, _CONTAINERS) else value for key, value in info.items()}

@@ -15,7 +15,6 @@ from zmqvec.batch.copies import own_info, snapshot
 from zmqvec.batch.crew import Crew, Job
 from zmqvec.batch.episodes import Digests, Episode, capture_start, seed_globals
 from zmqvec.batch.shortcuts import add_shortcuts, remove_shortcuts
-from zmqvec.columns.infos import to_columns
 from zmqvec.columns.layout import Column, Layout
 from zmqvec.columns.steps import Steps
 from zmqvec.wire.decoder import generator
@@ -29,21 +28,6 @@ _SHORTCUT_EVERY = 1024  # For envs that a subset left out.
 _NO_INFO: dict[str, Any] = {}
 
 logger = logging.getLogger("zmqvec")
-
-
-class _Round:
-    """What one reset or step fills in."""
-
-    __slots__ = ("failures", "infos", "out", "rewards", "starts", "terminations", "truncations")
-
-    def __init__(self, out: list[Column], rows: int) -> None:
-        self.out = out
-        self.rewards = np.zeros(rows)
-        self.terminations = np.zeros(rows, bool)
-        self.truncations = np.zeros(rows, bool)
-        self.infos = [_NO_INFO] * rows
-        self.starts: list[list[Any]] = []
-        self.failures: dict[int, BaseException] = {}
 
 
 class EnvBatch(Batch):
@@ -81,11 +65,11 @@ class EnvBatch(Batch):
         seeds: list[Any],
         options: list[Any],
         mask: list[bool] | None,
-        out: list[Column],
+        out: Steps,
     ) -> Outcome:
         chosen = mask or [True] * len(envs)
         self._require([env for env, reset in zip(envs, chosen, strict=True) if not reset], (NEW,))
-        result = _Round(out, len(envs))
+        result = Outcome(out, [_NO_INFO] * len(envs))
 
         def work(jobs: Iterable[Job]) -> None:
             for row, env, reset in jobs:
@@ -93,29 +77,31 @@ class EnvBatch(Batch):
                     if reset:
                         result.infos[row] = self._reset_one(result, row, env, seeds[row], options[row])
                     else:
-                        self._write(out, row, self._last_obs[env])
+                        self._write(out.obs, row, self._last_obs[env])
                 except Exception as error:
                     self._fail(result, env, error)
 
         self._crew.run(work, envs, chosen)
-        return self._outcome(result, envs)
+        return self._with_digests(result, envs) if self._digests else result
 
-    def step(self, envs: Sequence[int], actions: list[Column], out: list[Column]) -> Outcome:
-        if any(self._states):
-            self._require(envs, (NEW, DONE) if self._rules.autoreset == "disabled" else (NEW,))
-        result = _Round(out, len(envs))
+    def step(self, envs: Sequence[int], actions: list[Column], out: Steps) -> Outcome:
+        if self._rules.autoreset == "disabled" and any(self._states):
+            self._require(envs, (NEW, DONE))
+        elif NEW in self._states:
+            self._require(envs, (NEW,))
+        result = Outcome(out, [_NO_INFO] * len(envs))
         self._crew.run(partial(self._step_jobs, result), envs, self.actions.values(actions, len(envs)))
         self._until_shortcuts -= 1
         if not self._until_shortcuts:
             self._until_shortcuts = _SHORTCUT_EVERY
             for env in self._envs:
                 add_shortcuts(env)
-        return self._outcome(result, envs)
+        return self._with_digests(result, envs) if self._digests else result
 
-    def _step_jobs(self, result: _Round, jobs: Iterable[Job]) -> None:
+    def _step_jobs(self, result: Outcome, jobs: Iterable[Job]) -> None:
         """The loop that every env step goes through."""
         envs, states, last_obs, digests = self._envs, self._states, self._last_obs, self._digests
-        out, rewards, infos = result.out, result.rewards, result.infos
+        out, rewards, infos = result.steps.obs, result.steps.rewards, result.infos
         (dtype, shape), ndarray = self._plain, np.ndarray
         column = out[0] if out else []
         all_infos = not self._rules.done_infos_only
@@ -140,14 +126,14 @@ class EnvBatch(Batch):
             except Exception as error:
                 self._fail(result, env, error)
 
-    def _step_idle(self, result: _Round, row: int, env: int) -> None:
+    def _step_idle(self, result: Outcome, row: int, env: int) -> None:
         """Answer a step for an env that is not running, whose action is therefore ignored."""
         if self._states[env] == LOST:
-            self._write(result.out, row, self._last_obs[env])
+            self._write(result.steps.obs, row, self._last_obs[env])
             self._end_episode(result, row, env, False, True, {"worker_failure": True})
             result.infos[row] = {**result.infos[row], "worker_failure": True}
         elif self._rules.autoreset == "freeze":
-            self._write(result.out, row, self._last_obs[env])
+            self._write(result.steps.obs, row, self._last_obs[env])
             result.infos[row] = {"frozen": True}
         else:
             info = self._reset_one(result, row, env, None, None)
@@ -155,9 +141,9 @@ class EnvBatch(Batch):
                 result.infos[row] = info
 
     def _end_episode(
-        self, result: _Round, row: int, env: int, terminated: Any, truncated: Any, info: Any
+        self, result: Outcome, row: int, env: int, terminated: Any, truncated: Any, info: Any
     ) -> None:
-        result.terminations[row], result.truncations[row] = terminated, truncated
+        result.steps.terminations[row], result.steps.truncations[row] = terminated, truncated
         if self._rules.autoreset != "next_step":  # It is still needed after other envs have stepped.
             self._last_obs[env] = snapshot(self._last_obs[env])
         if self._rules.autoreset == "same_step":
@@ -168,26 +154,29 @@ class EnvBatch(Batch):
             result.infos[row] = own_info(info)
 
     def _reset_one(
-        self, result: _Round, row: int, env: int, seed: int | None, options: Any
+        self, result: Outcome, row: int, env: int, seed: int | None, options: Any
     ) -> dict[str, Any]:
         if seed is not None and self._rules.seed_globals:
             seed_globals(seed)
         start = capture_start(self._envs[env], seed) if self._digests else None
         obs, info = self._envs[env].reset(seed=seed, options=options)
-        self._write(result.out, row, obs)
+        self._write(result.steps.obs, row, obs)
         self._last_obs[env], self._states[env] = obs, RUNNING
         if self._digests:
             result.starts.append([row, start])
             self._digests.values[env] = 0
-            self._digests.add(env, result.out, row, 0.0, False, False)
+            self._digests.add(env, result.steps.obs, row, 0.0, False, False)
         return own_info(info)
 
     def _write(self, out: list[Column], row: int, obs: Any) -> None:
+        if type(obs) is np.ndarray and obs.dtype is self._plain[0] and obs.shape == self._plain[1]:
+            out[0][row] = obs
+            return
         for leaf, column in zip(self.observations.leaves, out, strict=True):
             value = leaf.pick(obs)
             leaf.write(column, row, snapshot(value) if leaf.dtype is None else value)
 
-    def _fail(self, result: _Round, env: int, error: Exception) -> None:
+    def _fail(self, result: Outcome, env: int, error: Exception) -> None:
         if type(error) is ValueError and "(expected 5, got 4)" in str(error):
             error.args = (f"{error}. If the env has the old Gym API, wrap it with zmqvec.from_gym",)
         self._states[env] = NEW
@@ -197,12 +186,13 @@ class EnvBatch(Batch):
         if unready := [env for env in envs if self._states[env] in refused]:
             raise Refusal("needs_reset", f"envs {unready[:20]} of the batch need a reset", envs=unready)
 
-    def _outcome(self, result: _Round, envs: Sequence[int]) -> Outcome:
-        infos = to_columns(result.infos) if any(result.infos) else {}
-        steps = Steps(result.out, result.rewards, result.terminations, result.truncations, infos)
-        if self._digests:
-            steps.digests = np.array([self._digests.values[env] for env in envs], np.uint32)
-        return Outcome(steps, result.failures, result.starts)
+    def _with_digests(self, result: Outcome, envs: Sequence[int]) -> Outcome:
+        assert self._digests is not None
+        result.steps.digests = np.array([*map(self._digests.values.__getitem__, envs)], np.uint32)
+        return result
+
+    def _scratch(self) -> Outcome:
+        return Outcome(Steps.blank(self.observations.empty(1), 1), [_NO_INFO])
 
     def render(self, envs: Sequence[int]) -> list[Any]:
         self._require([env for env in envs if self._last_obs[env] is None], (NEW,))
@@ -243,7 +233,7 @@ class EnvBatch(Batch):
             if episodes[env] and self._replay(env, episodes[env]):
                 self._states[env] = state
                 return True
-            self._reset_one(_Round(self.observations.empty(1), 1), 0, env, seeds[env], None)
+            self._reset_one(self._scratch(), 0, env, seeds[env], None)
             self._last_obs[env], self._states[env] = last_obs, state or LOST
             return False
 
@@ -253,7 +243,7 @@ class EnvBatch(Batch):
         """Play an episode again, and tell whether it came out the same."""
         if not self._digests:
             return False
-        result = _Round(self.observations.empty(1), 1)
+        result = self._scratch()
         try:
             self._envs[env].unwrapped.np_random = generator(episode.start["rng"])
             self._reset_one(result, 0, env, episode.start["seed"], episode.options)
@@ -262,10 +252,12 @@ class EnvBatch(Batch):
                 for action in self.actions.values(columns, count):
                     if over:
                         return False
-                    obs, result.rewards[0], terminated, truncated, _ = self._envs[env].step(action)
+                    obs, result.steps.rewards[0], terminated, truncated, _ = self._envs[env].step(action)
                     self._last_obs[env] = obs
-                    self._write(result.out, 0, obs)
-                    self._digests.add(env, result.out, 0, result.rewards[0], terminated, truncated)
+                    self._write(result.steps.obs, 0, obs)
+                    self._digests.add(
+                        env, result.steps.obs, 0, result.steps.rewards[0], terminated, truncated
+                    )
                     over = terminated or truncated
         except Exception:
             logger.warning("env %d of the batch raised while its episode was replayed", env, exc_info=True)

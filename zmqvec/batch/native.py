@@ -69,7 +69,7 @@ class NativeBatch(Batch):
         seeds: list[Any],
         options: list[Any],
         mask: list[bool] | None,
-        out: list[Column],
+        out: Steps,
     ) -> Outcome:
         ids = self._ids(envs)
         chosen = np.array(mask or [True] * len(ids))
@@ -85,9 +85,8 @@ class NativeBatch(Batch):
                 found = self._reset(ids[rows], [seeds[row] for row in rows], options[rows[0]])
             for row, info in zip(rows, found, strict=True):
                 infos[row] = info
-        steps = Steps.blank(self._copy_last(ids, out), len(ids))
-        steps.infos = to_columns(infos)
-        return Outcome(steps)
+        out.obs = self._copy_last(ids, out.obs)
+        return Outcome(out, infos)
 
     def _reset(self, ids: np.ndarray, seeds: Seeds, options: Any = None) -> list[dict[str, Any]]:
         """Reset envs, given in ascending order, and return their infos."""
@@ -97,7 +96,7 @@ class NativeBatch(Batch):
         self._states[ids] = RUNNING
         return to_list(self._keep(ids, obs, infos), len(ids))
 
-    def step(self, envs: Sequence[int], actions: list[Column], out: list[Column]) -> Outcome:
+    def step(self, envs: Sequence[int], actions: list[Column], out: Steps) -> Outcome:
         ids, mode = self._ids(envs), self._rules.autoreset
         if ids is not self._all and not self._host.subsets:
             raise self._lacks("step only some of its envs, or step them in another order")
@@ -109,8 +108,8 @@ class NativeBatch(Batch):
             steps = self._step_with_idle(ids, actions) if idle else self._step(ids, actions)
             if idle or mode != "next_step" or self._rules.done_infos_only:
                 self._end_episodes(ids, steps)
-        steps.obs = self._copy_last(ids, out)
-        return Outcome(steps)
+        steps.obs = self._copy_last(ids, out.obs)
+        return Outcome(steps, [])
 
     def _step(self, ids: np.ndarray, actions: list[Column]) -> Steps:
         """Step the vector env, and return the results of `ids` without their observations."""

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from zmqvec.batch.base import Batch, Outcome
-from zmqvec.columns.infos import replace_values
+from zmqvec.columns.infos import replace_values, to_columns
 from zmqvec.columns.records import OUTCOME_BYTES, Packer, Record, obs_bytes
+from zmqvec.columns.steps import Steps
 from zmqvec.errors import printable
 from zmqvec.wire.encoder import Encoder, UnencodableError
 from zmqvec.wire.extensions import FRAME_MIN_BYTES
@@ -30,6 +31,7 @@ class Replies:
         self.direct = False  # The buffers are the client's own, so what is written there need not be sent.
         self._limits, self._pickle = limits, pickle
         self._packer: Packer | None = None
+        self._size = self._leaves = 0
         self._planned: tuple[Record, ReplyForm] | None = None
         self._rows = 0  # Of the latest reset or step.
         self._warned: set[str] = set()
@@ -39,7 +41,17 @@ class Replies:
         if OUTCOME_BYTES * batch.size < FRAME_MIN_BYTES:
             size = obs_bytes(batch.observations)
             small = size is not None and (size + OUTCOME_BYTES) * batch.size < FRAME_MIN_BYTES
+            self._size, self._leaves = batch.size, len(batch.observations.leaves)
             self._packer = Packer(batch.observations, obs=small)
+
+    def in_place(self, buffers: Buffers | None) -> Steps | None:
+        """Return blank steps of the whole batch that lie in its records and `buffers`, if all fit there."""
+        packer = self._packer
+        if packer is None or packer.rows != self._size:
+            return None
+        if packer.obs:
+            return packer.blank(None)
+        return packer.blank([*buffers.values()]) if buffers and len(buffers) == self._leaves else None
 
     def usual(
         self, batch_id: bytes, request_id: int, outcome: Outcome, seconds: float, buffers: Buffers | None
@@ -50,7 +62,7 @@ class Replies:
             return None
         if not (packer.obs or (self.direct and buffers and len(buffers) == len(steps.obs))):
             return None
-        if (packed := packer.pack(steps, whole=True)) is None:
+        if steps.infos or (packed := packer.pack(steps, outcome.infos)) is None:
             return None
         record, data = packed
         if self._planned is None or self._planned[0] is not record:
@@ -64,10 +76,15 @@ class Replies:
         self, batch: Batch, outcome: Outcome, seconds: float, buffers: Buffers | None, *, reset: bool
     ) -> Fields:
         steps, placed = outcome.steps, buffers if buffers and self.direct else ()
+        packer = None if reset else self._packer
+        packed = packer.pack(steps, outcome.infos) if packer else None
+        if packed is None and any(outcome.infos):
+            steps.infos = to_columns(outcome.infos)
+            packed = packer.pack(steps) if packer else None
         fields = steps.fields(batch.observations, reset=reset, placed=placed)
-        if self._packer and not reset and (packed := self._packer.pack(steps, whole=False)):
+        if packed:
             record, data = packed
-            kept = ["obs"] * (not record.obs) + ["infos"] * bool(steps.infos and not record.infos)
+            kept = ["obs"] * (not record.obs) + ["infos"] * bool(steps.infos)
             fields = record.fields | {"records": data} | {name: fields[name] for name in kept}
         fields["seconds"], self._rows = seconds, len(steps.rewards)
         if outcome.starts:

@@ -22,6 +22,7 @@ from zmqvec.batch.invoke import Access, invoke
 from zmqvec.batch.opening import Opening
 from zmqvec.batch.replies import Buffers, Fields, Replies, as_text
 from zmqvec.columns.layout import Column
+from zmqvec.columns.steps import Steps
 from zmqvec.errors import ProtocolError, printable
 from zmqvec.wire import spaces
 from zmqvec.wire.decoder import Decoder
@@ -93,7 +94,8 @@ class Session:
         batch, form = self.batch, self._form
         try:
             if form and batch and len(frames) == 1 and (found := form.read(frames[0])):
-                outcome, seconds = self._advance(batch, range(batch.size), [found[1]], buffers)
+                out = self._replies.in_place(buffers) or _blank(batch, batch.size, buffers)
+                outcome, seconds = self._advance(batch, range(batch.size), [found[1]], out)
                 if usual := self._replies.usual(form.batch, found[0], outcome, seconds, buffers):
                     return usual
                 reply = self._fields(batch, outcome, seconds, buffers, reset=False)
@@ -173,7 +175,7 @@ class Session:
         seeds = _seeds(request, len(envs), [int, type(None)], nothing)
         options = list_field(request, "options", len(envs), [dict, type(None)], nothing)
         mask = list_field(request, "mask", len(envs), [bool], None)
-        out = _buffers(batch, len(envs), buffers)
+        out = _blank(batch, len(envs), buffers)
         started = time.perf_counter()
         outcome = batch.reset(envs, seeds, options, mask, out)
         return self._fields(batch, outcome, time.perf_counter() - started, buffers, reset=True)
@@ -186,12 +188,12 @@ class Session:
             entries = step_entries(first.dtype, first.shape)
             if entries and not (self._form and self._form.entries == entries):
                 self._form = RequestForm(request["batch"], entries, first)
-        return self._fields(batch, *self._advance(batch, envs, actions, buffers), buffers, reset=False)
+        outcome, seconds = self._advance(batch, envs, actions, _blank(batch, len(envs), buffers))
+        return self._fields(batch, outcome, seconds, buffers, reset=False)
 
     def _advance(
-        self, batch: Batch, envs: Sequence[int], actions: list[Column], buffers: Buffers | None
+        self, batch: Batch, envs: Sequence[int], actions: list[Column], out: Steps
     ) -> tuple[Outcome, float]:
-        out = _buffers(batch, len(envs), buffers)
         started = time.perf_counter()
         outcome = batch.step(envs, actions, out)
         seconds = time.perf_counter() - started
@@ -227,7 +229,8 @@ class Session:
             )
         steps = []
         for actions in chunk:
-            fields = self._fields(batch, *self._advance(batch, envs, actions, None), None, reset=False)
+            outcome, seconds = self._advance(batch, envs, actions, _blank(batch, len(envs), None))
+            fields = self._fields(batch, outcome, seconds, None, reset=False)
             if "error" in fields:
                 return {"error": fields["error"]}
             steps.append(fields)
@@ -297,11 +300,10 @@ def _seeds(request: Fields, rows: int, kinds: list[type], *default: Any) -> list
     return seeds
 
 
-def _buffers(batch: Batch, rows: int, buffers: Buffers | None) -> list[Column]:
-    if not buffers:
-        return batch.observations.empty(rows)
-    leaves = enumerate(batch.observations.leaves)
-    return [buffers[number][:rows] if number in buffers else leaf.empty(rows) for number, leaf in leaves]
+def _blank(batch: Batch, rows: int, buffers: Buffers | None) -> Steps:
+    given, leaves = buffers or {}, enumerate(batch.observations.leaves)
+    obs = [given[number][:rows] if number in given else leaf.empty(rows) for number, leaf in leaves]
+    return Steps.blank(obs, rows)
 
 
 def _episode(batch: Batch, fields: Fields) -> Episode:

@@ -3,47 +3,55 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
 from zmqvec.client.lane import Lane
 from zmqvec.client.requests import Part, Request
 from zmqvec.columns.layout import Layout
+from zmqvec.columns.records import Rows
 from zmqvec.transport.memory import Slot, SlotPool, pooled_leaves
 
 _SLOTS = 12
-_RESERVE = 2  # Slots that are never handed out, so that a caller who keeps everything gets copies.
+_RESERVE = 2  # The last slots are never lent, so that a caller who keeps everything gets copies.
 
 
 class Buffers:
+    lendable = range(_SLOTS - _RESERVE)  # The numbers of the slots that the caller may be given.
+
     def __init__(self, layout: Layout, lanes: Sequence[Lane], *, shared: bool) -> None:
-        self._lanes = lanes
         sizes = pooled_leaves(
             [leaf.row_bytes for leaf in layout.leaves], max(len(lane.env_ids) for lane in lanes)
         )
-        self._leaves = {number: layout.leaves[number] for number in sizes}
-        self._row_bytes = sizes
-        self.pool = SlotPool(sizes, lanes[-1].env_ids.stop, _SLOTS, shared=shared) if sizes else None
+        self._numbers = list(sizes)
+        self.pool = pool = SlotPool(sizes, lanes[-1].env_ids.stop, _SLOTS, shared=shared) if sizes else None
+        self._places = [
+            (layout.leaves[number].dtype, layout.leaves[number].shape, start, sizes[number])
+            for number, start in (pool.offsets.items() if pool else ())
+        ]
 
     def claim(self, parts: Sequence[Part]) -> Slot | None:
         return self.pool.claim([part.lane for part in parts]) if self.pool else None
 
-    def views(self, slot: Slot, first: int, count: int) -> dict[int, np.ndarray]:
-        assert self.pool is not None
-        offsets = self.pool.offsets
-        return {
-            number: leaf.view(slot.root, offsets[number] + first * self._row_bytes[number], count)
-            for number, leaf in self._leaves.items()
-        }
+    def lend(self) -> Slot | None:
+        """Return a whole slot that the caller may be given."""
+        slot = self.pool.take() if self.pool else None
+        return slot if slot and slot.number in self.lendable else None
 
-    @staticmethod
-    def land(request: Request) -> None:
-        """Move a reply's observations to their rows of the slot, unless the runner wrote them there."""
-        obs = request.result.obs
-        for number, view in (request.views or {}).items():
-            if obs[number] is not view:
-                view[...] = obs[number]
-                obs[number] = view
+    def columns(self, slot: Slot, first: int, count: int) -> list[np.ndarray]:
+        """Return these rows of each pooled leaf."""
+        return [
+            np.ndarray((count, *shape), dtype, slot.root, start + first * row_bytes)
+            for dtype, shape, start, row_bytes in self._places
+        ]
+
+    def views(self, slot: Slot, first: int, count: int) -> dict[int, np.ndarray]:
+        """As `columns`, by the number of their leaf."""
+        return dict(zip(self._numbers, self.columns(slot, first, count), strict=True))
+
+    def rows(self, slot: Slot, part: Part) -> Rows:
+        return partial(self.views, slot, part.lane.env_ids[0], len(part.env_ids))
 
     def gather(self, requests: Sequence[Request]) -> dict[int, np.ndarray] | None:
         """Return the pooled leaves of these results, end to end, or None to have them copied."""
@@ -52,9 +60,7 @@ class Buffers:
         first, slot = requests[0], requests[0].slot
         if len(requests) == 1 and slot is None:
             obs = first.result.obs
-            return {number: obs[number] for number in self._leaves if obs[number].flags.writeable}
-        if self.pool.spare < _RESERVE:
-            return None
+            return {number: obs[number] for number in self._numbers if obs[number].flags.writeable}
         start = end = first.part.lane.env_ids[0]
         for request in requests:
             if slot is None or request.slot is not slot or request.part.lane.env_ids[0] != end:
@@ -62,9 +68,9 @@ class Buffers:
             end += len(request.part.env_ids)
         else:
             assert slot is not None
-            return self.views(slot, start, end - start)
+            return self.views(slot, start, end - start) if slot.number in self.lendable else None
         # Copying into a slot is several times faster than into new memory, whose pages must be faulted in.
-        if (slot := self.pool.claim(self._lanes)) is None:
+        if (slot := self.lend()) is None:
             return None
         views = self.views(slot, 0, sum(len(request.part.env_ids) for request in requests))
         for number, view in views.items():

@@ -12,6 +12,7 @@ from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoA
 from zmqvec.batch.invoke import STEPPING_METHODS
 from zmqvec.client import seeds
 from zmqvec.client.dispatcher import Dispatcher
+from zmqvec.client.express import Express
 from zmqvec.client.options import Seed
 from zmqvec.client.requests import Call, Part
 from zmqvec.client.selection import Selection, Selector, action_columns, pick_leaf
@@ -32,6 +33,28 @@ class Calls:
         self._first_seeds = list(first_seeds)
         self.pending: Call | None = None
         self.interrupted = False  # The wait for the pending call ended early, so a reset may take its place.
+        self._express: Express | None = None
+        self._last_plan: Express | None = None
+
+    def step(self, actions: Any, env_ids: EnvIds) -> Any:
+        express, dispatcher = self._express, self._dispatcher
+        if express and env_ids is None and not dispatcher.closed:
+            try:
+                with dispatcher.interrupts:
+                    try:
+                        if results := express.step(actions):
+                            return results
+                    finally:
+                        if express.sent:
+                            self._express, self.pending = None, express.hand_over(self.selector.all)
+            except BaseException:
+                if self.pending:
+                    self.interrupted = dispatcher.troubled = True
+                raise
+        submit = None if express and self.pending else self.submit_step
+        return self.finish(
+            "step", None, submit, "step", actions, env_ids, plan_from=actions if env_ids is None else None
+        )
 
     def recv(self, min_envs: int, timeout: float | None) -> Any:
         dispatcher = self._dispatcher
@@ -56,6 +79,7 @@ class Calls:
         return results
 
     def _check_usable(self) -> None:
+        self._express = None  # Every call but an express step comes by here.
         if self._dispatcher.closed:
             raise ClosedEnvironmentError("Trying to operate on `ZmqVectorEnv`, after a call to `close()`.")
         if os.getpid() != self._dispatcher.pid:
@@ -77,9 +101,18 @@ class Calls:
         )
 
     def finish(
-        self, name: str, timeout: float | None, submit: Callable[..., Call] | None = None, *args: Any
+        self,
+        name: str,
+        timeout: float | None,
+        submit: Callable[..., Call] | None = None,
+        *args: Any,
+        plan_from: Any = None,
     ) -> Any:
-        """Submit a call if told how, then wait for it. It stays pending until it returns or fails."""
+        """Submit a call if told how, then wait for it. It stays pending until it returns or fails.
+
+        Args:
+            plan_from: The actions of a step of all envs, if more like it are to go by `Express`.
+        """
         dispatcher, call = self._dispatcher, None
         try:
             with dispatcher.interrupts:
@@ -106,6 +139,9 @@ class Calls:
             and len(results[1]) == len(self.selector.all.env_ids)
         ):
             dispatcher.troubled = False
+        if plan_from is not None:
+            self._express = Express.plan(dispatcher, plan_from, call, self._last_plan)
+            self._last_plan = self._express or self._last_plan
         call.requests = []  # Parts them at once, so that the slot does not wait for the collector.
         return results
 

@@ -24,6 +24,7 @@ from zmqvec.client.terms import Terms
 from zmqvec.columns import records
 from zmqvec.columns.steps import Steps, merge
 from zmqvec.errors import WorkerTimeoutError, ZmqVecError
+from zmqvec.transport.memory import Slot
 from zmqvec.wire.messages import Draft
 
 _TICK_SECONDS = 0.02
@@ -85,10 +86,15 @@ class Dispatcher:
         masks: Sequence[list[bool]] | None = None,
         turns: int | None = None,
         for_recv: bool = False,
+        slot: Slot | None = None,
+        now: float = 0.0,
     ) -> Call:
-        """Send each part its draft. If anything is amiss, this raises before a single request is sent."""
+        """Send each part its draft. If anything is amiss, this raises before a single request is sent.
+
+        `slot` and `now` are for a step that `Express` has begun.
+        """
         parts = selection.parts
-        call = Call(name, selection.in_order, self.inbox if for_recv else None, turns)
+        call = Call(name, selection.in_order, self.inbox if for_recv else None)
         stepping = op in ("step", "step_many")
         for number, part in enumerate(parts):
             lane = part.lane
@@ -102,16 +108,16 @@ class Dispatcher:
             if op == "reset":
                 request.masked, request.replaces = masks is not None, self.troubled
             elif turns:
-                request.turns = turns
+                request.turns = call.turns = turns
         buffers = self.port.buffers
-        slot = buffers.claim(parts) if buffers and buffers.pool and op in ("step", "reset") else None
-        now = time.monotonic()
+        if slot is None and buffers and buffers.pool and op in ("step", "reset"):
+            slot = buffers.claim(parts)
+        now = now or time.monotonic()
         for request in call.requests:
             lane = request.part.lane
             # What comes over ZeroMQ for `recv` can be handed on as it is.
             if buffers and slot and (not for_recv or self.port.is_direct(lane)):
-                request.slot = slot
-                request.views = buffers.views(slot, lane.env_ids[0], len(request.part.env_ids))
+                request.slot, request.rows_in_slot = slot, buffers.rows(slot, request.part)
             if lane.outstanding and (stepping or op == "reset"):
                 self.inbox.pass_over(request.part)
             if for_recv:

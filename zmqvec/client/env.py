@@ -74,7 +74,7 @@ class ZmqVectorEnv(VectorEnv):
 
     def step(self, actions: Any, *, env_ids: EnvIds = None) -> Step:
         """Step the envs. After WorkerTimeoutError or Ctrl-C, `step_wait` resumes this same step."""
-        return self._calls.finish("step", None, self._calls.submit_step, "step", actions, env_ids)
+        return self._calls.step(actions, env_ids)
 
     def step_async(self, actions: Any, *, env_ids: EnvIds = None) -> None:
         with self._dispatcher.interrupts:

@@ -78,6 +78,8 @@ class Lane:
         self._opening, self._terms, self._port = opening, terms, port
         self.whole = Part(self, None, env_ids, range(len(env_ids)), slice(None))
         self.batch: bytes | None = None
+        self.id = 0  # Of the latest request.
+        self.usual: tuple[Record, ReplyForm] | None = None  # What the replies to its steps look like.
         self.flight: Request | None = None
         self.placing = False
         self.obstacle = "no worker answered"  # Why it is still placing.
@@ -90,8 +92,6 @@ class Lane:
         self._budget = Budget(terms.options.max_restarts)
         self._queue: deque[Request] = deque()
         self._chores: deque[Request] = deque()
-        self._id = 0
-        self._usual: tuple[Record, ReplyForm] | None = None
         self._attaching = self._ever_opened = self._excused = self._overdue = False
         self._sent_at, self._deadline = 0.0, math.inf
         self._causes: list[str] = []  # Of the recovery under way.
@@ -108,7 +108,7 @@ class Lane:
 
     def open(self, offer: Offer, now: float) -> None:
         self.offer, self.placing = offer, False
-        self.batch, self._id, self._usual = os.urandom(ID_BYTES), -1, None
+        self.batch, self.id, self.usual = os.urandom(ID_BYTES), -1, None
         self._chore("open", self._opening(offer, self._ever_opened), self.timeouts.open)
         self._advance(now)
 
@@ -148,37 +148,45 @@ class Lane:
             self._deadline = math.inf
             return
         self.flight = request = waiting.popleft()
-        self._id += 1
+        self.id += 1
         self._sent_at, self._deadline = now, now + request.timeout
         self._excused = self._overdue = False
-        self._port.send(self, request.draft.seal(self.batch, self._id), request, now)
+        self._port.send(self, request.draft.seal(self.batch, self.id), request, now)
 
     def on_usual_reply(self, header: bytes, now: float) -> bool:
         """Take in a step's reply that has the form of an earlier one. False leaves it to `on_reply`."""
-        request, usual = self.flight, self._usual
+        request, usual = self.flight, self.usual
         if request is None or usual is None or request.op != "step" or request.part.rows is not None:
             return False
         record, form = usual
-        if (found := form.read(header, self._id)) is None or not (record.obs or request.views):
+        if (found := form.read(header, self.id)) is None or not (record.obs or request.slot):
             return False
         self._port.settle(self, now)
-        request.result = Packed(record, found[0], None if record.obs else [*request.views.values()])  # type: ignore[union-attr]
-        self.mirror.note_step(request, request.result, found[1])
-        self.tally.total_seconds += now - self._sent_at
+        request.result = Packed(record, found[0], None if record.obs else request.rows_in_slot)
+        self.mirror.follow_step(request.draft, None, request.result, found[1])
+        self.count_step(found[1], now - self._sent_at)
         self._complete(request, None, now)
         return True
+
+    def count_step(self, env_seconds: float, seconds: float) -> None:
+        """Count a usual step of the whole batch."""
+        tally = self.tally
+        tally.steps += len(self.env_ids)
+        tally.env_seconds += env_seconds
+        tally.total_seconds += seconds
 
     def _expect_more_like(self, request: Request) -> None:
         steps = request.result
         if type(steps) is Packed and request.part.rows is None and self.batch is not None:
-            record = steps.record
-            in_slot = len(request.views or ()) == len(record.layout.leaves)
-            if (record.obs or in_slot) and not (self._usual and self._usual[0] is record):
-                self._usual = record, ReplyForm(self.batch, record.fields, len(steps.data))
+            record, rows = steps.record, request.rows_in_slot
+            if self.usual and self.usual[0] is record:
+                return
+            if record.obs or (rows and len(rows()) == len(record.layout.leaves)):
+                self.usual = record, ReplyForm(self.batch, record.fields, len(steps.data))
 
     def on_reply(self, reply: dict[str, Any], now: float) -> None:
         request, reply_id = self.flight, reply.get("id")
-        if request is None or type(reply_id) is not int or reply_id != self._id:
+        if request is None or type(reply_id) is not int or reply_id != self.id:
             if reply_id is None and type(op := reply.get("op")) is str and op == "notice":
                 self.fail(WorkerLostError("the worker is shutting down"), now, planned=True)
             return  # Otherwise a second copy of a reply, after a resend.
@@ -347,7 +355,7 @@ class Lane:
         self.placing = self._attaching = self._overdue = False
         self._chores.clear()
         if request and request.call:
-            request.slot = request.views = None  # The old runner may still write there.
+            request.slot = request.rows_in_slot = None  # The old runner may still write there.
             self._queue.appendleft(request)
         self._causes = [*self._causes[-4:], str(error).partition("\n")[0]]
         if not self._ever_opened or code == "unauthorized":

@@ -39,6 +39,7 @@ class Mirror:
             or self._mode == "disabled"
             or timeouts.reset != timeouts.request
         )
+        self.follows_steps = self._tracks_done or terms.options.on_failure != "raise"
         self._times_resets = self._mode == "next_step" and timeouts.reset != timeouts.request
         self._attributes: dict[str, dict[int, Any]] = {}
         self.start_over()
@@ -65,19 +66,24 @@ class Mirror:
     def take_steps(self, request: Request, fields: dict[str, Any], turn: int | None = None) -> Steps:
         """Check and note the result of a reset, a step, or one turn of a `step_many`."""
         rows, count, reset = request.part.rows, len(request.part.env_ids), request.op == "reset"
-        layout = self._terms.observations
+        layout, placed = self._terms.observations, request.rows_in_slot() if request.rows_in_slot else None
         if fields.get("records") is None or reset:
-            steps = Steps.read(fields, layout, count, reset=reset, placed=request.views)
+            steps = Steps.read(fields, layout, count, reset=reset, placed=placed)
         else:
-            steps = records.read(fields, layout, count, request.views)
+            steps = records.read(fields, layout, count, placed)
+        for number, view in (placed or {}).items():
+            if steps.obs[number] is not view:  # It came in the message.
+                view[...] = steps.obs[number]
+                steps.obs[number] = view
         seconds = fields["seconds"] if type(fields.get("seconds")) is float else 0.0
         starts = field(fields, "starts", list, []) if self.journal else []
+        self._tally.env_seconds += seconds
         if not reset:
-            self.note_step(request, steps, seconds, starts, turn)
+            self.follow_step(request.draft, rows, steps, seconds, starts, turn)
+            self._tally.steps += count
             return steps
         if self.journal:
             self.journal.record(request.draft, rows, steps, seconds, starts, reset=True, turn=None)
-        self._tally.env_seconds += seconds
         mask = self._terms.read(request.draft).get("mask") if request.masked else None
         fresh = [row for at, row in enumerate(rows or range(count)) if not mask or mask[at]]
         self.new.difference_update(fresh)
@@ -85,19 +91,17 @@ class Mirror:
         self.done[fresh] = False
         return steps
 
-    def note_step(
+    def follow_step(
         self,
-        request: Request,
+        draft: Draft,
+        rows: list[int] | None,
         steps: Steps,
         seconds: float,
         starts: Sequence[Any] = (),
         turn: int | None = None,
     ) -> None:
-        rows, tally = request.part.rows, self._tally
         if self.journal:
-            self.journal.record(request.draft, rows, steps, seconds, starts, reset=False, turn=turn)
-        tally.env_seconds += seconds
-        tally.steps += len(request.part.env_ids)
+            self.journal.record(draft, rows, steps, seconds, starts, reset=False, turn=turn)
         if self._unflagged:
             self._unflagged.difference_update(rows or range(self._size))
         if self._tracks_done and (self._any_done or steps.any_ended()):

@@ -86,7 +86,11 @@ class Offer:
             if entry.name == name or (name is None and len(self.catalog) == 1):
                 return entry
         names = printable(", ".join(entry.name for entry in self.catalog), 500)
-        problem = "serves several envs; name one, with env= or as ENV" if name is None else f"does not serve {name!r}"
+        problem = (
+            "serves several envs; name one, with env= or as ENV"
+            if name is None
+            else f"does not serve {name!r}"
+        )
         raise RefusedError(f"worker {self.address} {problem}. It serves {names}", worker=str(self.address))
 
 

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from zmqvec.columns.records import Rows
 from zmqvec.transport.memory import Slot
 from zmqvec.wire.messages import Draft
 
 if TYPE_CHECKING:
     from zmqvec.client.inbox import Inbox
     from zmqvec.client.lane import Lane
-
-_NONE: frozenset[int] = frozenset()
 
 
 class Part(NamedTuple):
@@ -28,54 +27,33 @@ class Part(NamedTuple):
 class Call:
     """Counts its requests down, and collects what goes wrong."""
 
-    __slots__ = ("errors", "in_order", "inbox", "name", "pending", "requests", "stall", "turns")
+    turns: int | None = None  # The number of steps, in a `step_many`.
+    stall: Exception | None = None  # A deadline has passed, but the request may still be answered.
+    pending = 0
 
-    def __init__(
-        self, name: str, in_order: bool = True, inbox: Inbox | None = None, turns: int | None = None
-    ) -> None:
+    def __init__(self, name: str, in_order: bool = True, inbox: Inbox | None = None) -> None:
         self.name, self.in_order = name, in_order
         self.inbox = inbox  # If its results are for `recv`.
         self.requests: list[Request] = []
-        self.pending = 0
-        self.turns = turns  # The number of steps, in a `step_many`.
         self.errors: list[Exception] = []
-        self.stall: Exception | None = None  # A deadline has passed, but the request may still be answered.
 
 
 class Request:
     """A lane's own requests, such as `open`, have no call."""
 
-    __slots__ = (
-        *("call", "done", "draft", "dropped", "error", "masked", "op", "optional", "part"),
-        *("replaces", "result", "slot", "timeout", "turns", "views"),
-    )
+    slot: Slot | None = None
+    rows_in_slot: Rows | None = None
+    done = False
+    result: Any = None  # Steps; a list of them for `step_many`; else a value per row.
+    error: Exception | None = None
+    turns = 1  # The number of steps in a `step_many`.
+    masked = False  # A reset with a mask.
+    replaces = False  # A reset that may replace a failed batch.
+    optional = False  # `recv` offers its result, but another call may pass over it.
+    dropped: frozenset[int] = frozenset()  # Env ids whose results no one is to get.
 
-    def __init__(
-        self,
-        op: str,
-        draft: Draft,
-        timeout: float,
-        part: Part,
-        call: Call | None = None,
-        slot: Slot | None = None,
-    ) -> None:
-        self.op, self.draft, self.timeout, self.part, self.call, self.slot = (
-            op,
-            draft,
-            timeout,
-            part,
-            call,
-            slot,
-        )
-        self.views: dict[int, Any] | None = None  # Its rows of the slot, by the number of their leaf.
-        self.done = False
-        self.result: Any = None  # Steps; a list of them for `step_many`; else a value per row.
-        self.error: Exception | None = None
-        self.turns = 1  # The number of steps in a `step_many`.
-        self.masked = False  # A reset with a mask.
-        self.replaces = False  # A reset that may replace a failed batch.
-        self.optional = False  # `recv` offers its result, but another call may pass over it.
-        self.dropped = _NONE  # Env ids whose results no one is to get.
+    def __init__(self, op: str, draft: Draft, timeout: float, part: Part, call: Call | None = None) -> None:
+        self.op, self.draft, self.timeout, self.part, self.call = op, draft, timeout, part, call
         if call:
             call.requests.append(self)
             call.pending += 1

@@ -33,6 +33,7 @@ class Switchboard:
     def __init__(self, terms: Terms, directory: Directory) -> None:
         self.lanes: list[Lane] = []
         self.buffers: Buffers | None = None
+        self.written_ahead: set[Lane] = set()  # `Express` has sent their next request already.
         self._terms, self._directory = terms, directory
         self._poller = Poller()
         self._finder = Finder(directory, terms, self.lanes, self._poller)
@@ -50,23 +51,45 @@ class Switchboard:
     def is_direct(self, lane: Lane) -> bool:
         return lane in self._direct
 
+    def link(self, lane: Lane) -> LocalLink | ZmqLink:
+        return self._direct.get(lane) or self._link_of[lane]
+
+    @property
+    def calm(self) -> bool:
+        """Nothing is under way, so nothing needs `poll` or `tick`."""
+        unsettled = self._farewells or self._graves or self._severed
+        return not unsettled and all(link.calm for link in self._links.values())
+
     def path(self, lane: Lane) -> str:
         return "direct" if lane in self._direct else "ipc" if lane.offer.address.path else "tcp"
 
     def send(self, lane: Lane, frames: list[Any], request: Request, now: float) -> None:
+        if ahead := lane in self.written_ahead:
+            self.written_ahead.remove(lane)
         if direct := self._direct.get(lane):
-            self._sent[lane] = frames
+            self._sent[lane], direct.slot = frames, request.slot
             try:
-                direct.request(frames, request.slot)
+                if not ahead:
+                    direct.request(frames, request.slot)
             except EOFError:
                 self._sever(lane)
             return
         assert lane.batch is not None
         if request.op == "open":
-            self._link_of[lane], self._lane_of[lane.batch] = self._link(lane), lane
-        self._link_of[lane].send(lane.batch, frames, now, request.timeout)
+            self._link_of[lane], self._lane_of[lane.batch] = self._link_to(lane), lane
+        link = self._link_of[lane]
+        (link.expect if ahead else link.send)(lane.batch, frames, now, request.timeout)
 
-    def _link(self, lane: Lane) -> ZmqLink:
+    def take_back(self, lane: Lane, link: LocalLink | ZmqLink, data: bytes | None) -> None:
+        """Handle what `read_ahead` returned for this lane's link."""
+        if data is None:
+            return
+        if isinstance(link, LocalLink):
+            self._read_direct(lane, link, data)
+        else:
+            self._on_message(link.address, [data])
+
+    def _link_to(self, lane: Lane) -> ZmqLink:
         offer: Offer = lane.offer
         if offer.address not in self._links:
             self._links[offer.address] = ZmqLink(
@@ -111,11 +134,11 @@ class Switchboard:
             link.control({"token": offered["token"], "window": window}, [pool.fd] if pool else [])
         return True
 
-    def _read_direct(self, lane: Lane, link: LocalLink) -> None:
+    def _read_direct(self, lane: Lane, link: LocalLink, data: bytes | None = None) -> None:
         if link.closed:
             return
         try:
-            messages = link.receive()
+            messages = link.receive(data)
         except EOFError:
             messages = None
         if self._direct.get(lane) is link:
@@ -149,13 +172,7 @@ class Switchboard:
         except ProtocolError as error:
             lane.fail(error, time.monotonic())
         else:
-            self._hand_over(lane, reply)
-
-    def _hand_over(self, lane: Lane, reply: dict[str, Any]) -> None:
-        request = lane.flight
-        lane.on_reply(reply, time.monotonic())
-        if request and request.slot and request.done and request.result:
-            Buffers.land(request)
+            lane.on_reply(reply, time.monotonic())
 
     def _on_message(self, address: Address, frames: list[Any]) -> None:
         lane = self._lane_of.get(frames[0][STAMPED_BATCH])
@@ -181,7 +198,7 @@ class Switchboard:
                 for _ in range(256):
                     self._read_direct(lane, direct)
             if lane.batch == batch:
-                self._hand_over(lane, reply)
+                lane.on_reply(reply, time.monotonic())
 
     def _on_lost(self, address: Address, error: ZmqVecError) -> None:
         now = time.monotonic()

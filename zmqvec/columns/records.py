@@ -7,12 +7,12 @@ joined as bytes, and only then taken apart, once.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from zmqvec.columns import infos as info_forms
 from zmqvec.columns.layout import Column, Layout
 from zmqvec.columns.steps import Steps
 from zmqvec.errors import ProtocolError
@@ -29,10 +29,13 @@ _NUMPY_TYPES = {
     for name in (f"{kind}{bits}" for bits in sizes)
 }
 _TYPES = _PYTHON_TYPES | _NUMPY_TYPES
-_PYTHON_NAMES = {int: "int", float: "float", bool: "bool"}
-_NUMPY_NAMES = {dtype: name for name, dtype in _NUMPY_TYPES.items()}
+_NAMES = {int: "int", float: "float", bool: "bool"} | {
+    dtype.type: name for name, dtype in _NUMPY_TYPES.items()
+}
+_flat = itertools.chain.from_iterable
 
 InfoTypes = tuple[tuple[str, str], ...]  # Each info's key, and the name of its type.
+Rows = Callable[[], dict[int, np.ndarray]]  # Returns a batch's rows of a slot, by the number of their leaf.
 
 
 class Record:
@@ -74,7 +77,7 @@ class Record:
     def batched(self, data: bytes, obs: list[Column] | None) -> tuple[Any, ...]:
         """Return what a vector env's `step` does."""
         rows, at = np.frombuffer(data, self.dtype), self._outcome
-        columns = [rows[name].copy() for name in self._names]
+        columns = [*map(np.ndarray.copy, map(rows.__getitem__, self._names))]
         infos = {}
         if self.infos:
             everywhere = np.frombuffer(b"\1" * len(rows), bool)
@@ -99,45 +102,58 @@ class Packer:
 
     def __init__(self, layout: Layout, *, obs: bool) -> None:
         self._layout, self.obs = layout, obs
-        self._key: object = None
+        self.rows = 0  # Of the latest steps.
+        self._like: object = None  # What the record and its memory were made for.
 
-    def pack(self, steps: Steps, *, whole: bool) -> tuple[Record, bytes] | None:
-        """The infos go in too if every row has the same numbers. If not, `whole` has this return None."""
-        columns = [steps.rewards, steps.terminations, steps.truncations]
-        if self.obs:
-            columns[:0] = steps.obs
-        infos = _add_infos(steps.infos, columns) if steps.infos else ()
-        if whole and steps.infos and not infos:
+    def blank(self, obs: list[Column] | None) -> Steps:
+        """Return as many `rows` as last time, which `pack` need not copy. They last until the next call."""
+        self._memory[:] = self._zeros
+        steps = self._in_place
+        steps.infos = {}
+        if obs is not None:
+            steps.obs = obs
+        return steps
+
+    def pack(self, steps: Steps, infos: Sequence[dict[Any, Any]] = ()) -> tuple[Record, bytes] | None:
+        """`infos` has one dict for each row, or none. Returns None unless all have the same numbers."""
+        like: tuple[Any, ...] = (len(steps.rewards), steps.digests is not None)
+        extras: list[Any] = []
+        if any(infos):
+            values, width = [*_flat(map(dict.values, infos))], len(infos[0])
+            like += ([*_flat(infos)], [*map(type, values)])
+            extras = [values[at::width] for at in range(width)]
+        if like != self._like and not self._prepare(like, infos[0] if extras else {}):
             return None
         if steps.digests is not None:
-            columns.append(steps.digests)
-        if (key := (infos, steps.digests is not None, len(steps.rewards))) != self._key:
-            self._key, self._record = key, record_of(self._layout, self.obs, *key[:2])
-            self._rows = np.empty(key[2], self._record.dtype)
-            self._views = self._record.columns(self._rows)
-        for view, column in zip(self._views, columns, strict=True):
-            view[...] = column
-        return self._record, self._rows.tobytes()
+            extras.append(steps.digests)
+        views = self._extra_views
+        if steps is not self._in_place:
+            outcome = [steps.rewards, steps.terminations, steps.truncations]
+            views, extras = self._views, [*(steps.obs if self.obs else ()), *outcome, *extras]
+        if extras:
+            try:
+                for view, column in zip(views, extras, strict=True):
+                    view[...] = column
+            except OverflowError:  # A Python integer of over 64 bits.
+                return None
+        return self._record, bytes(self._memory)
 
-
-def _add_infos(infos: info_forms.Columns, columns: list[Column]) -> InfoTypes:
-    """Add the infos to `columns` and return their types, unless one of them does not fit into a record."""
-    types: list[tuple[str, str]] = []
-    found = []
-    for key, column in infos.items():
-        name = None
-        if type(column) is np.ndarray:
-            name = _NUMPY_NAMES.get(column.dtype) if column.ndim == 1 else None
-        elif len(column) == 1 and len(kinds := set(map(type, column := column.get("values", ())))) == 1:
-            name = _PYTHON_NAMES.get(kinds.pop())
-            if name == "int" and not -(1 << 63) <= min(column) <= max(column) < 1 << 63:
-                return ()
-        if name is None or not _fits(key) or len(types) == _MAX_INFOS:
-            return ()
-        types.append((key, name))
-        found.append(column)
-    columns += found
-    return tuple(types)
+    def _prepare(self, like: tuple[Any, ...], first: dict[Any, Any]) -> bool:
+        rows, digests, *flat = like
+        keys, kinds = [*first], [*map(type, first.values())]
+        if flat and flat != [keys * rows, kinds * rows]:
+            return False
+        if len(keys) > _MAX_INFOS or not all(map(_fits, keys)) or not all(kind in _NAMES for kind in kinds):
+            return False
+        types = tuple(zip(keys, map(_NAMES.__getitem__, kinds), strict=True))
+        self._like, self.rows, self._record = like, rows, record_of(self._layout, self.obs, types, digests)
+        self._zeros = bytes(rows * self._record.dtype.itemsize)
+        self._memory = bytearray(self._zeros)
+        self._views = views = self._record.columns(np.frombuffer(self._memory, self._record.dtype))
+        at = len(self._layout.leaves) if self.obs else 0
+        self._in_place = Steps(views[:at], views[at], views[at + 1], views[at + 2], {})
+        self._extra_views = views[at + 3 :]
+        return True
 
 
 def _fits(key: object) -> bool:
@@ -147,15 +163,16 @@ def _fits(key: object) -> bool:
 class Packed(Steps):
     """Steps that are taken apart only if someone asks for a column."""
 
-    __slots__ = ("_obs", "data", "record")
+    __slots__ = ("_rows", "data", "record")
 
-    def __init__(self, record: Record, data: bytes, obs: list[Column] | None) -> None:
-        self.record, self.data, self._obs = record, data, obs
+    def __init__(self, record: Record, data: bytes, rows: Rows | None) -> None:
+        """`rows` has the observations, if the records have none."""
+        self.record, self.data, self._rows = record, data, rows
 
     def __getattr__(self, name: str) -> Any:
         if name not in Steps.__slots__:
             raise AttributeError(name)
-        steps = self.record.unpack(self.data, self._obs)
+        steps = self.record.unpack(self.data, [*self._rows().values()] if self._rows else None)
         for part in Steps.__slots__:
             setattr(self, part, getattr(steps, part))
         return getattr(steps, name)
@@ -180,7 +197,7 @@ def read(fields: dict[str, Any], layout: Layout, rows: int, placed: dict[int, np
     if type(data) is not bytes or len(data) != rows * record.dtype.itemsize:
         raise ProtocolError(f"`records` must be binary, with {rows} rows of {record.dtype.itemsize} bytes")
     if fields.get("infos") is None and fields.get("digests") is None:
-        return Packed(record, data, obs)
+        return Packed(record, data, None if obs is None else lambda: dict(enumerate(obs)))
     steps = record.unpack(data, obs)
     steps.read_extras(fields)
     return steps

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import os
 import re
+import select
 import socket
 import struct
 import sys
@@ -23,7 +24,7 @@ import msgpack
 import numpy as np
 
 from zmqvec.transport.memory import Slot, address
-from zmqvec.transport.poller import Callback, Poller
+from zmqvec.transport.poller import READ_AHEAD_MS, Callback, Poller
 
 LINK_VERSION = 1  # Raise this with any change to the framing or to the `attach` message.
 NO_SLOT, CONTROL = -1, -2
@@ -32,6 +33,7 @@ CAN_ATTACH = sys.platform == "linux"  # The direct path needs abstract socket na
 _PREFIX = struct.Struct("<QIiI")  # Bytes after the prefix, header bytes, tag, raw frames.
 _ENTRY = struct.Struct("<qQ")  # A raw frame's offset in the slot, or -1 if it follows; its length.
 _CHUNK = 1 << 16
+_FD_BYTES = 64  # Room for the descriptors of one message.
 _SOCKET_BUFFER = 4 << 20
 _SOCKET_NAME = re.compile(r"zmqvec-[0-9a-f]{32}")
 
@@ -68,15 +70,42 @@ class LocalLink:
         """From now on, never block: `callback` is to call `receive`, which also sends what is left over."""
         self.socket.setblocking(False)
         self._poller = poller
+        own = select.poll()
+        own.register(self.socket, select.POLLIN)
+        self._ready = own.poll
         poller.add(self.socket.fileno(), callback)
 
     def request(self, frames: Sequence[Any], slot: Slot | None) -> None:
         self.slot = slot
         self.send(frames, NO_SLOT if slot is None else slot.number)
 
+    @staticmethod
+    def prefix(header_bytes: int, tag: int) -> bytes:
+        """Return what goes before a message that has no raw frames."""
+        return _PREFIX.pack(header_bytes, header_bytes, tag, 0)
+
+    def write_ahead(self, data: bytes) -> bool:
+        """Send a small message, with its `prefix`, on an idle link. False leaves it unsent."""
+        try:
+            sent = self.socket.send(data)
+        except OSError:
+            return False
+        if sent < len(data):
+            self._outbox.append((memoryview(data)[sent:], []))  # The next `receive` sends it.
+        return True
+
+    def read_ahead(self) -> bytes | None:
+        """Wait briefly, and read once. Unless that is one whole message, it must be passed to `receive`."""
+        if not self._ready(READ_AHEAD_MS):
+            return None
+        try:
+            return self.socket.recv(_CHUNK)
+        except OSError:
+            return b""
+
     def control(self, fields: dict[str, Any], fds: Sequence[int] = ()) -> None:
         header = msgpack.packb(fields, unicode_errors="surrogateescape")
-        self._queue([_PREFIX.pack(len(header), len(header), CONTROL, 0) + header], fds)
+        self._queue([self.prefix(len(header), CONTROL) + header], fds)
 
     def send(self, frames: Sequence[Any], tag: int = NO_SLOT, shared: np.ndarray | None = None) -> None:
         """Send a message. Raw frames that lie within `shared`, a slot, are sent as references."""
@@ -131,20 +160,15 @@ class LocalLink:
             self._watching_writes = bool(outbox)
             self._poller.watch_writes(self.socket.fileno(), self._watching_writes)
 
-    def receive(self) -> list[Message]:
-        """Read once, and return the messages that this completes."""
+    def receive(self, data: bytes | None = None) -> list[Message]:
+        """Read once, unless the caller has read `data` itself. Return the messages that this completes."""
         try:
             if self._outbox:
                 self._flush()
             if self._body is not None:
                 return self._fill_body(self._body)
-            if self._takes_fds:
-                data, fds, _, _ = socket.recv_fds(self.socket, _CHUNK, 8)
-                for fd in fds:
-                    os.set_inheritable(fd, False)
-                    self.fds.append(fd)
-            else:
-                data = self.socket.recv(_CHUNK)
+            if data is None:
+                data = self._read_with_fds() if self._takes_fds else self.socket.recv(_CHUNK)
         except BlockingIOError:
             return []
         except OSError as error:
@@ -157,6 +181,14 @@ class LocalLink:
                 self.slot = None
                 return [(tag, [data[_PREFIX.size :]])]
         return self._parse(self._unparsed + data)
+
+    def _read_with_fds(self) -> bytes:
+        data, extras, _, _ = self.socket.recvmsg(_CHUNK, _FD_BYTES)
+        for _, kind, packed in extras:
+            for fd in memoryview(packed).cast("i") if kind == socket.SCM_RIGHTS else ():
+                os.set_inheritable(fd, False)
+                self.fds.append(fd)
+        return data
 
     def _parse(self, data: bytes) -> list[Message]:
         messages = []

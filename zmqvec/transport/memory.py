@@ -74,9 +74,12 @@ class SlotPool:
             self.slot_bytes += -(-size * rows // mmap.PAGESIZE) * mmap.PAGESIZE
         size = self.slot_bytes * slots
         self.fd = shared_file(size) if shared else -1
-        self._memory = memoryview(
+        memory = memoryview(
             mmap.mmap(self.fd, size, access=mmap.ACCESS_WRITE if shared else mmap.ACCESS_COPY)
         )
+        self._memories = [
+            memory[start : start + self.slot_bytes] for start in range(0, size, self.slot_bytes)
+        ]
         self._roots: list[weakref.ref[np.ndarray] | None] = [None] * slots
         self._retired: list[np.ndarray] = []
         self._current: Slot | None = None
@@ -95,22 +98,22 @@ class SlotPool:
         if self._current is not None and self._writers.isdisjoint(writers):
             self._writers |= writers
             return self._current
-        self._current, self._writers = None, writers
+        self._current = self.take()
+        self._writers = writers
+        return self._current
+
+    def take(self) -> Slot | None:
+        """Return the lowest free slot, whole."""
+        self._current = None
         for number, reference in enumerate(self._roots):
             if reference is None or reference() is None:
-                start = number * self.slot_bytes
-                root = np.frombuffer(self._memory[start : start + self.slot_bytes], np.uint8)
+                root = np.frombuffer(self._memories[number], np.uint8)
                 self._roots[number] = weakref.ref(root)
-                self._current = Slot(number, root)
-                break
-        return self._current
+                return Slot(number, root)
+        return None
 
     def held(self) -> list[np.ndarray]:
         return [root for reference in self._roots if reference and (root := reference()) is not None]
-
-    @property
-    def spare(self) -> int:
-        return len(self._roots) - len(self.held())
 
     def close(self) -> None:
         """Give up the descriptor. The memory lasts as long as any view of it."""

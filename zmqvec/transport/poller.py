@@ -6,6 +6,8 @@ import select
 import selectors
 from collections.abc import Callable
 
+READ_AHEAD_MS = 20  # How long a caller may wait on one link alone, blind to all the others.
+
 Callback = Callable[[], None]
 
 

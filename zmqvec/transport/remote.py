@@ -54,6 +54,7 @@ class ZmqLink:
         self._slowest = 0.0
         self._tries = 0
         self._suspects: set[Hashable] = set()  # Requests whose reply may yet come on an older socket.
+        self._set_aside: list[Any] | None = None
         self._dealers: list[Dealer] = []
         self._dial()
 
@@ -75,9 +76,34 @@ class ZmqLink:
 
     def send(self, key: Hashable, frames: list[Any], now: float, timeout: float) -> None:
         """Send a request, and again as needed until `settle(key)`."""
+        self.expect(key, frames, now, timeout)
+        send_frames(self._dealers[-1].socket, frames)
+
+    def expect(self, key: Hashable, frames: list[Any], now: float, timeout: float) -> None:
+        """As `send`, for a request that was written ahead."""
         self._unanswered[key] = (frames, now, timeout)
         self.unchecked = True
-        send_frames(self._dealers[-1].socket, frames)
+
+    @property
+    def calm(self) -> bool:
+        return len(self._dealers) == 1 and self.down_since is None and not self._unanswered
+
+    @staticmethod
+    def prefix(header_bytes: int, tag: int) -> bytes:
+        """These three are those of LocalLink, for a link that is `calm`."""
+        return b""
+
+    def write_ahead(self, header: bytes) -> bool:
+        self.unchecked = True
+        return self._dealers[0].write(header)
+
+    def read_ahead(self) -> bytes | None:
+        """Return a message that has no raw frames. Any other waits for `drain`."""
+        frames = self._dealers[0].wait(self._limits.max_frames)
+        if frames and len(frames) == 1:
+            return frames[0]
+        self._set_aside = frames
+        return None
 
     def settle(self, key: Hashable, now: float | None = None) -> None:
         """Forget a request. `now` says that it was answered."""
@@ -100,6 +126,9 @@ class ZmqLink:
 
     def drain(self) -> None:
         self.unchecked = False
+        if frames := self._set_aside:
+            self._set_aside = None
+            self._on_message(frames)
         for dealer in self._dealers[:]:
             for _ in range(_READ_AT_ONCE):
                 if dealer.socket.closed or (frames := dealer.receive(self._limits.max_frames)) is None:

@@ -52,11 +52,16 @@ class RequestForm:
 class ReplyForm:
     """A batch's replies to `step` that have these plain `fields`, `size` bytes of `records`, `seconds`."""
 
-    def __init__(self, batch: bytes, fields: dict[str, Any], size: int) -> None:
+    def __init__(self, batch: bytes, fields: dict[str, Any], size: int, prefix: bytes = b"") -> None:
         count, entries = open_map(msgpack.packb({"op": "step", **fields, "records": bytes(size)}))
-        self._start, self._entries = stamp(count + 1, batch), entries[:-size]
+        self._start, self._entries = prefix + stamp(count + 1, batch), entries[:-size]
         self._struct = struct.Struct(f">{len(self._start)}sQ{len(self._entries)}s{size}s{len(_SECONDS)}sd")
+        self._arguments = batch, fields, size
         self.size = self._struct.size
+
+    def behind(self, prefix: bytes) -> ReplyForm:
+        """Return this form as it is on a link that puts `prefix` before it."""
+        return ReplyForm(*self._arguments, prefix)
 
     def write(self, request_id: int, records: bytes, seconds: float) -> bytes:
         return self._struct.pack(self._start, request_id, self._entries, records, _SECONDS, seconds)

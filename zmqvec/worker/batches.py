@@ -238,7 +238,7 @@ class Batches:
         name = batch.served.name
         self.past[name] = self.past[name].plus(self.counts(batch))
         if batch.process:
-            self.fleet.counters.write(batch.process.slot, 0, 0, 0)
+            self.fleet.counters.writer(batch.process.slot)(0, 0, 0)
             del self._batch_of[batch.process]
         if batch.pool:
             batch.pool.close()

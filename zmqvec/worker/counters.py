@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import mmap
+import struct
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from zmqvec.worker.settings import MAX_RUNNERS
 
 _ROW_BYTES = 64  # A cache line each, so that runners do not slow one another.
+_COUNTS = struct.Struct("3d")
 TABLE_BYTES = (MAX_RUNNERS + 1) * _ROW_BYTES  # The last row is the worker's.
 
 
@@ -33,9 +37,9 @@ class Counters:
     def crowded(self, crowded: bool) -> None:
         self._table[-1] = crowded
 
-    def write(self, slot: int, steps: float, requests: float, seconds: float) -> None:
-        table, start = self._table, slot * _ROW_BYTES // 8
-        table[start], table[start + 1], table[start + 2] = steps, requests, seconds
+    def writer(self, slot: int) -> Callable[[float, float, float], None]:
+        """Return a function that sets the slot's Counts."""
+        return partial(_COUNTS.pack_into, self._table, slot * _ROW_BYTES)
 
     def read(self, slot: int) -> Counts:
         start = slot * _ROW_BYTES // 8

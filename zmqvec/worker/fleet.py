@@ -84,7 +84,7 @@ class Fleet:
         """Start a runner in the lowest free slot. Raises OSError if descriptors have run out."""
         taken = {process.slot for process in self.processes.values()}
         key, slot = next(self._keys), next(n for n in itertools.count() if n not in taken)
-        self.counters.write(slot, 0, 0, 0)
+        self.counters.writer(slot)(0, 0, 0)
         order = {"op": "spawn", "key": key, "slot": slot, "environ": served.slot_environ(slot)}
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             near, far = socket.socketpair()

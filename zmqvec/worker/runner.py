@@ -32,7 +32,8 @@ Window = list[tuple[np.ndarray, Buffers]]  # For each slot: all of it, and our r
 
 class Runner:
     def __init__(self, worker: LocalLink, limits: Limits, counters: Counters, slot: int) -> None:
-        self._worker, self._limits, self._counters, self._slot = worker, limits, counters, slot
+        self._worker, self._limits, self._counters = worker, limits, counters
+        self._count = counters.writer(slot)
         self._client: LocalLink | None = None
         self._session = Session(limits, Access())
         self._batch: Batch | None = None
@@ -78,7 +79,7 @@ class Runner:
         root, buffers = self._window[tag] if 0 <= tag < len(self._window) else (None, None)
         was_open = session.opened
         reply = session.handle(frames, buffers)
-        self._counters.write(self._slot, session.steps, session.requests, session.seconds)
+        self._count(session.steps, session.requests, session.seconds)
         if not was_open:
             self._batch = batch = session.batch
             if batch and session.opened:

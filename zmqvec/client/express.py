@@ -1,0 +1,155 @@
+"""The usual `step`, planned once.
+
+Between two steps the envs have had the processor's caches, so each line of Python here runs at several times
+its normal cost. A plan only writes the requests and compares the replies with the last ones. It changes no
+state until all have matched. Otherwise it hands over what it has sent and read, and the step goes on as an
+ordinary call, so that failures are handled in one way only.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from zmqvec.client.dispatcher import Dispatcher
+from zmqvec.client.lane import Lane
+from zmqvec.client.requests import Call
+from zmqvec.client.selection import Selection
+from zmqvec.client.switchboard import Switchboard
+from zmqvec.columns.records import Packed, Record
+from zmqvec.transport.local import NO_SLOT
+from zmqvec.transport.memory import Slot
+from zmqvec.wire.forms import step_entries
+from zmqvec.wire.messages import STAMPED_BATCH, Draft, stamp
+
+
+class _Track(NamedTuple):
+    """What a lane's request is made of."""
+
+    lane: Lane
+    write: Callable[[bytes], Any]
+    starts: dict[int, bytes]  # Up to its id, by the number of its slot.
+    entries: bytes
+    cut: slice  # Its part of the actions' bytes.
+
+
+class Express:
+    """It may be used only while no other call has come since the `step` that it was planned from."""
+
+    def __init__(
+        self, dispatcher: Dispatcher, port: Switchboard, actions: np.ndarray, record: Record
+    ) -> None:
+        self._dispatcher, self._port, self._record = dispatcher, port, record
+        self._like = actions.dtype, actions.shape
+        self._basis = [(lane.usual, port.link(lane)) for lane in dispatcher.lanes]
+        self._buffers = None if record.obs else port.buffers
+        self._tracks: list[_Track] = []
+        # For each reply: the link to read, and where the header names its batch.
+        self._sources: list[tuple[Callable[[], bytes | None], slice]] = []
+        self._readers: dict[bytes, tuple[int, Lane, Callable[[bytes, int], tuple[bytes, float] | None]]] = {}
+        # The step under way:
+        self.sent = 0
+        self._data, self._started = b"", 0.0
+        self._slot: Slot | None = None
+        self._replies: list[bytes | None] = []
+
+    @classmethod
+    def plan(cls, dispatcher: Dispatcher, actions: Any, call: Call, old: Express | None) -> Express | None:
+        """Return a plan for more steps like this finished one, if it was usual. It may be the `old` one."""
+        port, terms = dispatcher.port, dispatcher.terms
+        record = getattr(call.requests[0].result, "record", None)
+        if not (
+            record
+            and isinstance(port, Switchboard)
+            and port.calm
+            and not dispatcher.inbox.size
+            and type(actions) is np.ndarray
+            and terms.actions.flat
+            and "raw_actions" in terms.features
+            and terms.options.infos == "dict"
+            and terms.options.autoreset_mode != "disabled"
+            and all(getattr(request.result, "record", None) is record for request in call.requests)
+            and all(lane.usual and lane.usual[0] is record for lane in dispatcher.lanes)
+            and (record.obs or all(map(port.is_direct, dispatcher.lanes)))
+        ):
+            return None
+        express = cls(dispatcher, port, actions, record)
+        if old and (old._like, old._basis) == (express._like, express._basis):
+            return old
+        return express if all(express._add(lane, actions) for lane in dispatcher.lanes) else None
+
+    def _add(self, lane: Lane, actions: np.ndarray) -> bool:
+        assert lane.batch is not None and lane.usual is not None
+        ids, row_bytes = lane.env_ids, actions.nbytes // len(actions)
+        if (entries := step_entries(actions.dtype, (len(ids), *actions.shape[1:]))) is None:
+            return False
+        link, start, form = self._port.link(lane), stamp(2, lane.batch), lane.usual[1]
+        size = len(start) + 8 + len(entries) + len(ids) * row_bytes
+        tags = self._buffers.lendable if self._buffers else [NO_SLOT]
+        starts = {tag: link.prefix(size, tag) + start for tag in tags}
+        cut = slice(ids.start * row_bytes, ids.stop * row_bytes)
+        prefix = link.prefix(form.size, NO_SLOT)
+        self._readers[lane.batch] = len(self._tracks), lane, form.behind(prefix).read
+        self._tracks.append(_Track(lane, link.write_ahead, starts, entries, cut))
+        # The last to start is likely the last to finish, so waiting for it first wakes us only once.
+        batch = slice(len(prefix) + STAMPED_BATCH.start, len(prefix) + STAMPED_BATCH.stop)
+        self._sources.insert(0, (link.read_ahead, batch))
+        return True
+
+    def step(self, actions: Any) -> tuple[Any, ...] | None:
+        """Return the step's results. Failing that, `hand_over` must follow if any requests were `sent`."""
+        if type(actions) is not np.ndarray or (actions.dtype, actions.shape) != self._like:
+            return None
+        buffers, tracks, tag, slot = self._buffers, self._tracks, NO_SLOT, None
+        if buffers:
+            if (slot := buffers.lend()) is None:
+                return None
+            tag = slot.number
+        self._data = data = actions.tobytes()
+        self._slot, self._started = slot, time.monotonic()
+        self._replies = replies = []
+        for lane, write, starts, entries, cut in tracks:
+            self.sent += 1  # First, so that no exception can leave a request sent but uncounted.
+            if not write(starts[tag] + (lane.id + 1).to_bytes(8, "big") + entries + data[cut]):
+                self.sent -= 1
+                return None
+        found: list[Any] = [None] * len(tracks)
+        for read_ahead, batch in self._sources:
+            replies.append(reply := read_ahead())
+            if not reply or (reader := self._readers.get(reply[batch])) is None:
+                return None
+            number, lane, read = reader
+            if found[number] or (parts := read(reply, lane.id + 1)) is None:
+                return None
+            found[number] = parts
+        records, seconds = zip(*found, strict=True)
+        obs = buffers.columns(slot, 0, len(actions)) if buffers and slot else None
+        results = self._record.batched(b"".join(records), obs)
+        if self._dispatcher.interrupts.pending:
+            return None  # Ctrl-C must leave a step that `step_wait` can finish.
+        self.sent, self._slot, elapsed = 0, None, time.monotonic() - self._started
+        for (lane, _, _, entries, cut), packed, spent in zip(tracks, records, seconds, strict=True):
+            lane.id += 1
+            lane.count_step(spent, elapsed)
+            if lane.mirror.follows_steps:
+                steps = Packed(
+                    self._record, packed, buffers.rows(slot, lane.whole) if buffers and slot else None
+                )
+                lane.mirror.follow_step(Draft(2, entries + data[cut]), None, steps, spent)
+        return results
+
+    def hand_over(self, everyone: Selection) -> Call:
+        """Make the step under way an ordinary call."""
+        lanes = self._dispatcher.lanes
+        self._port.written_ahead.update(lanes[: self.sent])
+        drafts = [Draft(2, track.entries + self._data[track.cut]) for track in self._tracks]
+        slot, self._slot, self.sent = self._slot, None, 0
+        call = self._dispatcher.submit("step", "step", everyone, drafts, slot=slot, now=self._started)
+        for lane, (_, link), reply in zip(
+            reversed(lanes), reversed(self._basis), self._replies, strict=False
+        ):
+            self._port.take_back(lane, link, reply)
+        return call
