@@ -12,6 +12,8 @@ _ATOMS = frozenset(
 )
 _CONTAINERS = (np.ndarray, dict, list, tuple)
 
+all_atoms = _ATOMS.issuperset  # Tells whether values of these types need no copying.
+
 
 def snapshot(value: Any) -> Any:
     """Return a copy that the env cannot change, as far as the value can be copied."""
@@ -31,6 +33,6 @@ def own_info(info: Any) -> dict[Any, Any]:
     """Copy an info's data. Other objects stay as they are, since one may hold the whole simulator."""
     if type(info) is dict and not info:
         return {}
-    if _ATOMS.issuperset(map(type, info.values())):
+    if all_atoms(map(type, info.values())):
         return {**info}
     return {key: snapshot(value) if isinstance(value, _CONTAINERS) else value for key, value in info.items()}

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from zmqvec.batch.base import Batch, EnvFailures, Outcome, Rules
-from zmqvec.batch.copies import own_info, snapshot
+from zmqvec.batch.copies import all_atoms, own_info, snapshot
 from zmqvec.batch.crew import Crew, Job
 from zmqvec.batch.episodes import Digests, Episode, capture_start, seed_globals
 from zmqvec.batch.shortcuts import add_shortcuts, remove_shortcuts
@@ -57,7 +57,7 @@ class EnvBatch(Batch):
         self._rules = rules
         self._states = [NEW] * self.size
         self._last_obs = [None] * self.size
-        self._digests = Digests(self.observations, self.size) if rules.journal else None
+        self._digests = Digests(self.size) if rules.journal else None
 
     def reset(
         self,
@@ -82,7 +82,9 @@ class EnvBatch(Batch):
                     self._fail(result, env, error)
 
         self._crew.run(work, envs, chosen)
-        return self._with_digests(result, envs) if self._digests else result
+        if self._digests:
+            out.digests = np.array([self._digests.values[env] for env in envs], np.uint32)
+        return result
 
     def step(self, envs: Sequence[int], actions: list[Column], out: Steps) -> Outcome:
         if self._rules.autoreset == "disabled" and any(self._states):
@@ -90,17 +92,22 @@ class EnvBatch(Batch):
         elif NEW in self._states:
             self._require(envs, (NEW,))
         result = Outcome(out, [_NO_INFO] * len(envs))
+        before = self._states.copy()
         self._crew.run(partial(self._step_jobs, result), envs, self.actions.values(actions, len(envs)))
+        if self._digests:
+            # An idle env's episode has not moved on, and one that was reset has its first digest.
+            passed = [row for row, env in enumerate(envs) if before[env]] if any(before) else []
+            self._digests.add_steps(envs, out, passed + [row for row, _ in result.starts])
         self._until_shortcuts -= 1
         if not self._until_shortcuts:
             self._until_shortcuts = _SHORTCUT_EVERY
             for env in self._envs:
                 add_shortcuts(env)
-        return self._with_digests(result, envs) if self._digests else result
+        return result
 
     def _step_jobs(self, result: Outcome, jobs: Iterable[Job]) -> None:
         """The loop that every env step goes through."""
-        envs, states, last_obs, digests = self._envs, self._states, self._last_obs, self._digests
+        envs, states, last_obs = self._envs, self._states, self._last_obs
         out, rewards, infos = result.steps.obs, result.steps.rewards, result.infos
         (dtype, shape), ndarray = self._plain, np.ndarray
         column = out[0] if out else []
@@ -117,12 +124,10 @@ class EnvBatch(Batch):
                     column[row] = obs
                 else:
                     self._write(out, row, obs)
-                if digests:
-                    digests.add(env, out, row, rewards[row], terminated, truncated)
                 if terminated or truncated:
                     self._end_episode(result, row, env, terminated, truncated, info)
                 elif info and all_infos:
-                    infos[row] = own_info(info)
+                    infos[row] = {**info} if all_atoms(map(type, info.values())) else own_info(info)
             except Exception as error:
                 self._fail(result, env, error)
 
@@ -185,11 +190,6 @@ class EnvBatch(Batch):
     def _require(self, envs: Iterable[int], refused: tuple[int, ...]) -> None:
         if unready := [env for env in envs if self._states[env] in refused]:
             raise Refusal("needs_reset", f"envs {unready[:20]} of the batch need a reset", envs=unready)
-
-    def _with_digests(self, result: Outcome, envs: Sequence[int]) -> Outcome:
-        assert self._digests is not None
-        result.steps.digests = np.array([*map(self._digests.values.__getitem__, envs)], np.uint32)
-        return result
 
     def _scratch(self) -> Outcome:
         return Outcome(Steps.blank(self.observations.empty(1), 1), [_NO_INFO])

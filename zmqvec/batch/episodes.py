@@ -5,12 +5,13 @@ from __future__ import annotations
 import random
 import struct
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from zmqvec.columns.layout import Column, Layout
+from zmqvec.columns.layout import Column
+from zmqvec.columns.steps import Steps
 
 _OUTCOME = struct.Struct("<d??")
 
@@ -50,9 +51,8 @@ def digest_value(value: Any, digest: int) -> int:
 class Digests:
     """The running digest of each env's episode: its observations as sent, its rewards and its flags."""
 
-    def __init__(self, layout: Layout, size: int) -> None:
+    def __init__(self, size: int) -> None:
         self.values = [0] * size
-        self._leaves = layout.leaves
 
     def add(
         self, env: int, out: list[Column], row: int, reward: float, terminated: bool, truncated: bool
@@ -63,3 +63,19 @@ class Digests:
                 digest_value(column[row], digest) if type(column) is list else zlib.crc32(column[row], digest)
             )
         self.values[env] = digest
+
+    def add_steps(self, envs: Sequence[int], steps: Steps, passed: list[int]) -> None:
+        """As `add`, for every row but the `passed` ones, and give `steps` the digests of all."""
+        before = [*map(self.values.__getitem__, envs)]
+        outcomes = map(
+            _OUTCOME.pack, steps.rewards.tolist(), steps.terminations.tolist(), steps.truncations.tolist()
+        )
+        digests = map(zlib.crc32, outcomes, before)
+        for column in steps.obs:
+            digests = map(digest_value if type(column) is list else zlib.crc32, column, digests)
+        after = [*digests]
+        for row in passed:
+            after[row] = before[row]
+        for env, digest in zip(envs, after, strict=True):
+            self.values[env] = digest
+        steps.digests = np.array(after, np.uint32)

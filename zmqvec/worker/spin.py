@@ -1,7 +1,8 @@
 """A runner's bounded spin before it blocks.
 
 Waking a sleeping core takes as long as stepping dozens of cheap envs, and far longer in a virtual machine on
-a busy host. Only runners spin: a spinning client keeps a core from them, which halves the speed.
+a busy host. A runner spins only for a direct client, and only while each runner has a core. A spinning client
+keeps a core from the runners, which halves the speed, and over ZeroMQ other threads need the cores.
 """
 
 from __future__ import annotations
@@ -22,13 +23,13 @@ class Spinner:
         self._credit = 0
         self._woke_at = time.monotonic()
 
-    def wait(self, *, crowded: bool) -> list[tuple[int, int]]:
-        """Return what is ready. `crowded` says that there are more runners than cores."""
+    def wait(self, *, may_spin: bool) -> list[tuple[int, int]]:
+        """Return what is ready."""
         now = time.monotonic()
         # Batches drift apart in proportion to their work, so the spin may be half as long as the last piece.
         end = now + min(max((now - self._woke_at) / 2, _LEAST_SECONDS), _MOST_SECONDS)
         ready = None
-        if self._credit and not crowded:
+        if self._credit and may_spin:
             self._credit -= 1
             while not (ready := self._poll(0)) and time.monotonic() < end:
                 os.sched_yield()
