@@ -209,15 +209,15 @@ class Rollout:
             self._step()
         self._restarts_before = self._restarts()
         fault = getattr(Faults(hosts, self._envs.stats(), self._rng), kind)()
-        actions = self._reference.action_space.sample()
         mid_step = self._rng.random() < 0.5
         if mid_step:
-            self._envs.step_async(actions)
+            self._envs.step_async(actions := self._reference.action_space.sample())
             time.sleep(self._rng.random() * 0.002)
         self._victims = next(fault)
-        if not mid_step:
-            self._envs.step_async(actions)
-        self._finish_step(actions)
+        if mid_step:
+            self._check_step(actions, self._envs.step_wait(HANG_SECONDS))
+        else:
+            self._step()
         deadline = time.monotonic() + HANG_SECONDS
         while not set(self._victims) <= set(self._restarted()):
             assert time.monotonic() < deadline, "the fault was never noticed"
@@ -255,12 +255,13 @@ class Rollout:
         self._done &= ~mask
 
     def _step(self):
-        actions = self._reference.action_space.sample()
-        self._envs.step_async(actions)
-        self._finish_step(actions)
+        actions, started = self._reference.action_space.sample(), time.monotonic()
+        got = self._envs.step(actions)
+        assert time.monotonic() - started < HANG_SECONDS, "a step hung"
+        self._check_step(actions, got)
 
-    def _finish_step(self, actions):
-        got, mode = self._envs.step_wait(HANG_SECONDS), self._round.mode
+    def _check_step(self, actions, got):
+        mode = self._round.mode
         obs, rewards, terminations, truncations, infos = got
         expected = self._reference.step(actions)
         self._excuse_finished()

@@ -6,12 +6,14 @@ import signal
 import socket
 import threading
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import psutil
 import pytest
-from gymnasium.error import AlreadyPendingCallError, ResetNeeded
+from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, ResetNeeded
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import zmqvec
@@ -96,6 +98,107 @@ def ctrl_c():
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     yield lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
     signal.signal(signal.SIGINT, previous)
+
+
+# A step that began by `Express`.
+
+
+@pytest.fixture(params=[(True, 2), (True, 4096), (False, 2)], ids=["direct", "direct, in slots", "tcp"])
+def planned(request, worker, walks):
+    """As `walks`, after three steps, so that the fourth is planned."""
+
+    def planned(address=worker.address, **options):
+        direct, size = request.param
+        envs, reference = walks(address, direct=direct, env={"size": size}, **options)
+        agree(envs, reference)
+        assert envs._calls._express
+        return envs, reference
+
+    return planned
+
+
+def test_a_planned_step_may_be_slow(planned, trap):
+    envs, reference = planned(timeout=1)
+    trap.set("wait", step=4)
+    with pytest.raises(WorkerTimeoutError) as caught:
+        envs.step(ONES)
+    assert caught.value.env_ids == (2, 3)
+    trap.release()
+    np.testing.assert_equal(envs.step_wait(60), reference.step(ONES))
+    agree(envs, reference)
+    assert column(envs, "steps") == [14, 14]
+
+
+@pytest.mark.parametrize("fault", ["raise", "abort", 0, 1])
+def test_a_planned_step_is_replayed(planned, trap, fault):
+    envs, reference = planned(on_failure="replay")
+    agree(envs, reference)
+    if isinstance(fault, int):
+        kill_runner(envs, fault)
+    else:
+        trap.set(fault, step=7)
+    agree(envs, reference)
+    assert (sum(column(envs, "restarts")), sum(column(envs, "replayed"))) == (1, 2)
+
+
+def test_a_restart_after_planned_steps_repeats_the_last_observation(planned):
+    envs, _ = planned(on_failure="restart")
+    obs = envs.step(ONES)[0]
+    last, obs[:] = obs.copy(), 0
+    kill_runner(envs)
+    obs, _, _, truncations, _ = envs.step(ONES)
+    assert truncations.tolist() == [False, False, True, True]
+    np.testing.assert_equal(obs[2:], last[2:])
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGUSR1])
+def test_a_planned_step_resumes_after_a_signal(planned, trap, stack, number):
+    def give_up(*_):
+        raise TimeoutError
+
+    envs, reference = planned()
+    stack.callback(signal.signal, number, signal.signal(number, give_up))
+    trap.set("wait", step=4)
+    interrupt = partial(signal.pthread_kill, threading.main_thread().ident, number)
+    with meanwhile(trap.sprung, interrupt), pytest.raises(TimeoutError):
+        envs.step(ONES)
+    trap.release()
+    np.testing.assert_equal(envs.step_wait(), reference.step(ONES))
+    agree(envs, reference)
+
+
+def test_planned_steps_never_change_what_the_caller_keeps(planned):
+    envs, reference = planned()
+    kept = [envs.step(ONES) for _ in range(30)]
+    np.testing.assert_equal(kept, [reference.step(ONES) for _ in range(30)])
+
+
+def test_a_plan_ends_with_any_other_call(planned):
+    envs, reference = planned()
+    envs.step_async(ONES)
+    with pytest.raises(AlreadyPendingCallError):
+        envs.step(ONES)
+    np.testing.assert_equal(envs.step_wait(), reference.step(ONES))
+    agree(envs, reference)
+    envs.close()
+    with pytest.raises(ClosedEnvironmentError):
+        envs.step(ONES)
+
+
+def test_a_forked_child_cannot_take_a_planned_step(planned):
+    envs, reference = planned()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # About forking with threads.
+        pid = os.fork()
+    if pid == 0:
+        try:
+            envs.step(ONES)
+        except zmqvec.ZmqVecError as error:
+            os._exit("after the fork" not in str(error))
+        finally:
+            os._exit(1)
+    assert os.waitpid(pid, 0)[1] == 0
+    agree(envs, reference)
 
 
 # Connections.

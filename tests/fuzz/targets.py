@@ -243,7 +243,7 @@ class Runner:
 
 
 class Fleet:
-    counters = SimpleNamespace(read=lambda slot: Counts(), write=lambda *_: None)
+    counters = SimpleNamespace(read=lambda slot: Counts(), writer=lambda slot: lambda *_: None)
 
     def __init__(self, poller, limits, on_message, on_exit, **_):
         self.processes, self.work = {}, deque()
@@ -436,6 +436,10 @@ def client_seeds():
         yield join(situation, encode(**reply))
         if fields["op"] == "step":
             yield join(situation, encode(**reply | {"infos": [{"a": 1, "b": {"c": np.ones(1)}}, {"a": 0.5}]}))
+            numbers = {"record_infos": {"a": "int", "b": "float16"}, "record_digests": True, "infos": None}
+            yield join(
+                situation, encode(**reply | numbers | {"records": bytes(2 * (24 + 8 * ("obs" not in reply)))})
+            )
             yield from (join(situation, encode(**reply | {"error": error})) for error in _ERRORS)
 
 

@@ -38,7 +38,7 @@ class Calls:
 
     def step(self, actions: Any, env_ids: EnvIds) -> Any:
         express, dispatcher = self._express, self._dispatcher
-        if express and env_ids is None and not dispatcher.closed:
+        if express and env_ids is None and not dispatcher.closed and os.getpid() == dispatcher.pid:
             try:
                 with dispatcher.interrupts:
                     try:

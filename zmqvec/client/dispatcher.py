@@ -95,6 +95,7 @@ class Dispatcher:
         """
         parts = selection.parts
         call = Call(name, selection.in_order, self.inbox if for_recv else None)
+        call.turns = turns
         stepping = op in ("step", "step_many")
         for number, part in enumerate(parts):
             lane = part.lane
@@ -108,7 +109,7 @@ class Dispatcher:
             if op == "reset":
                 request.masked, request.replaces = masks is not None, self.troubled
             elif turns:
-                request.turns = call.turns = turns
+                request.turns = turns
         buffers = self.port.buffers
         if slot is None and buffers and buffers.pool and op in ("step", "reset"):
             slot = buffers.claim(parts)
