@@ -45,8 +45,8 @@ def parse() -> tuple[list[str], Settings, Path | None]:
     )
     add = parser.add_argument
     add("suites", nargs="*", default=["core"], metavar="SUITE", help="see below, or all (default: core)")
-    add("--rounds", type=int, metavar="N", help="rounds for each figure (default: 5 to 9)")
-    add("--seconds", type=float, default=0.35, metavar="S", help="one contender's turn (default: 0.35)")
+    add("--rounds", type=int, metavar="N", help="rounds for each figure (default: 5 to 25)")
+    add("--seconds", type=float, default=0.15, metavar="S", help="one contender's turn (default: 0.15)")
     add(
         "--only",
         default="",

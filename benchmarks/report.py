@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from benchmarks.hosts import Opener, hosted
 from benchmarks.workloads import WORKLOADS, Workload
 
+RACE_ROUNDS = 25  # Many short turns pair better than a few long ones, where a core's speed drifts.
 WARM_UP_SECONDS = 0.25
 LEAD_IN_SECONDS = 0.04  # Untimed, before each turn: the last contender had the caches.
 
@@ -52,7 +53,9 @@ class Report:
     def rounds(self, default: int = 5) -> range:
         return range(self.settings.rounds or default)
 
-    def race(self, row: object, openers: Mapping[str, Opener], rounds: int = 5, longer: float = 1) -> Samples:
+    def race(
+        self, row: object, openers: Mapping[str, Opener], rounds: int = RACE_ROUNDS, longer: float = 1
+    ) -> Samples:
         """Give each contender a turn in each round, with all processes of the others stopped."""
         rates: Samples = {name: [] for name in self.contenders(openers)}
         if not rates:

@@ -32,7 +32,6 @@ def run(report: Report) -> None:
                 "async": partial(baselines.async_env, workload),
                 "limit": partial(baselines.limit, workload),
             },
-            rounds=9,
         )
         for base, targets in (("async", MULTIPLES_OF_ASYNC), ("limit", SHARES_OF_LIMIT)):
             for name, least in targets[workload].items():

@@ -21,5 +21,5 @@ def _contender() -> Iterator[Run]:
 
 def run(report: Report) -> None:
     row = f"C++ cart-pole x {NUM_ENVS:,}"
-    if rates := report.race(row, {"tcp": _contender}, rounds=9):
+    if rates := report.race(row, {"tcp": _contender}):
         report.add(row, rates["tcp"], "steps/s", (">=", 2e6))

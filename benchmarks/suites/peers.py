@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks import baselines, ours, rivals
 from benchmarks.hosts import CORES, Opener
-from benchmarks.report import Report
+from benchmarks.report import RACE_ROUNDS, Report
 from benchmarks.workloads import CHEETAH, WORKLOADS, Workload
 
 CHART = Path(__file__).parents[2] / "docs" / "benchmark.png"
@@ -39,7 +39,9 @@ def run(report: Report) -> None:
     if len(report.rates) == len(WORKLOADS) and not report.settings.contenders:
         from benchmarks import chart
 
-        chart.draw(report.rates, f"{len(CORES)} cores; medians of {len(report.rounds())} rounds", CHART)
+        chart.draw(
+            report.rates, f"{len(CORES)} cores; medians of {len(report.rounds(RACE_ROUNDS))} rounds", CHART
+        )
         report.notes.append("The chart is in docs/benchmark.png.")
 
     for workload in report.workloads([CHEETAH._replace(num_envs=64)]):

@@ -64,7 +64,7 @@ def run(report: Report) -> None:
     for path in ("direct", "tcp"):
         openers[path] = partial(ours.contender, path, CHEETAH)
         openers[f"{path}-replay"] = partial(openers[path], on_failure="replay")
-    rates = report.race(CHEETAH, openers, rounds=9)
+    rates = report.race(CHEETAH, openers)
     for path in ("direct", "tcp"):
         name = f'{path}, {CHEETAH} with no faults: step time with "replay" / without'
         report.ratio(name, rates, path, f"{path}-replay", ("<", 1.1))

@@ -25,7 +25,7 @@ def _growth(report: Report, path: str) -> None:
     row = f"{CARTPOLE.name}, {path}"
     names = {size: f"{path}-{size}" for size in SIZES}
     openers = {names[size]: partial(ours.contender, path, CARTPOLE._replace(num_envs=size)) for size in SIZES}
-    rates = report.race(row, openers)
+    rates = report.race(row, openers, longer=2)
     for small, large in pairwise(size for size in SIZES if names[size] in rates):
         what, factor = f"{path}, {small:,} to {large:,} envs: growth of", large / small
         pairs = zip(rates[names[small]], rates[names[large]], strict=True)
@@ -60,7 +60,9 @@ def _many_batches(report: Report, paths: list[str]) -> None:
         for path in paths:
             with hosted([partial(_wide_client, addresses, path)]) as (host,):
                 host(WARM_UP_SECONDS)
-                cpu, descriptors = zip(*(host(report.settings.seconds) for _ in report.rounds()), strict=True)
+                cpu, descriptors = zip(
+                    *(host(3 * report.settings.seconds) for _ in report.rounds()), strict=True
+                )
             what = f"{path}, {BATCHES} batches on {WORKERS} workers"
             report.add(f"{what}: client CPU per batch per step", cpu, "µs", ("<", 30))
             report.add(f"{what}: client's descriptors", [max(descriptors)], target=("<", DESCRIPTORS))
