@@ -3,6 +3,7 @@
 import contextlib
 import pickle
 import threading
+from collections import defaultdict
 
 import msgpack
 import numpy as np
@@ -22,7 +23,7 @@ TIMEOUT = 20  # A client that waits for a better reply raises WorkerTimeoutError
 @contextlib.contextmanager
 def fake_worker(op, spoil):
     """Yield the address of a worker that sends `spoil(reply)`, a list of frames, as its replies to `op`."""
-    stop, session = threading.Event(), new_session(Plain)
+    stop, sessions = threading.Event(), defaultdict(lambda: new_session(Plain))
 
     def answer(frames):
         request = msgpack.unpackb(frames[0])
@@ -31,8 +32,8 @@ def fake_worker(op, spoil):
         if request["op"] == "hello":
             reply = msgpack.unpackb(ask_worker(frames)[0][0]) | {"features": []}
         else:
-            reply = msgpack.unpackb(session.handle(frames)[0])
-        return spoil(reply) if request["op"] == op else pack(reply)
+            reply = msgpack.unpackb(sessions[request["batch"]].handle(frames)[0])
+        return spoil(reply) if request["op"] in op.split() else pack(reply)
 
     def serve():
         while not stop.is_set():
@@ -124,6 +125,20 @@ WRONG = {
 CASES = WRONG | {
     f"{name}, to {op}": (op, *case) for name, case in UNREADABLE.items() for op in ("hello", "step")
 }
+
+
+def test_large_observations_may_be_left_out_only_on_the_direct_path():
+    def spoil(reply):
+        return pack(
+            reply | {"observation_space": binary(1 << 15)} if reply["op"] == "open" else reply | {"obs": None}
+        )
+
+    with (
+        fake_worker("open reset", spoil) as address,
+        zmqvec.connect(address, 2, env="plain", processes=2) as envs,
+        pytest.raises(zmqvec.ProtocolError, match="`obs` must be"),
+    ):
+        envs.reset()
 
 
 def test_the_fake_worker_is_sound_until_it_is_spoilt():

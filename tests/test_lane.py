@@ -161,7 +161,7 @@ class World:
         request = Request(op, draft, TIMEOUT, part, Call(op))
         request.masked, request.replaces = "mask" in fields, op == "reset"
         if op == "step_many":
-            request.turns = len(fields["actions"])
+            request.call.turns = len(fields["actions"])
         self.lane.submit(request, self.now)
         return request
 

@@ -141,6 +141,23 @@ def test_a_planned_step_is_replayed(planned, trap, fault):
     assert (sum(column(envs, "restarts")), sum(column(envs, "replayed"))) == (1, 2)
 
 
+@both_paths
+def test_a_step_returns_although_a_batch_that_answered_it_is_gone(walks, stack, trap, direct):
+    worker = stack.enter_context(Worker(WALK, *FLAGS))
+    envs, reference = walks(worker.address, direct=direct)
+    agree(envs, reference)
+    trap.set("wait", step=4)
+
+    def drain():
+        wait_until(lambda: column(envs, "steps")[0] == 8)
+        worker.process.terminate()
+        wait_until(lambda: envs._dispatcher.lanes[0].broken and envs._dispatcher.port.parted)
+        trap.release()
+
+    with meanwhile(trap.sprung, drain):
+        agree(envs, reference, steps=1)
+
+
 def test_a_restart_after_planned_steps_repeats_the_last_observation(planned):
     envs, _ = planned(on_failure="restart")
     obs = envs.step(ONES)[0]
@@ -163,6 +180,32 @@ def test_a_planned_step_resumes_after_a_signal(planned, trap, stack, number):
     with meanwhile(trap.sprung, interrupt), pytest.raises(TimeoutError):
         envs.step(ONES)
     trap.release()
+    np.testing.assert_equal(envs.step_wait(), reference.step(ONES))
+    agree(envs, reference)
+
+
+def test_a_planned_step_meets_its_deadline_under_a_stream_of_signals(planned, trap, stack):
+    envs, _ = planned(timeout=1)
+    stack.callback(signal.signal, signal.SIGUSR1, signal.signal(signal.SIGUSR1, lambda *_: None))
+    stop, main = threading.Event(), threading.main_thread().ident
+
+    def pester():
+        while not stop.wait(0.001):
+            signal.pthread_kill(main, signal.SIGUSR1)
+
+    stack.enter_context(ThreadPoolExecutor(1)).submit(pester)
+    stack.callback(stop.set)
+    trap.set("wait", step=4)
+    with pytest.raises(WorkerTimeoutError):
+        envs.step(ONES)
+    trap.release()
+
+
+def test_ctrl_c_at_the_very_end_of_a_planned_step_loses_nothing(planned, ctrl_c, monkeypatch):
+    envs, reference = planned()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("zmqvec.client.lane.Lane.count_step", lambda *_: ctrl_c())
+        envs.step(ONES)
     np.testing.assert_equal(envs.step_wait(), reference.step(ONES))
     agree(envs, reference)
 

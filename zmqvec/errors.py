@@ -8,6 +8,15 @@ import multiprocessing
 from collections.abc import Iterable
 from typing import Any
 
+__all__ = [
+    "EnvError",
+    "ProtocolError",
+    "RefusedError",
+    "WorkerLostError",
+    "WorkerTimeoutError",
+    "ZmqVecError",
+]
+
 
 class ZmqVecError(RuntimeError):
     """The base of every failure of a worker, an env or the link to them.

@@ -386,7 +386,7 @@ class Client:
             op = "set" if fields.get("kind") == "set" else fields["op"]
             part = lane.whole._replace(rows=fields["envs"]) if "envs" in fields else lane.whole
             self.request = Request(op, self.terms.draft(fields), 1.0, part, Call(op))
-            self.request.masked, self.request.turns = "mask" in fields, 3
+            self.request.masked, self.request.call.turns = "mask" in fields, 3
             lane.submit(self.request, 0.0)
 
     def opened_session(self):

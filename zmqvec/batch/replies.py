@@ -22,7 +22,7 @@ from zmqvec.wire.messages import VERSION, pack
 _MAX_WARNINGS = 100
 
 Fields = dict[str, Any]
-Buffers = dict[int, np.ndarray]  # Where to write observations, by the number of their leaf.
+Places = dict[int, np.ndarray]  # Where to write observations, by the number of their leaf.
 
 
 class Replies:
@@ -44,7 +44,7 @@ class Replies:
             self._size, self._leaves = batch.size, len(batch.observations.leaves)
             self._packer = Packer(batch.observations, obs=small)
 
-    def in_place(self, buffers: Buffers | None) -> Steps | None:
+    def in_place(self, buffers: Places | None) -> Steps | None:
         """Return blank steps of the whole batch that lie in its records and `buffers`, if all fit there."""
         packer = self._packer
         if packer is None or packer.rows != self._size:
@@ -54,7 +54,7 @@ class Replies:
         return packer.blank([*buffers.values()]) if buffers and len(buffers) == self._leaves else None
 
     def usual(
-        self, batch_id: bytes, request_id: int, outcome: Outcome, seconds: float, buffers: Buffers | None
+        self, batch_id: bytes, request_id: int, outcome: Outcome, seconds: float, buffers: Places | None
     ) -> list[Any] | None:
         """Return the reply to a step of the whole batch, if records are all that it needs."""
         packer, steps = self._packer, outcome.steps
@@ -73,7 +73,7 @@ class Replies:
         return [self._planned[1].write(request_id, data, seconds)]
 
     def fields(
-        self, batch: Batch, outcome: Outcome, seconds: float, buffers: Buffers | None, *, reset: bool
+        self, batch: Batch, outcome: Outcome, seconds: float, buffers: Places | None, *, reset: bool
     ) -> Fields:
         steps, placed = outcome.steps, buffers if buffers and self.direct else ()
         packer = None if reset else self._packer

@@ -20,8 +20,9 @@ from zmqvec.batch.episodes import Episode
 from zmqvec.batch.factories import Target
 from zmqvec.batch.invoke import Access, invoke
 from zmqvec.batch.opening import Opening
-from zmqvec.batch.replies import Buffers, Fields, Replies, as_text
+from zmqvec.batch.replies import Fields, Places, Replies, as_text
 from zmqvec.columns.layout import Column
+from zmqvec.columns.records import OUTCOME_BYTES
 from zmqvec.columns.steps import Steps
 from zmqvec.errors import ProtocolError, printable
 from zmqvec.wire import spaces
@@ -31,18 +32,9 @@ from zmqvec.wire.limits import Limits
 from zmqvec.wire.messages import Refusal, envelope, field, is_id, list_field, peek
 
 FEATURES = (
-    *("frames", "lz4", "same_step", "disabled", "freeze", "info_steps", "subsets", "reset_mask", "step_many"),
-    *(
-        "invoke",
-        "raw_actions",
-        "big_seeds",
-        "msgpack_numpy",
-        "restore",
-        "replay",
-        "records",
-        "threads",
-        "native",
-    ),
+    *("frames", "lz4", "records", "msgpack_numpy", "raw_actions", "big_seeds"),
+    *("same_step", "disabled", "freeze", "info_steps", "subsets", "reset_mask", "step_many"),
+    *("invoke", "restore", "replay", "threads", "native"),
 )
 
 
@@ -79,7 +71,7 @@ class Session:
         self._decoder = Decoder(limits, numpy_maps=not access.private, pickle=access.private)
         self._replies = Replies(limits, pickle=access.private)
         self._form: RequestForm | None = None  # Of the latest step of the whole batch.
-        self._ops: dict[str, Callable[[Batch, Fields, Buffers | None], Fields]] = {
+        self._ops: dict[str, Callable[[Batch, Fields, Places | None], Fields]] = {
             "step": self._step,
             "reset": self._reset,
             "step_many": self._step_many,
@@ -88,7 +80,7 @@ class Session:
             "restore": self._restore,
         }
 
-    def handle(self, frames: Sequence[Any], buffers: Buffers | None = None) -> list[Any]:
+    def handle(self, frames: Sequence[Any], buffers: Places | None = None) -> list[Any]:
         """Run one request, and return its reply."""
         request: Fields = {}
         batch, form = self.batch, self._form
@@ -98,6 +90,7 @@ class Session:
                 outcome, seconds = self._advance(batch, range(batch.size), [found[1]], out)
                 if usual := self._replies.usual(form.batch, found[0], outcome, seconds, buffers):
                     return usual
+                request = {"op": "step", "id": found[0], "batch": form.batch}
                 reply = self._fields(batch, outcome, seconds, buffers, reset=False)
             else:
                 request = self._decoder.decode(frames)
@@ -113,7 +106,7 @@ class Session:
         self.opened = self.opened and (sendable or head.get("op") != "open")
         return answer
 
-    def _dispatch(self, request: Fields, buffers: Buffers | None) -> Fields:
+    def _dispatch(self, request: Fields, buffers: Places | None) -> Fields:
         op = field(request, "op", str)
         if self.opened and self.batch and op in self._ops:
             return self._ops[op](self.batch, request, buffers)
@@ -169,7 +162,7 @@ class Session:
             raise EnvFailures({0: error}) from error
         return [target] * size, defaults
 
-    def _reset(self, batch: Batch, request: Fields, buffers: Buffers | None) -> Fields:
+    def _reset(self, batch: Batch, request: Fields, buffers: Places | None) -> Fields:
         envs = _envs(batch, request)
         nothing = [None] * len(envs)
         seeds = _seeds(request, len(envs), [int, type(None)], nothing)
@@ -180,7 +173,7 @@ class Session:
         outcome = batch.reset(envs, seeds, options, mask, out)
         return self._fields(batch, outcome, time.perf_counter() - started, buffers, reset=True)
 
-    def _step(self, batch: Batch, request: Fields, buffers: Buffers | None) -> Fields:
+    def _step(self, batch: Batch, request: Fields, buffers: Places | None) -> Fields:
         envs = _envs(batch, request)
         actions = batch.actions.read(request.get("actions"), len(envs), "actions", exact=False)
         first, batch_id = request.get("actions"), request.get("batch")
@@ -203,14 +196,14 @@ class Session:
         return outcome, seconds
 
     def _fields(
-        self, batch: Batch, outcome: Outcome, seconds: float, buffers: Buffers | None, *, reset: bool
+        self, batch: Batch, outcome: Outcome, seconds: float, buffers: Places | None, *, reset: bool
     ) -> Fields:
         fields = self._replies.fields(batch, outcome, seconds, buffers, reset=reset)
         if outcome.failures:
             fields["error"] = self._describe(outcome.failures)
         return fields
 
-    def _step_many(self, batch: Batch, request: Fields, _: Buffers | None) -> Fields:
+    def _step_many(self, batch: Batch, request: Fields, _: Places | None) -> Fields:
         envs = _envs(batch, request)
         chunk = [
             batch.actions.read(each, len(envs), "actions", exact=False)
@@ -222,7 +215,11 @@ class Session:
             raise Refusal(
                 "unsupported", "step_many needs an autoreset mode that goes on after an episode ends"
             )
-        size = len(chunk) * len(envs) * (10 + sum(leaf.row_bytes for leaf in batch.observations.leaves))
+        size = (
+            len(chunk)
+            * len(envs)
+            * (OUTCOME_BYTES + sum(leaf.row_bytes for leaf in batch.observations.leaves))
+        )
         if size > (limit := self._replies.encoder.limits.max_message_bytes):
             raise ProtocolError(
                 f"the reply would have over {size:,} bytes, past the limit of {limit:,}; send fewer steps"
@@ -236,11 +233,11 @@ class Session:
             steps.append(fields)
         return {"steps": steps}
 
-    def _render(self, batch: Batch, request: Fields, _: Buffers | None) -> Fields:
+    def _render(self, batch: Batch, request: Fields, _: Places | None) -> Fields:
         envs = _envs(batch, request)
         return {"frames": [None] * len(envs) if batch.render_mode is None else batch.render(envs)}
 
-    def _invoke(self, batch: Batch, request: Fields, _: Buffers | None) -> Fields:
+    def _invoke(self, batch: Batch, request: Fields, _: Places | None) -> Fields:
         changed = self.changed
         self.changed = True  # Stays so if an env raises half way.
         try:
@@ -251,7 +248,7 @@ class Session:
         self.changed = changed or request["kind"] == "set" or bool(reply.get("called"))
         return reply
 
-    def _restore(self, batch: Batch, request: Fields, _: Buffers | None) -> Fields:
+    def _restore(self, batch: Batch, request: Fields, _: Places | None) -> Fields:
         states = list_field(request, "states", batch.size, [str])
         if not set(states) <= {"new", "running", "done"}:
             raise ProtocolError("each of `states` must be new, running or done")
@@ -300,7 +297,7 @@ def _seeds(request: Fields, rows: int, kinds: list[type], *default: Any) -> list
     return seeds
 
 
-def _blank(batch: Batch, rows: int, buffers: Buffers | None) -> Steps:
+def _blank(batch: Batch, rows: int, buffers: Places | None) -> Steps:
     given, leaves = buffers or {}, enumerate(batch.observations.leaves)
     obs = [given[number][:rows] if number in given else leaf.empty(rows) for number, leaf in leaves]
     return Steps.blank(obs, rows)

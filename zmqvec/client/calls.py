@@ -18,7 +18,7 @@ from zmqvec.client.requests import Call, Part
 from zmqvec.client.selection import Selection, Selector, action_columns, pick_leaf
 from zmqvec.columns.layout import take
 from zmqvec.errors import ZmqVecError
-from zmqvec.wire.forms import step_entries
+from zmqvec.wire.forms import step_draft, step_entries
 from zmqvec.wire.messages import Draft
 
 EnvIds = Sequence[int] | np.ndarray | None
@@ -37,24 +37,29 @@ class Calls:
         self._last_plan: Express | None = None
 
     def step(self, actions: Any, env_ids: EnvIds) -> Any:
-        express, dispatcher = self._express, self._dispatcher
-        if express and env_ids is None and not dispatcher.closed and os.getpid() == dispatcher.pid:
+        if env_ids is not None:
+            return self.finish("step", None, self.submit_step, "step", actions, env_ids)
+        express, dispatcher, results = self._express, self._dispatcher, None
+        if express and not dispatcher.closed and os.getpid() == dispatcher.pid:
             try:
                 with dispatcher.interrupts:
                     try:
-                        if results := express.step(actions):
-                            return results
+                        results = express.step(actions)
                     finally:
                         if express.sent:
                             self._express, self.pending = None, express.hand_over(self.selector.all)
             except BaseException:
+                if results:
+                    self._express, self.pending = None, Call("step")
+                    self.pending.results = results
                 if self.pending:
                     self.interrupted = dispatcher.troubled = True
                 raise
-        submit = None if express and self.pending else self.submit_step
-        return self.finish(
-            "step", None, submit, "step", actions, env_ids, plan_from=actions if env_ids is None else None
-        )
+            if results:
+                return results
+            if self.pending:
+                return self.finish("step", None, plan_from=actions)
+        return self.finish("step", None, self.submit_step, "step", actions, None, plan_from=actions)
 
     def recv(self, min_envs: int, timeout: float | None) -> Any:
         dispatcher = self._dispatcher
@@ -126,8 +131,12 @@ class Calls:
                         )
                 call = self.pending
                 dispatcher.wait(call, timeout)
-                results = self._collect(call)
+                results = call.results or self._collect(call)
+                if plan_from is not None:
+                    self._express = Express.plan(dispatcher, plan_from, call, self._last_plan)
+                    self._last_plan = self._express or self._last_plan
         except BaseException:
+            self._express = None
             if call:
                 dispatcher.troubled = True
                 self.pending, self.interrupted = (None, False) if call.inbox else (call, True)
@@ -139,9 +148,6 @@ class Calls:
             and len(results[1]) == len(self.selector.all.env_ids)
         ):
             dispatcher.troubled = False
-        if plan_from is not None:
-            self._express = Express.plan(dispatcher, plan_from, call, self._last_plan)
-            self._last_plan = self._express or self._last_plan
         call.requests = []  # Parts them at once, so that the slot does not wait for the collector.
         return results
 
@@ -173,7 +179,7 @@ class Calls:
         self.check_free(name)
         selection = self.selector.select(env_ids)
         drafts = [
-            Draft(2, entries + own.tobytes())
+            step_draft(entries, own.tobytes())
             if part.rows is None
             and type(own) is np.ndarray
             and (entries := step_entries(own.dtype, own.shape))

@@ -108,16 +108,14 @@ class Dispatcher:
             request = Request(op, drafts[number], timeout, part, call)
             if op == "reset":
                 request.masked, request.replaces = masks is not None, self.troubled
-            elif turns:
-                request.turns = turns
         buffers = self.port.buffers
         if slot is None and buffers and buffers.pool and op in ("step", "reset"):
             slot = buffers.claim(parts)
         now = now or time.monotonic()
         for request in call.requests:
             lane = request.part.lane
-            # What comes over ZeroMQ for `recv` can be handed on as it is.
-            if buffers and slot and (not for_recv or self.port.is_direct(lane)):
+            # What comes over ZeroMQ can be handed on as it is, unless it must be joined with other batches'.
+            if buffers and slot and ((len(parts) > 1 and not for_recv) or self.port.is_direct(lane)):
                 request.slot, request.rows_in_slot = slot, buffers.rows(slot, request.part)
             if lane.outstanding and (stepping or op == "reset"):
                 self.inbox.pass_over(request.part)

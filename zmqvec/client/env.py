@@ -22,12 +22,12 @@ _MODES = {"next_step": AutoresetMode.NEXT_STEP, "same_step": AutoresetMode.SAME_
 class ZmqVectorEnv(VectorEnv):
     """Many batches of envs, on one or more workers, as one Gymnasium vector env.
 
-    `make_vec` and `connect` build it. What it returns is writable and never changes afterwards. Wherever
-    `env_ids` is given, the call acts on those envs alone, and its arguments and results follow their order.
-    One thread at a time may use it.
+    `make_vec` and `connect` build it; its constructor is private. What it returns is writable and never
+    changes afterwards. Wherever `env_ids` is given, the call acts on those envs alone, and its arguments and
+    results follow their order. One thread at a time may use it.
     """
 
-    def __init__(self, dispatcher: Dispatcher, first_seeds: Sequence[int | None] = (), **_: Any) -> None:
+    def __init__(self, dispatcher: Dispatcher, first_seeds: Sequence[int | None] = (), /, **_: Any) -> None:
         if not isinstance(dispatcher, Dispatcher):
             self.closed = True
             raise TypeError("a ZmqVectorEnv comes from zmqvec.make_vec(env_fns) or zmqvec.connect(workers)")

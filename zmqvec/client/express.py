@@ -15,15 +15,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from zmqvec.client.dispatcher import Dispatcher
-from zmqvec.client.lane import Lane
+from zmqvec.client.lane import Lane, Usual
 from zmqvec.client.requests import Call
 from zmqvec.client.selection import Selection
 from zmqvec.client.switchboard import Switchboard
 from zmqvec.columns.records import Packed, Record
-from zmqvec.transport.local import NO_SLOT
+from zmqvec.transport.local import NO_SLOT, LocalLink
 from zmqvec.transport.memory import Slot
-from zmqvec.wire.forms import step_entries
-from zmqvec.wire.messages import STAMPED_BATCH, Draft, stamp
+from zmqvec.transport.remote import ZmqLink
+from zmqvec.wire.forms import step_draft, step_entries, step_start
+from zmqvec.wire.messages import STAMPED_BATCH
 
 
 class _Track(NamedTuple):
@@ -44,7 +45,7 @@ class Express:
     ) -> None:
         self._dispatcher, self._port, self._record = dispatcher, port, record
         self._like = actions.dtype, actions.shape
-        self._basis = [(lane.usual, port.link(lane)) for lane in dispatcher.lanes]
+        self._basis = _basis(port)
         self._buffers = None if record.obs else port.buffers
         self._tracks: list[_Track] = []
         # For each reply: the link to read, and where the header names its batch.
@@ -64,6 +65,7 @@ class Express:
         if not (
             record
             and isinstance(port, Switchboard)
+            and (record.obs or all(map(port.is_direct, dispatcher.lanes)))
             and port.calm
             and not dispatcher.inbox.size
             and type(actions) is np.ndarray
@@ -72,13 +74,12 @@ class Express:
             and terms.options.infos == "dict"
             and terms.options.autoreset_mode != "disabled"
             and all(getattr(request.result, "record", None) is record for request in call.requests)
-            and all(lane.usual and lane.usual[0] is record for lane in dispatcher.lanes)
-            and (record.obs or all(map(port.is_direct, dispatcher.lanes)))
+            and all(lane.usual and lane.usual.record is record for lane in dispatcher.lanes)
         ):
             return None
-        express = cls(dispatcher, port, actions, record)
-        if old and (old._like, old._basis) == (express._like, express._basis):
+        if old and (old._like, old._basis) == ((actions.dtype, actions.shape), _basis(port)):
             return old
+        express = cls(dispatcher, port, actions, record)
         return express if all(express._add(lane, actions) for lane in dispatcher.lanes) else None
 
     def _add(self, lane: Lane, actions: np.ndarray) -> bool:
@@ -86,7 +87,7 @@ class Express:
         ids, row_bytes = lane.env_ids, actions.nbytes // len(actions)
         if (entries := step_entries(actions.dtype, (len(ids), *actions.shape[1:]))) is None:
             return False
-        link, start, form = self._port.link(lane), stamp(2, lane.batch), lane.usual[1]
+        link, start, form = self._port.link(lane), step_start(lane.batch), lane.usual.form
         size = len(start) + 8 + len(entries) + len(ids) * row_bytes
         tags = self._buffers.lendable if self._buffers else [NO_SLOT]
         starts = {tag: link.prefix(size, tag) + start for tag in tags}
@@ -128,8 +129,6 @@ class Express:
         records, seconds = zip(*found, strict=True)
         obs = buffers.columns(slot, 0, len(actions)) if buffers and slot else None
         results = self._record.batched(b"".join(records), obs)
-        if self._dispatcher.interrupts.pending:
-            return None  # Ctrl-C must leave a step that `step_wait` can finish.
         self.sent, self._slot, elapsed = 0, None, time.monotonic() - self._started
         for (lane, _, _, entries, cut), packed, spent in zip(tracks, records, seconds, strict=True):
             lane.id += 1
@@ -138,14 +137,14 @@ class Express:
                 steps = Packed(
                     self._record, packed, buffers.rows(slot, lane.whole) if buffers and slot else None
                 )
-                lane.mirror.follow_step(Draft(2, entries + data[cut]), None, steps, spent)
+                lane.mirror.follow_step(step_draft(entries, data[cut]), None, steps, spent)
         return results
 
     def hand_over(self, everyone: Selection) -> Call:
         """Make the step under way an ordinary call."""
         lanes = self._dispatcher.lanes
         self._port.written_ahead.update(lanes[: self.sent])
-        drafts = [Draft(2, track.entries + self._data[track.cut]) for track in self._tracks]
+        drafts = [step_draft(track.entries, self._data[track.cut]) for track in self._tracks]
         slot, self._slot, self.sent = self._slot, None, 0
         call = self._dispatcher.submit("step", "step", everyone, drafts, slot=slot, now=self._started)
         for lane, (_, link), reply in zip(
@@ -153,3 +152,7 @@ class Express:
         ):
             self._port.take_back(lane, link, reply)
         return call
+
+
+def _basis(port: Switchboard) -> list[tuple[Usual | None, LocalLink | ZmqLink]]:
+    return [(lane.usual, port.link(lane)) for lane in port.lanes]

@@ -50,18 +50,11 @@ class Journal:
         cap: int | None,
         read: Callable[[Draft], dict[str, Any]],
     ) -> None:
-        self._size, self._observations, self._actions, self._cap, self._read = (
-            size,
-            observations,
-            actions,
-            cap,
-            read,
-        )
+        self._observations, self._actions = observations, actions
+        self._size, self._cap, self._read = size, cap, read
         self._obs = observations.empty(size)
         self._digests = np.zeros(size, np.uint32)
-        self._latest: Steps | None = (
-            None  # Newer than the two above. Records cannot change, so they can wait.
-        )
+        self._latest: Packed | None = None  # Newer than those two. Its bytes cannot change, so it can wait.
         self._starts: list[_Start | None] = [None] * size
         self._ends: dict[int, int] = {}  # For finished episodes, the position after their last step.
         self._log: deque[_Step] = deque()
@@ -79,14 +72,14 @@ class Journal:
         turn: int | None,
     ) -> None:
         """`starts` is the reply's field of that name, unchecked."""
-        packed = steps.record if type(steps) is Packed else None
+        packed = steps if isinstance(steps, Packed) else None
         if self._cap is not None:
-            if not (packed.digests if packed else steps.digests is not None):
+            if not (packed.record.digests if packed else steps.digests is not None):
                 raise ProtocolError("a reply lacks its `digests`")
             if starts:
                 _check_starts(starts, len(rows) if rows else self._size)
-        if rows is None and packed and packed.obs:
-            self._latest = steps
+        if rows is None and packed and packed.record.obs:
+            self._latest = packed
         else:
             self._catch_up()
             self._keep(rows, steps)
@@ -109,7 +102,7 @@ class Journal:
 
     def _catch_up(self) -> None:
         if self._latest is not None:
-            self._keep(None, self._latest)
+            self._keep(None, self._latest.record.unpack(self._latest.data, None))
             self._latest = None
 
     def _keep(self, rows: list[int] | None, steps: Steps) -> None:

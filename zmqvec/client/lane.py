@@ -14,7 +14,7 @@ import math
 import os
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from zmqvec.client.budget import Budget
 from zmqvec.client.mirror import Mirror, Tally
@@ -58,6 +58,13 @@ class Port(Protocol):
         """Look for a worker, and call `lane.open` with it."""
 
 
+class Usual(NamedTuple):
+    """What the replies to a batch's steps look like."""
+
+    record: Record
+    form: ReplyForm
+
+
 class Lane:
     """Args:
     env: The name of its env in a worker's catalog.
@@ -79,7 +86,7 @@ class Lane:
         self.whole = Part(self, None, env_ids, range(len(env_ids)), slice(None))
         self.batch: bytes | None = None
         self.id = 0  # Of the latest request.
-        self.usual: tuple[Record, ReplyForm] | None = None  # What the replies to its steps look like.
+        self.usual: Usual | None = None
         self.flight: Request | None = None
         self.placing = False
         self.obstacle = "no worker answered"  # Why it is still placing.
@@ -108,7 +115,7 @@ class Lane:
 
     def open(self, offer: Offer, now: float) -> None:
         self.offer, self.placing = offer, False
-        self.batch, self.id, self.usual = os.urandom(ID_BYTES), -1, None
+        self.batch, self.id = os.urandom(ID_BYTES), -1
         self._chore("open", self._opening(offer, self._ever_opened), self.timeouts.open)
         self._advance(now)
 
@@ -159,10 +166,12 @@ class Lane:
         if request is None or usual is None or request.op != "step" or request.part.rows is not None:
             return False
         record, form = usual
-        if (found := form.read(header, self.id)) is None or not (record.obs or request.slot):
+        # Observations that belong in a slot must be there already, and any others in the records.
+        fits = request.slot is None if record.obs else request.slot is not None and request.direct
+        if not fits or (found := form.read(header, self.id)) is None:
             return False
         self._port.settle(self, now)
-        request.result = Packed(record, found[0], None if record.obs else request.rows_in_slot)
+        request.result = Packed(record, found[0], request.rows_in_slot)
         self.mirror.follow_step(request.draft, None, request.result, found[1])
         self.count_step(found[1], now - self._sent_at)
         self._complete(request, None, now)
@@ -178,11 +187,11 @@ class Lane:
     def _expect_more_like(self, request: Request) -> None:
         steps = request.result
         if type(steps) is Packed and request.part.rows is None and self.batch is not None:
-            record, rows = steps.record, request.rows_in_slot
-            if self.usual and self.usual[0] is record:
+            record, rows = steps.record, request.rows_in_slot if request.direct else None
+            if self.usual and self.usual.record is record:
                 return
             if record.obs or (rows and len(rows()) == len(record.layout.leaves)):
-                self.usual = record, ReplyForm(self.batch, record.fields, len(steps.data))
+                self.usual = Usual(record, ReplyForm(self.batch, record.fields, len(steps.data)))
 
     def on_reply(self, reply: dict[str, Any], now: float) -> None:
         request, reply_id = self.flight, reply.get("id")
@@ -214,7 +223,7 @@ class Lane:
             self._expect_more_like(request)
             self.tally.total_seconds += now - self._sent_at
         elif op == "step_many":
-            each = list_field(reply, "steps", request.turns, [dict])
+            each = list_field(reply, "steps", request.call.turns if request.call else None, [dict])
             request.result = [
                 self.mirror.take_steps(request, fields, turn) for turn, fields in enumerate(each)
             ]
@@ -351,7 +360,7 @@ class Lane:
         locate(error, self.worker, [self.env_ids[row] for row in rows])
         if self.batch is not None:
             self._port.abandon(self, force=not planned and not isinstance(error, EnvError))
-        self.batch = self.flight = None
+        self.batch = self.flight = self.usual = None
         self.placing = self._attaching = self._overdue = False
         self._chores.clear()
         if request and request.call:
@@ -405,6 +414,6 @@ class Lane:
     def close(self, *, force: bool) -> None:
         if self.batch is not None:
             self._port.abandon(self, force=force or self.flight is not None)
-        self.batch = self.flight = None
+        self.batch = self.flight = self.usual = None
         self.placing = self._attaching = False
         self._break(ZmqVecError("the env is closed"))

@@ -66,12 +66,13 @@ class Mirror:
     def take_steps(self, request: Request, fields: dict[str, Any], turn: int | None = None) -> Steps:
         """Check and note the result of a reset, a step, or one turn of a `step_many`."""
         rows, count, reset = request.part.rows, len(request.part.env_ids), request.op == "reset"
-        layout, placed = self._terms.observations, request.rows_in_slot() if request.rows_in_slot else None
+        layout, views = self._terms.observations, request.rows_in_slot() if request.rows_in_slot else {}
+        placed = views if request.direct else None
         if fields.get("records") is None or reset:
             steps = Steps.read(fields, layout, count, reset=reset, placed=placed)
         else:
             steps = records.read(fields, layout, count, placed)
-        for number, view in (placed or {}).items():
+        for number, view in views.items():
             if steps.obs[number] is not view:  # It came in the message.
                 view[...] = steps.obs[number]
                 steps.obs[number] = view

@@ -29,6 +29,7 @@ class Call:
 
     turns: int | None = None  # The number of steps, in a `step_many`.
     stall: Exception | None = None  # A deadline has passed, but the request may still be answered.
+    results: Any = None  # Of a step that `Express` finished, but Ctrl-C kept from the caller.
     pending = 0
 
     def __init__(self, name: str, in_order: bool = True, inbox: Inbox | None = None) -> None:
@@ -43,10 +44,10 @@ class Request:
 
     slot: Slot | None = None
     rows_in_slot: Rows | None = None
+    direct = False  # It was sent over a direct link, so its runner can write to the slot.
     done = False
     result: Any = None  # Steps; a list of them for `step_many`; else a value per row.
     error: Exception | None = None
-    turns = 1  # The number of steps in a `step_many`.
     masked = False  # A reset with a mask.
     replaces = False  # A reset that may replace a failed batch.
     optional = False  # `recv` offers its result, but another call may pass over it.

@@ -66,6 +66,7 @@ class Switchboard:
     def send(self, lane: Lane, frames: list[Any], request: Request, now: float) -> None:
         if ahead := lane in self.written_ahead:
             self.written_ahead.remove(lane)
+        request.direct = lane in self._direct
         if direct := self._direct.get(lane):
             self._sent[lane], direct.slot = frames, request.slot
             try:

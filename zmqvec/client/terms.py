@@ -32,7 +32,7 @@ class Terms:
     actions: Layout
 
     def __init__(self, options: Options, features: frozenset[str], limits: Limits, *, private: bool) -> None:
-        self.options, self.features, self.private = options, features, private
+        self.options, self.features = options, features
         self.decoder = Decoder(options.limits, pickle=private)
         smaller = min(limits.max_message_bytes, options.limits.max_message_bytes)
         self._encoder = Encoder(

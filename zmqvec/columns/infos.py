@@ -17,7 +17,7 @@ from zmqvec.errors import ProtocolError, printable
 Columns = dict[Any, Any]
 
 _MAX_NESTING = 16  # Deeper dicts, and so those that hold themselves, stay whole.
-_PYTHON_NUMBERS = {int: np.dtype(int), float: np.dtype(float), bool: np.dtype(bool)}
+PYTHON_NUMBERS = {int: np.dtype(np.int64), float: np.dtype(float), bool: np.dtype(bool)}
 _EXACT_INTEGERS = 1 << 53
 
 
@@ -43,7 +43,7 @@ def to_columns(infos: Sequence[dict[Any, Any]], depth: int = 0) -> Columns:
 
 def _column(key: Any, values: list[Any], depth: int) -> Any:
     first = values[0]
-    if type(first) in _PYTHON_NUMBERS or key == "final_obs":
+    if type(first) in PYTHON_NUMBERS or key == "final_obs":
         return {"values": values}
     if isinstance(first, np.number):
         if len(set(map(type, values))) == 1:
@@ -195,7 +195,7 @@ def _batch_uniform(parts: Sequence[tuple[Columns, Sequence[int]]], total: int) -
             elif kinds == {dict}:
                 values = [value for column in found for value in column["values"]]
                 (kind,) = set(map(type, values))
-                batched[key] = np.array(values, _PYTHON_NUMBERS[kind])
+                batched[key] = np.array(values, PYTHON_NUMBERS[kind])
             else:
                 return None
             if len(batched[key]) != total:
@@ -231,9 +231,9 @@ def _stack(values: list[Any]) -> np.ndarray | None:
     """Return the values as one array of numbers or of arrays, if that changes none of them."""
     kinds = set(map(type, values))
     first = values[0]
-    if type(first) in _PYTHON_NUMBERS and len(kinds) == 1:
+    if type(first) in PYTHON_NUMBERS and len(kinds) == 1:
         try:
-            return np.array(values, _PYTHON_NUMBERS[type(first)])
+            return np.array(values, PYTHON_NUMBERS[type(first)])
         except OverflowError:
             return None
     if kinds == {np.ndarray}:
@@ -243,7 +243,7 @@ def _stack(values: list[Any]) -> np.ndarray | None:
             return None
     # Gymnasium keeps NumPy's bools as objects, unless a Python value came first.
     elif type(first) is np.bool_ or not all(
-        kind in _PYTHON_NUMBERS or issubclass(kind, np.number | np.bool_) for kind in kinds
+        kind in PYTHON_NUMBERS or issubclass(kind, np.number | np.bool_) for kind in kinds
     ):
         return None
     arrays = [np.asarray(value) for value in values]

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from zmqvec.columns.infos import PYTHON_NUMBERS
 from zmqvec.columns.layout import Column, Layout
 from zmqvec.columns.steps import Steps
 from zmqvec.errors import ProtocolError
@@ -22,14 +23,14 @@ OUTCOME_BYTES = 10  # A reward and two flags.
 _MAX_INFOS = 64
 _MAX_KEY_CHARS = 256
 _MAX_ROW_BYTES = 1 << 30
-_PYTHON_TYPES = {"int": np.dtype("<i8"), "float": np.dtype("<f8"), "bool": np.dtype(bool)}
+_PYTHON_TYPES = {kind.__name__: dtype for kind, dtype in PYTHON_NUMBERS.items()}
 _NUMPY_TYPES = {
     name: np.dtype(name)
     for kind, sizes in {"int": (8, 16, 32, 64), "uint": (8, 16, 32, 64), "float": (16, 32, 64)}.items()
     for name in (f"{kind}{bits}" for bits in sizes)
 }
 _TYPES = _PYTHON_TYPES | _NUMPY_TYPES
-_NAMES = {int: "int", float: "float", bool: "bool"} | {
+_NAMES = {kind: kind.__name__ for kind in PYTHON_NUMBERS} | {
     dtype.type: name for name, dtype in _NUMPY_TYPES.items()
 }
 _flat = itertools.chain.from_iterable
@@ -197,7 +198,10 @@ def read(fields: dict[str, Any], layout: Layout, rows: int, placed: dict[int, np
     if type(data) is not bytes or len(data) != rows * record.dtype.itemsize:
         raise ProtocolError(f"`records` must be binary, with {rows} rows of {record.dtype.itemsize} bytes")
     if fields.get("infos") is None and fields.get("digests") is None:
-        return Packed(record, data, None if obs is None else lambda: dict(enumerate(obs)))
+        packed = Packed(record, data, None if obs is None else lambda: dict(enumerate(obs)))
+        if obs is not None:
+            packed.obs = obs  # So that moving them to a slot unpacks nothing.
+        return packed
     steps = record.unpack(data, obs)
     steps.read_extras(fields)
     return steps

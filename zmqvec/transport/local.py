@@ -9,9 +9,9 @@ Each end has one request and a few control messages under way at most, which bou
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
-import select
 import socket
 import struct
 import sys
@@ -24,7 +24,7 @@ import msgpack
 import numpy as np
 
 from zmqvec.transport.memory import Slot, address
-from zmqvec.transport.poller import READ_AHEAD_MS, Callback, Poller
+from zmqvec.transport.poller import READ_AHEAD_MS, Callback, Poller, waiter
 
 LINK_VERSION = 1  # Raise this with any change to the framing or to the `attach` message.
 NO_SLOT, CONTROL = -1, -2
@@ -70,9 +70,7 @@ class LocalLink:
         """From now on, never block: `callback` is to call `receive`, which also sends what is left over."""
         self.socket.setblocking(False)
         self._poller = poller
-        own = select.poll()
-        own.register(self.socket, select.POLLIN)
-        self._ready = own.poll
+        self._ready = waiter(self.socket.fileno())
         poller.add(self.socket.fileno(), callback)
 
     def request(self, frames: Sequence[Any], slot: Slot | None) -> None:
@@ -91,7 +89,8 @@ class LocalLink:
         except OSError:
             return False
         if sent < len(data):
-            self._outbox.append((memoryview(data)[sent:], []))  # The next `receive` sends it.
+            with contextlib.suppress(EOFError):  # Reading from it reports that.
+                self._queue([data[sent:]])
         return True
 
     def read_ahead(self) -> bytes | None:
@@ -176,8 +175,10 @@ class LocalLink:
         if not data:
             raise EOFError
         if not self._unparsed and len(data) > _PREFIX.size:
-            size, _, tag, count = _PREFIX.unpack_from(data)
-            if len(data) - _PREFIX.size == size and not count and tag != CONTROL:
+            size, _, tag, count = self._prefix = _PREFIX.unpack_from(data)
+            if len(data) - _PREFIX.size == size:
+                if count or tag == CONTROL:
+                    return [self._message(memoryview(data)[_PREFIX.size :])]
                 self.slot = None
                 return [(tag, [data[_PREFIX.size :]])]
         return self._parse(self._unparsed + data)

@@ -5,10 +5,20 @@ from __future__ import annotations
 import select
 import selectors
 from collections.abc import Callable
+from typing import Any
 
 READ_AHEAD_MS = 20  # How long a caller may wait on one link alone, blind to all the others.
 
 Callback = Callable[[], None]
+
+
+def waiter(fd: int) -> Callable[[float], list[Any]]:
+    """Return a function that waits some milliseconds for `fd` alone, and is true if that can be read."""
+    if not hasattr(select, "poll"):
+        return lambda milliseconds: select.select([fd], [], [], milliseconds / 1000)[0]
+    poll = select.poll()
+    poll.register(fd, select.POLLIN)
+    return poll.poll
 
 
 class Poller:

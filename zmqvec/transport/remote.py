@@ -90,7 +90,7 @@ class ZmqLink:
 
     @staticmethod
     def prefix(header_bytes: int, tag: int) -> bytes:
-        """These three are those of LocalLink, for a link that is `calm`."""
+        """This and the next two mirror those of LocalLink, for a link that is `calm`."""
         return b""
 
     def write_ahead(self, header: bytes) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import struct
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,14 +13,14 @@ import zmq
 
 from zmqvec.transport.addresses import Address
 from zmqvec.transport.keys import ClientKeys
-from zmqvec.transport.poller import READ_AHEAD_MS
+from zmqvec.transport.poller import READ_AHEAD_MS, waiter
 
 ZERO_COPY_BYTES = 1 << 16  # From this size up, ZeroMQ sends from our buffer and keeps a reference to it.
 FRAME_SLACK = 1 << 20  # A frame this little over the limit is still read, so that it can be refused in words.
 
 # pyzmq's enums and Python wrappers cost more than the calls beneath them, on a path taken at every step.
 _NOBLOCK, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
-_EVENTS, _RCVMORE, _POLLIN = zmq.EVENTS, zmq.RCVMORE, int(zmq.POLLIN)
+_EVENTS, _POLLIN = zmq.EVENTS, int(zmq.POLLIN)
 _Base: Any = zmq.backend.Socket
 _send, _recv, _get = _Base.send, _Base.recv, _Base.get
 
@@ -91,7 +92,7 @@ class Dealer:
 
     def __init__(self, address: Address, keys: ClientKeys | None, max_bytes: int) -> None:
         self.socket = dealer_socket(address, keys, max_bytes)
-        self.socket.rcvtimeo = READ_AHEAD_MS
+        self._changed = waiter(self.socket.fileno())
         endpoint = f"inproc://monitor-{os.urandom(8).hex()}"
         self.socket.monitor(endpoint, CONNECTED | DISCONNECTED | KEY_REFUSED | HANDSHAKE_FAILED)
         self.monitor = self.socket.context.socket(zmq.PAIR)
@@ -115,14 +116,13 @@ class Dealer:
         return True
 
     def wait(self, max_frames: int) -> list[Any] | None:
-        """As `receive`, but waits briefly."""
-        try:
-            header = _recv(self.socket, 0, True)
-        except zmq.Again:
-            return None
-        if not _get(self.socket, _RCVMORE):
-            return [header]
-        return [header, *(frame.buffer for frame in receive_frames(self.socket, max_frames + 1))]
+        """As `receive`, but waits briefly. ZeroMQ's own timeouts would start again at every signal."""
+        deadline = time.monotonic() + READ_AHEAD_MS / 1000
+        while not readable(self.socket):
+            if (left := deadline - time.monotonic()) <= 0:
+                return None
+            self._changed(1000 * left)
+        return as_message(receive_frames(self.socket, max_frames + 2))
 
     def events(self) -> list[int]:
         events = []

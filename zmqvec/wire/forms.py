@@ -15,8 +15,9 @@ import numpy as np
 
 from zmqvec.wire import extensions as ext
 from zmqvec.wire.arrays import CODES, write_head
-from zmqvec.wire.messages import open_map, stamp
+from zmqvec.wire.messages import Draft, open_map, stamp
 
+_STEP_FIELDS = 2  # `op` and `actions`.
 _SECONDS = msgpack.packb("seconds") + b"\xcb"
 
 
@@ -30,12 +31,21 @@ def step_entries(dtype: np.dtype, shape: tuple[int, ...]) -> bytes | None:
     return open_map(msgpack.packb({"op": "step", "actions": actions}))[1][:-size]
 
 
+def step_draft(entries: bytes, actions: bytes) -> Draft:
+    return Draft(_STEP_FIELDS, entries + actions)
+
+
+def step_start(batch: bytes) -> bytes:
+    """Return how a sealed `step_draft` starts, up to the 8 bytes of its id."""
+    return stamp(_STEP_FIELDS, batch)
+
+
 class RequestForm:
     """The steps of a whole batch whose actions are like these, for which `step_entries` gave `entries`."""
 
     def __init__(self, batch: bytes, entries: bytes, actions: np.ndarray) -> None:
         self.batch, self.entries = batch, entries
-        self._start, self._dtype, self._shape = stamp(2, batch), actions.dtype, actions.shape
+        self._start, self._dtype, self._shape = step_start(batch), actions.dtype, actions.shape
         self._struct = struct.Struct(f">{len(self._start)}sq{len(entries)}s")
         self._size = self._struct.size + actions.nbytes
 

@@ -144,7 +144,7 @@ class Batches:
                 batch.pool = SlotPool(batch.leaves, batch.size, _SLOTS, shared=True)
                 self.fleet.tell(process, {"op": "memory", "window": batch.pool.window(0)}, [batch.pool.fd])
         with contextlib.suppress(EOFError):
-            process.link.request(frames, batch.pool.claim([0]) if batch.pool else None)
+            process.link.request(frames, batch.pool.take() if batch.pool else None)
 
     def answer(self, batch: Hosted) -> None:
         if frames := batch.outgoing():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,7 +44,7 @@ class Hosted:
     direct: bool = False
     ending: dict[str, Any] | None = None  # The error for later requests, from when its end is decided.
     closer: tuple[Route, dict[str, Any]] | None = None  # The `close` to answer when it has ended.
-    _unsent: deque[tuple[Route, weakref.ref]] = field(default_factory=lambda: deque(maxlen=4 * _MAX_UNSENT))
+    _unsent: list[tuple[Route, weakref.ref]] = field(default_factory=list)
 
     @property
     def claim(self) -> Claim:
@@ -67,10 +66,11 @@ class Hosted:
         frames = self.reply
         if frames is None or (len(frames) == 1 and len(frames[0]) < ZERO_COPY_BYTES):
             return frames
-        if sum(route == self.route and queued() is not None for route, queued in self._unsent) >= _MAX_UNSENT:
+        self._unsent = unsent = [each for each in self._unsent[-4 * _MAX_UNSENT :] if each[1]() is not None]
+        if len(unsent) >= _MAX_UNSENT and sum(route == self.route for route, _ in unsent) >= _MAX_UNSENT:
             return None
         # ZeroMQ holds on to a large frame until it has left, so a new view of it lives exactly that long.
-        largest = max(range(len(frames)), key=lambda index: len(frames[index]))
+        largest = (sizes := [*map(len, frames)]).index(max(sizes))
         view = np.frombuffer(frames[largest], np.uint8)
         self._unsent.append((self.route, weakref.ref(view)))
         return [*frames[:largest], view, *frames[largest + 1 :]]

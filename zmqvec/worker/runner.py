@@ -19,7 +19,7 @@ import numpy as np
 
 from zmqvec.batch.base import Batch
 from zmqvec.batch.invoke import Access
-from zmqvec.batch.replies import Buffers
+from zmqvec.batch.replies import Places
 from zmqvec.batch.session import Session
 from zmqvec.transport.local import CONTROL, NO_SLOT, LocalLink
 from zmqvec.transport.memory import pooled_leaves
@@ -27,7 +27,7 @@ from zmqvec.wire.limits import Limits
 from zmqvec.worker.counters import Counters
 from zmqvec.worker.spin import Spinner
 
-Window = list[tuple[np.ndarray, Buffers]]  # For each slot: all of it, and our rows of each leaf.
+Window = list[tuple[np.ndarray, Places]]  # For each slot: all of it, and our rows of each leaf.
 
 
 class Runner:
@@ -107,6 +107,7 @@ class Runner:
             case "release":
                 self._detach()
                 spoilt = self._session.changed or self._session.last_failure is not None
+                self._session = Session(self._limits, Access())  # The old one holds the client's memory.
                 self._worker.control({"op": "released", "reusable": not spoilt})
             case "exit":
                 self._running = False
