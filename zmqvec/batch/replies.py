@@ -62,7 +62,7 @@ class Replies:
             return None
         if not (packer.obs or (self.direct and buffers and len(buffers) == len(steps.obs))):
             return None
-        if steps.infos or (packed := packer.pack(steps, outcome.infos)) is None:
+        if (packed := packer.pack(steps, steps.infos or outcome.infos)) is None:
             return None
         record, data = packed
         if self._planned is None or self._planned[0] is not record:
@@ -77,9 +77,10 @@ class Replies:
     ) -> Fields:
         steps, placed = outcome.steps, buffers if buffers and self.direct else ()
         packer = None if reset else self._packer
-        packed = packer.pack(steps, outcome.infos) if packer else None
-        if packed is None and any(outcome.infos):
-            steps.infos = to_columns(outcome.infos)
+        if packed := packer.pack(steps, steps.infos or outcome.infos) if packer else None:
+            steps.infos = {}
+        else:
+            steps.infos = to_columns(outcome.infos) if any(outcome.infos) else steps.infos
             packed = packer.pack(steps) if packer else None
         fields = steps.fields(batch.observations, reset=reset, placed=placed)
         if packed:

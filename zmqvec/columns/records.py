@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from zmqvec.columns.infos import PYTHON_NUMBERS
+from zmqvec.columns.infos import PYTHON_NUMBERS, Columns
 from zmqvec.columns.layout import Column, Layout
 from zmqvec.columns.steps import Steps
 from zmqvec.errors import ProtocolError
@@ -36,6 +36,7 @@ _NAMES = {kind: kind.__name__ for kind in PYTHON_NUMBERS} | {
 _flat = itertools.chain.from_iterable
 
 InfoTypes = tuple[tuple[str, str], ...]  # Each info's key, and the name of its type.
+Infos = Sequence[dict[Any, Any]] | Columns  # A dict for each row, or columns.
 Rows = Callable[[], dict[int, np.ndarray]]  # Returns a batch's rows of a slot, by the number of their leaf.
 
 
@@ -115,15 +116,21 @@ class Packer:
             steps.obs = obs
         return steps
 
-    def pack(self, steps: Steps, infos: Sequence[dict[Any, Any]] = ()) -> tuple[Record, bytes] | None:
-        """`infos` has one dict for each row, or none. Returns None unless all have the same numbers."""
-        like: tuple[Any, ...] = (len(steps.rewards), steps.digests is not None)
+    def pack(self, steps: Steps, infos: Infos = ()) -> tuple[Record, bytes] | None:
+        """Returns None unless every row has the same `infos`, and all are numbers."""
+        rows, keys, kinds = len(steps.rewards), [], []
         extras: list[Any] = []
-        if any(infos):
+        if isinstance(infos, dict):
+            keys, extras = [*infos] * rows, [*infos.values()]
+            kinds = [
+                each.dtype.type if type(each) is np.ndarray and each.ndim == 1 else None for each in extras
+            ] * rows
+        elif any(infos):
             values, width = [*_flat(map(dict.values, infos))], len(infos[0])
-            like += ([*_flat(infos)], [*map(type, values)])
+            keys, kinds = [*_flat(infos)], [*map(type, values)]
             extras = [values[at::width] for at in range(width)]
-        if like != self._like and not self._prepare(like, infos[0] if extras else {}):
+        like = rows, steps.digests is not None, keys, kinds
+        if like != self._like and not self._prepare(*like, len(extras)):
             return None
         if steps.digests is not None:
             extras.append(steps.digests)
@@ -139,15 +146,15 @@ class Packer:
                 return None
         return self._record, bytes(self._memory)
 
-    def _prepare(self, like: tuple[Any, ...], first: dict[Any, Any]) -> bool:
-        rows, digests, *flat = like
-        keys, kinds = [*first], [*map(type, first.values())]
-        if flat and flat != [keys * rows, kinds * rows]:
+    def _prepare(self, rows: int, digests: bool, keys: list[Any], kinds: list[Any], width: int) -> bool:
+        """`keys` and `kinds` are those of all rows' infos, end to end, and the first row has `width`."""
+        if width > _MAX_INFOS or (keys, kinds) != (keys[:width] * rows, kinds[:width] * rows):
             return False
-        if len(keys) > _MAX_INFOS or not all(map(_fits, keys)) or not all(kind in _NAMES for kind in kinds):
+        types = tuple(zip(keys[:width], map(_NAMES.get, kinds), strict=False))
+        if not all(name and _fits(key) for key, name in types):
             return False
-        types = tuple(zip(keys, map(_NAMES.__getitem__, kinds), strict=True))
-        self._like, self.rows, self._record = like, rows, record_of(self._layout, self.obs, types, digests)
+        self._like, self.rows = (rows, digests, keys, kinds), rows
+        self._record = record_of(self._layout, self.obs, types, digests)
         self._zeros = bytes(rows * self._record.dtype.itemsize)
         self._memory = bytearray(self._zeros)
         self._views = views = self._record.columns(np.frombuffer(self._memory, self._record.dtype))
