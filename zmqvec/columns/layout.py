@@ -63,6 +63,7 @@ class Layout:
         self.space = space
         self.leaves = list(_leaves(space, ()))
         self.flat = not isinstance(space, spaces.Dict | spaces.Tuple)
+        self.records: dict[Any, Any] = {}  # The cache of `records.record_of`, which must not outlive us.
 
     def empty(self, rows: int) -> list[Column]:
         return [leaf.empty(rows) for leaf in self.leaves]

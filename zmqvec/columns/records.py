@@ -6,7 +6,6 @@ joined as bytes, and only then taken apart, once.
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,6 +20,7 @@ from zmqvec.errors import ProtocolError
 OUTCOME_BYTES = 10  # A reward and two flags.
 
 _MAX_INFOS = 64
+_MAX_RECORDS = 64  # Remembered for one layout.
 _MAX_KEY_CHARS = 256
 _MAX_ROW_BYTES = 1 << 30
 _PYTHON_TYPES = {kind.__name__: dtype for kind, dtype in PYTHON_NUMBERS.items()}
@@ -88,9 +88,13 @@ class Record:
         return self.layout.batched(obs or columns[:at]), columns[at], columns[at + 1], columns[at + 2], infos
 
 
-@functools.lru_cache(maxsize=64)
 def record_of(layout: Layout, obs: bool, infos: InfoTypes, digests: bool) -> Record:
-    return Record(layout, obs, infos, digests)
+    known, key = layout.records, (obs, infos, digests)
+    if key not in known:
+        if len(known) >= _MAX_RECORDS:
+            known.clear()
+        known[key] = Record(layout, *key)
+    return known[key]
 
 
 def obs_bytes(layout: Layout) -> int | None:
