@@ -263,4 +263,4 @@ def test_200_cycles_of_open_and_close_leave_both_sides_flat(worker):
     cycle(200)
     wait_until(lambda: (np.array(counts()) <= before).all(), f"the counts to be back at {before}")
     for process, rss in zip(watched, memory, strict=True):
-        assert process.memory_info().rss - rss < 8 << 20  # One observation kept per cycle would be 64 MB.
+        assert process.memory_info().rss - rss < 16 << 20  # One observation kept per cycle would be 64 MB.

@@ -154,7 +154,7 @@ class Packer:
         """`keys` and `kinds` are those of all rows' infos, end to end, and the first row has `width`."""
         if width > _MAX_INFOS or (keys, kinds) != (keys[:width] * rows, kinds[:width] * rows):
             return False
-        types = tuple(zip(keys[:width], map(_NAMES.get, kinds), strict=False))
+        types = tuple((key, _NAMES.get(kind, "")) for key, kind in zip(keys[:width], kinds, strict=False))
         if not all(name and _fits(key) for key, name in types):
             return False
         self._like, self.rows = (rows, digests, keys, kinds), rows
