@@ -100,7 +100,10 @@ class _Nursery:
             counters = Counters(table)
             for fd in (out, err, table, *self._wakeup):
                 os.close(fd)
-            faulthandler.enable()
+            if sys.version_info >= (3, 14):
+                faulthandler.enable(c_stack=False)  # Its many lines would push out the env's last words.
+            else:
+                faulthandler.enable()
             os.environ.update(order["environ"])
             np.random.seed()  # Every fork would otherwise draw the same numbers.
             if hasattr(os, "SCHED_BATCH"):
