@@ -27,7 +27,7 @@ class Buffers:
         self._numbers = list(sizes)
         self.pool = pool = SlotPool(sizes, lanes[-1].env_ids.stop, _SLOTS, shared=shared) if sizes else None
         self._places = [
-            (layout.leaves[number].dtype, layout.leaves[number].shape, start, sizes[number])
+            (layout.leaves[number], start, sizes[number])
             for number, start in (pool.offsets.items() if pool else ())
         ]
 
@@ -42,8 +42,7 @@ class Buffers:
     def columns(self, slot: Slot, first: int, count: int) -> list[np.ndarray]:
         """Return these rows of each pooled leaf."""
         return [
-            np.ndarray((count, *shape), dtype, slot.root, start + first * row_bytes)
-            for dtype, shape, start, row_bytes in self._places
+            leaf.view(slot.root, start + first * row_bytes, count) for leaf, start, row_bytes in self._places
         ]
 
     def views(self, slot: Slot, first: int, count: int) -> dict[int, np.ndarray]:

@@ -110,7 +110,7 @@ class LocalLink:
         """Send a message. Raw frames that lie within `shared`, a slot, are sent as references."""
         header = frames[0]
         if len(frames) == 1:
-            data = _PREFIX.pack(len(header), len(header), tag, 0) + header
+            data = self.prefix(len(header), tag) + header
             if not self._outbox:
                 try:
                     data = data[self.socket.send(data) :]
