@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from zmqvec.worker.cores import count_cores
+from zmqvec.worker.cores import count_cores, count_spinners
 
 
 @pytest.mark.parametrize(
@@ -33,3 +33,10 @@ def test_a_system_without_affinity_or_cgroups_counts_its_cpus(tmp_path, monkeypa
     monkeypatch.delattr(os, "sched_getaffinity", raising=False)
     monkeypatch.setattr(os, "cpu_count", lambda: 6)
     assert count_cores(tmp_path / "none", tmp_path / "none") == 6
+
+
+@pytest.mark.parametrize(("quota", "expected"), [("max", 8), (800, 8), (400, 3), (250, 1), (50, 0)])
+def test_spinning_leaves_a_core_of_a_quota_for_other_work(tmp_path, monkeypatch, quota, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    (tmp_path / "cpu.max").write_text(f"{quota} 100\n")
+    assert count_spinners(tmp_path, tmp_path / "none") == expected

@@ -7,11 +7,27 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
-def count_cores(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
+
+def count_cores(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:
     """Return the smaller of the CPU affinity and the CPU quota, rounded up."""
-    affinity = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min([affinity, *map(math.ceil, _quotas(cgroups, membership))]))
+    return max(1, min([_affinity(), *map(math.ceil, _quotas(cgroups, membership))]))
+
+
+def count_spinners(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:
+    """Return how many runners may spin at once.
+
+    A spinning runner gives up its core to real work, but not its share of a quota, and a group that has spent
+    its quota is stopped whole. So one core's worth is left to the worker and the client.
+    """
+    affinity = _affinity()
+    spare = [max(0, int(quota) - 1) for quota in _quotas(cgroups, membership) if quota < affinity]
+    return min([affinity, *spare])
+
+
+def _affinity() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _quotas(cgroups: Path, membership: Path) -> Iterator[float]:

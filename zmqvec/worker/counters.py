@@ -30,7 +30,7 @@ class Counters:
 
     @property
     def crowded(self) -> bool:
-        """More batches are open than the worker has cores."""
+        """More batches are open than may spin."""
         return self._table[-1] > 0
 
     @crowded.setter

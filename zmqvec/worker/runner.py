@@ -46,7 +46,7 @@ class Runner:
         spinner, worker_fd = Spinner(self._poll), self._worker.socket.fileno()
         try:
             while self._running:
-                ready = spinner.wait(may_spin=self._client is not None and not self._counters.crowded)
+                ready = spinner.wait(may_spin=not self._counters.crowded)
                 # The client comes first, so that a request already sent is answered before an `exit`.
                 if self._client and (len(ready) > 1 or ready[0][0] != worker_fd):
                     self._serve_client(self._client)

@@ -14,6 +14,7 @@ from typing import Any
 
 from zmqvec.transport.poller import Poller
 from zmqvec.worker.batches import Batches
+from zmqvec.worker.cores import count_spinners
 from zmqvec.worker.desk import Desk
 from zmqvec.worker.gate import Gate
 from zmqvec.worker.output import Echo
@@ -45,6 +46,7 @@ class Worker:
             self.batches = Batches(settings, self.poller, self.gate, echo, nursery)
             stack.callback(self.batches.close_all)
             self.desk = Desk(settings, self.gate, self.batches)
+            self._spinners = min(self.desk.cores, count_spinners())
             self._waker, self._woken = (stack.enter_context(end) for end in socket.socketpair())
             self._waker.setblocking(False)
             self.poller.add(self._woken.fileno(), self._on_wake)
@@ -102,7 +104,7 @@ class Worker:
                     self.gate.reload_keys()
                     self.gate.admit()
                     batches.tick(now)
-                    batches.fleet.counters.crowded = len(batches.live) > self.desk.cores
+                    batches.fleet.counters.crowded = len(batches.live) > self._spinners
                     self.desk.status.tick(now)
                 # Last, since any send can swallow the signal that a request has come.
                 backlog = self._serve_requests()

@@ -1,8 +1,8 @@
 """A runner's bounded spin before it blocks.
 
 Waking a sleeping core takes as long as stepping dozens of cheap envs, and far longer in a virtual machine on
-a busy host. A runner spins only for a direct client, and only while each runner has a core. A spinning client
-keeps a core from the runners, which halves the speed, and over ZeroMQ other threads need the cores.
+a busy host. A runner spins only while each runner has a core. The client never does: it would keep a core
+from the runners.
 """
 
 from __future__ import annotations
