@@ -10,7 +10,7 @@ import zmqvec
 from tests.reference import CLIFF_WALKING
 from tests.workers import Worker
 
-OWN_ENVS = ["Counter", "Sampler", "Puppet", "Frugal", "Camera", "wrapped_cartpole"]
+OWN_ENVS = ["Counter", "Sampler", "Puppet", "Frugal", "Camera", "Screens", "wrapped_cartpole"]
 GYMNASIUM_ENVS = [
     "CartPole-v1",
     "Pendulum-v1",

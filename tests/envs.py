@@ -197,6 +197,26 @@ class Camera(gym.Env):
         return self.picture.copy()
 
 
+class Screens(gym.Env):
+    """Shows two large arrays. Each is noise if its bit of the action is set, and else nearly blank."""
+
+    def __init__(self, key="depth"):
+        colour, depth = spaces.Box(0, 255, (128, 128), np.uint8), spaces.Box(0, 1, (4096,), np.float32)
+        self.observation_space = spaces.Tuple([colour, spaces.Dict({key: depth})])
+        self.action_space, self._key = spaces.Discrete(4), key
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.step(0)[0], {}
+
+    def step(self, action):
+        colour = self.np_random.integers(0, 256, (128, 128), np.uint8)
+        depth = self.np_random.random(4096, np.float32)
+        colour[1:] *= bool(action & 1)
+        depth[4:] *= bool(action & 2)
+        return (colour, {self._key: depth}), float(action), False, False, {"first": int(colour[0, 0])}
+
+
 def wrapped_cartpole():
     env = gym.wrappers.RecordEpisodeStatistics(gym.make("CartPole-v1"))
     return gym.wrappers.ClipReward(gym.wrappers.TimeAwareObservation(env), 0, 1)

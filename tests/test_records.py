@@ -1,12 +1,16 @@
 """The usual step is known by its bytes, so whatever changes from one step to the next must be noticed."""
 
+import http
+
 import numpy as np
 import pytest
 
 import zmqvec
-from tests.reference import assert_same, sync
+from tests.envs import Screens
+from tests.reference import assert_same, assert_same_rollout, sync
 from zmqvec.wire.decoder import Decoder
-from zmqvec.wire.forms import ReplyForm, RequestForm, step_entries
+from zmqvec.wire.encoder import Encoder
+from zmqvec.wire.forms import FramedForm, ReplyForm, RequestForm, step_entries
 from zmqvec.wire.limits import Limits
 from zmqvec.wire.messages import Draft
 
@@ -77,6 +81,31 @@ def test_an_env_that_raises_in_a_usual_step_is_named(open_envs, path):
     assert caught.value.env_ids == (3,)
 
 
+@pytest.mark.parametrize("compression", [None, "auto", "lz4"])
+def test_each_frame_may_shrink_in_one_step_and_not_in_the_next(open_envs, compression):
+    envs, reference = open_envs("Screens", "tcp", compression=compression), sync("Screens")
+    envs.reset(seed=0)
+    reference.reset(seed=0)
+    got, expected = [], []
+    for turn, action in enumerate([0, 0, 0, 1, 1, 2, 2, 3, 3, 0, 0, 3] * 2):
+        actions = np.full(5, action)
+        if turn % 3:
+            got.append(envs.step(actions))
+        else:
+            envs.send(actions)
+            got.append(envs.recv(min_envs=5)[:5])
+        expected.append(reference.step(actions))
+    assert_same(got, expected)
+    assert all(type(lane.usual.form) is FramedForm for lane in envs._dispatcher.lanes)
+
+
+@pytest.mark.parametrize("direct", [True, False])
+@pytest.mark.parametrize("key", [http.HTTPStatus.OK, (1, 2), np.int64(3), 2**70, "\udc80"], ids=ascii)
+def test_a_large_observation_may_lie_under_any_key(key, direct):
+    with zmqvec.make_vec(Screens, 5, env_kwargs={"key": key}, direct=direct) as envs:
+        assert_same_rollout(envs, sync("Screens", env_kwargs={"key": key}), 5)
+
+
 def changes_of_one_byte(header):
     return [header[:at] + bytes([header[at] ^ 1]) + header[at + 1 :] for at in range(len(header))]
 
@@ -106,3 +135,20 @@ def test_a_reply_form_reads_only_what_the_decoder_reads_alike():
     for each, (records, seconds) in matches.items():
         expected = {"v": 1, "batch": BATCH, "id": 7, "op": "step", "records": records, "seconds": seconds}
         assert_same(Decoder(Limits()).decode([each]), expected | fields)
+
+
+@pytest.mark.parametrize("compression", [None, "lz4"])
+def test_a_framed_form_reads_only_what_the_decoder_reads_alike(compression):
+    obs = [np.ones((2, 8192), np.uint8), np.random.default_rng(0).integers(-(2**31), 2**31, 4096, np.int32)]
+    form = FramedForm(BATCH, {}, 20, obs, list)
+    header, *raw = form.write(
+        7, bytes(20), 0.5, [*map(Encoder(Limits(), compression=compression).frame, obs)]
+    )
+    messages = [[each, *raw] for each in [header, header + b"\0", *changes_of_one_byte(header)]]
+    messages += [[header], [header, *raw, b""], [header, raw[0][:-1], raw[1]], [header, raw[0], raw[1][:-4]]]
+    matches = [(frames, read) for frames in messages if (read := form.read(frames, 7))]
+    assert len(matches) == 1 + 20 + 8
+    for frames, (records, seconds, columns) in matches:
+        expected = {"v": 1, "batch": BATCH, "id": 7, "op": "step", "records": records, "seconds": seconds}
+        assert_same(Decoder(Limits()).decode(frames), expected | {"obs": obs})
+        assert_same(columns, obs)

@@ -10,12 +10,13 @@ import numpy as np
 
 from zmqvec.batch.base import Batch, Outcome
 from zmqvec.columns.infos import replace_values, to_columns
+from zmqvec.columns.layout import Column
 from zmqvec.columns.records import OUTCOME_BYTES, Packer, Record, obs_bytes
 from zmqvec.columns.steps import Steps
 from zmqvec.errors import printable
 from zmqvec.wire.encoder import Encoder, UnencodableError
 from zmqvec.wire.extensions import FRAME_MIN_BYTES
-from zmqvec.wire.forms import ReplyForm
+from zmqvec.wire.forms import FramedForm, ReplyForm
 from zmqvec.wire.limits import LimitError, Limits
 from zmqvec.wire.messages import VERSION, pack
 
@@ -32,7 +33,8 @@ class Replies:
         self._limits, self._pickle = limits, pickle
         self._packer: Packer | None = None
         self._size = self._leaves = 0
-        self._planned: tuple[Record, ReplyForm] | None = None
+        self._record: Record | None = None  # Of the latest usual reply, which had this form.
+        self._form: ReplyForm | FramedForm | None = None
         self._rows = 0  # Of the latest reset or step.
         self._warned: set[str] = set()
 
@@ -56,21 +58,36 @@ class Replies:
     def usual(
         self, batch_id: bytes, request_id: int, outcome: Outcome, seconds: float, buffers: Places | None
     ) -> list[Any] | None:
-        """Return the reply to a step of the whole batch, if records are all that it needs."""
+        """Return the reply to a step of the whole batch, if it needs only records and `buffers`."""
         packer, steps = self._packer, outcome.steps
         if packer is None or outcome.failures or outcome.starts:
             return None
-        if not (packer.obs or (self.direct and buffers and len(buffers) == len(steps.obs))):
+        if not (packer.obs or (buffers and len(buffers) == self._leaves)):
             return None
         if (packed := packer.pack(steps, steps.infos or outcome.infos)) is None:
             return None
         record, data = packed
-        if self._planned is None or self._planned[0] is not record:
-            form = ReplyForm(batch_id, record.fields, len(data))
-            if form.size > self.encoder.limits.max_message_bytes:
-                return None
-            self._planned = record, form
-        return [self._planned[1].write(request_id, data, seconds)]
+        if record is not self._record:
+            self._record, self._form = record, self._form_for(batch_id, record, len(data), steps.obs)
+        form = self._form
+        if isinstance(form, ReplyForm):
+            return [form.write(request_id, data, seconds)]
+        if form is None:
+            return None
+        return form.write(request_id, data, seconds, [*map(self.encoder.frame, steps.obs)])
+
+    def _form_for(
+        self, batch_id: bytes, record: Record, size: int, obs: list[Column]
+    ) -> ReplyForm | FramedForm | None:
+        if not record.has_form:
+            return None
+        if record.obs or self.direct:
+            form = ReplyForm(batch_id, record.fields, size)
+            return form if self.encoder.can_send(form.size) else None
+        if not FramedForm.suits(obs):
+            return None
+        framed = FramedForm(batch_id, record.fields, size, obs, record.layout.as_field)
+        return framed if self.encoder.can_send(framed.size, obs) else None
 
     def fields(
         self, batch: Batch, outcome: Outcome, seconds: float, buffers: Places | None, *, reset: bool

@@ -209,9 +209,7 @@ class Calls:
         )
         if layout.flat:
             return [take(columns[0], part.pick) for part in selection.parts]
-        return [
-            layout.nest([take(column, part.pick) for column in columns], list) for part in selection.parts
-        ]
+        return [layout.as_field([take(column, part.pick) for column in columns]) for part in selection.parts]
 
     def submit_many(self, actions: Any, env_ids: EnvIds) -> Call:
         self.check_free("step_many")

@@ -15,15 +15,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from zmqvec.client.dispatcher import Dispatcher
-from zmqvec.client.lane import Lane, Usual
+from zmqvec.client.lane import Lane
 from zmqvec.client.requests import Call
 from zmqvec.client.selection import Selection
 from zmqvec.client.switchboard import Switchboard
+from zmqvec.client.usual import Usual
 from zmqvec.columns.records import Packed, Record
 from zmqvec.transport.local import NO_SLOT, LocalLink
 from zmqvec.transport.memory import Slot
 from zmqvec.transport.remote import ZmqLink
-from zmqvec.wire.forms import step_draft, step_entries, step_start
+from zmqvec.wire.forms import ReplyForm, step_draft, step_entries, step_start
 from zmqvec.wire.messages import STAMPED_BATCH
 
 
@@ -88,6 +89,8 @@ class Express:
         if (entries := step_entries(actions.dtype, (len(ids), *actions.shape[1:]))) is None:
             return False
         link, start, form = self._port.link(lane), step_start(lane.batch), lane.usual.form
+        if not isinstance(form, ReplyForm):
+            return False
         size = len(start) + 8 + len(entries) + len(ids) * row_bytes
         tags = self._buffers.lendable if self._buffers else [NO_SLOT]
         starts = {tag: link.prefix(size, tag) + start for tag in tags}

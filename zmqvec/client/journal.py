@@ -142,7 +142,7 @@ class Journal:
         fields = {
             "states": states,
             "seeds": [secrets.randbits(31) for _ in states],  # Some simulators take no more bits.
-            "obs": self._observations.nest(self._obs, list),
+            "obs": self._observations.as_field(self._obs),
         }
         if any(self._starts):
             history = self._history()
@@ -169,7 +169,7 @@ class Journal:
                 taken.append([column[row : row + 1] for column in columns])
         # An env must get each action in the very type that it first had, so only like steps are joined.
         chunks = [
-            self._actions.nest([_join(pieces) for pieces in zip(*run, strict=True)], list)
+            self._actions.as_field([_join(pieces) for pieces in zip(*run, strict=True)])
             for _, run in itertools.groupby(taken, lambda step: [_form(piece) for piece in step])
         ]
         options = self._read(start.reset[0]).get("options") if start.reset else None

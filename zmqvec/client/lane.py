@@ -14,7 +14,7 @@ import math
 import os
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from zmqvec.client.budget import Budget
 from zmqvec.client.mirror import Mirror, Tally
@@ -22,7 +22,7 @@ from zmqvec.client.offers import DISORDER_CODES, LOST_CODES, Offer, exception, l
 from zmqvec.client.options import Timeouts
 from zmqvec.client.requests import Part, Request
 from zmqvec.client.terms import Terms
-from zmqvec.columns.records import Packed, Record
+from zmqvec.client.usual import Usual
 from zmqvec.errors import (
     EnvError,
     ProtocolError,
@@ -32,7 +32,6 @@ from zmqvec.errors import (
     ZmqVecError,
     printable,
 )
-from zmqvec.wire.forms import ReplyForm
 from zmqvec.wire.messages import ID_BYTES, Draft, field, list_field
 
 _LAST_CHANCE_SECONDS = 2.0  # For an overdue request, before a reset replaces its batch.
@@ -56,13 +55,6 @@ class Port(Protocol):
 
     def place(self, lane: Lane) -> None:
         """Look for a worker, and call `lane.open` with it."""
-
-
-class Usual(NamedTuple):
-    """What the replies to a batch's steps look like."""
-
-    record: Record
-    form: ReplyForm
 
 
 class Lane:
@@ -160,20 +152,18 @@ class Lane:
         self._excused = self._overdue = False
         self._port.send(self, request.draft.seal(self.batch, self.id), request, now)
 
-    def on_usual_reply(self, header: bytes, now: float) -> bool:
+    def on_usual_reply(self, frames: list[Any], now: float) -> bool:
         """Take in a step's reply that has the form of an earlier one. False leaves it to `on_reply`."""
         request, usual = self.flight, self.usual
         if request is None or usual is None or request.op != "step" or request.part.rows is not None:
             return False
-        record, form = usual
-        # Observations that belong in a slot must be there already, and any others in the records.
-        fits = request.slot is None if record.obs else request.slot is not None and request.direct
-        if not fits or (found := form.read(header, self.id)) is None:
+        if (found := usual.read(frames, request, self.id)) is None:
             return False
         self._port.settle(self, now)
-        request.result = Packed(record, found[0], request.rows_in_slot)
-        self.mirror.follow_step(request.draft, None, request.result, found[1])
-        self.count_step(found[1], now - self._sent_at)
+        request.result, seconds = found
+        if self.mirror.follows_steps:
+            self.mirror.follow_step(request.draft, None, request.result, seconds)
+        self.count_step(seconds, now - self._sent_at)
         self._complete(request, None, now)
         return True
 
@@ -183,15 +173,6 @@ class Lane:
         tally.steps += len(self.env_ids)
         tally.env_seconds += env_seconds
         tally.total_seconds += seconds
-
-    def _expect_more_like(self, request: Request) -> None:
-        steps = request.result
-        if type(steps) is Packed and request.part.rows is None and self.batch is not None:
-            record, rows = steps.record, request.rows_in_slot if request.direct else None
-            if self.usual and self.usual.record is record:
-                return
-            if record.obs or (rows and len(rows()) == len(record.layout.leaves)):
-                self.usual = Usual(record, ReplyForm(self.batch, record.fields, len(steps.data)))
 
     def on_reply(self, reply: dict[str, Any], now: float) -> None:
         request, reply_id = self.flight, reply.get("id")
@@ -220,7 +201,8 @@ class Lane:
         op, count = request.op, len(request.part.env_ids)
         if op in ("step", "reset"):
             request.result = self.mirror.take_steps(request, reply)
-            self._expect_more_like(request)
+            if self.batch is not None:
+                self.usual = Usual.learn(self.batch, request, self.usual)
             self.tally.total_seconds += now - self._sent_at
         elif op == "step_many":
             each = list_field(reply, "steps", request.call.turns if request.call else None, [dict])

@@ -13,6 +13,7 @@ from zmqvec.client.options import Timeouts
 from zmqvec.client.requests import Request
 from zmqvec.client.terms import Terms
 from zmqvec.columns import records
+from zmqvec.columns.layout import move_into
 from zmqvec.columns.steps import Steps
 from zmqvec.wire.limits import MIB
 from zmqvec.wire.messages import Draft, field
@@ -72,10 +73,8 @@ class Mirror:
             steps = Steps.read(fields, layout, count, reset=reset, placed=placed)
         else:
             steps = records.read(fields, layout, count, placed)
-        for number, view in views.items():
-            if steps.obs[number] is not view:  # It came in the message.
-                view[...] = steps.obs[number]
-                steps.obs[number] = view
+        if views:
+            move_into(steps.obs, views)
         seconds = fields["seconds"] if type(fields.get("seconds")) is float else 0.0
         starts = field(fields, "starts", list, []) if self.journal else []
         self._tally.env_seconds += seconds

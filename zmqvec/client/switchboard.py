@@ -166,7 +166,7 @@ class Switchboard:
             self.send(lane, self._sent[lane], lane.flight, time.monotonic())
 
     def _deliver(self, lane: Lane, frames: list[Any]) -> None:
-        if len(frames) == 1 and lane.on_usual_reply(frames[0], time.monotonic()):
+        if lane.on_usual_reply(frames, time.monotonic()):
             return
         try:
             reply = self._terms.decoder.decode(frames)
@@ -177,7 +177,7 @@ class Switchboard:
 
     def _on_message(self, address: Address, frames: list[Any]) -> None:
         lane = self._lane_of.get(frames[0][STAMPED_BATCH])
-        if lane and len(frames) == 1 and lane.on_usual_reply(frames[0], time.monotonic()):
+        if lane and lane.on_usual_reply(frames, time.monotonic()):
             return
         problem = None
         try:

@@ -68,9 +68,13 @@ class Layout:
     def empty(self, rows: int) -> list[Column]:
         return [leaf.empty(rows) for leaf in self.leaves]
 
-    def nest(self, columns: Sequence[Any], sequence: type = tuple) -> Any:
-        """Put one item per leaf into the space's shape, with `sequence` for each Tuple."""
-        return columns[0] if self.flat else _nest(self.space, iter(columns), sequence)
+    def nest(self, columns: Sequence[Any]) -> Any:
+        """Put one item per leaf into the space's shape."""
+        return columns[0] if self.flat else _nest(self.space, iter(columns), tuple)
+
+    def as_field(self, columns: Sequence[Any]) -> Any:
+        """As `nest`, for a message, which has a list for each Tuple."""
+        return columns[0] if self.flat else _nest(self.space, iter(columns), list)
 
     def batched(self, columns: Sequence[Column]) -> Any:
         """Return the columns as Gymnasium's vector envs do."""
@@ -132,6 +136,14 @@ class Layout:
 def take(column: Column, rows: Any) -> Column:
     """Return the given rows, a slice or a list of indices, of a column."""
     return [column[row] for row in rows] if type(column) is list and type(rows) is not slice else column[rows]
+
+
+def move_into(columns: list[Column], places: dict[int, np.ndarray]) -> None:
+    """Replace these columns with their places, by number, and copy those that are not there yet."""
+    for number, place in places.items():
+        if columns[number] is not place:
+            place[...] = columns[number]
+            columns[number] = place
 
 
 def _leaves(space: spaces.Space, path: tuple[Any, ...]) -> Iterator[Leaf]:

@@ -53,11 +53,13 @@ class Record:
         self._flags_at = self.dtype.fields[self._names[self._outcome + 1]][1]  # type: ignore[index]
         self._info_names = [(key, f"_{key}") for key, _ in infos]
         # What a reply says of its records. Observations that are not in them are in the client's slot.
-        self.fields: dict[str, Any] = {} if obs else {"obs": layout.nest([None] * len(layout.leaves), list)}
+        self.fields: dict[str, Any] = {} if obs else {"obs": layout.as_field([None] * len(layout.leaves))}
         if infos:
             self.fields["record_infos"] = dict(infos)
         if digests:
             self.fields["record_digests"] = True
+        # Forms write those with plain msgpack, and a Dict's keys may be any objects.
+        self.has_form = obs or all(_is_plain(key) for leaf in layout.leaves for key in leaf.path)
 
     def columns(self, rows: np.ndarray) -> list[np.ndarray]:
         return [rows[name] for name in self._names]
@@ -86,6 +88,10 @@ class Record:
             for (key, mask), column in zip(self._info_names, columns[at + 3 :], strict=False):
                 infos[key], infos[mask] = column, everywhere.copy()
         return self.layout.batched(obs or columns[:at]), columns[at], columns[at + 1], columns[at + 2], infos
+
+
+def _is_plain(key: object) -> bool:
+    return (type(key) is str and key.isprintable()) or (type(key) is int and key.bit_length() < 64)
 
 
 def record_of(layout: Layout, obs: bool, infos: InfoTypes, digests: bool) -> Record:
@@ -181,6 +187,13 @@ class Packed(Steps):
         """`rows` has the observations, if the records have none."""
         self.record, self.data, self._rows = record, data, rows
 
+    @classmethod
+    def beside(cls, record: Record, data: bytes, obs: list[Column]) -> Packed:
+        """Return steps whose observations are at hand, so that using or moving them unpacks nothing."""
+        packed = cls(record, data, lambda: dict(enumerate(obs)))
+        packed.obs = obs
+        return packed
+
     def __getattr__(self, name: str) -> Any:
         if name not in Steps.__slots__:
             raise AttributeError(name)
@@ -209,10 +222,7 @@ def read(fields: dict[str, Any], layout: Layout, rows: int, placed: dict[int, np
     if type(data) is not bytes or len(data) != rows * record.dtype.itemsize:
         raise ProtocolError(f"`records` must be binary, with {rows} rows of {record.dtype.itemsize} bytes")
     if fields.get("infos") is None and fields.get("digests") is None:
-        packed = Packed(record, data, None if obs is None else lambda: dict(enumerate(obs)))
-        if obs is not None:
-            packed.obs = obs  # So that moving them to a slot unpacks nothing.
-        return packed
+        return Packed(record, data, None) if obs is None else Packed.beside(record, data, obs)
     steps = record.unpack(data, obs)
     steps.read_extras(fields)
     return steps

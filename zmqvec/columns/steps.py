@@ -33,7 +33,7 @@ class Steps:
     def fields(self, layout: Layout, *, reset: bool, placed: Container[int] = ()) -> dict[str, Any]:
         """Return the fields of a reply. The leaves in `placed`, which the client has already, are nil."""
         obs = [None if leaf in placed else column for leaf, column in enumerate(self.obs)]
-        fields: dict[str, Any] = {"obs": layout.nest(obs, list)}
+        fields: dict[str, Any] = {"obs": layout.as_field(obs)}
         if not reset:
             fields["rewards"] = self.rewards
             fields["terminations"], fields["truncations"] = self.terminations, self.truncations

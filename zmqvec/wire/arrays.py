@@ -1,4 +1,4 @@
-"""The dtypes that may travel, and the two ways to describe an array: our head, and msgpack-numpy's map."""
+"""The dtypes that may travel, and the forms of an array: our head, a raw frame, and msgpack-numpy's map."""
 
 from __future__ import annotations
 
@@ -7,9 +7,12 @@ import math
 import struct
 from typing import Any
 
+import msgpack
 import numpy as np
 
 from zmqvec.errors import ProtocolError, printable
+from zmqvec.wire import extensions as ext
+from zmqvec.wire.compression import LZ4, RAW, decompress
 
 MAX_NDIM = 32
 _MAX_EMPTY_EXTENT = 1 << 32
@@ -59,6 +62,25 @@ def read_head(head: bytes) -> tuple[np.dtype, tuple[int, ...], int]:
 def wrong_size(dtype: np.dtype, shape: tuple[int, ...], got: int) -> ProtocolError:
     needed = math.prod(shape) * dtype.itemsize
     return ProtocolError(f"a {dtype} array of shape {shape} needs {needed} bytes, got {got}")
+
+
+def frame_reference(dtype: np.dtype, shape: tuple[int, ...], index: int, codec: int) -> msgpack.ExtType:
+    """Return what stands in a header for an array that travels as a raw frame."""
+    return msgpack.ExtType(
+        ext.FRAMED_ARRAY, write_head(dtype, shape) + ext.FRAME_REFERENCE.pack(index, codec)
+    )
+
+
+def from_frame(frame: Any, codec: int, dtype: np.dtype, shape: tuple[int, ...], size: int) -> np.ndarray:
+    """Return a writable array of `size` bytes, which shares the frame's memory where it can."""
+    if codec == LZ4 and size:
+        frame = decompress(memoryview(frame), size)
+    elif codec != RAW:
+        raise ProtocolError(f"unknown codec {codec}, or an empty frame")
+    if len(frame) != size or not size:
+        raise wrong_size(dtype, shape, len(frame))
+    array = np.frombuffer(frame, dtype).reshape(shape)
+    return array if array.flags.behaved else array.copy()
 
 
 def from_numpy_map(fields: dict[Any, Any]) -> Any:

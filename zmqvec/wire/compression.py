@@ -42,6 +42,11 @@ class Compressor:
         return None
 
 
+def codec_of(frame_bytes: int, array_bytes: int) -> int:
+    """Tell how one of our own frames was made: a Compressor returns only blocks that shrank."""
+    return LZ4 if frame_bytes < array_bytes else RAW
+
+
 def decompress(block: memoryview, size: int) -> bytearray:
     """Return at most `size` bytes."""
     try:

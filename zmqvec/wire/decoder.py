@@ -14,8 +14,7 @@ from gymnasium.spaces import GraphInstance
 from zmqvec.errors import ProtocolError, printable
 from zmqvec.wire import extensions as ext
 from zmqvec.wire import spaces
-from zmqvec.wire.arrays import DTYPES, checked_shape, from_numpy_map, read_head, wrong_size
-from zmqvec.wire.compression import LZ4, RAW, decompress
+from zmqvec.wire.arrays import DTYPES, checked_shape, from_frame, from_numpy_map, read_head, wrong_size
 from zmqvec.wire.limits import (
     SMALL,
     LimitError,
@@ -173,15 +172,7 @@ class Decoder:
         self._size += size
         if self._size > self.limits.max_message_bytes:
             raise too_large(self._size, self.limits.max_message_bytes)
-        frame = self._frames[index + 1]
-        if codec == LZ4 and size:
-            frame = decompress(memoryview(frame), size)
-        elif codec != RAW:
-            raise ProtocolError(f"unknown codec {codec}, or an empty frame")
-        if len(frame) != size or not size:
-            raise wrong_size(dtype, shape, len(frame))
-        array = np.frombuffer(frame, dtype).reshape(shape)
-        return array if array.flags.behaved else array.copy()
+        return from_frame(self._frames[index + 1], codec, dtype, shape, size)
 
     def _object_array(self, kind: Any, sizes: Any, items: Any) -> np.ndarray:
         shape = checked_shape(sizes)

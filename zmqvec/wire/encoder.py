@@ -12,8 +12,8 @@ import numpy as np
 from gymnasium.spaces import GraphInstance, Space
 
 from zmqvec.wire import extensions as ext
-from zmqvec.wire.arrays import CODES, write_head
-from zmqvec.wire.compression import LZ4, RAW, Compressor
+from zmqvec.wire.arrays import CODES, frame_reference, write_head
+from zmqvec.wire.compression import Compressor, codec_of
 from zmqvec.wire.limits import Limits, measure, too_deep, too_large, too_many_values
 from zmqvec.wire.spaces import describe
 
@@ -82,10 +82,9 @@ class Encoder:
     def _convert(self, value: Any) -> Any:
         kind = type(value)
         if kind is np.ndarray and value.dtype in CODES:
-            head = write_head(value.dtype, value.shape)
             if value.nbytes < ext.FRAME_MIN_BYTES or len(self._frames) >= self._max_frames:
-                return _new(_Ext, (ext.ARRAY, head + value.tobytes()))
-            return _Ext(ext.FRAMED_ARRAY, head + self._add_frame(value))
+                return _new(_Ext, (ext.ARRAY, write_head(value.dtype, value.shape) + value.tobytes()))
+            return self._add_frame(value)
         if isinstance(value, np.generic) and value.dtype in CODES:
             return _new(_Ext, (ext.SCALAR, CODES[value.dtype] + value.tobytes()))
         if kind is tuple:
@@ -142,12 +141,22 @@ class Encoder:
         self._depth -= 1
         return _new(_Ext, (code, payload))
 
-    def _add_frame(self, array: np.ndarray) -> bytes:
+    def _add_frame(self, array: np.ndarray) -> Any:
+        self._frames.append(frame := self.frame(array))
+        self._frame_bytes += array.nbytes
+        codec = codec_of(len(frame), array.nbytes)
+        return frame_reference(array.dtype, array.shape, len(self._frames) - 1, codec)
+
+    def frame(self, array: np.ndarray) -> Any:
+        """Return an array as a raw frame."""
         data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         block = self._compressor.compress(data) if self._compressor else None
-        self._frames.append(block or (data.copy() if self._snapshot else data))
-        self._frame_bytes += len(data)
-        return ext.FRAME_REFERENCE.pack(len(self._frames) - 1, LZ4 if block else RAW)
+        return block or (data.copy() if self._snapshot else data)
+
+    def can_send(self, header_bytes: int, framed: Sequence[np.ndarray] = ()) -> bool:
+        """Tell whether `encode` would allow a header of that size, with these arrays as raw frames."""
+        size = header_bytes + sum(array.nbytes for array in framed) + _ENVELOPE_BYTES
+        return size <= self.limits.max_message_bytes and len(framed) <= self._max_frames
 
 
 class NumpyMapEncoder(Encoder):

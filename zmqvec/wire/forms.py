@@ -8,13 +8,16 @@ from __future__ import annotations
 
 import functools
 import struct
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgpack
 import numpy as np
 
+from zmqvec.errors import ProtocolError
 from zmqvec.wire import extensions as ext
-from zmqvec.wire.arrays import CODES, write_head
+from zmqvec.wire.arrays import CODES, frame_reference, from_frame, write_head
+from zmqvec.wire.compression import RAW, codec_of
 from zmqvec.wire.messages import Draft, open_map, stamp
 
 _STEP_FIELDS = 2  # `op` and `actions`.
@@ -84,3 +87,60 @@ class ReplyForm:
         if reply_id == request_id and start == self._start and entries == self._entries and name == _SECONDS:
             return records, seconds
         return None
+
+
+class FramedForm:
+    """As `ReplyForm`, where observations like these `columns` follow the header, in a raw frame each.
+
+    Args:
+        nest: Puts one item for each column into the shape of the space.
+    """
+
+    def __init__(
+        self,
+        batch: bytes,
+        fields: dict[str, Any],
+        size: int,
+        columns: Sequence[np.ndarray],
+        nest: Callable[[list[Any]], Any],
+    ) -> None:
+        self._batch, self._fields, self._records_size, self._nest = batch, fields, size, nest
+        self._arrays = [(column.dtype, column.shape, column.nbytes) for column in columns]
+        self._sizes = [column.nbytes for column in columns]
+        self._use([RAW] * len(columns))
+        self.size = self._form.size  # Of the header.
+
+    @staticmethod
+    def suits(columns: Sequence[Any]) -> bool:
+        """Tell whether all of these are arrays that travel as raw frames."""
+        return all(
+            type(column) is np.ndarray and column.dtype in CODES and column.nbytes >= ext.FRAME_MIN_BYTES
+            for column in columns
+        )
+
+    def _use(self, codecs: list[int]) -> None:
+        obs = [
+            frame_reference(dtype, shape, index, codecs[index])
+            for index, (dtype, shape, _) in enumerate(self._arrays)
+        ]
+        self._codecs = codecs
+        self._form = ReplyForm(self._batch, self._fields | {"obs": self._nest(obs)}, self._records_size)
+
+    def _form_before(self, raw: Sequence[Any]) -> ReplyForm:
+        if (codecs := [*map(codec_of, map(len, raw), self._sizes)]) != self._codecs:
+            self._use(codecs)
+        return self._form
+
+    def write(self, request_id: int, records: bytes, seconds: float, raw: Sequence[Any]) -> list[Any]:
+        return [self._form_before(raw).write(request_id, records, seconds), *raw]
+
+    def read(self, frames: Sequence[Any], request_id: int) -> tuple[bytes, float, list[np.ndarray]] | None:
+        """Return the records, the seconds and the observations, if this is the reply to that request."""
+        header, *raw = frames
+        if len(raw) != len(self._sizes) or not (found := self._form_before(raw).read(header, request_id)):
+            return None
+        parts = zip(raw, self._codecs, self._arrays, strict=True)
+        try:
+            return *found, [from_frame(frame, codec, *array) for frame, codec, array in parts]
+        except (ProtocolError, MemoryError):  # The decoder will say what is wrong.
+            return None
