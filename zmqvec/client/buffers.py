@@ -31,8 +31,13 @@ class Buffers:
             for number, start in (pool.offsets.items() if pool else ())
         ]
 
-    def claim(self, parts: Sequence[Part]) -> Slot | None:
-        return self.pool.claim([part.lane for part in parts]) if self.pool else None
+    def place(self, requests: Sequence[Request], slot: Slot | None) -> None:
+        """Give these requests their rows of one slot: of this one, or of any that is free."""
+        if slot is None and self.pool and requests:
+            slot = self.pool.claim([request.part.lane for request in requests])
+        if slot:
+            for request in requests:
+                request.slot, request.rows_in_slot = slot, self.rows(slot, request.part)
 
     def lend(self) -> Slot | None:
         """Return a whole slot that the caller may be given."""

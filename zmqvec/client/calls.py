@@ -18,7 +18,7 @@ from zmqvec.client.requests import Call, Part
 from zmqvec.client.selection import Selection, Selector, action_columns, pick_leaf
 from zmqvec.columns.layout import take
 from zmqvec.errors import ZmqVecError
-from zmqvec.wire.forms import step_draft, step_entries
+from zmqvec.wire.forms import step_draft
 from zmqvec.wire.messages import Draft
 
 EnvIds = Sequence[int] | np.ndarray | None
@@ -47,7 +47,7 @@ class Calls:
                         results = express.step(actions)
                     finally:
                         if express.sent:
-                            self._express, self.pending = None, express.hand_over(self.selector.all)
+                            self._express, self.pending = None, express.hand_over()
             except BaseException:
                 if results:
                     self._express, self.pending = None, Call("step")
@@ -133,7 +133,9 @@ class Calls:
                 dispatcher.wait(call, timeout)
                 results = call.results or self._collect(call)
                 if plan_from is not None:
-                    self._express = Express.plan(dispatcher, plan_from, call, self._last_plan)
+                    self._express = Express.plan(
+                        dispatcher, self.selector.all, plan_from, call, self._last_plan
+                    )
                     self._last_plan = self._express or self._last_plan
         except BaseException:
             self._express = None
@@ -178,14 +180,12 @@ class Calls:
     def submit_step(self, name: str, actions: Any, env_ids: EnvIds, *, for_recv: bool = False) -> Call:
         self.check_free(name)
         selection = self.selector.select(env_ids)
-        drafts = [
-            step_draft(entries, own.tobytes())
-            if part.rows is None
-            and type(own) is np.ndarray
-            and (entries := step_entries(own.dtype, own.shape))
-            else self._draft(part, {"op": "step", "actions": own})
-            for part, own in zip(selection.parts, self._split_actions(actions, selection), strict=True)
-        ]
+        if self._terms.sends_bytes_of(actions) and (cuts := selection.cuts(actions)):
+            data = actions.tobytes()
+            drafts = [step_draft(entries, data[cut]) for entries, cut in cuts]
+        else:
+            each = zip(selection.parts, self._split_actions(actions, selection), strict=True)
+            drafts = [self._draft(part, {"op": "step", "actions": own}) for part, own in each]
         return self._dispatcher.submit("step", "step", selection, drafts, for_recv=for_recv)
 
     def _draft(self, part: Part, fields: dict[str, Any]) -> Draft:

@@ -108,15 +108,14 @@ class Dispatcher:
             request = Request(op, drafts[number], timeout, part, call)
             if op == "reset":
                 request.masked, request.replaces = masks is not None, self.troubled
-        buffers = self.port.buffers
-        if slot is None and buffers and buffers.pool and op in ("step", "reset"):
-            slot = buffers.claim(parts)
+        if (buffers := self.port.buffers) and buffers.pool and op in ("step", "reset"):
+            # What comes over ZeroMQ can be handed on as it is, unless it must be joined with other batches'.
+            joined = len(parts) > 1 and not for_recv
+            writers = [each for each in call.requests if joined or self.port.is_direct(each.part.lane)]
+            buffers.place(writers, slot)
         now = now or time.monotonic()
         for request in call.requests:
             lane = request.part.lane
-            # What comes over ZeroMQ can be handed on as it is, unless it must be joined with other batches'.
-            if buffers and slot and ((len(parts) > 1 and not for_recv) or self.port.is_direct(lane)):
-                request.slot, request.rows_in_slot = slot, buffers.rows(slot, request.part)
             if lane.outstanding and (stepping or op == "reset"):
                 self.inbox.pass_over(request.part)
             if for_recv:
@@ -207,7 +206,11 @@ class Dispatcher:
 
     def ready_results(self) -> tuple[Any, ...]:
         """Merge what is ready for `recv`. It stays ready until the inbox is cleared."""
-        ready = sorted(self.inbox.ready, key=lambda request: request.part.env_ids[0])
+        ready, buffers = self.inbox.ready, self.port.buffers
+        if len(ready) == 1 and not (only := ready[0]).dropped and only.part.rows is None:
+            lane, placed = only.part.lane, buffers.gather(ready) if buffers else None
+            return (*self.merged([only.result], [lane.whole.where], True, placed), lane.id_array.copy())
+        ready = sorted(ready, key=lambda request: request.part.env_ids[0])
         env_ids: list[int] = []
         parts, positions = [], []
         for request in ready:
@@ -220,7 +223,7 @@ class Dispatcher:
             parts.append(steps)
             positions.append(range(len(env_ids), len(env_ids) + len(ids)))
             env_ids += ids
-        buffers, whole = self.port.buffers, ready and not any(request.dropped for request in ready)
+        whole = ready and not any(request.dropped for request in ready)
         placed = buffers.gather(ready) if buffers and whole else None
         return (*self.merged(parts, positions, True, placed), np.array(env_ids, np.int64))
 

@@ -24,7 +24,7 @@ from zmqvec.columns.records import Packed, Record
 from zmqvec.transport.local import NO_SLOT, LocalLink
 from zmqvec.transport.memory import Slot
 from zmqvec.transport.remote import ZmqLink
-from zmqvec.wire.forms import ReplyForm, step_draft, step_entries, step_start
+from zmqvec.wire.forms import ReplyForm, step_draft, step_start
 from zmqvec.wire.messages import STAMPED_BATCH
 
 
@@ -42,9 +42,15 @@ class Express:
     """It may be used only while no other call has come since the `step` that it was planned from."""
 
     def __init__(
-        self, dispatcher: Dispatcher, port: Switchboard, actions: np.ndarray, record: Record
+        self,
+        dispatcher: Dispatcher,
+        port: Switchboard,
+        everyone: Selection,
+        actions: np.ndarray,
+        record: Record,
     ) -> None:
         self._dispatcher, self._port, self._record = dispatcher, port, record
+        self._everyone = everyone
         self._like = actions.dtype, actions.shape
         self._basis = _basis(port)
         self._buffers = None if record.obs else port.buffers
@@ -59,7 +65,9 @@ class Express:
         self._replies: list[bytes | None] = []
 
     @classmethod
-    def plan(cls, dispatcher: Dispatcher, actions: Any, call: Call, old: Express | None) -> Express | None:
+    def plan(
+        cls, dispatcher: Dispatcher, everyone: Selection, actions: Any, call: Call, old: Express | None
+    ) -> Express | None:
         """Return a plan for more steps like this finished one, if it was usual. It may be the `old` one."""
         port, terms = dispatcher.port, dispatcher.terms
         record = getattr(call.requests[0].result, "record", None)
@@ -69,9 +77,8 @@ class Express:
             and (record.obs or all(map(port.is_direct, dispatcher.lanes)))
             and port.calm
             and not dispatcher.inbox.size
-            and type(actions) is np.ndarray
-            and terms.actions.flat
-            and "raw_actions" in terms.features
+            and terms.sends_bytes_of(actions)
+            and (cuts := everyone.cuts(actions))
             and terms.options.infos == "dict"
             and terms.options.autoreset_mode != "disabled"
             and all(getattr(request.result, "record", None) is record for request in call.requests)
@@ -80,28 +87,24 @@ class Express:
             return None
         if old and (old._like, old._basis) == ((actions.dtype, actions.shape), _basis(port)):
             return old
-        express = cls(dispatcher, port, actions, record)
-        return express if all(express._add(lane, actions) for lane in dispatcher.lanes) else None
+        express = cls(dispatcher, port, everyone, actions, record)
+        for lane, (entries, cut) in zip(dispatcher.lanes, cuts, strict=True):
+            if not (lane.batch and lane.usual and isinstance(lane.usual.form, ReplyForm)):
+                return None
+            express._add(lane, lane.batch, lane.usual.form, entries, cut)
+        return express
 
-    def _add(self, lane: Lane, actions: np.ndarray) -> bool:
-        assert lane.batch is not None and lane.usual is not None
-        ids, row_bytes = lane.env_ids, actions.nbytes // len(actions)
-        if (entries := step_entries(actions.dtype, (len(ids), *actions.shape[1:]))) is None:
-            return False
-        link, start, form = self._port.link(lane), step_start(lane.batch), lane.usual.form
-        if not isinstance(form, ReplyForm):
-            return False
-        size = len(start) + 8 + len(entries) + len(ids) * row_bytes
+    def _add(self, lane: Lane, batch_id: bytes, form: ReplyForm, entries: bytes, cut: slice) -> None:
+        link, start = self._port.link(lane), step_start(batch_id)
+        size = len(start) + 8 + len(entries) + cut.stop - cut.start
         tags = self._buffers.lendable if self._buffers else [NO_SLOT]
         starts = {tag: link.prefix(size, tag) + start for tag in tags}
-        cut = slice(ids.start * row_bytes, ids.stop * row_bytes)
         prefix = link.prefix(form.size, NO_SLOT)
-        self._readers[lane.batch] = len(self._tracks), lane, form.behind(prefix).read
+        self._readers[batch_id] = len(self._tracks), lane, form.behind(prefix).read
         self._tracks.append(_Track(lane, link.write_ahead, starts, entries, cut))
         # The last to start is likely the last to finish, so waiting for it first wakes us only once.
         batch = slice(len(prefix) + STAMPED_BATCH.start, len(prefix) + STAMPED_BATCH.stop)
         self._sources.insert(0, (link.read_ahead, batch))
-        return True
 
     def step(self, actions: Any) -> tuple[Any, ...] | None:
         """Return the step's results. Failing that, `hand_over` must follow if any requests were `sent`."""
@@ -120,6 +123,7 @@ class Express:
             if not write(starts[tag] + (lane.id + 1).to_bytes(8, "big") + entries + data[cut]):
                 self.sent -= 1
                 return None
+        obs = buffers.columns(slot, 0, len(actions)) if buffers and slot else None  # While the envs work.
         found: list[Any] = [None] * len(tracks)
         for read_ahead, batch in self._sources:
             replies.append(reply := read_ahead())
@@ -130,7 +134,6 @@ class Express:
                 return None
             found[number] = parts
         records, seconds = zip(*found, strict=True)
-        obs = buffers.columns(slot, 0, len(actions)) if buffers and slot else None
         results = self._record.batched(b"".join(records), obs)
         self.sent, self._slot, elapsed = 0, None, time.monotonic() - self._started
         for (lane, _, _, entries, cut), packed, spent in zip(tracks, records, seconds, strict=True):
@@ -143,13 +146,13 @@ class Express:
                 lane.mirror.follow_step(step_draft(entries, data[cut]), None, steps, spent)
         return results
 
-    def hand_over(self, everyone: Selection) -> Call:
+    def hand_over(self) -> Call:
         """Make the step under way an ordinary call."""
         lanes = self._dispatcher.lanes
         self._port.written_ahead.update(lanes[: self.sent])
         drafts = [step_draft(track.entries, self._data[track.cut]) for track in self._tracks]
         slot, self._slot, self.sent = self._slot, None, 0
-        call = self._dispatcher.submit("step", "step", everyone, drafts, slot=slot, now=self._started)
+        call = self._dispatcher.submit("step", "step", self._everyone, drafts, slot=slot, now=self._started)
         for lane, (_, link), reply in zip(
             reversed(lanes), reversed(self._basis), self._replies, strict=False
         ):

@@ -16,6 +16,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+import numpy as np
+
 from zmqvec.client.budget import Budget
 from zmqvec.client.mirror import Mirror, Tally
 from zmqvec.client.offers import DISORDER_CODES, LOST_CODES, Offer, exception, locate, name_envs
@@ -76,6 +78,7 @@ class Lane:
         self.env_ids, self.env, self.offer, self.timeouts = env_ids, env, offer, timeouts
         self._opening, self._terms, self._port = opening, terms, port
         self.whole = Part(self, None, env_ids, range(len(env_ids)), slice(None))
+        self.id_array = np.array(env_ids, np.int64)
         self.batch: bytes | None = None
         self.id = 0  # Of the latest request.
         self.usual: Usual | None = None

@@ -4,21 +4,44 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from zmqvec.client.lane import Lane
 from zmqvec.client.requests import Part
 from zmqvec.columns.layout import Column, Layout, Leaf
+from zmqvec.wire.forms import step_entries
 
 _CACHED = 1024
 
+Cut = tuple[bytes, slice]  # A part's `step` up to the data of its actions, and its share of that data.
 
-class Selection(NamedTuple):
-    env_ids: Sequence[int]
-    parts: list[Part]
-    in_order: bool  # The parts' results, end to end, are in the order asked for.
+
+class Selection:
+    def __init__(self, env_ids: Sequence[int], parts: list[Part]) -> None:
+        self.env_ids, self.parts = env_ids, parts
+        # The parts' results, end to end, are in the order asked for.
+        self.in_order = all(type(part.where) is range for part in parts)
+        self._like: object = None  # The dtype and shape that these are for:
+        self._cuts: list[Cut] | None = None
+
+    def cuts(self, actions: np.ndarray) -> list[Cut] | None:
+        """Return how to make requests of the actions' bytes, if each is a whole batch's and small."""
+        if (like := (actions.dtype, actions.shape)) != self._like:
+            self._like, self._cuts = like, self._cut(actions)
+        return self._cuts
+
+    def _cut(self, actions: np.ndarray) -> list[Cut] | None:
+        if not (self.in_order and self.parts and actions.shape[:1] == (len(self.env_ids),)):
+            return None
+        cuts, row_bytes = [], actions.nbytes // len(actions)
+        for part in self.parts:
+            entries = step_entries(actions.dtype, (len(part.env_ids), *actions.shape[1:]))
+            if entries is None or part.rows is not None:
+                return None
+            cuts.append((entries, slice(part.pick.start * row_bytes, part.pick.stop * row_bytes)))
+        return cuts
 
 
 class Selector:
@@ -62,7 +85,7 @@ class Selector:
                 )
             else:
                 parts.append(Part(lane, rows, own, where, where))
-        return Selection(ids, parts, all(type(part.where) is range for part in parts))
+        return Selection(ids, parts)
 
 
 def action_columns(layout: Layout, actions: Any, count: int, *, raw: bool) -> list[Column]:

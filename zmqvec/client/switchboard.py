@@ -248,19 +248,16 @@ class Switchboard:
 
     def poll(self, timeout: float) -> None:
         """Handle what has arrived, waiting up to `timeout` for something."""
-        for link in self._links.values():
-            if link.unchecked:
-                break
-        else:
-            for callback in self._poller.wait(timeout):
-                callback()
-            return
-        for link in list(self._links.values()):
-            if link.unchecked:
-                link.drain()
-        if any(link.unchecked for link in self._links.values()):  # A busy link must not starve the others.
-            for callback in self._poller.wait(0):
-                callback()
+        links, found = self._links.values(), False
+        for link in list(links):
+            if link.unchecked and link.drain():
+                found = True
+        if found:
+            if not any(link.unchecked for link in links):
+                return
+            timeout = 0  # A busy link must not starve the others.
+        for callback in self._poller.wait(timeout):
+            callback()
 
     def catch_up(self) -> None:
         """Handle all that has arrived, without waiting."""

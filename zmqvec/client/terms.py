@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from gymnasium import Space
 from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 from gymnasium.vector.utils import batch_differing_spaces, batch_space
@@ -58,6 +59,10 @@ class Terms:
     def read(self, draft: Draft) -> dict[str, Any]:
         header, *raw = draft.seal(bytes(ID_BYTES), 0)
         return self.decoder.decode([header, *(frame.copy() for frame in raw)])
+
+    def sends_bytes_of(self, actions: Any) -> bool:
+        """Tell whether these actions are one array that needs no picking apart and no cast."""
+        return type(actions) is np.ndarray and self.actions.flat and "raw_actions" in self.features
 
     def require(self, feature: str, what: str) -> None:
         if feature not in self.features:

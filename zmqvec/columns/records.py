@@ -21,6 +21,7 @@ OUTCOME_BYTES = 10  # A reward and two flags.
 
 _MAX_INFOS = 64
 _MAX_RECORDS = 64  # Remembered for one layout.
+_MAX_BENCHES, _MAX_BENCH_BYTES = 8, 1 << 16
 _MAX_KEY_CHARS = 256
 _MAX_ROW_BYTES = 1 << 30
 _PYTHON_TYPES = {kind.__name__: dtype for kind, dtype in PYTHON_NUMBERS.items()}
@@ -38,6 +39,7 @@ _flat = itertools.chain.from_iterable
 InfoTypes = tuple[tuple[str, str], ...]  # Each info's key, and the name of its type.
 Infos = Sequence[dict[Any, Any]] | Columns  # A dict for each row, or columns.
 Rows = Callable[[], dict[int, np.ndarray]]  # Returns a batch's rows of a slot, by the number of their leaf.
+_Bench = tuple[memoryview, list[np.ndarray], np.ndarray]  # Room for records, its columns, and a mask of all.
 
 
 class Record:
@@ -52,6 +54,7 @@ class Record:
         self.dtype = np.dtype(list(zip(self._names, parts, strict=True)))
         self._flags_at = self.dtype.fields[self._names[self._outcome + 1]][1]  # type: ignore[index]
         self._info_names = [(key, f"_{key}") for key, _ in infos]
+        self._benches: dict[int, _Bench] = {}  # By their number of bytes.
         # What a reply says of its records. Observations that are not in them are in the client's slot.
         self.fields: dict[str, Any] = {} if obs else {"obs": layout.as_field([None] * len(layout.leaves))}
         if infos:
@@ -80,14 +83,24 @@ class Record:
 
     def batched(self, data: bytes, obs: list[Column] | None) -> tuple[Any, ...]:
         """Return what a vector env's `step` does."""
-        rows, at = np.frombuffer(data, self.dtype), self._outcome
-        columns = [*map(np.ndarray.copy, map(rows.__getitem__, self._names))]
-        infos = {}
+        memory, views, everywhere = self._benches.get(len(data)) or self._bench(len(data))
+        memory[:] = data
+        columns, at, infos = [*map(np.ndarray.copy, views)], self._outcome, {}
         if self.infos:
-            everywhere = np.frombuffer(b"\1" * len(rows), bool)
             for (key, mask), column in zip(self._info_names, columns[at + 3 :], strict=False):
                 infos[key], infos[mask] = column, everywhere.copy()
         return self.layout.batched(obs or columns[:at]), columns[at], columns[at + 1], columns[at + 2], infos
+
+    def _bench(self, size: int) -> _Bench:
+        """Copying records under views that exist is faster than making views of them."""
+        if len(self._benches) >= _MAX_BENCHES:
+            self._benches.clear()
+        memory = memoryview(bytearray(size))
+        rows = np.frombuffer(memory, self.dtype)
+        bench = memory, self.columns(rows), np.ones(len(rows), bool)
+        if size <= _MAX_BENCH_BYTES:
+            self._benches[size] = bench
+        return bench
 
 
 def _is_plain(key: object) -> bool:

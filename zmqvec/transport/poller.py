@@ -9,7 +9,7 @@ from typing import Any
 
 READ_AHEAD_MS = 20  # How long a caller may wait on one link alone, blind to all the others.
 
-Callback = Callable[[], None]
+Callback = Callable[[], object]
 
 
 def waiter(fd: int) -> Callable[[float], list[Any]]:

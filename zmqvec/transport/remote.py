@@ -124,8 +124,9 @@ class ZmqLink:
         """Tell whether no new connection has got through for that long."""
         return self.dialing_since is not None and now - self.dialing_since > seconds
 
-    def drain(self) -> None:
-        self.unchecked = False
+    def drain(self) -> bool:
+        """Handle the messages that have come, and tell whether there were any."""
+        self.unchecked, found = False, self._set_aside is not None
         if frames := self._set_aside:
             self._set_aside = None
             self._on_message(frames)
@@ -133,9 +134,11 @@ class ZmqLink:
             for _ in range(_READ_AT_ONCE):
                 if dealer.socket.closed or (frames := dealer.receive(self._limits.max_frames)) is None:
                     break
+                found = True
                 self._on_message(frames)
             else:
                 self.unchecked = True
+        return found
 
     def _read_events(self, dealer: Dealer) -> None:
         events = [] if dealer.socket.closed else dealer.events()
