@@ -10,9 +10,9 @@ from tests.envs import Screens
 from tests.reference import assert_same, assert_same_rollout, sync
 from zmqvec.wire.decoder import Decoder
 from zmqvec.wire.encoder import Encoder
-from zmqvec.wire.forms import FramedForm, ReplyForm, RequestForm, step_entries
+from zmqvec.wire.forms import FramedForm, ReplyForm, RequestForm, step_entries, step_envelope
 from zmqvec.wire.limits import Limits
-from zmqvec.wire.messages import Draft
+from zmqvec.wire.messages import Draft, envelope, peek
 
 BATCH = bytes(range(16))
 NUMBERS = [
@@ -123,6 +123,19 @@ def test_a_request_form_reads_only_what_the_decoder_reads_alike():
     for each, (request_id, actions) in matches.items():
         expected = {"v": 1, "batch": BATCH, "id": request_id, "op": "step", "actions": actions}
         assert_same(Decoder(Limits()).decode([each]), expected)
+
+
+@pytest.mark.parametrize("rows", [3, 300])
+def test_a_steps_envelope_is_known_by_its_bytes_only_where_decoding_gives_the_same(rows):
+    actions = np.full(rows, 10, np.uint8)
+    (header,) = Draft(2, step_entries(actions.dtype, actions.shape) + actions.tobytes()).seal(BATCH, 7)
+    huge_id = header.replace(b"\xcf\x00", b"\xcf\x80")
+    headers = [header, header + b"\0", header[:-1], huge_id, *changes_of_one_byte(header)]
+    matches = {each: head for each in headers if (head := step_envelope(each))}
+    # The array's head, of 7 bytes, is for the runner to check.
+    assert len(matches) == 1 + len(BATCH) + 8 + 7 + rows
+    for each, head in matches.items():
+        assert_same(head, envelope(peek(each)))
 
 
 def test_a_reply_form_reads_only_what_the_decoder_reads_alike():

@@ -111,28 +111,21 @@ class LocalLink:
         header = frames[0]
         if len(frames) == 1:
             data = self.prefix(len(header), tag) + header
-            if not self._outbox:
-                try:
-                    data = data[self.socket.send(data) :]
-                except BlockingIOError:
-                    pass
-                except OSError as error:
-                    raise EOFError from error
-            if data:
-                self._queue([data])
-            return
-        table, inline = [], []
-        for frame in frames[1:]:
-            offset = (
-                address(frame) - address(shared) if shared is not None and type(frame) is np.ndarray else -1
-            )
-            if shared is None or not 0 <= offset <= len(shared) - len(frame):
-                offset = -1
-                inline.append(frame)
-            table.append(_ENTRY.pack(offset, len(frame)))
-        start = b"".join([*table, header])
-        size = len(start) + sum(map(len, inline))
-        self._queue([_PREFIX.pack(size, len(header), tag, len(table)) + start, *inline])
+        else:
+            parts = _with_table(frames, tag, shared)
+            if sum(map(len, parts)) > _CHUNK:
+                self._queue(parts)
+                return
+            data = b"".join(parts)  # Each write would wake the other end.
+        if not self._outbox:
+            try:
+                data = data[self.socket.send(data) :]
+            except BlockingIOError:
+                pass
+            except OSError as error:
+                raise EOFError from error
+        if data:
+            self._queue([data])
 
     def _queue(self, parts: list[Any], fds: Sequence[int] = ()) -> None:
         self._outbox.append((memoryview(parts[0]), [os.dup(fd) for fd in fds]))
@@ -254,6 +247,20 @@ class LocalLink:
         self.fds.clear()
         self._outbox.clear()
         self.slot = self._body = None
+
+
+def _with_table(frames: Sequence[Any], tag: int, shared: np.ndarray | None) -> list[Any]:
+    """Return what to write for a message that has raw frames."""
+    header, table, inline = frames[0], [], []
+    for frame in frames[1:]:
+        offset = address(frame) - address(shared) if shared is not None and type(frame) is np.ndarray else -1
+        if shared is None or not 0 <= offset <= len(shared) - len(frame):
+            offset = -1
+            inline.append(frame)
+        table.append(_ENTRY.pack(offset, len(frame)))
+    start = b"".join([*table, header])
+    size = len(start) + sum(map(len, inline))
+    return [_PREFIX.pack(size, len(header), tag, len(table)) + start, *inline]
 
 
 def listen(name: str) -> socket.socket:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import lz4.block
 import numpy as np
 
@@ -13,6 +15,7 @@ RAW, LZ4 = 0, 1
 _AUTO_RATIO = 10
 _SAMPLE_BYTES = 32 * 1024
 _AUTO_PAUSE = 64  # Frames of one size to pass over after one of them did not shrink.
+_LARGEST_KEPT_BYTES = 31 << 20  # glibc takes no notice of blocks over 32 MiB.
 
 
 class Compressor:
@@ -50,6 +53,17 @@ def codec_of(frame_bytes: int, array_bytes: int) -> int:
 def decompress(block: memoryview, size: int) -> bytearray:
     """Return at most `size` bytes."""
     try:
+        _keep_freed_memory(size.bit_length())
         return lz4.block.decompress(block, uncompressed_size=size, return_bytearray=True)
     except (lz4.block.LZ4BlockError, OverflowError) as error:
         raise ProtocolError(f"a frame is not an LZ4 block of {size} bytes") from error
+
+
+@functools.cache
+def _keep_freed_memory(bits: int) -> None:
+    """Spare each frame of that many bits of size the cost of faulting its pages in anew.
+
+    The lz4 package holds two copies of a frame at once. glibc gives free memory back to the system when there
+    is twice as much of it as in the largest block yet freed, which those two are. So we free a larger one.
+    """
+    np.empty(min(4 << bits, _LARGEST_KEPT_BYTES), np.uint8)

@@ -7,6 +7,7 @@ so neither end runs msgpack at every step. Whatever does not match is decoded in
 from __future__ import annotations
 
 import functools
+import re
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,10 +19,16 @@ from zmqvec.errors import ProtocolError
 from zmqvec.wire import extensions as ext
 from zmqvec.wire.arrays import CODES, frame_reference, from_frame, write_head
 from zmqvec.wire.compression import RAW, codec_of
-from zmqvec.wire.messages import Draft, open_map, stamp
+from zmqvec.wire.messages import VERSION, Draft, open_map, stamp
 
 _STEP_FIELDS = 2  # `op` and `actions`.
 _SECONDS = msgpack.packb("seconds") + b"\xcb"
+# Its groups are the batch, the id, and the length of the actions' extension in either of two sizes.
+_SEALED_STEP = re.compile(
+    rb"\xde\x00\x05\xa1v\x01\xa5batch\xc4\x10(.{16})\xa2id\xcf([\x00-\x7f].{7})"
+    rb"\xa2op\xa4step\xa7actions(?:\xc7(.)|\xc8(..))\x01",
+    re.DOTALL,
+)
 
 
 @functools.lru_cache(maxsize=256)
@@ -41,6 +48,15 @@ def step_draft(entries: bytes, actions: bytes) -> Draft:
 def step_start(batch: bytes) -> bytes:
     """Return how a sealed `step_draft` starts, up to the 8 bytes of its id."""
     return stamp(_STEP_FIELDS, batch)
+
+
+def step_envelope(header: bytes) -> dict[str, Any] | None:
+    """Return the `envelope` of a header that is a sealed `step_draft`, without decoding it."""
+    if found := _SEALED_STEP.match(header):
+        batch, request_id, short, long = found.groups()
+        if len(header) == found.end() + int.from_bytes(short or long, "big"):
+            return {"v": VERSION, "op": "step", "id": int.from_bytes(request_id, "big"), "batch": batch}
+    return None
 
 
 class RequestForm:

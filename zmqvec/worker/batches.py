@@ -143,8 +143,10 @@ class Batches:
             with contextlib.suppress(OSError):  # Observations then go through the socket.
                 batch.pool = SlotPool(batch.leaves, batch.size, _SLOTS, shared=True)
                 self.fleet.tell(process, {"op": "memory", "window": batch.pool.window(0)}, [batch.pool.fd])
-        with contextlib.suppress(EOFError):
+        try:
             process.link.request(frames, batch.pool.take() if batch.pool else None)
+        except EOFError:
+            return
 
     def answer(self, batch: Hosted) -> None:
         if frames := batch.outgoing():

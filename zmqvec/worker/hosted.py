@@ -64,7 +64,7 @@ class Hosted:
     def outgoing(self) -> list[Any] | None:
         """Return the stored reply to send, or None if this connection left several large ones unread."""
         frames = self.reply
-        if frames is None or (len(frames) == 1 and len(frames[0]) < ZERO_COPY_BYTES):
+        if frames is None or max(map(len, frames)) < ZERO_COPY_BYTES:
             return frames
         self._unsent = unsent = [each for each in self._unsent[-4 * _MAX_UNSENT :] if each[1]() is not None]
         if len(unsent) >= _MAX_UNSENT and sum(route == self.route for route, _ in unsent) >= _MAX_UNSENT:
