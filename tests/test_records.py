@@ -2,6 +2,7 @@
 
 import http
 
+import gymnasium as gym
 import numpy as np
 import pytest
 
@@ -104,6 +105,17 @@ def test_each_frame_may_shrink_in_one_step_and_not_in_the_next(open_envs, compre
 def test_a_large_observation_may_lie_under_any_key(key, direct):
     with zmqvec.make_vec(Screens, 5, env_kwargs={"key": key}, direct=direct) as envs:
         assert_same_rollout(envs, sync("Screens", env_kwargs={"key": key}), 5)
+
+
+@pytest.mark.parametrize("direct", [True, False])
+def test_an_empty_part_of_an_observation_may_lie_under_any_key(direct):
+    def make():
+        env, nothing = Screens(), gym.spaces.Dict({2**70: gym.spaces.Tuple(())})
+        space = gym.spaces.Tuple([env.observation_space, nothing])
+        return gym.wrappers.TransformObservation(env, lambda obs: (obs, {2**70: ()}), space)
+
+    with zmqvec.make_vec(make, 5, direct=direct) as envs:
+        assert_same_rollout(envs, gym.vector.SyncVectorEnv([make] * 5), 5)
 
 
 def changes_of_one_byte(header):

@@ -29,7 +29,7 @@ Places = dict[int, np.ndarray]  # Where to write observations, by the number of 
 class Replies:
     def __init__(self, limits: Limits, *, pickle: bool) -> None:
         self.encoder = Encoder(limits)
-        self.direct = False  # The buffers are the client's own, so what is written there need not be sent.
+        self._direct = False  # The buffers are the client's own, so what is written there need not be sent.
         self._limits, self._pickle = limits, pickle
         self._packer: Packer | None = None
         self._size = self._leaves = 0
@@ -37,6 +37,9 @@ class Replies:
         self._form: ReplyForm | FramedForm | None = None
         self._rows = 0  # Of the latest reset or step.
         self._warned: set[str] = set()
+
+    def go_direct(self, encoder: Encoder) -> None:
+        self._direct, self.encoder, self._record = True, encoder, None
 
     def use_records(self, batch: Batch) -> None:
         """Pack steps as records, as far as they are small."""
@@ -81,7 +84,7 @@ class Replies:
     ) -> ReplyForm | FramedForm | None:
         if not record.has_form:
             return None
-        if record.obs or self.direct:
+        if record.obs or self._direct:
             form = ReplyForm(batch_id, record.fields, size)
             return form if self.encoder.can_send(form.size) else None
         if not FramedForm.suits(obs):
@@ -92,7 +95,7 @@ class Replies:
     def fields(
         self, batch: Batch, outcome: Outcome, seconds: float, buffers: Places | None, *, reset: bool
     ) -> Fields:
-        steps, placed = outcome.steps, buffers if buffers and self.direct else ()
+        steps, placed = outcome.steps, buffers if buffers and self._direct else ()
         packer = None if reset else self._packer
         if packed := packer.pack(steps, steps.infos or outcome.infos) if packer else None:
             steps.infos = {}

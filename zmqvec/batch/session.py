@@ -116,9 +116,8 @@ class Session:
 
     def go_direct(self) -> None:
         """From now on the buffers are the client's own, and nothing is worth compressing."""
-        self._replies.direct = True
-        self._replies.encoder = self._opening.encoder(
-            self._limits, pickle=self._access.private, compress=False
+        self._replies.go_direct(
+            self._opening.encoder(self._limits, pickle=self._access.private, compress=False)
         )
 
     def _open(self, request: Fields) -> Fields:

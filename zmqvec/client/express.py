@@ -27,6 +27,9 @@ from zmqvec.transport.remote import ZmqLink
 from zmqvec.wire.forms import ReplyForm, step_draft, step_start
 from zmqvec.wire.messages import STAMPED_BATCH
 
+# How long to wait on one link, blind to the others and to Ctrl-C. Handing over costs time for each batch.
+_LEAST_MS, _MS_PER_BATCH, _MOST_MS = 20, 0.5, 100
+
 
 class _Track(NamedTuple):
     """What a lane's request is made of."""
@@ -53,10 +56,11 @@ class Express:
         self._everyone = everyone
         self._like = actions.dtype, actions.shape
         self._basis = _basis(port)
+        self._patience = min(max(_LEAST_MS, _MS_PER_BATCH * len(dispatcher.lanes)), _MOST_MS)
         self._buffers = None if record.obs else port.buffers
         self._tracks: list[_Track] = []
         # For each reply: the link to read, and where the header names its batch.
-        self._sources: list[tuple[Callable[[], bytes | None], slice]] = []
+        self._sources: list[tuple[Callable[[float], bytes | None], slice]] = []
         self._readers: dict[bytes, tuple[int, Lane, Callable[[bytes, int], tuple[bytes, float] | None]]] = {}
         # The step under way:
         self.sent = 0
@@ -126,7 +130,7 @@ class Express:
         obs = buffers.columns(slot, 0, len(actions)) if buffers and slot else None  # While the envs work.
         found: list[Any] = [None] * len(tracks)
         for read_ahead, batch in self._sources:
-            replies.append(reply := read_ahead())
+            replies.append(reply := read_ahead(self._patience))
             if not reply or (reader := self._readers.get(reply[batch])) is None:
                 return None
             number, lane, read = reader

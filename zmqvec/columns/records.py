@@ -21,7 +21,7 @@ OUTCOME_BYTES = 10  # A reward and two flags.
 
 _MAX_INFOS = 64
 _MAX_RECORDS = 64  # Remembered for one layout.
-_MAX_BENCHES, _MAX_BENCH_BYTES = 8, 1 << 16
+_MAX_SCRATCH_SIZES, _MAX_SCRATCH_BYTES = 8, 1 << 16
 _MAX_KEY_CHARS = 256
 _MAX_ROW_BYTES = 1 << 30
 _PYTHON_TYPES = {kind.__name__: dtype for kind, dtype in PYTHON_NUMBERS.items()}
@@ -39,7 +39,7 @@ _flat = itertools.chain.from_iterable
 InfoTypes = tuple[tuple[str, str], ...]  # Each info's key, and the name of its type.
 Infos = Sequence[dict[Any, Any]] | Columns  # A dict for each row, or columns.
 Rows = Callable[[], dict[int, np.ndarray]]  # Returns a batch's rows of a slot, by the number of their leaf.
-_Bench = tuple[memoryview, list[np.ndarray], np.ndarray]  # Room for records, its columns, and a mask of all.
+_Views = tuple[list[np.ndarray], np.ndarray]
 
 
 class Record:
@@ -54,15 +54,15 @@ class Record:
         self.dtype = np.dtype(list(zip(self._names, parts, strict=True)))
         self._flags_at = self.dtype.fields[self._names[self._outcome + 1]][1]  # type: ignore[index]
         self._info_names = [(key, f"_{key}") for key, _ in infos]
-        self._benches: dict[int, _Bench] = {}  # By their number of bytes.
-        # What a reply says of its records. Observations that are not in them are in the client's slot.
+        self._scratch: dict[int, tuple[memoryview, _Views]] = {}  # By the number of bytes.
+        # What a reply says of its records. A nil observation is one in the client's slot.
         self.fields: dict[str, Any] = {} if obs else {"obs": layout.as_field([None] * len(layout.leaves))}
         if infos:
             self.fields["record_infos"] = dict(infos)
         if digests:
             self.fields["record_digests"] = True
         # Forms write those with plain msgpack, and a Dict's keys may be any objects.
-        self.has_form = obs or all(_is_plain(key) for leaf in layout.leaves for key in leaf.path)
+        self.has_form = _has_plain_keys(self.fields.get("obs"))
 
     def columns(self, rows: np.ndarray) -> list[np.ndarray]:
         return [rows[name] for name in self._names]
@@ -83,28 +83,38 @@ class Record:
 
     def batched(self, data: bytes, obs: list[Column] | None) -> tuple[Any, ...]:
         """Return what a vector env's `step` does."""
-        memory, views, everywhere = self._benches.get(len(data)) or self._bench(len(data))
-        memory[:] = data
+        views, everywhere = self._views(data)
         columns, at, infos = [*map(np.ndarray.copy, views)], self._outcome, {}
         if self.infos:
             for (key, mask), column in zip(self._info_names, columns[at + 3 :], strict=False):
                 infos[key], infos[mask] = column, everywhere.copy()
         return self.layout.batched(obs or columns[:at]), columns[at], columns[at + 1], columns[at + 2], infos
 
-    def _bench(self, size: int) -> _Bench:
-        """Copying records under views that exist is faster than making views of them."""
-        if len(self._benches) >= _MAX_BENCHES:
-            self._benches.clear()
-        memory = memoryview(bytearray(size))
-        rows = np.frombuffer(memory, self.dtype)
-        bench = memory, self.columns(rows), np.ones(len(rows), bool)
-        if size <= _MAX_BENCH_BYTES:
-            self._benches[size] = bench
-        return bench
+    def _views(self, data: bytes) -> _Views:
+        """Return the columns and a mask of all rows, which last until the next call.
+
+        Copying a few records under views that exist is faster than making views of them.
+        """
+        if (scratch := self._scratch.get(len(data))) is None:
+            keep = len(data) <= _MAX_SCRATCH_BYTES and len(self._scratch) < _MAX_SCRATCH_SIZES
+            memory = memoryview(bytearray(data) if keep else data)
+            rows = np.frombuffer(memory, self.dtype)
+            views = self.columns(rows), np.ones(len(rows), bool)
+            if keep:
+                self._scratch[len(data)] = memory, views
+            return views
+        scratch[0][:] = data
+        return scratch[1]
 
 
-def _is_plain(key: object) -> bool:
-    return (type(key) is str and key.isprintable()) or (type(key) is int and key.bit_length() < 64)
+def _has_plain_keys(nested: Any) -> bool:
+    if type(nested) is not dict:
+        return all(map(_has_plain_keys, nested or ()))
+    return all(
+        (key.isprintable() if type(key) is str else type(key) is int and key.bit_length() < 64)
+        and _has_plain_keys(part)
+        for key, part in nested.items()
+    )
 
 
 def record_of(layout: Layout, obs: bool, infos: InfoTypes, digests: bool) -> Record:

@@ -24,7 +24,7 @@ import msgpack
 import numpy as np
 
 from zmqvec.transport.memory import Slot, address
-from zmqvec.transport.poller import READ_AHEAD_MS, Callback, Poller, waiter
+from zmqvec.transport.poller import Callback, Poller, waiter
 
 LINK_VERSION = 1  # Raise this with any change to the framing or to the `attach` message.
 NO_SLOT, CONTROL = -1, -2
@@ -93,9 +93,9 @@ class LocalLink:
                 self._queue([data[sent:]])
         return True
 
-    def read_ahead(self) -> bytes | None:
-        """Wait briefly, and read once. Unless that is one whole message, it must be passed to `receive`."""
-        if not self._ready(READ_AHEAD_MS):
+    def read_ahead(self, milliseconds: float) -> bytes | None:
+        """Wait that long to read once. Unless that is one whole message, it must be passed to `receive`."""
+        if not self._ready(milliseconds):
             return None
         try:
             return self.socket.recv(_CHUNK)

@@ -7,8 +7,6 @@ import selectors
 from collections.abc import Callable
 from typing import Any
 
-READ_AHEAD_MS = 20  # How long a caller may wait on one link alone, blind to all the others.
-
 Callback = Callable[[], object]
 
 

@@ -97,9 +97,9 @@ class ZmqLink:
         self.unchecked = True
         return self._dealers[0].write(header)
 
-    def read_ahead(self) -> bytes | None:
+    def read_ahead(self, milliseconds: float) -> bytes | None:
         """Return a message that has no raw frames. Any other waits for `drain`."""
-        frames = self._dealers[0].wait(self._limits.max_frames)
+        frames = self._dealers[0].wait(self._limits.max_frames, milliseconds)
         if frames and len(frames) == 1:
             return frames[0]
         self._set_aside = frames

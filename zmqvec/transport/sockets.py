@@ -13,7 +13,7 @@ import zmq
 
 from zmqvec.transport.addresses import Address
 from zmqvec.transport.keys import ClientKeys
-from zmqvec.transport.poller import READ_AHEAD_MS, waiter
+from zmqvec.transport.poller import waiter
 
 ZERO_COPY_BYTES = 1 << 16  # From this size up, ZeroMQ sends from our buffer and keeps a reference to it.
 FRAME_SLACK = 1 << 20  # A frame this little over the limit is still read, so that it can be refused in words.
@@ -115,9 +115,9 @@ class Dealer:
             return False
         return True
 
-    def wait(self, max_frames: int) -> list[Any] | None:
-        """As `receive`, but waits briefly. ZeroMQ's own timeouts would start again at every signal."""
-        deadline = time.monotonic() + READ_AHEAD_MS / 1000
+    def wait(self, max_frames: int, milliseconds: float) -> list[Any] | None:
+        """As `receive`, but waits that long. ZeroMQ's own timeouts would start again at every signal."""
+        deadline = time.monotonic() + milliseconds / 1000
         while not readable(self.socket):
             if (left := deadline - time.monotonic()) <= 0:
                 return None

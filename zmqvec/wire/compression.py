@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 
 import lz4.block
@@ -15,6 +16,7 @@ RAW, LZ4 = 0, 1
 _AUTO_RATIO = 10
 _SAMPLE_BYTES = 32 * 1024
 _AUTO_PAUSE = 64  # Frames of one size to pass over after one of them did not shrink.
+_LARGEST_BLOCK = 0x7E000000  # That LZ4 takes.
 _LARGEST_KEPT_BYTES = 31 << 20  # glibc takes no notice of blocks over 32 MiB.
 
 
@@ -28,6 +30,8 @@ class Compressor:
     def compress(self, data: np.ndarray) -> bytes | None:
         """Return the LZ4 block for the bytes `data`, or None if they should travel as they are."""
         size = len(data)
+        if size > _LARGEST_BLOCK:
+            return None
         if not self._auto:
             block = lz4.block.compress(data, store_size=False)
             return block if len(block) < size else None
@@ -52,8 +56,8 @@ def codec_of(frame_bytes: int, array_bytes: int) -> int:
 
 def decompress(block: memoryview, size: int) -> bytearray:
     """Return at most `size` bytes."""
+    _keep_freed_memory(size.bit_length())
     try:
-        _keep_freed_memory(size.bit_length())
         return lz4.block.decompress(block, uncompressed_size=size, return_bytearray=True)
     except (lz4.block.LZ4BlockError, OverflowError) as error:
         raise ProtocolError(f"a frame is not an LZ4 block of {size} bytes") from error
@@ -66,4 +70,5 @@ def _keep_freed_memory(bits: int) -> None:
     The lz4 package holds two copies of a frame at once. glibc gives free memory back to the system when there
     is twice as much of it as in the largest block yet freed, which those two are. So we free a larger one.
     """
-    np.empty(min(4 << bits, _LARGEST_KEPT_BYTES), np.uint8)
+    with contextlib.suppress(MemoryError):
+        np.empty(min(4 << bits, _LARGEST_KEPT_BYTES), np.uint8)

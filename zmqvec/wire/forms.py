@@ -23,6 +23,7 @@ from zmqvec.wire.messages import VERSION, Draft, open_map, stamp
 
 _STEP_FIELDS = 2  # `op` and `actions`.
 _SECONDS = msgpack.packb("seconds") + b"\xcb"
+# What `Draft.seal` makes of a `step_draft`, but for the rare sizes that msgpack has codes of their own for.
 # Its groups are the batch, the id, and the length of the actions' extension in either of two sizes.
 _SEALED_STEP = re.compile(
     rb"\xde\x00\x05\xa1v\x01\xa5batch\xc4\x10(.{16})\xa2id\xcf([\x00-\x7f].{7})"
@@ -51,7 +52,7 @@ def step_start(batch: bytes) -> bytes:
 
 
 def step_envelope(header: bytes) -> dict[str, Any] | None:
-    """Return the `envelope` of a header that is a sealed `step_draft`, without decoding it."""
+    """Return the `envelope` of a sealed `step_draft` without decoding it. None leaves a header to `peek`."""
     if found := _SEALED_STEP.match(header):
         batch, request_id, short, long = found.groups()
         if len(header) == found.end() + int.from_bytes(short or long, "big"):

@@ -143,7 +143,7 @@ class Batches:
             with contextlib.suppress(OSError):  # Observations then go through the socket.
                 batch.pool = SlotPool(batch.leaves, batch.size, _SLOTS, shared=True)
                 self.fleet.tell(process, {"op": "memory", "window": batch.pool.window(0)}, [batch.pool.fd])
-        try:
+        try:  # At every step, so without the three calls of `suppress`.
             process.link.request(frames, batch.pool.take() if batch.pool else None)
         except EOFError:
             return
