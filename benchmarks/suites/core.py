@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from benchmarks import baselines, ours
+from benchmarks import bare, baselines, ours
 from benchmarks.report import Report
 from benchmarks.workloads import CAMERA, CARTPOLE, CHEETAH, PONG, Workload
 
@@ -28,6 +28,8 @@ def run(report: Report) -> None:
                 "direct": partial(ours.contender, "direct", workload),
                 "tcp": partial(ours.contender, "tcp", workload),
                 "tcp-ready": partial(ours.contender, "tcp", workload, ours.send_recv),
+                "bare": partial(bare.direct, workload),
+                "bare-ready": partial(bare.tcp_ready, workload),
                 "sync": partial(baselines.sync_env, workload),
                 "async": partial(baselines.async_env, workload),
                 "limit": partial(baselines.limit, workload),
@@ -36,8 +38,11 @@ def run(report: Report) -> None:
         for base, targets in (("async", MULTIPLES_OF_ASYNC), ("limit", SHARES_OF_LIMIT)):
             for name, least in targets[workload].items():
                 report.ratio(f"{workload}: {name} / {base}", rates, name, base, (">=", least))
+        for name in ("bare", "bare-ready"):
+            report.ratio(f"{workload}: {name} / limit", rates, name, "limit")
     report.notes.append(
         "direct: `make_vec` and `step`. tcp: `step` with `direct=False` to a `zmqvec serve` on loopback. "
         "tcp-ready: the same with `send` and `recv`. sync, async: Gymnasium's vector envs. limit: one pinned "
-        "process on each core steps the same envs into an array, with no communication."
+        "process on each core steps the same envs into an array, with no communication. bare, bare-ready: "
+        "the processes and sockets of direct and tcp-ready, with no protocol, checks or infos."
     )
