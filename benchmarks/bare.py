@@ -1,4 +1,4 @@
-"""The least that our architecture can cost in Python: its processes and sockets, and nothing else.
+"""About the least that our architecture can cost in Python: its processes and sockets, and nothing else.
 
 There are no checks, rewards, flags, infos, deadlines or recovery. A message is a batch's number, a slot's
 number and raw bytes. What these loops lose against the limit, tuning zmqvec's own code cannot win back.
