@@ -10,9 +10,33 @@ from __future__ import annotations
 import os
 import select
 import time
+from pathlib import Path
 
 _LEAST_SECONDS, _MOST_SECONDS = 0.001, 0.005
 _CREDIT = 4  # Spins in a row that may come to nothing.
+_LOOK_SECONDS = 0.1
+_MOST_QUEUED = 0.4  # Our own worker and client keep a runner waiting for up to a third of its time.
+
+
+class Contention:
+    """Tells whether this process has lately had to queue for a core.
+
+    Giving way costs a spinner its place in that queue, so on a busy machine it is better off asleep.
+    """
+
+    def __init__(self, schedstat: Path = Path("/proc/self/schedstat")) -> None:
+        self._schedstat = schedstat
+        self._ran = self._queued = 0
+
+    def look(self) -> bool:
+        """Judge the time since the last look. A system that does not tell counts as quiet."""
+        try:
+            ran, queued, *_ = map(int, self._schedstat.read_bytes().split())
+        except (OSError, ValueError):
+            return False
+        running, queueing = ran - self._ran, queued - self._queued
+        self._ran, self._queued = ran, queued
+        return queueing > _MOST_QUEUED * (running + queueing)
 
 
 class Spinner:
@@ -21,6 +45,7 @@ class Spinner:
     def __init__(self, poll: select.poll) -> None:
         self._poll = poll.poll
         self._credit = 0
+        self._contention, self._contended, self._look_at = Contention(), False, 0.0
         self._woke_at = time.monotonic()
 
     def wait(self, *, may_spin: bool) -> list[tuple[int, int]]:
@@ -28,8 +53,10 @@ class Spinner:
         now = time.monotonic()
         # Batches drift apart in proportion to their work, so the spin may be half as long as the last piece.
         end = now + min(max((now - self._woke_at) / 2, _LEAST_SECONDS), _MOST_SECONDS)
+        if now > self._look_at:
+            self._contended, self._look_at = self._contention.look(), now + _LOOK_SECONDS
         ready = None
-        if self._credit and may_spin:
+        if self._credit and may_spin and not self._contended:
             self._credit -= 1
             while not (ready := self._poll(0)) and time.monotonic() < end:
                 os.sched_yield()
