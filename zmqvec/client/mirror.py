@@ -73,7 +73,7 @@ class Mirror:
             steps = Steps.read(fields, layout, count, reset=reset, placed=placed)
         else:
             steps = records.read(fields, layout, count, placed)
-        if views:
+        if views:  # Asking packed steps for `obs` would unpack them.
             move_into(steps.obs, views)
         seconds = fields["seconds"] if type(fields.get("seconds")) is float else 0.0
         starts = field(fields, "starts", list, []) if self.journal else []

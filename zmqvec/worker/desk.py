@@ -62,22 +62,16 @@ class Desk:
         }
 
     def handle(self, incoming: Incoming) -> None:
-        frames = incoming.frames
-        small = len(frames) == 1 and len(frames[0]) <= self._limits.max_message_bytes
-        usual = step_envelope(frames[0]) if small else None
-        head: Fields = usual or {"v": VERSION}
+        head: Fields = {"v": VERSION}
         try:
-            if usual:
-                self._check_key(incoming)
-                reply = self._to_batch(incoming, usual)
-            else:
-                try:
-                    request = peek(frames[0])
-                    head = envelope(request)
-                    check_frames(frames, self._limits)
-                except ProtocolError as error:
-                    raise Refusal("bad_message", str(error)) from error
-                reply = self._dispatch(incoming, request.get("v"), head)
+            try:
+                usual = step_envelope(incoming.frames[0])
+                request = usual or peek(incoming.frames[0])
+                head = usual or envelope(request)
+                check_frames(incoming.frames, self._limits)
+            except ProtocolError as error:
+                raise Refusal("bad_message", str(error)) from error
+            reply = self._dispatch(incoming, request.get("v"), head)
         except Refusal as refusal:
             reply = {"error": refusal.error}
         except ProtocolError as error:
@@ -92,7 +86,8 @@ class Desk:
             )
         if type(version) is not int or "op" not in head or "id" not in head:
             raise Refusal("bad_message", "the header needs `v` (int), `op` (str) and `id` (int, 0 to 2^63-1)")
-        self._check_key(incoming)
+        if incoming.key is not None and incoming.key not in self._gate.names:
+            raise Refusal("unauthorized", "this client's key was revoked")
         op = head["op"]
         if "batch" not in head and (op in BATCH_OPS or op in ("open", "close")):
             raise Refusal("bad_message", f"`{op}` needs `batch`: 16 bytes of msgpack binary")
@@ -101,10 +96,6 @@ class Desk:
         if op not in self._ops:
             raise Refusal("unknown_op", f"there is no request {printable(op, 40)!r}")
         return self._ops[op](incoming, self._decoder.decode(incoming.frames), head)
-
-    def _check_key(self, incoming: Incoming) -> None:
-        if incoming.key is not None and incoming.key not in self._gate.names:
-            raise Refusal("unauthorized", "this client's key was revoked")
 
     def _known(self, batch_id: bytes) -> Hosted | None:
         return self._batches.live.get(batch_id) or self._batches.ended.get(batch_id)

@@ -53,7 +53,7 @@ class Spinner:
         now = time.monotonic()
         # Batches drift apart in proportion to their work, so the spin may be half as long as the last piece.
         end = now + min(max((now - self._woke_at) / 2, _LEAST_SECONDS), _MOST_SECONDS)
-        if now > self._look_at:
+        if may_spin and now > self._look_at:
             self._contended, self._look_at = self._contention.look(), now + _LOOK_SECONDS
         ready = None
         if self._credit and may_spin and not self._contended:
