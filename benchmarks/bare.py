@@ -22,9 +22,9 @@ import zmq
 from benchmarks.hosts import CORES
 from benchmarks.loops import Run, stepping
 from benchmarks.workloads import PONG, Workload, draw_actions
-from zmqvec.batch.shortcuts import add_shortcuts
-from zmqvec.wire.compression import decompress
-from zmqvec.wire.extensions import FRAME_MIN_BYTES
+from zmqvec.envs.shortcuts import add_shortcuts
+from zmqvec.protocol.compression import decompress
+from zmqvec.protocol.extensions import FRAME_MIN_BYTES
 
 HEAD = 8  # Bytes, so that what follows is aligned.
 CHUNK = 1 << 17

@@ -10,13 +10,13 @@ from typer.testing import CliRunner
 
 from tests.workers import ROOT
 from zmqvec.cli.app import app
+from zmqvec.protocol.decode import Decoder
+from zmqvec.protocol.limits import Limits
+from zmqvec.protocol.messages import pack
 from zmqvec.transport import addresses
 from zmqvec.transport.exchange import exchange
 from zmqvec.transport.keys import client_keys
 from zmqvec.transport.sockets import Dealer
-from zmqvec.wire.decoder import Decoder
-from zmqvec.wire.limits import Limits
-from zmqvec.wire.messages import pack
 
 
 def assert_works(envs, steps=3):

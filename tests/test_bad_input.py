@@ -16,7 +16,7 @@ from msgpack import ExtType
 
 import zmqvec
 from tests.workers import Worker
-from zmqvec.wire.limits import MIB
+from zmqvec.protocol.limits import MIB
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces RLIMIT_AS")
 

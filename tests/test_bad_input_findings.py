@@ -9,8 +9,8 @@ import pytest
 from tests.fuzz import targets
 from tests.fuzz.targets import ADDRESS, LIMITS, TARGETS, Client, ask_worker, check_reply, encode, split
 from zmqvec import EnvError, ProtocolError
-from zmqvec.client.offers import Offer, exception
-from zmqvec.wire.decoder import Decoder
+from zmqvec.client.worker_info import Offer, exception
+from zmqvec.protocol.decode import Decoder
 
 PAIR = np.arange(2)  # Comparing it, or asking for its truth, raises ValueError.
 

@@ -14,8 +14,8 @@ from msgpack import ExtType
 import zmqvec
 from tests.fuzz.targets import Plain, ask_worker, new_session
 from tests.test_bad_input import Maker, extension, framed, list_of, nested, zeros
-from zmqvec.wire.limits import MIB
-from zmqvec.wire.messages import envelope, pack
+from zmqvec.protocol.limits import MIB
+from zmqvec.protocol.messages import envelope, pack
 
 TIMEOUT = 20  # A client that waits for a better reply raises WorkerTimeoutError, and fails the test.
 

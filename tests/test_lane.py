@@ -1,4 +1,4 @@
-"""The Lane state machine over real Sessions, with a simulated network and clock instead of sockets."""
+"""The BatchState state machine over real Sessions, with a simulated network and clock instead of sockets."""
 
 import heapq
 import itertools
@@ -13,15 +13,15 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from tests.faulty_envs import Trap, Walk
 from zmqvec import EnvError, WorkerLostError, WorkerTimeoutError
-from zmqvec.batch.invoke import Access
-from zmqvec.batch.session import FEATURES, Session
-from zmqvec.client.lane import Lane
-from zmqvec.client.offers import Offer
+from zmqvec.client.batch_state import BatchState
 from zmqvec.client.options import Options
 from zmqvec.client.requests import Call, Request
-from zmqvec.client.terms import Terms
+from zmqvec.client.spec import Spec
+from zmqvec.client.worker_info import WorkerInfo
+from zmqvec.envs.attributes import Access
+from zmqvec.envs.session import FEATURES, Session
+from zmqvec.protocol.messages import envelope, pack, peek
 from zmqvec.transport.addresses import Address
-from zmqvec.wire.messages import envelope, pack, peek
 
 SIZE = 4
 ROWS = list(range(SIZE))
@@ -46,14 +46,16 @@ class World:
         self._unanswered, self.open_batches = None, set()
         options = Options.read({"timeout": TIMEOUT, "connect_timeout": TIMEOUT, **options}, least_processes=1)
         self._limits = options.limits
-        self.terms = Terms(options, frozenset(FEATURES), self._limits, private=False)
+        self.spec = Spec(options, frozenset(FEATURES), self._limits, private=False)
         fields = {"op": "open", "num_envs": SIZE, "autoreset": options.autoreset_mode}
         fields |= {"journal": options.on_failure == "replay", "kwargs": env_kwargs or {}}
-        opening = self.terms.draft(fields)
-        offer = Offer(
+        opening = self.spec.draft(fields)
+        offer = WorkerInfo(
             Address(path="sim"), "", frozenset(FEATURES), 1, [], self._limits, (9, 9), (9, 9), None, False
         )
-        self.lane = Lane(range(SIZE), "walk", offer, options.timeouts(), lambda *_: opening, self.terms, self)
+        self.lane = BatchState(
+            range(SIZE), "walk", offer, options.timeouts(), lambda *_: opening, self.spec, self
+        )
         self.lane.open(offer, self.now)
         self.death = 0.0  # A first open that fails is final.
         self.run(lambda: self.lane.settled)
@@ -102,7 +104,7 @@ class World:
             self._later(self.rng.random() * (5 if self.rng.random() < self.loss else 0.1), arrive)
 
     def _deliver(self, frames):
-        reply = self.terms.decoder.decode(frames)
+        reply = self.spec.decoder.decode(frames)
         if reply["batch"] in self.open_batches:
             self.lane.on_reply(reply, self.now)
 
@@ -157,7 +159,7 @@ class World:
         part = self.lane.whole
         if rows != ROWS:
             part, fields["envs"] = part._replace(rows=rows, env_ids=rows), rows
-        draft = self.terms.draft({"op": "invoke" if op == "set" else op, **fields})
+        draft = self.spec.draft({"op": "invoke" if op == "set" else op, **fields})
         request = Request(op, draft, TIMEOUT, part, Call(op))
         request.masked, request.replaces = "mask" in fields, op == "reset"
         if op == "step_many":
@@ -218,7 +220,7 @@ class Twin:
 def wander(world, mode, calls=60):
     """Make random calls, checking each result. Return how many episodes were truncated."""
     rng, lane, truncations = world.rng, world.lane, 0
-    forgets = world.terms.options.on_failure == "restart"
+    forgets = world.spec.options.on_failure == "restart"
     world.set_gain(2.0, [1, 2])
     twins = [Twin(mode, 2.0 if row in (1, 2) else 1.0) for row in ROWS]
     for twin, obs, seed in zip(twins, world.reset().obs[0], ROWS, strict=True):

@@ -9,11 +9,11 @@ import pytest
 import zmqvec
 from tests.envs import Screens
 from tests.reference import assert_same, assert_same_rollout, sync
-from zmqvec.wire.decoder import Decoder
-from zmqvec.wire.encoder import Encoder
-from zmqvec.wire.forms import FramedForm, ReplyForm, RequestForm, step_entries, step_envelope
-from zmqvec.wire.limits import Limits
-from zmqvec.wire.messages import Draft, envelope, peek
+from zmqvec.protocol.decode import Decoder
+from zmqvec.protocol.encode import Encoder
+from zmqvec.protocol.forms import FramedForm, ReplyForm, RequestForm, step_entries, step_envelope
+from zmqvec.protocol.limits import Limits
+from zmqvec.protocol.messages import Draft, envelope, peek
 
 BATCH = bytes(range(16))
 NUMBERS = [
@@ -97,7 +97,7 @@ def test_each_frame_may_shrink_in_one_step_and_not_in_the_next(open_envs, compre
             got.append(envs.recv(min_envs=5)[:5])
         expected.append(reference.step(actions))
     assert_same(got, expected)
-    assert all(type(lane.usual.form) is FramedForm for lane in envs._dispatcher.lanes)
+    assert all(type(lane.usual.form) is FramedForm for lane in envs._scheduler.lanes)
 
 
 @pytest.mark.parametrize("direct", [True, False])

@@ -151,7 +151,7 @@ def test_a_step_returns_although_a_batch_that_answered_it_is_gone(walks, stack, 
     def drain():
         wait_until(lambda: column(envs, "steps")[0] == 8)
         worker.process.terminate()
-        wait_until(lambda: envs._dispatcher.lanes[0].broken and envs._dispatcher.port.parted)
+        wait_until(lambda: envs._scheduler.lanes[0].broken and envs._scheduler.port.parted)
         trap.release()
 
     with meanwhile(trap.sprung, drain):
@@ -204,7 +204,7 @@ def test_a_planned_step_meets_its_deadline_under_a_stream_of_signals(planned, tr
 def test_ctrl_c_at_the_very_end_of_a_planned_step_loses_nothing(planned, ctrl_c, monkeypatch):
     envs, reference = planned()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("zmqvec.client.lane.Lane.count_step", lambda *_: ctrl_c())
+        patch.setattr("zmqvec.client.batch_state.BatchState.count_step", lambda *_: ctrl_c())
         envs.step(ONES)
     np.testing.assert_equal(envs.step_wait(), reference.step(ONES))
     agree(envs, reference)

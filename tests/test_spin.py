@@ -1,4 +1,4 @@
-from zmqvec.worker.spin import Contention
+from zmqvec.runner.spin import Contention
 
 
 def test_contention_is_judged_by_the_time_since_the_last_look(tmp_path):

@@ -14,10 +14,10 @@ from zmqvec.conformance import spaces as checker_spaces
 from zmqvec.conformance import values as checker_values
 from zmqvec.conformance.verdicts import Failure
 from zmqvec.errors import ProtocolError
-from zmqvec.wire import spaces as wire_spaces
-from zmqvec.wire.decoder import Decoder
-from zmqvec.wire.encoder import Encoder
-from zmqvec.wire.limits import Limits
+from zmqvec.protocol import spaces as wire_spaces
+from zmqvec.protocol.decode import Decoder
+from zmqvec.protocol.encode import Encoder
+from zmqvec.protocol.limits import Limits
 
 TEXT = (Path(__file__).parent / "vectors" / "vectors.json").read_text()
 VECTORS = json.loads(TEXT)

@@ -2,8 +2,8 @@
 
 from zmqvec.adapters.gym import from_gym
 from zmqvec.client.connect import connect
-from zmqvec.client.env import ZmqVectorEnv
 from zmqvec.client.options import Remote
+from zmqvec.client.vector_env import ZmqVectorEnv
 from zmqvec.errors import (
     EnvError,
     ProtocolError,
@@ -12,7 +12,7 @@ from zmqvec.errors import (
     WorkerTimeoutError,
     ZmqVecError,
 )
-from zmqvec.launch import make_vec
+from zmqvec.local import make_vec
 from zmqvec.worker.serve import serve
 
 __all__ = [

@@ -17,26 +17,26 @@ from gymnasium import spaces
 from gymnasium.error import ResetNeeded
 
 from tests.envs import SPACES
-from zmqvec.batch.invoke import Access
-from zmqvec.batch.session import FEATURES, Session
-from zmqvec.client.lane import Lane
-from zmqvec.client.offers import Offer
+from zmqvec.client.batch_state import BatchState
 from zmqvec.client.options import Options
-from zmqvec.client.plan import Share, divide
+from zmqvec.client.placement import Share, divide
 from zmqvec.client.requests import Call, Request
-from zmqvec.client.terms import Terms
-from zmqvec.columns.steps import merge
+from zmqvec.client.spec import Spec
+from zmqvec.client.worker_info import WorkerInfo
+from zmqvec.envs.attributes import Access
+from zmqvec.envs.session import FEATURES, Session
 from zmqvec.errors import ProtocolError, ZmqVecError
+from zmqvec.protocol.decode import Decoder
+from zmqvec.protocol.encode import Encoder, NumpyMapEncoder
+from zmqvec.protocol.limits import MIB, Limits
+from zmqvec.protocol.messages import peek
+from zmqvec.protocol.spaces import describe
+from zmqvec.runner.counters import Counts
+from zmqvec.table.steps import merge
 from zmqvec.transport.addresses import Address
-from zmqvec.transport.local import CONTROL, NO_SLOT
-from zmqvec.wire.decoder import Decoder
-from zmqvec.wire.encoder import Encoder, NumpyMapEncoder
-from zmqvec.wire.limits import MIB, Limits
-from zmqvec.wire.messages import peek
-from zmqvec.wire.spaces import describe
-from zmqvec.worker import batches, desk
-from zmqvec.worker.counters import Counts
-from zmqvec.worker.gate import Incoming
+from zmqvec.transport.unix_connection import CONTROL, NO_SLOT
+from zmqvec.worker import batches, handlers
+from zmqvec.worker.listener import Incoming
 from zmqvec.worker.settings import Served, Settings
 
 SEPARATOR = b"\xc1\xc1\xc1"  # The one byte that msgpack never uses.
@@ -222,35 +222,35 @@ class Runner:
 
     slot, pid, size, leaving, closed = 0, None, 1, False, False
 
-    def __init__(self, fleet, served):
-        self.link, self._fleet, self._session = self, fleet, new_session(served.target)
+    def __init__(self, supervisor, served):
+        self.link, self._supervisor, self._session = self, supervisor, new_session(served.target)
 
     def request(self, frames, slot):
-        self._fleet.work.append(lambda: self._answer(frames))
+        self._supervisor.work.append(lambda: self._answer(frames))
 
     def _answer(self, frames):
         session, was_open = self._session, self._session.opened
         reply = session.handle(frames)
         if not was_open:
-            self._fleet.on_message(
+            self._supervisor.on_message(
                 self, CONTROL, {"op": "opened" if session.opened else "failed", "leaves": []}
             )
-        self._fleet.on_message(self, NO_SLOT, reply)
+        self._supervisor.on_message(self, NO_SLOT, reply)
 
     def close(self):
         if self._session.batch:
             self._session.batch.close()
 
 
-class Fleet:
+class Supervisor:
     counters = SimpleNamespace(read=lambda slot: Counts(), writer=lambda slot: lambda *_: None)
 
     def __init__(self, poller, limits, on_message, on_exit, **_):
         self.processes, self.work = {}, deque()
         self.on_message, self._on_exit = on_message, on_exit
 
-    def start(self, served, size):
-        runner = Runner(self, served)
+    def start(self, environ, size):
+        runner = Runner(self, environ.__self__)
         return self.processes.setdefault(runner, runner)
 
     def tell(self, process, order):
@@ -273,17 +273,20 @@ _OPEN = encode(op="open", id=0, env="plain", num_envs=2)
 def ask_worker(*messages):
     """Return a new worker's replies to these messages."""
     replies = []
-    gate = SimpleNamespace(names={}, send=lambda route, frames: replies.append(frames))
-    with mock.patch.object(batches, "Fleet", Fleet), mock.patch.object(batches, "CAN_ATTACH", False):
-        hosted = batches.Batches(_SETTINGS, None, gate, None, None)
-    front = desk.Desk(_SETTINGS, gate, hosted)
+    listener = SimpleNamespace(names={}, send=lambda route, frames: replies.append(frames))
+    with (
+        mock.patch.object(batches, "Supervisor", Supervisor),
+        mock.patch.object(batches, "CAN_ATTACH", False),
+    ):
+        hosted = batches.Batches(_SETTINGS, None, listener, None, None)
+    front = handlers.Handlers(_SETTINGS, listener, hosted)
     try:
         for frames in messages:
             front.handle(Incoming((b"client",), None, frames))
-            while hosted.fleet.work:
-                hosted.fleet.work.popleft()()
+            while hosted.supervisor.work:
+                hosted.supervisor.work.popleft()()
     finally:
-        for runner in hosted.fleet.processes:
+        for runner in hosted.supervisor.processes:
             runner.close()
     return replies
 
@@ -315,7 +318,7 @@ def worker_seeds():
 
 def fuzz_hello(data):
     with contextlib.suppress(ZmqVecError):
-        offer = Offer.read(ADDRESS, _DECODERS[0].decode(split(data)[1]))
+        offer = WorkerInfo.read(ADDRESS, _DECODERS[0].decode(split(data)[1]))
         share = Share(
             SimpleNamespace(num_envs=None, env_kwargs=None, processes=None), offer, offer.entry("plain")
         )
@@ -350,7 +353,7 @@ _OPTIONS = [
         {"on_failure": "replay", "autoreset_mode": "same_step", "observation_mode": "different"},
     )
 ]
-_OFFER = Offer(ADDRESS, "", frozenset(FEATURES), 1, [], LIMITS, (9, 9), (9, 9), None, False)
+_OFFER = WorkerInfo(ADDRESS, "", frozenset(FEATURES), 1, [], LIMITS, (9, 9), (9, 9), None, False)
 _ERRORS = [
     {"code": "env_error", "message": "m", "envs": [1], "type": "E", "traceback": "t", "bases": ["KeyError"]},
     *({"code": code, "message": "m"} for code in ("needs_reset", "runner_died", "too_large", "bad_id")),
@@ -369,12 +372,12 @@ class Client:
 
     def __init__(self, situation):
         self.env, options, fields = _WAITS[situation % len(_WAITS)]
-        self.port, self.terms = Port(), Terms(options, _OFFER.features, LIMITS, private=False)
+        self.port, self.spec = Port(), Spec(options, _OFFER.features, LIMITS, private=False)
         self.opening = {"op": "open", "num_envs": 2, "records": True, "autoreset": options.autoreset_mode}
         self.opening["journal"] = options.on_failure == "replay"
-        draft = self.terms.draft(self.opening)
-        self.lane = lane = Lane(
-            range(2), "", _OFFER, options.timeouts(), lambda *_: draft, self.terms, self.port
+        draft = self.spec.draft(self.opening)
+        self.lane = lane = BatchState(
+            range(2), "", _OFFER, options.timeouts(), lambda *_: draft, self.spec, self.port
         )
         lane.open(_OFFER, 0.0)
         self.request = lane.flight
@@ -385,7 +388,7 @@ class Client:
             lane.on_reply(_openings[self.env], 0.0)
             op = "set" if fields.get("kind") == "set" else fields["op"]
             part = lane.whole._replace(rows=fields["envs"]) if "envs" in fields else lane.whole
-            self.request = Request(op, self.terms.draft(fields), 1.0, part, Call(op))
+            self.request = Request(op, self.spec.draft(fields), 1.0, part, Call(op))
             self.request.masked, self.request.call.turns = "mask" in fields, 3
             lane.submit(self.request, 0.0)
 
@@ -395,18 +398,18 @@ class Client:
 
     def take(self, reply):
         """Do with a reply all that the vector env does. Returns the error that the caller would get."""
-        lane, request, terms = self.lane, self.request, self.terms
+        lane, request, spec = self.lane, self.request, self.spec
         lane.on_reply(reply, 0.0)
         if lane.placing:
             lane.open(_OFFER, 0.0)
             lane.on_reply(_openings[self.env], 0.0)
         if request.op == "open" and request.done:
-            terms.vector_spaces()
+            spec.vector_spaces()
         elif request.op in ("reset", "step", "step_many") and request.result:
             for steps in request.result if request.op == "step_many" else [request.result]:
                 for as_list in (False, True):
                     parts, positions = [steps, steps.take([1])], [range(2), [2]]
-                    merge(parts, positions, terms.observations, as_list=as_list, in_order=True)
+                    merge(parts, positions, spec.observations, as_list=as_list, in_order=True)
         return request.error or lane.broken
 
 

@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from zmqvec.batch.factories import takes
+from zmqvec.envs.factories import takes
 
 _TRUNCATED = "TimeLimit.truncated"
 _SEED_LIMIT = 1 << 32  # Of `numpy.random.RandomState`, which old envs use.

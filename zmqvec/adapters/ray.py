@@ -17,7 +17,7 @@ from typing import Any
 import ray
 
 import zmqvec
-from zmqvec.batch.factories import Target
+from zmqvec.envs.factories import Target
 from zmqvec.errors import WorkerLostError, WorkerTimeoutError, printable
 from zmqvec.transport.addresses import Address
 from zmqvec.transport.keys import generate

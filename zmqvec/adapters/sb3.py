@@ -13,7 +13,7 @@ from gymnasium.vector import AutoresetMode
 from stable_baselines3.common.vec_env import VecEnv
 
 import zmqvec
-from zmqvec.columns.layout import Layout
+from zmqvec.table.leaves import FlatSpace
 
 Indices = int | Iterable[int] | None
 
@@ -49,8 +49,8 @@ class SB3VecEnv(VecEnv):
     def _adopt(self, envs: zmqvec.ZmqVectorEnv) -> None:
         self.vector_env = envs
         self._step_pending = False
-        self._observations = Layout(envs.single_observation_space)
-        self._actions = Layout(envs.single_action_space)
+        self._observations = FlatSpace(envs.single_observation_space)
+        self._actions = FlatSpace(envs.single_action_space)
         try:
             super().__init__(envs.num_envs, envs.single_observation_space, envs.single_action_space)
         except BaseException:

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from gymnasium.vector import VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
-from zmqvec.columns.layout import Layout
+from zmqvec.table.leaves import FlatSpace
 
 # These carry no observation and no action, so they may go past the wrappers below this one.
 _FORWARDED = frozenset(
@@ -39,7 +39,7 @@ class TorchVectorEnv(VectorWrapper):
         super().__init__(envs)
         self.device = torch.device(device)
         torch.empty(0, device=self.device)  # A missing device fails here, not after the envs have stepped.
-        self._layout = Layout(envs.single_observation_space)
+        self._layout = FlatSpace(envs.single_observation_space)
         parts = [leaf.pick(envs.single_observation_space) for leaf in self._layout.leaves]
         self._scaled = [scale_images and _is_image(part) for part in parts]
         if any(self._scaled):

@@ -8,33 +8,33 @@ from functools import partial
 from typing import Any
 
 from zmqvec.client import seeds
-from zmqvec.client.directory import Directory
-from zmqvec.client.dispatcher import Dispatcher
-from zmqvec.client.env import ZmqVectorEnv
+from zmqvec.client.batch_state import BatchState
+from zmqvec.client.discovery import Discovery
 from zmqvec.client.inline import Inline
-from zmqvec.client.lane import Lane
-from zmqvec.client.offers import Offer
 from zmqvec.client.options import Options, kwargs_per_env
-from zmqvec.client.plan import Share
+from zmqvec.client.placement import Share
+from zmqvec.client.scheduler import Scheduler
+from zmqvec.client.spec import Spec
 from zmqvec.client.switchboard import Switchboard
-from zmqvec.client.terms import Terms
+from zmqvec.client.vector_env import ZmqVectorEnv
+from zmqvec.client.worker_info import WorkerInfo
 from zmqvec.errors import RefusedError
-from zmqvec.transport.local import CAN_ATTACH
-from zmqvec.wire.limits import Limits
-from zmqvec.wire.messages import Draft
+from zmqvec.protocol.limits import Limits
+from zmqvec.protocol.messages import Draft
+from zmqvec.transport.unix_connection import CAN_ATTACH
 
 
 def assemble(
     groups: Sequence[Sequence[Share]],
     options: Options,
-    directory: Directory | None,
+    discovery: Discovery | None,
     *,
     reserve: Callable[[], bytes | None] = lambda: None,
     factories: Callable[[range], Any] | None = None,
     on_close: Callable[[], None] = lambda: None,
 ) -> ZmqVectorEnv:
     """Args:
-    directory: None runs the envs in this process.
+    discovery: None runs the envs in this process.
     reserve: Makes sure of room on the workers, and returns the ticket for it.
     factories: For a private worker: returns what builds the envs with these ids.
     """
@@ -48,15 +48,15 @@ def assemble(
                 )
     features = frozenset.intersection(*(offer.features for offer in offers))
     limits = Limits(*map(min, zip(*(astuple(offer.limits) for offer in offers), strict=True)))
-    terms = Terms(options, features, limits, private=factories is not None)
+    spec = Spec(options, features, limits, private=factories is not None)
     total = sum(share.num_envs for group in groups for share in group)
     first_seeds = seeds.expand(options.seed, range(total), big="big_seeds" in features)
     rendering = {} if options.render_mode is None else {"render_mode": options.render_mode}
     kwargs = [{**own, **rendering} for own in kwargs_per_env(options.env_kwargs, total)]
-    port = Switchboard(terms, directory) if directory else Inline(terms)
-    dispatcher = Dispatcher(terms, port)
-    dispatcher.on_close = on_close
-    shared: dict[str, Any] = {"client": directory.client if directory else None}
+    port = Switchboard(spec, discovery) if discovery else Inline(spec)
+    scheduler = Scheduler(spec, port)
+    scheduler.on_close = on_close
+    shared: dict[str, Any] = {"client": discovery.client if discovery else None}
     try:
         start = 0
         for group in groups:
@@ -75,18 +75,18 @@ def assemble(
                     }
                     if factories:
                         fields["load_factories"] = factories(ids)
-                    opening = partial(_opening, terms, shared, fields)
+                    opening = partial(_opening, spec, shared, fields)
                     opening(share.offer, False)  # What cannot be sent raises now, before any batch is open.
                     port.lanes.append(
-                        Lane(
-                            ids, share.entry.name, share.offer, options.timeouts(remote), opening, terms, port
+                        BatchState(
+                            ids, share.entry.name, share.offer, options.timeouts(remote), opening, spec, port
                         )
                     )
         shared["ticket"] = reserve()
-        dispatcher.open()
-        return ZmqVectorEnv(dispatcher, first_seeds)
+        scheduler.open()
+        return ZmqVectorEnv(scheduler, first_seeds)
     except BaseException:
-        dispatcher.close()
+        scheduler.close()
         raise
 
 
@@ -98,8 +98,10 @@ def _compact(kwargs: list[dict[str, Any]]) -> Any:
     return first if same else kwargs
 
 
-def _opening(terms: Terms, shared: dict[str, Any], own: dict[str, Any], offer: Offer, restart: bool) -> Draft:
-    options = terms.options
+def _opening(
+    spec: Spec, shared: dict[str, Any], own: dict[str, Any], offer: WorkerInfo, restart: bool
+) -> Draft:
+    options = spec.options
     fields = own | shared | ({"ticket": None, "restart": True} if restart else {})
     by_feature: dict[str, dict[str, Any]] = {
         "frames": {"frames": True, "max_message_bytes": options.limits.max_message_bytes},
@@ -114,4 +116,4 @@ def _opening(terms: Terms, shared: dict[str, Any], own: dict[str, Any], offer: O
     }
     for feature in offer.features.intersection(by_feature):
         fields |= by_feature[feature]
-    return terms.draft({"op": "open", "autoreset": options.autoreset_mode, **fields})
+    return spec.draft({"op": "open", "autoreset": options.autoreset_mode, **fields})

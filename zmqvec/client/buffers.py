@@ -7,11 +7,11 @@ from functools import partial
 
 import numpy as np
 
-from zmqvec.client.lane import Lane
+from zmqvec.client.batch_state import BatchState
 from zmqvec.client.requests import Part, Request
-from zmqvec.columns.layout import Layout
-from zmqvec.columns.records import Rows
-from zmqvec.transport.memory import Slot, SlotPool, pooled_leaves
+from zmqvec.table.buffers import Slot, SlotPool, pooled_leaves
+from zmqvec.table.leaves import FlatSpace
+from zmqvec.table.records import Rows
 
 _SLOTS = 12
 _RESERVE = 2  # The last slots are never lent, so that a caller who keeps everything gets copies.
@@ -20,7 +20,7 @@ _RESERVE = 2  # The last slots are never lent, so that a caller who keeps everyt
 class Buffers:
     lendable = range(_SLOTS - _RESERVE)  # The numbers of the slots that the caller may be given.
 
-    def __init__(self, layout: Layout, lanes: Sequence[Lane], *, shared: bool) -> None:
+    def __init__(self, layout: FlatSpace, lanes: Sequence[BatchState], *, shared: bool) -> None:
         sizes = pooled_leaves(
             [leaf.row_bytes for leaf in layout.leaves], max(len(lane.env_ids) for lane in lanes)
         )

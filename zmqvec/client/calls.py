@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
 
-from zmqvec.batch.invoke import STEPPING_METHODS
 from zmqvec.client import seeds
-from zmqvec.client.dispatcher import Dispatcher
 from zmqvec.client.express import Express
 from zmqvec.client.options import Seed
 from zmqvec.client.requests import Call, Part
+from zmqvec.client.scheduler import Scheduler
 from zmqvec.client.selection import Selection, Selector, action_columns, pick_leaf
-from zmqvec.columns.layout import take
+from zmqvec.envs.attributes import STEPPING_METHODS
 from zmqvec.errors import ZmqVecError
-from zmqvec.wire.forms import step_draft
-from zmqvec.wire.messages import Draft
+from zmqvec.protocol.forms import step_draft
+from zmqvec.protocol.messages import Draft
+from zmqvec.table.leaves import take
 
 EnvIds = Sequence[int] | np.ndarray | None
 ResetOptions = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
@@ -27,9 +27,9 @@ Step = tuple[Any, np.ndarray, np.ndarray, np.ndarray, Any]
 
 
 class Calls:
-    def __init__(self, dispatcher: Dispatcher, first_seeds: Sequence[int | None]) -> None:
-        self._dispatcher, self._terms = dispatcher, dispatcher.terms
-        self.selector = Selector(dispatcher.lanes)
+    def __init__(self, scheduler: Scheduler, first_seeds: Sequence[int | None]) -> None:
+        self._scheduler, self._spec = scheduler, scheduler.spec
+        self.selector = Selector(scheduler.lanes)
         self._first_seeds = list(first_seeds)
         self.pending: Call | None = None
         self.interrupted = False  # The wait for the pending call ended early, so a reset may take its place.
@@ -39,10 +39,10 @@ class Calls:
     def step(self, actions: Any, env_ids: EnvIds) -> Any:
         if env_ids is not None:
             return self.finish("step", None, self.submit_step, "step", actions, env_ids)
-        express, dispatcher, results = self._express, self._dispatcher, None
-        if express and not dispatcher.closed and os.getpid() == dispatcher.pid:
+        express, scheduler, results = self._express, self._scheduler, None
+        if express and not scheduler.closed and os.getpid() == scheduler.pid:
             try:
-                with dispatcher.interrupts:
+                with scheduler.interrupts:
                     try:
                         results = express.step(actions)
                     finally:
@@ -53,7 +53,7 @@ class Calls:
                     self._express, self.pending = None, Call("step")
                     self.pending.results = results
                 if self.pending:
-                    self.interrupted = dispatcher.troubled = True
+                    self.interrupted = scheduler.troubled = True
                 raise
             if results:
                 return results
@@ -62,32 +62,32 @@ class Calls:
         return self.finish("step", None, self.submit_step, "step", actions, None, plan_from=actions)
 
     def recv(self, min_envs: int, timeout: float | None) -> Any:
-        dispatcher = self._dispatcher
+        scheduler = self._scheduler
         self._check_usable()
         if min_envs < 0 or (timeout is not None and not timeout >= 0):
             raise ValueError(f"min_envs and timeout must not be negative, got {min_envs} and {timeout}")
         if self.pending and self.interrupted:
-            dispatcher.inbox.keep(self.pending)
+            scheduler.inbox.keep(self.pending)
             self.pending, self.interrupted = None, False
-        if timeout is None and not dispatcher.inbox.size:
+        if timeout is None and not scheduler.inbox.size:
             raise NoAsyncCallError(
                 "Calling `recv` with nothing to wait for; call `send` or `send_reset` first.", "recv"
             )
         try:
-            with dispatcher.interrupts:
-                dispatcher.wait_ready(min_envs, timeout)
-                results = dispatcher.ready_results()
+            with scheduler.interrupts:
+                scheduler.wait_ready(min_envs, timeout)
+                results = scheduler.ready_results()
         except BaseException:
-            dispatcher.troubled = True
+            scheduler.troubled = True
             raise
-        dispatcher.inbox.clear_ready()
+        scheduler.inbox.clear_ready()
         return results
 
     def _check_usable(self) -> None:
         self._express = None  # Every call but an express step comes by here.
-        if self._dispatcher.closed:
+        if self._scheduler.closed:
             raise ClosedEnvironmentError("Trying to operate on `ZmqVectorEnv`, after a call to `close()`.")
-        if os.getpid() != self._dispatcher.pid:
+        if os.getpid() != self._scheduler.pid:
             raise ZmqVecError("this env belongs to the process that made it; make another one after the fork")
 
     def check_free(self, name: str, *, may_overtake: bool = False) -> None:
@@ -118,9 +118,9 @@ class Calls:
         Args:
             plan_from: The actions of a step of all envs, if more like it are to go by `Express`.
         """
-        dispatcher, call = self._dispatcher, None
+        scheduler, call = self._scheduler, None
         try:
-            with dispatcher.interrupts:
+            with scheduler.interrupts:
                 if submit:
                     self.pending = submit(*args)
                 else:
@@ -130,26 +130,22 @@ class Calls:
                             f"Calling `{name}_wait` without any prior call to `{name}_async`.", name
                         )
                 call = self.pending
-                dispatcher.wait(call, timeout)
+                scheduler.wait(call, timeout)
                 results = call.results or self._collect(call)
                 if plan_from is not None:
                     self._express = Express.plan(
-                        dispatcher, self.selector.all, plan_from, call, self._last_plan
+                        scheduler, self.selector.all, plan_from, call, self._last_plan
                     )
                     self._last_plan = self._express or self._last_plan
         except BaseException:
             self._express = None
             if call:
-                dispatcher.troubled = True
+                scheduler.troubled = True
                 self.pending, self.interrupted = (None, False) if call.inbox else (call, True)
             raise
         self.pending, self.interrupted = None, False
-        if (
-            name == "reset"
-            and not dispatcher.inbox.size
-            and len(results[1]) == len(self.selector.all.env_ids)
-        ):
-            dispatcher.troubled = False
+        if name == "reset" and not scheduler.inbox.size and len(results[1]) == len(self.selector.all.env_ids):
+            scheduler.troubled = False
         call.requests = []  # Parts them at once, so that the slot does not wait for the collector.
         return results
 
@@ -157,11 +153,11 @@ class Calls:
         if call.name == "call":
             return _per_env(call)
         if call.turns is None:
-            return self._dispatcher.results(call)
-        requests, layout = call.requests, self._terms.observations
+            return self._scheduler.results(call)
+        requests, layout = call.requests, self._spec.observations
         where = [each.part.where for each in requests]
         turns = [
-            self._dispatcher.merged([each.result[turn] for each in requests], where, call.in_order)
+            self._scheduler.merged([each.result[turn] for each in requests], where, call.in_order)
             for turn in range(call.turns)
         ]
         obs, rewards, terminations, truncations, infos = zip(*turns, strict=True)
@@ -180,19 +176,19 @@ class Calls:
     def submit_step(self, name: str, actions: Any, env_ids: EnvIds, *, for_recv: bool = False) -> Call:
         self.check_free(name)
         selection = self.selector.select(env_ids)
-        if self._terms.sends_bytes_of(actions) and (cuts := selection.cuts(actions)):
+        if self._spec.sends_bytes_of(actions) and (cuts := selection.cuts(actions)):
             data = actions.tobytes()
             drafts = [step_draft(entries, data[cut]) for entries, cut in cuts]
         else:
             each = zip(selection.parts, self._split_actions(actions, selection), strict=True)
             drafts = [self._draft(part, {"op": "step", "actions": own}) for part, own in each]
-        return self._dispatcher.submit("step", "step", selection, drafts, for_recv=for_recv)
+        return self._scheduler.submit("step", "step", selection, drafts, for_recv=for_recv)
 
     def _draft(self, part: Part, fields: dict[str, Any]) -> Draft:
         if part.rows is not None:
-            self._terms.require("subsets", "choosing some of a batch's envs")
+            self._spec.require("subsets", "choosing some of a batch's envs")
             fields["envs"] = part.rows
-        return self._terms.draft(fields)
+        return self._spec.draft(fields)
 
     def _drafts(
         self, shared: dict[str, Any], columns: dict[str, list[Any]], selection: Selection
@@ -203,9 +199,9 @@ class Calls:
         ]
 
     def _split_actions(self, actions: Any, selection: Selection) -> list[Any]:
-        layout = self._terms.actions
+        layout = self._spec.actions
         columns = action_columns(
-            layout, actions, len(selection.env_ids), raw="raw_actions" in self._terms.features
+            layout, actions, len(selection.env_ids), raw="raw_actions" in self._spec.features
         )
         if layout.flat:
             return [take(columns[0], part.pick) for part in selection.parts]
@@ -213,12 +209,12 @@ class Calls:
 
     def submit_many(self, actions: Any, env_ids: EnvIds) -> Call:
         self.check_free("step_many")
-        self._terms.require("step_many", "step_many")
-        if self._terms.options.autoreset_mode == "disabled":
+        self._spec.require("step_many", "step_many")
+        if self._spec.options.autoreset_mode == "disabled":
             raise ValueError(
                 "step_many cannot go on past the end of an episode without autoreset; use 'freeze'"
             )
-        selection, layout = self.selector.select(env_ids), self._terms.actions
+        selection, layout = self.selector.select(env_ids), self._spec.actions
         leaves = [pick_leaf(layout, leaf, actions) for leaf in layout.leaves]
         lengths = {
             len(leaf) if hasattr(leaf, "__len__") and getattr(leaf, "ndim", 1) != 0 else 0 for leaf in leaves
@@ -230,7 +226,7 @@ class Calls:
             self._draft(part, {"op": "step_many", "actions": [turn[number] for turn in turns]})
             for number, part in enumerate(selection.parts)
         ]
-        return self._dispatcher.submit("step_many", "step", selection, drafts, turns=len(turns))
+        return self._scheduler.submit("step_many", "step", selection, drafts, turns=len(turns))
 
     def submit_reset(
         self, name: str, seed: Seed, options: Any, env_ids: EnvIds, *, for_recv: bool = False
@@ -240,28 +236,28 @@ class Calls:
         ids = selection.env_ids
         columns: dict[str, list[Any]] = {}
         if isinstance(options, Mapping) and "reset_mask" in options:
-            self._terms.require("reset_mask", "options['reset_mask']")
+            self._spec.require("reset_mask", "options['reset_mask']")
             columns["mask"] = _checked_mask(options["reset_mask"], len(ids))
             options = {key: value for key, value in options.items() if key != "reset_mask"}
         if options is not None:
             columns["options"] = _options_per_env(options, len(ids))
-        given = seeds.expand(seed, ids, big="big_seeds" in self._terms.features)
+        given = seeds.expand(seed, ids, big="big_seeds" in self._spec.features)
         columns["seeds"] = [
             self._first_seeds[env] if own is None else own for env, own in zip(ids, given, strict=True)
         ]
         if self.pending:
-            self._dispatcher.inbox.keep(self.pending)
+            self._scheduler.inbox.keep(self.pending)
             self.pending, self.interrupted = None, False
         drafts = self._drafts({"op": "reset"}, columns, selection)
         masks = [take(columns["mask"], part.pick) for part in selection.parts] if "mask" in columns else None
-        call = self._dispatcher.submit("reset", "reset", selection, drafts, masks=masks, for_recv=for_recv)
+        call = self._scheduler.submit("reset", "reset", selection, drafts, masks=masks, for_recv=for_recv)
         for env, own, chosen in zip(ids, given, columns.get("mask") or [True] * len(ids), strict=True):
             if own is None and chosen:
                 self._first_seeds[env] = None
         return call
 
     def invocation(self, kind: str, name: str | None) -> dict[str, Any]:
-        self._terms.require("invoke", "using an env's attributes and methods")
+        self._spec.require("invoke", "using an env's attributes and methods")
         if kind != "wrappers" and not isinstance(name, str):
             raise TypeError(f"the name of an attribute must be a string, got {name!r}")
         if kind == "call" and name in STEPPING_METHODS:
@@ -277,14 +273,14 @@ class Calls:
         columns: dict[str, list[Any]] | None = None,
     ) -> tuple[Any, ...]:
         """Make a call that steps nothing, and return its value for each env."""
-        with self._dispatcher.interrupts:
+        with self._scheduler.interrupts:
             self.check_free(name, may_overtake=True)
             call = self.submit_question(op, name, env_ids, shared, columns or {})
             try:
-                self._dispatcher.wait(call)
+                self._scheduler.wait(call)
             except BaseException:
-                self._dispatcher.troubled |= call.pending > 0 or any(
-                    lane.broken for lane in self._dispatcher.lanes
+                self._scheduler.troubled |= call.pending > 0 or any(
+                    lane.broken for lane in self._scheduler.lanes
                 )
                 raise
             results, call.requests = _per_env(call), []
@@ -300,7 +296,7 @@ class Calls:
                     f"{name} got {len(column)} items for {len(selection.env_ids)} envs; give one each"
                 )
         drafts = self._drafts({"op": "render" if op == "render" else "invoke", **shared}, columns, selection)
-        return self._dispatcher.submit(op, name, selection, drafts)
+        return self._scheduler.submit(op, name, selection, drafts)
 
 
 def _per_env(call: Call) -> tuple[Any, ...]:

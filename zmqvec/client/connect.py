@@ -9,16 +9,16 @@ from functools import partial
 from typing import Any
 
 from zmqvec.client.assembly import assemble
-from zmqvec.client.directory import Directory, Pool
-from zmqvec.client.env import ZmqVectorEnv
-from zmqvec.client.offers import checked
+from zmqvec.client.discovery import Discovery, Pool
 from zmqvec.client.options import Options, Remote, seconds
-from zmqvec.client.plan import Share, divide
+from zmqvec.client.placement import Share, divide
+from zmqvec.client.vector_env import ZmqVectorEnv
+from zmqvec.client.worker_info import checked
 from zmqvec.errors import RefusedError
+from zmqvec.protocol.messages import ID_BYTES
 from zmqvec.transport import addresses
 from zmqvec.transport.exchange import exchange
 from zmqvec.transport.keys import client_keys
-from zmqvec.wire.messages import ID_BYTES
 
 _RETRY_SECONDS = 0.1
 
@@ -46,13 +46,13 @@ def connect(
     settings = Options.read({"num_envs": num_envs, **options}, least_processes=1)
     if isinstance(workers, Pool):
         remotes = _remotes(workers.addresses())
-        directory = Directory(workers.addresses, client_keys(settings.keys or workers.keys))
+        discovery = Discovery(workers.addresses, client_keys(settings.keys or workers.keys))
     else:
         remotes = _remotes(os.environ.get("ZMQVEC_WORKERS", "") if workers is None else workers)
-        directory = Directory(lambda: [remote.address for remote in remotes], client_keys(settings.keys))
+        discovery = Discovery(lambda: [remote.address for remote in remotes], client_keys(settings.keys))
     groups = []
     for remote in remotes:
-        offers = directory.meet(remote.address, settings.timeouts(remote).connect)
+        offers = discovery.meet(remote.address, settings.timeouts(remote).connect)
         # A name may list one worker twice, or one that is on its way out.
         offers = list({offer.worker_id: offer for offer in reversed(offers)}.values())[::-1]
         offers = [offer for offer in offers if not offer.draining] or offers
@@ -60,7 +60,7 @@ def connect(
     listed = len(settings.env_kwargs) if isinstance(settings.env_kwargs, list | tuple) else None
     divide(groups, settings.num_envs or listed)
     shares = [share for group in groups for share in group if share.num_envs]
-    return assemble(groups, settings, directory, reserve=partial(_reserve, shares, settings, directory))
+    return assemble(groups, settings, discovery, reserve=partial(_reserve, shares, settings, discovery))
 
 
 def _remotes(workers: Any) -> list[Remote]:
@@ -78,7 +78,7 @@ def _remotes(workers: Any) -> list[Remote]:
     return remotes
 
 
-def _reserve(shares: list[Share], options: Options, directory: Directory) -> bytes:
+def _reserve(shares: list[Share], options: Options, discovery: Discovery) -> bytes:
     """Hold room on every worker, waiting in line if asked to.
 
     All clients take their workers in one order, so no two can each hold what the other waits for.
@@ -93,7 +93,7 @@ def _reserve(shares: list[Share], options: Options, directory: Directory) -> byt
                 envs + share.num_envs,
                 batches + len(share.batch_sizes(options)),
             )
-    request = {"op": "reserve", "ticket": ticket, "client": directory.client}
+    request = {"op": "reserve", "ticket": ticket, "client": discovery.client}
     asked = set()
     try:
         while True:
@@ -101,7 +101,7 @@ def _reserve(shares: list[Share], options: Options, directory: Directory) -> byt
                 address = share.offer.address
                 asked.add(address)
                 fields = request | {"envs": envs, "batches": batches, "wait": options.wait != 0}
-                answer = exchange({address: fields}, directory.keys, options.timeouts(share.remote).connect)[
+                answer = exchange({address: fields}, discovery.keys, options.timeouts(share.remote).connect)[
                     address
                 ]
                 error = answer.get("error") if isinstance(answer, dict) else None
@@ -121,5 +121,5 @@ def _reserve(shares: list[Share], options: Options, directory: Directory) -> byt
             else:
                 return ticket
     except BaseException:
-        exchange(dict.fromkeys(asked, request | {"envs": 0}), directory.keys, 0.5)
+        exchange(dict.fromkeys(asked, request | {"envs": 0}), discovery.keys, 0.5)
         raise

@@ -14,18 +14,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from zmqvec.client.dispatcher import Dispatcher
-from zmqvec.client.lane import Lane
+from zmqvec.client.batch_state import BatchState
 from zmqvec.client.requests import Call
+from zmqvec.client.scheduler import Scheduler
 from zmqvec.client.selection import Selection
 from zmqvec.client.switchboard import Switchboard
 from zmqvec.client.usual import Usual
-from zmqvec.columns.records import Packed, Record
-from zmqvec.transport.local import NO_SLOT, LocalLink
-from zmqvec.transport.memory import Slot
-from zmqvec.transport.remote import ZmqLink
-from zmqvec.wire.forms import ReplyForm, step_draft, step_start
-from zmqvec.wire.messages import STAMPED_BATCH
+from zmqvec.protocol.forms import ReplyForm, step_draft, step_start
+from zmqvec.protocol.messages import STAMPED_BATCH
+from zmqvec.table.buffers import Slot
+from zmqvec.table.records import Packed, Record
+from zmqvec.transport.unix_connection import NO_SLOT, UnixConnection
+from zmqvec.transport.zmq_connection import ZmqConnection
 
 # How long to wait on one link, blind to the others and to Ctrl-C. Handing over costs time for each batch.
 _LEAST_MS, _MS_PER_BATCH, _MOST_MS = 20, 0.5, 100
@@ -34,7 +34,7 @@ _LEAST_MS, _MS_PER_BATCH, _MOST_MS = 20, 0.5, 100
 class _Track(NamedTuple):
     """What a lane's request is made of."""
 
-    lane: Lane
+    lane: BatchState
     write: Callable[[bytes], Any]
     starts: dict[int, bytes]  # Up to its id, by the number of its slot.
     entries: bytes
@@ -46,22 +46,24 @@ class Express:
 
     def __init__(
         self,
-        dispatcher: Dispatcher,
+        scheduler: Scheduler,
         port: Switchboard,
         everyone: Selection,
         actions: np.ndarray,
         record: Record,
     ) -> None:
-        self._dispatcher, self._port, self._record = dispatcher, port, record
+        self._scheduler, self._port, self._record = scheduler, port, record
         self._everyone = everyone
         self._like = actions.dtype, actions.shape
         self._basis = _basis(port)
-        self._patience = min(max(_LEAST_MS, _MS_PER_BATCH * len(dispatcher.lanes)), _MOST_MS)
+        self._patience = min(max(_LEAST_MS, _MS_PER_BATCH * len(scheduler.lanes)), _MOST_MS)
         self._buffers = None if record.obs else port.buffers
         self._tracks: list[_Track] = []
         # For each reply: the link to read, and where the header names its batch.
         self._sources: list[tuple[Callable[[float], bytes | None], slice]] = []
-        self._readers: dict[bytes, tuple[int, Lane, Callable[[bytes, int], tuple[bytes, float] | None]]] = {}
+        self._readers: dict[
+            bytes, tuple[int, BatchState, Callable[[bytes, int], tuple[bytes, float] | None]]
+        ] = {}
         # The step under way:
         self.sent = 0
         self._data, self._started = b"", 0.0
@@ -70,35 +72,35 @@ class Express:
 
     @classmethod
     def plan(
-        cls, dispatcher: Dispatcher, everyone: Selection, actions: Any, call: Call, old: Express | None
+        cls, scheduler: Scheduler, everyone: Selection, actions: Any, call: Call, old: Express | None
     ) -> Express | None:
         """Return a plan for more steps like this finished one, if it was usual. It may be the `old` one."""
-        port, terms = dispatcher.port, dispatcher.terms
+        port, spec = scheduler.port, scheduler.spec
         record = getattr(call.requests[0].result, "record", None)
         if not (
             record
             and isinstance(port, Switchboard)
-            and (record.obs or all(map(port.is_direct, dispatcher.lanes)))
+            and (record.obs or all(map(port.is_direct, scheduler.lanes)))
             and port.calm
-            and not dispatcher.inbox.size
-            and terms.sends_bytes_of(actions)
+            and not scheduler.inbox.size
+            and spec.sends_bytes_of(actions)
             and (cuts := everyone.cuts(actions))
-            and terms.options.infos == "dict"
-            and terms.options.autoreset_mode != "disabled"
+            and spec.options.infos == "dict"
+            and spec.options.autoreset_mode != "disabled"
             and all(getattr(request.result, "record", None) is record for request in call.requests)
-            and all(lane.usual and lane.usual.record is record for lane in dispatcher.lanes)
+            and all(lane.usual and lane.usual.record is record for lane in scheduler.lanes)
         ):
             return None
         if old and (old._like, old._basis) == ((actions.dtype, actions.shape), _basis(port)):
             return old
-        express = cls(dispatcher, port, everyone, actions, record)
-        for lane, (entries, cut) in zip(dispatcher.lanes, cuts, strict=True):
+        express = cls(scheduler, port, everyone, actions, record)
+        for lane, (entries, cut) in zip(scheduler.lanes, cuts, strict=True):
             if not (lane.batch and lane.usual and isinstance(lane.usual.form, ReplyForm)):
                 return None
             express._add(lane, lane.batch, lane.usual.form, entries, cut)
         return express
 
-    def _add(self, lane: Lane, batch_id: bytes, form: ReplyForm, entries: bytes, cut: slice) -> None:
+    def _add(self, lane: BatchState, batch_id: bytes, form: ReplyForm, entries: bytes, cut: slice) -> None:
         link, start = self._port.link(lane), step_start(batch_id)
         size = len(start) + 8 + len(entries) + cut.stop - cut.start
         tags = self._buffers.lendable if self._buffers else [NO_SLOT]
@@ -152,11 +154,11 @@ class Express:
 
     def hand_over(self) -> Call:
         """Make the step under way an ordinary call."""
-        lanes = self._dispatcher.lanes
+        lanes = self._scheduler.lanes
         self._port.written_ahead.update(lanes[: self.sent])
         drafts = [step_draft(track.entries, self._data[track.cut]) for track in self._tracks]
         slot, self._slot, self.sent = self._slot, None, 0
-        call = self._dispatcher.submit("step", "step", self._everyone, drafts, slot=slot, now=self._started)
+        call = self._scheduler.submit("step", "step", self._everyone, drafts, slot=slot, now=self._started)
         for lane, (_, link), reply in zip(
             reversed(lanes), reversed(self._basis), self._replies, strict=False
         ):
@@ -164,5 +166,5 @@ class Express:
         return call
 
 
-def _basis(port: Switchboard) -> list[tuple[Usual | None, LocalLink | ZmqLink]]:
+def _basis(port: Switchboard) -> list[tuple[Usual | None, UnixConnection | ZmqConnection]]:
     return [(lane.usual, port.link(lane)) for lane in port.lanes]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from gymnasium.error import AlreadyPendingCallError
 
-from zmqvec.client.offers import name_envs
 from zmqvec.client.requests import Call, Part, Request
+from zmqvec.client.worker_info import name_envs
 
 
 class Inbox:

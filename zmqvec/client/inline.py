@@ -6,11 +6,11 @@ import time
 from collections import deque
 from typing import Any
 
-from zmqvec.batch.invoke import Access
-from zmqvec.batch.session import Session
-from zmqvec.client.lane import Lane
+from zmqvec.client.batch_state import BatchState
 from zmqvec.client.requests import Request
-from zmqvec.client.terms import Terms
+from zmqvec.client.spec import Spec
+from zmqvec.envs.attributes import Access
+from zmqvec.envs.session import Session
 from zmqvec.errors import ProtocolError, WorkerLostError
 
 
@@ -20,35 +20,35 @@ class Inline:
     buffers = None
     parted = True
 
-    def __init__(self, terms: Terms) -> None:
-        self.lanes: list[Lane] = []
-        self._terms = terms
+    def __init__(self, spec: Spec) -> None:
+        self.lanes: list[BatchState] = []
+        self._spec = spec
         self._session: Session | None = None
-        self._work: deque[tuple[Lane, list[Any] | None]] = deque()
+        self._work: deque[tuple[BatchState, list[Any] | None]] = deque()
 
-    def is_direct(self, lane: Lane) -> bool:
+    def is_direct(self, lane: BatchState) -> bool:
         return False
 
-    def path(self, lane: Lane) -> str:
+    def path(self, lane: BatchState) -> str:
         return "inline"
 
-    def send(self, lane: Lane, frames: list[Any], request: Request, now: float) -> None:
+    def send(self, lane: BatchState, frames: list[Any], request: Request, now: float) -> None:
         # The env may write into its actions, and the journal holds these frames.
         self._work.append((lane, [frames[0], *(frame.copy() for frame in frames[1:])]))
 
-    def settle(self, lane: Lane, now: float) -> None:
+    def settle(self, lane: BatchState, now: float) -> None:
         pass
 
-    def attach(self, lane: Lane, reply: dict[str, Any]) -> bool:
+    def attach(self, lane: BatchState, reply: dict[str, Any]) -> bool:
         return False
 
-    def abandon(self, lane: Lane, *, force: bool) -> None:
+    def abandon(self, lane: BatchState, *, force: bool) -> None:
         session, self._session = self._session, None
         self._work.clear()
         if session and session.batch:
             session.batch.close()
 
-    def place(self, lane: Lane) -> None:
+    def place(self, lane: BatchState) -> None:
         self._work.append((lane, None))
 
     def poll(self, timeout: float) -> None:
@@ -60,11 +60,11 @@ class Inline:
             lane.open(lane.offer, time.monotonic())
             return
         self._session = session = self._session or Session(
-            self._terms.options.limits, Access(private=True), in_caller=True
+            self._spec.options.limits, Access(private=True), in_caller=True
         )
         request, session.last_failure = lane.flight, None
         try:
-            reply = self._terms.decoder.decode(session.handle(frames))
+            reply = self._spec.decoder.decode(session.handle(frames))
         except ProtocolError as error:
             lane.fail(error, time.monotonic())
             return

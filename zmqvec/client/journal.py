@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from zmqvec.columns.layout import Column, Layout
-from zmqvec.columns.records import Packed
-from zmqvec.columns.steps import Steps
 from zmqvec.errors import ProtocolError
-from zmqvec.wire.messages import Draft
+from zmqvec.protocol.messages import Draft
+from zmqvec.table.leaves import Column, FlatSpace
+from zmqvec.table.records import Packed
+from zmqvec.table.steps import Steps
 
 _ENTRY_BYTES = 400  # What an entry costs beside its request's bytes.
 _TRIM_EVERY = 64
@@ -45,8 +45,8 @@ class Journal:
     def __init__(
         self,
         size: int,
-        observations: Layout,
-        actions: Layout,
+        observations: FlatSpace,
+        actions: FlatSpace,
         cap: int | None,
         read: Callable[[Draft], dict[str, Any]],
     ) -> None:

@@ -11,12 +11,12 @@ import numpy as np
 from zmqvec.client.journal import Journal
 from zmqvec.client.options import Timeouts
 from zmqvec.client.requests import Request
-from zmqvec.client.terms import Terms
-from zmqvec.columns import records
-from zmqvec.columns.layout import move_into
-from zmqvec.columns.steps import Steps
-from zmqvec.wire.limits import MIB
-from zmqvec.wire.messages import Draft, field
+from zmqvec.client.spec import Spec
+from zmqvec.protocol.limits import MIB
+from zmqvec.protocol.messages import Draft, field
+from zmqvec.table import records
+from zmqvec.table.leaves import move_into
+from zmqvec.table.steps import Steps
 
 
 @dataclass(slots=True)
@@ -32,15 +32,15 @@ class Tally:
 class Mirror:
     """Rows are the envs' numbers in the batch."""
 
-    def __init__(self, size: int, terms: Terms, timeouts: Timeouts, tally: Tally) -> None:
-        self._size, self._terms, self._timeouts, self._tally = size, terms, timeouts, tally
-        self._mode = terms.options.autoreset_mode
+    def __init__(self, size: int, spec: Spec, timeouts: Timeouts, tally: Tally) -> None:
+        self._size, self._spec, self._timeouts, self._tally = size, spec, timeouts, tally
+        self._mode = spec.options.autoreset_mode
         self._tracks_done = self._mode != "same_step" and (
-            terms.options.on_failure != "raise"
+            spec.options.on_failure != "raise"
             or self._mode == "disabled"
             or timeouts.reset != timeouts.request
         )
-        self.follows_steps = self._tracks_done or terms.options.on_failure != "raise"
+        self.follows_steps = self._tracks_done or spec.options.on_failure != "raise"
         self._times_resets = self._mode == "next_step" and timeouts.reset != timeouts.request
         self._attributes: dict[str, dict[int, Any]] = {}
         self.start_over()
@@ -55,10 +55,10 @@ class Mirror:
 
     def start_journal(self) -> None:
         """Call this once the spaces are known."""
-        terms, options = self._terms, self._terms.options
+        spec, options = self._spec, self._spec.options
         if options.on_failure != "raise":
             cap = int(options.max_journal_mb * MIB) if options.on_failure == "replay" else None
-            self.journal = Journal(self._size, terms.observations, terms.actions, cap, terms.read)
+            self.journal = Journal(self._size, spec.observations, spec.actions, cap, spec.read)
 
     def step_timeout(self, rows: list[int] | None) -> float:
         resets = self._times_resets and self._any_done and self.done[rows or slice(None)].any()
@@ -67,7 +67,7 @@ class Mirror:
     def take_steps(self, request: Request, fields: dict[str, Any], turn: int | None = None) -> Steps:
         """Check and note the result of a reset, a step, or one turn of a `step_many`."""
         rows, count, reset = request.part.rows, len(request.part.env_ids), request.op == "reset"
-        layout, views = self._terms.observations, request.rows_in_slot() if request.rows_in_slot else {}
+        layout, views = self._spec.observations, request.rows_in_slot() if request.rows_in_slot else {}
         placed = views if request.direct else None
         if fields.get("records") is None or reset:
             steps = Steps.read(fields, layout, count, reset=reset, placed=placed)
@@ -84,7 +84,7 @@ class Mirror:
             return steps
         if self.journal:
             self.journal.record(request.draft, rows, steps, seconds, starts, reset=True, turn=None)
-        mask = self._terms.read(request.draft).get("mask") if request.masked else None
+        mask = self._spec.read(request.draft).get("mask") if request.masked else None
         fresh = [row for at, row in enumerate(rows or range(count)) if not mask or mask[at]]
         self.new.difference_update(fresh)
         self._unflagged.difference_update(fresh)
@@ -113,7 +113,7 @@ class Mirror:
     def take_invocation(self, request: Request, reply: dict[str, Any], *, succeeded: bool) -> None:
         rows = request.part.rows or range(self._size)
         if request.op == "set" and succeeded:
-            sent = self._terms.read(request.draft)
+            sent = self._spec.read(request.draft)
             values = self._attributes.pop(sent["name"], {}) | dict(zip(rows, sent["values"], strict=True))
             self._attributes[sent["name"]] = values  # Now last, to be applied last.
         if request.op == "set" or reply.get("called") is True:
@@ -127,17 +127,17 @@ class Mirror:
     def attribute_drafts(self) -> Iterator[tuple[list[int], Draft]]:
         for name, values in self._attributes.items():
             fields = {"op": "invoke", "kind": "set", "name": name, "values": list(values.values())}
-            yield list(values), self._terms.draft(fields | {"envs": list(values)})
+            yield list(values), self._spec.draft(fields | {"envs": list(values)})
 
     def restore_draft(self, journal: Journal) -> Draft:
         states = [
             "new" if row in self.new else "done" if done else "running" for row, done in enumerate(self.done)
         ]
         try:
-            return self._terms.draft({"op": "restore", **journal.restore_fields(states)})
+            return self._spec.draft({"op": "restore", **journal.restore_fields(states)})
         except ValueError:  # The episodes do not fit into one message.
             journal.forget(range(self._size))
-            return self._terms.draft({"op": "restore", **journal.restore_fields(states)})
+            return self._spec.draft({"op": "restore", **journal.restore_fields(states)})
 
     def take_restoration(self, replayed: list[bool]) -> str:
         """Note which envs were replayed, and return that in words."""

@@ -15,10 +15,10 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.vector import AutoresetMode
 
-from zmqvec.batch.opening import MAX_THREADS
 from zmqvec.client.seeds import check_seed
+from zmqvec.envs.opening import MAX_THREADS
+from zmqvec.protocol.limits import MIB, Limits
 from zmqvec.transport import addresses
-from zmqvec.wire.limits import MIB, Limits
 
 
 class _Inherit(enum.Enum):

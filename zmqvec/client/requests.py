@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from zmqvec.columns.records import Rows
-from zmqvec.transport.memory import Slot
-from zmqvec.wire.messages import Draft
+from zmqvec.protocol.messages import Draft
+from zmqvec.table.buffers import Slot
+from zmqvec.table.records import Rows
 
 if TYPE_CHECKING:
+    from zmqvec.client.batch_state import BatchState
     from zmqvec.client.inbox import Inbox
-    from zmqvec.client.lane import Lane
 
 
 class Part(NamedTuple):
     """The envs of a call that lie in one batch."""
 
-    lane: Lane
+    lane: BatchState
     rows: list[int] | None  # Their numbers in the batch; None for all, in order.
     env_ids: Sequence[int]
     where: Sequence[int]  # Their positions in the call's arguments and results.

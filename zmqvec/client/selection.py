@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from zmqvec.client.lane import Lane
+from zmqvec.client.batch_state import BatchState
 from zmqvec.client.requests import Part
-from zmqvec.columns.layout import Column, Layout, Leaf
-from zmqvec.wire.forms import step_entries
+from zmqvec.protocol.forms import step_entries
+from zmqvec.table.leaves import Column, FlatSpace, Leaf
 
 _CACHED = 1024
 
@@ -45,7 +45,7 @@ class Selection:
 
 
 class Selector:
-    def __init__(self, lanes: Sequence[Lane]) -> None:
+    def __init__(self, lanes: Sequence[BatchState]) -> None:
         self._lanes = lanes
         self._starts = [lane.env_ids[0] for lane in lanes]
         self.all = self._split(range(lanes[-1].env_ids.stop))
@@ -88,7 +88,7 @@ class Selector:
         return Selection(ids, parts)
 
 
-def action_columns(layout: Layout, actions: Any, count: int, *, raw: bool) -> list[Column]:
+def action_columns(layout: FlatSpace, actions: Any, count: int, *, raw: bool) -> list[Column]:
     """Check a caller's actions for `count` envs. With `raw` they are not cast, as in Gymnasium."""
     if (
         raw
@@ -101,7 +101,7 @@ def action_columns(layout: Layout, actions: Any, count: int, *, raw: bool) -> li
     return [_column(leaf, pick_leaf(layout, leaf, actions), count, raw) for leaf in layout.leaves]
 
 
-def pick_leaf(layout: Layout, leaf: Leaf, actions: Any) -> Any:
+def pick_leaf(layout: FlatSpace, leaf: Leaf, actions: Any) -> Any:
     try:
         return leaf.pick(actions)
     except (LookupError, TypeError) as error:

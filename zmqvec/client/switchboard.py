@@ -8,20 +8,20 @@ import time
 from functools import partial
 from typing import Any
 
+from zmqvec.client.batch_state import BatchState
 from zmqvec.client.buffers import Buffers
-from zmqvec.client.directory import Directory
-from zmqvec.client.finder import Finder
-from zmqvec.client.keeper import Keeper
-from zmqvec.client.lane import Lane
-from zmqvec.client.offers import Offer
+from zmqvec.client.discovery import Discovery
+from zmqvec.client.leases import Leases
 from zmqvec.client.requests import Request
-from zmqvec.client.terms import Terms
+from zmqvec.client.search import Search
+from zmqvec.client.spec import Spec
+from zmqvec.client.worker_info import WorkerInfo
 from zmqvec.errors import ProtocolError, RefusedError, WorkerLostError, ZmqVecError
+from zmqvec.protocol.messages import STAMPED_BATCH, VERSION, is_id, pack, peek
 from zmqvec.transport.addresses import Address
-from zmqvec.transport.local import CAN_ATTACH, CONTROL, LINK_VERSION, LocalLink, dial
 from zmqvec.transport.poller import Poller
-from zmqvec.transport.remote import ZmqLink
-from zmqvec.wire.messages import STAMPED_BATCH, VERSION, is_id, pack, peek
+from zmqvec.transport.unix_connection import CAN_ATTACH, CONTROL, LINK_VERSION, UnixConnection, dial
+from zmqvec.transport.zmq_connection import ZmqConnection
 
 FAREWELL_SECONDS = 10.0
 _PARTING_SECONDS = 2.0  # How long `close` tries to reach a worker.
@@ -30,28 +30,30 @@ _GRACE_SECONDS = {"raise": 3.0, "restart": 3.0, "replay": 1.0}
 
 
 class Switchboard:
-    def __init__(self, terms: Terms, directory: Directory) -> None:
-        self.lanes: list[Lane] = []
+    def __init__(self, spec: Spec, discovery: Discovery) -> None:
+        self.lanes: list[BatchState] = []
         self.buffers: Buffers | None = None
-        self.written_ahead: set[Lane] = set()  # `Express` has sent their next request already.
-        self._terms, self._directory = terms, directory
+        self.written_ahead: set[BatchState] = set()  # `Express` has sent their next request already.
+        self._spec, self._discovery = spec, discovery
         self._poller = Poller()
-        self._finder = Finder(directory, terms, self.lanes, self._poller)
-        self._keeper = Keeper(directory.keys)
-        self._links: dict[Address, ZmqLink] = {}
-        self._link_of: dict[Lane, ZmqLink] = {}
-        self._lane_of: dict[bytes, Lane] = {}
-        self._direct: dict[Lane, LocalLink] = {}
-        self._attaching: dict[Lane, LocalLink] = {}
-        self._severed: set[Lane] = set()  # Their direct link closed; only the worker can say why.
-        self._graves: set[LocalLink] = set()  # To abandoned runners, which may still write to their slot.
-        self._sent: dict[Lane, list[Any]] = {}
-        self._farewells: dict[bytes, tuple[ZmqLink, float]] = {}
+        self._finder = Search(discovery, spec, self.lanes, self._poller)
+        self._leases = Leases(discovery.keys)
+        self._links: dict[Address, ZmqConnection] = {}
+        self._link_of: dict[BatchState, ZmqConnection] = {}
+        self._lane_of: dict[bytes, BatchState] = {}
+        self._direct: dict[BatchState, UnixConnection] = {}
+        self._attaching: dict[BatchState, UnixConnection] = {}
+        self._severed: set[BatchState] = set()  # Their direct link closed; only the worker can say why.
+        self._graves: set[UnixConnection] = (
+            set()
+        )  # To abandoned runners, which may still write to their slot.
+        self._sent: dict[BatchState, list[Any]] = {}
+        self._farewells: dict[bytes, tuple[ZmqConnection, float]] = {}
 
-    def is_direct(self, lane: Lane) -> bool:
+    def is_direct(self, lane: BatchState) -> bool:
         return lane in self._direct
 
-    def link(self, lane: Lane) -> LocalLink | ZmqLink:
+    def link(self, lane: BatchState) -> UnixConnection | ZmqConnection:
         return self._direct.get(lane) or self._link_of[lane]
 
     @property
@@ -60,10 +62,10 @@ class Switchboard:
         unsettled = self._farewells or self._graves or self._severed
         return not unsettled and all(link.calm for link in self._links.values())
 
-    def path(self, lane: Lane) -> str:
+    def path(self, lane: BatchState) -> str:
         return "direct" if lane in self._direct else "ipc" if lane.offer.address.path else "tcp"
 
-    def send(self, lane: Lane, frames: list[Any], request: Request, now: float) -> None:
+    def send(self, lane: BatchState, frames: list[Any], request: Request, now: float) -> None:
         if ahead := lane in self.written_ahead:
             self.written_ahead.remove(lane)
         request.direct = lane in self._direct
@@ -81,25 +83,25 @@ class Switchboard:
         link = self._link_of[lane]
         (link.expect if ahead else link.send)(lane.batch, frames, now, request.timeout)
 
-    def take_back(self, lane: Lane, link: LocalLink | ZmqLink, data: bytes | None) -> None:
+    def take_back(self, lane: BatchState, link: UnixConnection | ZmqConnection, data: bytes | None) -> None:
         """Handle what `read_ahead` returned for this lane's link."""
         if data is None:
             return
-        if isinstance(link, LocalLink):
+        if isinstance(link, UnixConnection):
             self._read_direct(lane, link, data)
         else:
             self._on_message(link.address, [data])
 
-    def _link_to(self, lane: Lane) -> ZmqLink:
-        offer: Offer = lane.offer
+    def _link_to(self, lane: BatchState) -> ZmqConnection:
+        offer: WorkerInfo = lane.offer
         if offer.address not in self._links:
-            self._links[offer.address] = ZmqLink(
+            self._links[offer.address] = ZmqConnection(
                 offer.address,
-                self._directory.keys,
-                self._terms.options.limits,
+                self._discovery.keys,
+                self._spec.options.limits,
                 self._poller,
                 resends="resend" in offer.features,
-                grace=min(_GRACE_SECONDS[self._terms.options.on_failure], lane.timeouts.connect),
+                grace=min(_GRACE_SECONDS[self._spec.options.on_failure], lane.timeouts.connect),
                 on_message=partial(self._on_message, offer.address),
                 on_lost=partial(self._on_lost, offer.address),
             )
@@ -107,17 +109,17 @@ class Switchboard:
         link.expect_back(time.monotonic())  # Its worker has just answered a hello.
         return link
 
-    def settle(self, lane: Lane, now: float) -> None:
+    def settle(self, lane: BatchState, now: float) -> None:
         if lane not in self._direct:
             self._link_of[lane].settle(lane.batch, now)
 
-    def attach(self, lane: Lane, reply: dict[str, Any]) -> bool:
+    def attach(self, lane: BatchState, reply: dict[str, Any]) -> bool:
         assert lane.batch is not None
-        options = self._terms.options
+        options = self._spec.options
         if lane.offer.lease is not None:
-            self._keeper.keep(lane.batch, lane.offer.address, lane.offer.lease)
+            self._leases.keep(lane.batch, lane.offer.address, lane.offer.lease)
         if self.buffers is None:
-            self.buffers = Buffers(self._terms.observations, self.lanes, shared=options.direct and CAN_ATTACH)
+            self.buffers = Buffers(self._spec.observations, self.lanes, shared=options.direct and CAN_ATTACH)
         offered = reply.get("direct")
         if not options.direct or type(offered) is not dict or not is_id(offered.get("token")):
             return False
@@ -127,7 +129,7 @@ class Switchboard:
             or not (sock := dial(offered.get("socket")))
         ):
             return False
-        self._attaching[lane] = link = LocalLink(sock, options.limits.max_message_bytes)
+        self._attaching[lane] = link = UnixConnection(sock, options.limits.max_message_bytes)
         link.watch(self._poller, partial(self._read_direct, lane, link))
         pool = self.buffers.pool
         window = pool.window(lane.env_ids[0]) if pool else None
@@ -135,7 +137,7 @@ class Switchboard:
             link.control({"token": offered["token"], "window": window}, [pool.fd] if pool else [])
         return True
 
-    def _read_direct(self, lane: Lane, link: LocalLink, data: bytes | None = None) -> None:
+    def _read_direct(self, lane: BatchState, link: UnixConnection, data: bytes | None = None) -> None:
         if link.closed:
             return
         try:
@@ -159,17 +161,17 @@ class Switchboard:
                 del self._attaching[lane]
                 lane.attached(time.monotonic())
 
-    def _sever(self, lane: Lane) -> None:
+    def _sever(self, lane: BatchState) -> None:
         self._direct.pop(lane).close()
         self._severed.add(lane)
         if lane.flight:
             self.send(lane, self._sent[lane], lane.flight, time.monotonic())
 
-    def _deliver(self, lane: Lane, frames: list[Any]) -> None:
+    def _deliver(self, lane: BatchState, frames: list[Any]) -> None:
         if lane.on_usual_reply(frames, time.monotonic()):
             return
         try:
-            reply = self._terms.decoder.decode(frames)
+            reply = self._spec.decoder.decode(frames)
         except ProtocolError as error:
             lane.fail(error, time.monotonic())
         else:
@@ -181,7 +183,7 @@ class Switchboard:
             return
         problem = None
         try:
-            reply = self._terms.decoder.decode(frames)
+            reply = self._spec.decoder.decode(frames)
         except ProtocolError as error:
             problem, reply = error, {}
             with contextlib.suppress(ProtocolError):
@@ -208,12 +210,12 @@ class Switchboard:
                 code = "unauthorized" if isinstance(error, RefusedError) else ""
                 lane.fail(type(error)(str(error)), now, code=code)
 
-    def abandon(self, lane: Lane, *, force: bool) -> None:
+    def abandon(self, lane: BatchState, *, force: bool) -> None:
         batch, now = lane.batch, time.monotonic()
         assert batch is not None
         link = self._link_of.pop(lane)
         del self._lane_of[batch]
-        self._keeper.drop(batch)
+        self._leases.drop(batch)
         self._severed.discard(lane)
         self._sent.pop(lane, None)
         if direct := self._direct.pop(lane, None) or self._attaching.pop(lane, None):
@@ -243,7 +245,7 @@ class Switchboard:
             for link, _ in self._farewells.values()
         )
 
-    def place(self, lane: Lane) -> None:
+    def place(self, lane: BatchState) -> None:
         self._finder.search()
 
     def poll(self, timeout: float) -> None:
@@ -288,7 +290,7 @@ class Switchboard:
 
     def close(self) -> None:
         self._finder.close()
-        self._keeper.close()
+        self._leases.close()
         for link in self._links.values():
             link.close()
         for grave in self._graves:

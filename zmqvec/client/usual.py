@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from zmqvec.client.requests import Request
-from zmqvec.columns.layout import move_into
-from zmqvec.columns.records import Packed, Record
-from zmqvec.wire.forms import FramedForm, ReplyForm
+from zmqvec.protocol.forms import FramedForm, ReplyForm
+from zmqvec.table.leaves import move_into
+from zmqvec.table.records import Packed, Record
 
 
 class Usual(NamedTuple):

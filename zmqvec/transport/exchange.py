@@ -11,12 +11,12 @@ from typing import Any
 import zmq
 
 from zmqvec.errors import ProtocolError, RefusedError, WorkerLostError, ZmqVecError, printable
+from zmqvec.protocol.decode import Decoder
+from zmqvec.protocol.limits import MIB, Limits
+from zmqvec.protocol.messages import VERSION, pack
 from zmqvec.transport.addresses import Address
 from zmqvec.transport.keys import ClientKeys
 from zmqvec.transport.sockets import HANDSHAKE_FAILED, KEY_REFUSED, Dealer, send_frames
-from zmqvec.wire.decoder import Decoder
-from zmqvec.wire.limits import MIB, Limits
-from zmqvec.wire.messages import VERSION, pack
 
 Answer = dict[str, Any] | ZmqVecError
 

@@ -16,19 +16,19 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from zmqvec.errors import printable
-from zmqvec.transport.local import CAN_ATTACH, CONTROL
-from zmqvec.transport.memory import SlotPool
+from zmqvec.protocol.decode import Decoder
+from zmqvec.protocol.messages import ID_BYTES, VERSION, extend, pack
+from zmqvec.runner.counters import Counts
+from zmqvec.runner.output import Echo
+from zmqvec.runner.supervisor import Process, Supervisor
+from zmqvec.table.buffers import SlotPool
 from zmqvec.transport.poller import Poller
 from zmqvec.transport.sockets import ZERO_COPY_BYTES
-from zmqvec.wire.decoder import Decoder
-from zmqvec.wire.messages import ID_BYTES, VERSION, extend, pack
-from zmqvec.worker.counters import Counts
-from zmqvec.worker.doorway import Doorway
-from zmqvec.worker.fleet import Fleet, Process
-from zmqvec.worker.gate import Gate, Route
-from zmqvec.worker.hosted import Hosted
-from zmqvec.worker.output import Echo
-from zmqvec.worker.room import Claim, Room, left
+from zmqvec.transport.unix_connection import CAN_ATTACH, CONTROL
+from zmqvec.worker.attach import AttachListener
+from zmqvec.worker.capacity import Capacity, Claim, left
+from zmqvec.worker.hosted_batch import HostedBatch
+from zmqvec.worker.listener import Listener, Route
 from zmqvec.worker.settings import Settings
 
 _SLOTS = 4  # The stored reply, the one being written, and two that ZeroMQ may still be sending.
@@ -48,36 +48,43 @@ def gone(why: str, code: str = "unknown_batch") -> dict[str, Any]:
 
 class Batches:
     def __init__(
-        self, settings: Settings, poller: Poller, gate: Gate, echo: Echo | None, nursery: socket.socket | None
+        self,
+        settings: Settings,
+        poller: Poller,
+        listener: Listener,
+        echo: Echo | None,
+        forkserver: socket.socket | None,
     ) -> None:
-        self.live: dict[bytes, Hosted] = {}
-        self.ended: OrderedDict[bytes, Hosted] = OrderedDict()
+        self.live: dict[bytes, HostedBatch] = {}
+        self.ended: OrderedDict[bytes, HostedBatch] = OrderedDict()
         self.warm: dict[Process, Warm] = {}
-        self.room = Room(settings)
+        self.capacity = Capacity(settings)
         self.draining = False
         self.past = {served.name: Counts() for served in settings.envs}  # Of batches that have ended.
         self.opened = self.restarts = self.crashes = self.kills = 0
-        self._settings, self._gate = settings, gate
+        self._settings, self._listener = settings, listener
         self._recipes = {
             each.name: cloudpickle.dumps((each.target, dict(each.kwargs))) for each in settings.envs
         }
-        self._batch_of: dict[Process, Hosted] = {}
-        self.fleet = Fleet(
-            poller, settings.limits, self._on_message, self._on_exit, echo=echo, nursery=nursery
+        self._batch_of: dict[Process, HostedBatch] = {}
+        self.supervisor = Supervisor(
+            poller, settings.limits, self._on_message, self._on_exit, echo=echo, forkserver=forkserver
         )
-        self._doorway = Doorway(poller, self._attach, own_user_only=settings.private) if CAN_ATTACH else None
+        self._attach_listener = (
+            AttachListener(poller, self._attach, own_user_only=settings.private) if CAN_ATTACH else None
+        )
 
     def held(self, now: float) -> list[Claim]:
         return [batch.claim for batch in self.live.values() if not (batch.ending or self.expired(batch, now))]
 
-    def expired(self, batch: Hosted, now: float) -> bool:
+    def expired(self, batch: HostedBatch, now: float) -> bool:
         return not self._settings.private and now - batch.renewed_at > self._settings.lease
 
-    def counts(self, batch: Hosted) -> Counts:
-        return self.fleet.counters.read(batch.process.slot) if batch.process else Counts()
+    def counts(self, batch: HostedBatch) -> Counts:
+        return self.supervisor.counters.read(batch.process.slot) if batch.process else Counts()
 
-    def add(self, batch: Hosted, now: float) -> None:
-        """Host a batch that `room` has admitted."""
+    def add(self, batch: HostedBatch, now: float) -> None:
+        """Host a batch that `capacity` has admitted."""
         self.live[batch.id] = batch
         self.make_room(batch.client, now)
         self._start_waiting()
@@ -87,10 +94,12 @@ class Batches:
         for batch in sorted(self.live.values(), key=lambda batch: batch.renewed_at):
             if batch.ending or not self.expired(batch, now):
                 continue
-            claims = [each.claim for each in self.live.values() if not each.ending] + self.room.reserved(now)
+            claims = [each.claim for each in self.live.values() if not each.ending] + self.capacity.reserved(
+                now
+            )
             own = [claim for claim in claims if claim.client == client]
-            over_own = batch.client == client and min(left(self.room.per_client, own)) < 0
-            if over_own or min(left(self.room.total, claims)) < 0:
+            over_own = batch.client == client and min(left(self.capacity.per_client, own)) < 0
+            if over_own or min(left(self.capacity.total, claims)) < 0:
                 self.end(batch, gone("its lease expired, and another batch needed its room"))
 
     def _start_waiting(self) -> None:
@@ -104,7 +113,7 @@ class Batches:
                 del self.warm[process]
             elif self._fits(batch):
                 try:
-                    process = self.fleet.start(batch.served, batch.size)
+                    process = self.supervisor.start(batch.served.slot_environ, batch.size)
                 except OSError as error:
                     self.end(batch, gone(f"the worker cannot start a runner: {error}", "full"))
                     continue
@@ -113,28 +122,29 @@ class Batches:
             batch.process, self._batch_of[process] = process, batch
             served, private = batch.served, self._settings.private
             order = {"allow_attrs": list(served.allow_attrs), "native": served.native, "private": private}
-            self.fleet.tell(process, {"op": "serve", "recipe": self._recipes[served.name], **order})
+            self.supervisor.tell(process, {"op": "serve", "recipe": self._recipes[served.name], **order})
             self.forward(batch, batch.opening)
             batch.opening = []
 
-    def _fits(self, batch: Hosted) -> bool:
+    def _fits(self, batch: HostedBatch) -> bool:
         """Tell whether a runner can start now. If warm ones are in the way, they are told to go."""
 
         def fits_beside(processes: list[Process]) -> bool:
             return (
-                min(left(self.room.total, [batch.claim, *(Claim("", each.size) for each in processes)])) >= 0
+                min(left(self.capacity.total, [batch.claim, *(Claim("", each.size) for each in processes)]))
+                >= 0
             )
 
-        running = list(self.fleet.processes.values())
+        running = list(self.supervisor.processes.values())
         while self.warm and not fits_beside([each for each in running if not each.leaving]):
             self._cool(next(iter(self.warm)))
         return fits_beside(running)
 
     def _cool(self, process: Process) -> None:
         del self.warm[process]
-        self.fleet.stop(process, self._settings.grace)
+        self.supervisor.stop(process, self._settings.grace)
 
-    def forward(self, batch: Hosted, frames: list[Any]) -> None:
+    def forward(self, batch: HostedBatch, frames: list[Any]) -> None:
         """Pass the latest request to the runner. If the runner is dying, its end will answer it."""
         process = batch.process
         if process is None or process.link.closed:
@@ -142,15 +152,17 @@ class Batches:
         if batch.leaves and batch.pool is None:
             with contextlib.suppress(OSError):  # Observations then go through the socket.
                 batch.pool = SlotPool(batch.leaves, batch.size, _SLOTS, shared=True)
-                self.fleet.tell(process, {"op": "memory", "window": batch.pool.window(0)}, [batch.pool.fd])
+                self.supervisor.tell(
+                    process, {"op": "memory", "window": batch.pool.window(0)}, [batch.pool.fd]
+                )
         try:  # At every step, so without the three calls of `suppress`.
             process.link.request(frames, batch.pool.take() if batch.pool else None)
         except EOFError:
             return
 
-    def answer(self, batch: Hosted) -> None:
+    def answer(self, batch: HostedBatch) -> None:
         if frames := batch.outgoing():
-            self._gate.send(batch.route, frames)
+            self._listener.send(batch.route, frames)
 
     def _on_message(self, process: Process, tag: int, message: Any) -> None:
         batch = self._batch_of.get(process)
@@ -164,17 +176,17 @@ class Batches:
             self._on_open_reply(batch, message)
         self.answer(batch)
 
-    def _on_open_reply(self, batch: Hosted, frames: list[Any]) -> None:
+    def _on_open_reply(self, batch: HostedBatch, frames: list[Any]) -> None:
         batch.renewed_at = time.monotonic()
         if not batch.opened:
             error = Decoder(self._settings.limits, opaque=True).decode(frames)["error"]
             why = printable(f"{error.get('type', '')} {error.get('message', '')}".strip(), 300)
             self.end(batch, gone(f"it could not be opened: {why}"))
-        elif batch.wants_direct and self._doorway:
+        elif batch.wants_direct and self._attach_listener:
             batch.token = os.urandom(ID_BYTES)
-            frames[0] = extend(frames[0], "direct", self._doorway.offer(batch.token))
+            frames[0] = extend(frames[0], "direct", self._attach_listener.offer(batch.token))
 
-    def _on_report(self, batch: Hosted, process: Process, report: dict[str, Any]) -> None:
+    def _on_report(self, batch: HostedBatch, process: Process, report: dict[str, Any]) -> None:
         if report["op"] == "opened":
             batch.opened, batch.leaves = True, dict(report["leaves"])
             self.opened += 1
@@ -191,7 +203,7 @@ class Batches:
                 self.warm[process] = Warm(batch.signature, time.monotonic() + batch.served.keep_warm)
                 self._finish(batch)
             else:
-                self.fleet.stop(process, self._settings.grace)
+                self.supervisor.stop(process, self._settings.grace)
 
     def _attach(self, message: dict[str, Any], fds: list[int]) -> None:
         token = message.get("token")
@@ -199,11 +211,11 @@ class Batches:
         if batch and batch.process and not batch.busy and not batch.ending:
             batch.token, batch.direct = None, True
             window = message.get("window") if len(fds) > 1 else None
-            self.fleet.tell(
+            self.supervisor.tell(
                 batch.process, {"op": "attach", "window": window}, fds[: 1 if window is None else 2]
             )
 
-    def end(self, batch: Hosted, error: dict[str, Any], *, force: bool = False) -> None:
+    def end(self, batch: HostedBatch, error: dict[str, Any], *, force: bool = False) -> None:
         """Begin to end a batch. `error` is for any request that it will not run."""
         first = batch.ending is None
         if first:
@@ -214,14 +226,14 @@ class Batches:
             self._finish(batch)
         elif force or (batch.busy and not batch.opened):
             self.kills += first and batch.opened
-            self.fleet.stop(process, 0)
+            self.supervisor.stop(process, 0)
         elif first and batch.opened and batch.signature and not self.draining:
-            self.fleet.tell(process, {"op": "release"})
+            self.supervisor.tell(process, {"op": "release"})
             process.kill_at = time.monotonic() + self._settings.grace
         elif first:
-            self.fleet.stop(process, self._settings.grace)
+            self.supervisor.stop(process, self._settings.grace)
 
-    def close(self, batch: Hosted, route: Route, reply: dict[str, Any], *, force: bool) -> None:
+    def close(self, batch: HostedBatch, route: Route, reply: dict[str, Any], *, force: bool) -> None:
         batch.closer = (route, reply)
         self.end(batch, gone("its client closed it"), force=force)
 
@@ -236,20 +248,20 @@ class Batches:
             self._finish(batch)
         self._start_waiting()
 
-    def _finish(self, batch: Hosted) -> None:
+    def _finish(self, batch: HostedBatch) -> None:
         name = batch.served.name
         self.past[name] = self.past[name].plus(self.counts(batch))
         if batch.process:
-            self.fleet.counters.writer(batch.process.slot)(0, 0, 0)
+            self.supervisor.counters.writer(batch.process.slot)(0, 0, 0)
             del self._batch_of[batch.process]
         if batch.pool:
             batch.pool.close()
         if batch.closer:
-            self._gate.send(batch.closer[0], pack(batch.closer[1]))
+            self._listener.send(batch.closer[0], pack(batch.closer[1]))
         elif batch.busy:
-            self._gate.send(batch.route, pack(batch.request | {"error": batch.ending}))
+            self._listener.send(batch.route, pack(batch.request | {"error": batch.ending}))
         elif batch.notify and self.draining:
-            self._gate.send(
+            self._listener.send(
                 batch.route, pack({"v": VERSION, "op": "notice", "batch": batch.id, "error": batch.ending})
             )
         # A small last reply stays, for a client that lost it.
@@ -277,20 +289,20 @@ class Batches:
             self.end(batch, gone("the worker is shutting down", "draining"))
 
     def tick(self, now: float) -> None:
-        self.fleet.tick(now)
-        if self._doorway:
-            self._doorway.tick(now)
+        self.supervisor.tick(now)
+        if self._attach_listener:
+            self._attach_listener.tick(now)
         for process in [process for process, warm in self.warm.items() if warm.until < now]:
             self._cool(process)
         for batch in list(self.live.values()):
             if batch.ending:
                 continue
-            if batch.owner is not None and batch.owner not in self._gate.names:
+            if batch.owner is not None and batch.owner not in self._listener.names:
                 self.end(batch, gone("its client's key was revoked", "unauthorized"))
             elif now - batch.renewed_at > self._settings.longest_silence:
                 self.end(batch, gone(f"its client was silent for {now - batch.renewed_at:.0f} s"))
 
-    def _log(self, batch: Hosted, level: int, what: str) -> None:
+    def _log(self, batch: HostedBatch, level: int, what: str) -> None:
         slot = batch.process.slot if batch.process else None
         extra = {"slot": slot, "client": batch.client, "env": batch.served.name}
         logger.log(
@@ -305,6 +317,6 @@ class Batches:
         )
 
     def close_all(self) -> None:
-        if self._doorway:
-            self._doorway.close()
-        self.fleet.close()
+        if self._attach_listener:
+            self._attach_listener.close()
+        self.supervisor.close()

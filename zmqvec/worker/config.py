@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from zmqvec.batch.factories import Target, check_name
+from zmqvec.envs.factories import Target, check_name
 from zmqvec.worker.config_file import ConfigFile, read_config
 from zmqvec.worker.options import OF_ENV, OF_WORKER, PATH, check_all, flag, split_names, variable
 from zmqvec.worker.settings import Served, Settings

@@ -9,10 +9,10 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, TypedDict
 
-from zmqvec.batch.opening import MAX_BATCH_ENVS
+from zmqvec.envs.opening import MAX_BATCH_ENVS
 from zmqvec.errors import printable
+from zmqvec.runner.counters import MAX_RUNNERS
 from zmqvec.transport import addresses
-from zmqvec.worker.settings import MAX_RUNNERS
 
 _UNLIMITED = 1 << 62
 _TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)

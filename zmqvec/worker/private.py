@@ -9,12 +9,13 @@ import socket
 import tempfile
 from typing import NoReturn
 
-from zmqvec.transport.local import LocalLink
-from zmqvec.wire.limits import MIB
-from zmqvec.worker import nursery
+from zmqvec.protocol.limits import MIB
+from zmqvec.runner import forkserver
+from zmqvec.runner.counters import MAX_RUNNERS
+from zmqvec.transport.unix_connection import UnixConnection
 from zmqvec.worker.logs import Writer
 from zmqvec.worker.server import Worker
-from zmqvec.worker.settings import MAX_RUNNERS, Served, Settings
+from zmqvec.worker.settings import Served, Settings
 
 ORPHAN_GRACE = 2.0  # For envs to close when their trainer was killed.
 _MAX_FOLDER_CHARS = 80  # A socket's path is short.
@@ -22,13 +23,13 @@ _MAX_FOLDER_CHARS = 80  # A socket's path is short.
 
 def main(sock: socket.socket) -> NoReturn:
     sock.set_inheritable(False)
-    parent = LocalLink(sock, MIB)
-    # This interpreter is fresh, so a fork of it makes the nursery without a second round of imports.
+    parent = UnixConnection(sock, MIB)
+    # This interpreter is fresh, so a fork of it makes the forkserver without a second round of imports.
     near, far = socket.socketpair()
     if os.fork() == 0:
         near.close()
         os.setpgid(0, 0)
-        nursery.main(far)
+        forkserver.main(far)
     far.close()
     logging.getLogger("zmqvec.worker").setLevel(logging.CRITICAL)  # The client reports what matters.
     with contextlib.suppress(EOFError), contextlib.closing(Writer()) as writer:
@@ -38,7 +39,7 @@ def main(sock: socket.socket) -> NoReturn:
     os._exit(0)
 
 
-def _serve(parent: LocalLink, near: socket.socket, writer: Writer) -> None:
+def _serve(parent: UnixConnection, near: socket.socket, writer: Writer) -> None:
     while not (orders := parent.receive()):
         pass
     base = tempfile.gettempdir()
@@ -53,15 +54,15 @@ def _serve(parent: LocalLink, near: socket.socket, writer: Writer) -> None:
             max_message_mb=orders[0][1]["max_message_mb"],
             private=True,
         )
-        with Worker(settings, echo=writer.write, nursery=near) as worker, worker.stopping_on_signals():
-            worker.batches.fleet.tell_nursery({"op": "folder", "path": folder})
-            parent.control({"address": worker.gate.address})
+        with Worker(settings, echo=writer.write, forkserver=near) as worker, worker.stopping_on_signals():
+            worker.batches.supervisor.tell_forkserver({"op": "folder", "path": folder})
+            parent.control({"address": worker.listener.address})
 
             def on_parent_gone() -> None:
                 parent.close()
                 worker.stop()
-                for process in worker.batches.fleet.processes.values():
-                    worker.batches.fleet.stop(process, ORPHAN_GRACE)
+                for process in worker.batches.supervisor.processes.values():
+                    worker.batches.supervisor.stop(process, ORPHAN_GRACE)
 
             parent.watch(worker.poller, on_parent_gone)
             worker.run()

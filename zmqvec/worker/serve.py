@@ -7,7 +7,7 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
-from zmqvec.batch.factories import Target
+from zmqvec.envs.factories import Target
 from zmqvec.worker.config import make_settings
 from zmqvec.worker.logs import logging_to_stderr
 from zmqvec.worker.metrics import serving_metrics
@@ -47,14 +47,14 @@ def serve(
         stack.enter_context(worker.stopping_on_signals())
         if settings.metrics_port is not None:
             # Metrics have no keys, so they follow the worker onto the network only if it has none either.
-            host = settings.metrics_host or ("127.0.0.1" if settings.keys else worker.gate.host)
+            host = settings.metrics_host or ("127.0.0.1" if settings.keys else worker.listener.host)
             url = stack.enter_context(serving_metrics(worker.report, host, settings.metrics_port))
             logger.info("metrics at %s", url)
         names = ", ".join(served.name for served in settings.envs)
         access = "with keys" if settings.keys else "without keys"
-        logger.info("serving %s on %d cores, %s", names, worker.desk.cores, access)
-        logger.info("listening on %s", worker.gate.address, extra={"address": worker.gate.address})
+        logger.info("serving %s on %d cores, %s", names, worker.handlers.cores, access)
+        logger.info("listening on %s", worker.listener.address, extra={"address": worker.listener.address})
         if on_ready:
-            on_ready(worker.gate.address)
+            on_ready(worker.listener.address)
         worker.run()
         logger.info("stopped")

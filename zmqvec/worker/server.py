@@ -12,13 +12,13 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from zmqvec.runner.output import Echo
+from zmqvec.runner.processes import raise_descriptor_limit
 from zmqvec.transport.poller import Poller
 from zmqvec.worker.batches import Batches
 from zmqvec.worker.cores import count_spinners
-from zmqvec.worker.desk import Desk
-from zmqvec.worker.gate import Gate
-from zmqvec.worker.output import Echo
-from zmqvec.worker.processes import raise_descriptor_limit
+from zmqvec.worker.handlers import Handlers
+from zmqvec.worker.listener import Listener
 from zmqvec.worker.settings import Settings
 
 _TICK_SECONDS = 0.25
@@ -34,7 +34,7 @@ class Worker:
     """A context manager, which listens from the start and leaves nothing behind at the end."""
 
     def __init__(
-        self, settings: Settings, *, echo: Echo | None = None, nursery: socket.socket | None = None
+        self, settings: Settings, *, echo: Echo | None = None, forkserver: socket.socket | None = None
     ) -> None:
         raise_descriptor_limit()
         self._settings = settings
@@ -42,11 +42,11 @@ class Worker:
         self._lock = threading.Lock()  # Held except while waiting, so another thread can take a report.
         with contextlib.ExitStack() as stack:
             self.poller = stack.enter_context(contextlib.closing(Poller()))
-            self.gate = stack.enter_context(contextlib.closing(Gate(settings, self.poller)))
-            self.batches = Batches(settings, self.poller, self.gate, echo, nursery)
+            self.listener = stack.enter_context(contextlib.closing(Listener(settings, self.poller)))
+            self.batches = Batches(settings, self.poller, self.listener, echo, forkserver)
             stack.callback(self.batches.close_all)
-            self.desk = Desk(settings, self.gate, self.batches)
-            self._spinners = min(self.desk.cores, count_spinners())
+            self.handlers = Handlers(settings, self.listener, self.batches)
+            self._spinners = min(self.handlers.cores, count_spinners())
             self._waker, self._woken = (stack.enter_context(end) for end in socket.socketpair())
             self._waker.setblocking(False)
             self.poller.add(self._woken.fileno(), self._on_wake)
@@ -60,7 +60,7 @@ class Worker:
 
     def report(self) -> dict[str, Any]:
         with self._lock:
-            return self.desk.status.report()
+            return self.handlers.status.report()
 
     def stop(self, *_: object) -> None:
         """Shut down in good order, or at a second call at once. Safe in signal handlers and threads."""
@@ -101,22 +101,24 @@ class Worker:
                     batches.drain()
                 if now >= next_tick:
                     next_tick = now + _TICK_SECONDS
-                    self.gate.reload_keys()
-                    self.gate.admit()
+                    self.listener.reload_keys()
+                    self.listener.admit()
                     batches.tick(now)
-                    batches.fleet.counters.crowded = len(batches.live) > self._spinners
-                    self.desk.status.tick(now)
+                    batches.supervisor.counters.crowded = len(batches.live) > self._spinners
+                    self.handlers.status.tick(now)
                 # Last, since any send can swallow the signal that a request has come.
                 backlog = self._serve_requests()
-                if batches.draining and (not batches.fleet.processes or now > give_up or self._stops > 1):
+                if batches.draining and (
+                    not batches.supervisor.processes or now > give_up or self._stops > 1
+                ):
                     return
 
     def _serve_requests(self) -> bool:
         for _ in range(_REQUESTS_PER_TURN):
-            if (incoming := self.gate.receive()) is None:
+            if (incoming := self.listener.receive()) is None:
                 return False
             try:
-                self.desk.handle(incoming)
+                self.handlers.handle(incoming)
             except Exception:  # One request must not end every client's run, whatever went wrong.
                 logger.exception("dropped a request after an internal error; please report this")
         return True

@@ -7,10 +7,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from zmqvec.batch.factories import Target
-from zmqvec.wire.limits import MIB, Limits
-
-MAX_RUNNERS = 4096
+from zmqvec.envs.factories import Target
+from zmqvec.protocol.limits import MIB, Limits
 
 
 @dataclass(frozen=True)

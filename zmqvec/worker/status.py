@@ -7,10 +7,10 @@ import time
 from collections import deque
 from typing import Any
 
+from zmqvec.runner.counters import Counts
+from zmqvec.runner.processes import resident_bytes
 from zmqvec.worker.batches import Batches
-from zmqvec.worker.counters import Counts
-from zmqvec.worker.hosted import Hosted
-from zmqvec.worker.processes import resident_bytes
+from zmqvec.worker.hosted_batch import HostedBatch
 from zmqvec.worker.settings import Settings
 
 _WINDOW = 5  # Samples, a second apart, over which speeds are taken.
@@ -33,14 +33,14 @@ class Status:
         totals = dict(batches.past)
         for batch in batches.live.values():
             totals[batch.served.name] = totals[batch.served.name].plus(batches.counts(batch))
-        pids = [os.getpid(), *(process.pid for process in batches.fleet.processes.values())]
+        pids = [os.getpid(), *(process.pid for process in batches.supervisor.processes.values())]
         return {
             **self._identity,
             "uptime_seconds": now - self._started,
             "draining": batches.draining,
             "num_envs": sum(row["num_envs"] for row in rows),
             "max_envs": self._settings.max_envs,
-            "runners": len(batches.fleet.processes),
+            "runners": len(batches.supervisor.processes),
             "warm_runners": len(batches.warm),
             "max_runners": self._settings.max_runners,
             "clients": sorted({row["client"] for row in rows}),
@@ -62,7 +62,7 @@ class Status:
             "batches": rows,
         }
 
-    def _batch(self, batch: Hosted, now: float) -> dict[str, Any]:
+    def _batch(self, batch: HostedBatch, now: float) -> dict[str, Any]:
         then, sample = self._samples[0]
         counts, before = self._batches.counts(batch), sample.get(batch.id, Counts())
         requests = counts.requests - before.requests

@@ -1,0 +1,151 @@
+"""What a worker says of itself in `hello`, and its error replies as our exceptions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
+
+from gymnasium.error import ResetNeeded
+
+from zmqvec.errors import ProtocolError, RefusedError, WorkerLostError, ZmqVecError, env_error, printable
+from zmqvec.protocol.limits import Limits
+from zmqvec.protocol.messages import count_field, field, list_field
+from zmqvec.transport.addresses import Address
+from zmqvec.transport.exchange import Answer
+
+_MOST = 1 << 63
+_MOST_DEFAULT_ENVS = 1 << 20
+LOST_CODES = ("unknown_batch", "runner_died", "draining")
+# Section 6 of the protocol: after these, client and worker no longer agree on the batch's next id.
+DISORDER_CODES = ("bad_message", "bad_version", "unknown_op", "bad_id", "busy")
+
+
+class Entry(NamedTuple):
+    name: str
+    num_envs: int
+    max_batch_envs: int
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    address: Address
+    worker_id: str
+    features: frozenset[str]
+    cores: int
+    catalog: list[Entry]
+    limits: Limits
+    capacity: tuple[int, int]  # Envs and batches.
+    free: tuple[int, int]
+    lease: float | None
+    draining: bool
+
+    @classmethod
+    def read(cls, address: Address, answer: Answer) -> WorkerInfo:
+        """Raises the error that the answer is, or holds."""
+        reply = checked(address, answer)
+        try:
+            limits = field(reply, "limits", dict)
+            capacity = (
+                count_field(limits, "max_envs", 1, _MOST),
+                count_field(limits, "max_batches", 1, _MOST),
+            )
+            free = field(reply, "free", dict, {})
+            features = frozenset(list_field(reply, "features", None, [str]))
+            catalog = [
+                Entry(
+                    field(entry, "name", str),
+                    count_field(entry, "num_envs", 1, _MOST_DEFAULT_ENVS),
+                    count_field(entry, "max_batch_envs", 1, _MOST),
+                )
+                for entry in list_field(reply, "envs", None, [dict])
+            ]
+            lease = field(reply, "lease", float) if "lease" in features else None
+            if not catalog or (lease is not None and not lease > 0):
+                raise ProtocolError("`envs` must not be empty, and `lease` must be above 0")
+            return cls(
+                address=address,
+                worker_id=field(reply, "worker", str),
+                features=features,
+                cores=count_field(reply, "cores", 1, _MOST_DEFAULT_ENVS),
+                catalog=catalog,
+                limits=Limits(*(count_field(limits, each.name, 0, _MOST) for each in fields(Limits))),
+                capacity=capacity,
+                free=(
+                    count_field(free, "envs", 0, _MOST, capacity[0]),
+                    count_field(free, "batches", 0, _MOST, capacity[1]),
+                ),
+                lease=lease,
+                draining=field(reply, "draining", bool, False),
+            )
+        except ProtocolError as error:
+            raise ProtocolError(f"worker {address} sent a bad hello: {error}", worker=str(address)) from error
+
+    def entry(self, name: str | None) -> Entry:
+        for entry in self.catalog:
+            if entry.name == name or (name is None and len(self.catalog) == 1):
+                return entry
+        names = printable(", ".join(entry.name for entry in self.catalog), 500)
+        problem = (
+            "serves several envs; name one, with env= or as ENV"
+            if name is None
+            else f"does not serve {name!r}"
+        )
+        raise RefusedError(f"worker {self.address} {problem}. It serves {names}", worker=str(self.address))
+
+
+def checked(address: Address, answer: Answer) -> dict[str, Any]:
+    """Return a worker's reply to a request that names no batch, unless it is an error."""
+    if isinstance(answer, ZmqVecError):
+        raise answer
+    if answer.get("error") is not None:
+        error = exception(answer["error"])
+        if not isinstance(error, ZmqVecError):
+            error = ProtocolError(f"an error that fits only a batch: {error}")
+        raise locate(error, str(address), ())
+    return answer
+
+
+def exception(error: Any) -> Exception:
+    """Return the exception for the `error` of a reply. Its message does not yet say where it happened."""
+    if type(error) is not dict:
+        return ProtocolError("`error` must be a map")
+    code, message = error.get("code"), printable(error.get("message", ""), 8000, lines=True)
+    if type(code) is not str:
+        return ProtocolError(f"an error came without a code: {message}")
+    if code == "env_error":
+        texts = {name: text for name, text in error.items() if type(text) is str}
+        kind = printable(texts.get("type") or "error", 200)
+        trace = printable(texts.get("traceback", ""), 20000, lines=True)
+        bases = error["bases"][:20] if type(error.get("bases")) is list else []
+        text = f"the env raised {kind}: {message}" + (
+            f"\n\nIn the worker:\n{trace.rstrip()}" if trace else ""
+        )
+        raised = env_error(text, [error.get("class"), *bases])
+        raised.remote_type, raised.remote_traceback = kind, trace
+        return raised
+    if code == "needs_reset":
+        return ResetNeeded(message)
+    if code in LOST_CODES:
+        return WorkerLostError(message if code != "unknown_batch" else f"the batch is gone: {message}")
+    if code in DISORDER_CODES or code == "bad_request":
+        return ProtocolError(f"the worker rejected a request ({code}): {message}")
+    return RefusedError(message)
+
+
+def locate(error: Exception, worker: str, env_ids: Sequence[int]) -> Exception:
+    """Put the worker and the envs into an error, and at the start of its message."""
+    where = f"worker {worker}, {name_envs(env_ids)}" if env_ids else f"worker {worker}"
+    error.args = (f"{where}: {error}",)
+    if isinstance(error, ZmqVecError):
+        error.worker, error.env_ids = worker, tuple(env_ids)
+    return error
+
+
+def name_envs(env_ids: Sequence[int]) -> str:
+    ids = sorted(env_ids)
+    if len(ids) == 1:
+        return f"env {ids[0]}"
+    if ids[-1] - ids[0] == len(ids) - 1:
+        return f"envs {ids[0]}-{ids[-1]}"
+    return f"envs {', '.join(map(str, ids[:12]))}" + (f" and {len(ids) - 12} more" if len(ids) > 12 else "")

@@ -1,0 +1,289 @@
+"""A batch that is one native vector env.
+
+While the env's own autoreset is the one that the client wants, an env whose episode ended stays RUNNING: its
+reset is the vector env's business. Envs in any other state are answered here. A vector env that cannot step
+a subset steps those too, and their results are dropped; each is reset before it runs again.
+"""
+
+from __future__ import annotations
+
+import io
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from zmqvec.envs.batch import Batch, EnvFailures, Outcome, Rules
+from zmqvec.envs.copies import own_copy
+from zmqvec.envs.episodes import seed_globals
+from zmqvec.envs.single import DONE, LOST, NEW, RUNNING
+from zmqvec.envs.vector_hosts import Host, Seeds
+from zmqvec.envs.vector_infos import from_batched
+from zmqvec.protocol.messages import AUTORESET_MODES, Refusal
+from zmqvec.table.infos import Columns, to_columns, to_list
+from zmqvec.table.leaves import Column, FlatSpace, take
+from zmqvec.table.steps import Steps
+
+logger = logging.getLogger("zmqvec")
+
+
+class NativeBatch(Batch):
+    def __init__(self, host: Host) -> None:
+        self._host, env = host, host.env
+        self.size = env.num_envs
+        self.observation_spaces = [env.single_observation_space] * self.size
+        self.action_space = env.single_action_space
+        self.observations, self.actions = FlatSpace(env.single_observation_space), host.actions
+        self.metadata = {key: value for key, value in env.metadata.items() if key != "autoreset_mode"}
+        self.render_mode = getattr(env, "render_mode", None)
+        self._modes = {host.mode}
+        if host.mode == "next_step":
+            self._modes |= {"disabled", "freeze"}
+        if host.masks:
+            self._modes.add("same_step")
+        able = {"subsets": host.subsets, "reset_mask": host.masks, "restore": host.reseeds}
+        able |= {mode: mode in self._modes for mode in ("same_step", "disabled", "freeze")}
+        self.without = [feature for feature, has in able.items() if not has] + ["invoke", "replay", "threads"]
+        self._all = np.arange(self.size)
+        self._last = self.observations.empty(self.size)
+        self._states = np.full(self.size, NEW)
+        self._rules = Rules()
+
+    def begin(self, rules: Rules) -> None:
+        if rules.journal:
+            raise self._lacks('replay episodes; use on_failure="restart"')
+        if rules.autoreset not in self._modes:
+            modes = ", ".join(mode for mode in AUTORESET_MODES if mode in self._modes)
+            raise self._lacks(f"autoreset in mode {rules.autoreset}; its modes are: {modes}")
+        self._rules = rules
+        self._states[:] = NEW
+        with self._blame(self._all):
+            self._host.begin()
+
+    def reset(
+        self,
+        envs: Sequence[int],
+        seeds: list[Any],
+        options: list[Any],
+        mask: list[bool] | None,
+        out: Steps,
+    ) -> Outcome:
+        ids = self._ids(envs)
+        chosen = np.array(mask or [True] * len(ids))
+        rows = sorted(np.flatnonzero(chosen).tolist(), key=envs.__getitem__)
+        if 0 < len(rows) < self.size and not self._host.masks:
+            raise self._lacks("reset only some of its envs")
+        if not all_alike([options[row] or {} for row in rows]):
+            raise self._lacks("give its envs different reset options")
+        self._require(ids[~chosen], (NEW,))
+        infos: list[dict[str, Any]] = [{}] * len(ids)
+        if rows:
+            with self._blame(ids):
+                found = self._reset(ids[rows], [seeds[row] for row in rows], options[rows[0]])
+            for row, info in zip(rows, found, strict=True):
+                infos[row] = info
+        out.obs = self._copy_last(ids, out.obs)
+        return Outcome(out, infos)
+
+    def _reset(self, ids: np.ndarray, seeds: Seeds, options: Any = None) -> list[dict[str, Any]]:
+        """Reset envs, given in ascending order, and return their infos."""
+        if self._rules.seed_globals and (given := [seed for seed in seeds if seed is not None]):
+            seed_globals(given[0])
+        obs, infos = self._host.reset(ids, seeds, dict(options or {}))
+        self._states[ids] = RUNNING
+        return to_list(self._keep(ids, obs, infos), len(ids))
+
+    def step(self, envs: Sequence[int], actions: list[Column], out: Steps) -> Outcome:
+        ids, mode = self._ids(envs), self._rules.autoreset
+        if ids is not self._all and not self._host.subsets:
+            raise self._lacks("step only some of its envs, or step them in another order")
+        idle = bool(self._states[ids].any())
+        if idle:
+            self._require(ids, (NEW, DONE) if mode == "disabled" else (NEW,))
+        actions = self._host.check_actions(actions)
+        with self._blame(ids):
+            steps = self._step_with_idle(ids, actions) if idle else self._step(ids, actions)
+            if idle or mode != "next_step" or self._rules.done_infos_only:
+                self._end_episodes(ids, steps)
+        steps.obs = self._copy_last(ids, out.obs)
+        return Outcome(steps, [])
+
+    def _step(self, ids: np.ndarray, actions: list[Column]) -> Steps:
+        """Step the vector env, and return the results of `ids` without their observations."""
+        obs, rewards, terminations, truncations, infos = self._host.step(ids, actions)
+        rows = slice(None) if ids is self._all or self._host.subsets else ids
+        return Steps(
+            [],
+            np.array(rewards, np.float64)[rows],
+            np.array(terminations, bool)[rows],
+            np.array(truncations, bool)[rows],
+            self._keep(ids, obs, infos),
+        )
+
+    def _step_with_idle(self, ids: np.ndarray, actions: list[Column]) -> Steps:
+        states, steps = self._states[ids], Steps.blank([], len(ids))
+        infos: list[dict[str, Any]] = [{}] * len(ids)
+        if rows := np.flatnonzero(states == RUNNING).tolist():
+            if self._host.subsets:
+                actions = [take(column, rows) for column in actions]
+            real = self._step(ids[rows], actions)
+            steps.rewards[rows] = real.rewards
+            steps.terminations[rows], steps.truncations[rows] = real.terminations, real.truncations
+            for row, info in zip(rows, to_list(own_copy(real.infos), len(rows)), strict=True):
+                infos[row] = info
+        for row in np.flatnonzero(states == LOST).tolist():
+            steps.truncations[row], infos[row] = True, {"worker_failure": True}
+        done = np.flatnonzero(states == DONE)
+        if self._rules.autoreset == "freeze":
+            found = {row: {"frozen": True} for row in done.tolist()}
+        else:
+            found = self._autoreset(ids, done)
+        steps.infos = to_columns([found.get(row, info) for row, info in enumerate(infos)])
+        return steps
+
+    def _autoreset(self, ids: np.ndarray, rows: np.ndarray) -> dict[int, dict[str, Any]]:
+        """Reset the envs of some rows, and return their infos by row."""
+        if not len(rows):
+            return {}
+        rows = rows[np.argsort(ids[rows])]
+        return dict(zip(rows.tolist(), self._reset(ids[rows], [None] * len(rows)), strict=True))
+
+    def _end_episodes(self, ids: np.ndarray, steps: Steps) -> None:
+        """Do for the client's rules what the vector env has not done."""
+        mode, ended = self._rules.autoreset, steps.terminations | steps.truncations
+        states = self._states[ids]
+        ours = ended if mode != self._host.mode or mode == "disabled" else states == LOST
+        self._states[ids[ours]] = DONE
+        if mode == "same_step" and ended.any():
+            steps.infos = self._final_infos(ids, steps.infos, ended, np.flatnonzero(ours), states == LOST)
+        if self._rules.done_infos_only:
+            shown = ended | (states == DONE)
+            infos = to_list(steps.infos, len(ids)) if shown.any() else []
+            steps.infos = to_columns([info if shown[row] else {} for row, info in enumerate(infos)] or [{}])
+
+    def _final_infos(
+        self, ids: np.ndarray, columns: Columns, ended: np.ndarray, ours: np.ndarray, lost: np.ndarray
+    ) -> Columns:
+        """Reset the rows `ours` in the same step, and give every ended row its final observation and info."""
+        infos = to_list(own_copy(columns), len(ids))
+        last = self.observations.values(
+            [own_copy(take(column, ids[ours])) for column in self._last], len(ours)
+        )
+        final_obs = dict(zip(ours.tolist(), last, strict=True))
+        for row, info in self._autoreset(ids, ours).items():
+            failure = {"worker_failure": True} if lost[row] else {}
+            infos[row] = {"final_obs": final_obs[row], "final_info": infos[row], **info, **failure}
+        for row, info in enumerate(infos):
+            if ended[row]:
+                info.setdefault("final_info", {})
+            else:
+                info.pop("final_obs", None)  # ale-py's own same-step mode fills in every row.
+        return to_columns(infos)
+
+    def _keep(self, ids: np.ndarray, obs: Any, infos: Any) -> Columns:
+        """Store the observations of `ids` from a result of the vector env, and return their infos."""
+        whole = ids is self._all
+        count, rows = (len(ids), None) if whole or self._host.subsets else (self.size, ids)
+        for leaf, last in zip(self.observations.leaves, self._last, strict=True):
+            column = leaf.pick(obs)
+            if leaf.dtype is None:
+                for row, env in enumerate(ids):
+                    last[env] = column[row if rows is None else env]
+                continue
+            column = np.asarray(column)
+            if column.shape != (count, *leaf.shape):
+                raise ValueError(
+                    f"observations{leaf.name} have shape {column.shape}; {count} of their space have "
+                    f"{(count, *leaf.shape)}"
+                )
+            column = column.astype(leaf.dtype, casting="same_kind", copy=False)
+            last[slice(None) if whole else ids] = column if rows is None else column[rows]
+        return from_batched(self._host.infos(infos), count, rows)
+
+    def _copy_last(self, ids: np.ndarray, out: list[Column]) -> list[Column]:
+        for column, last in zip(out, self._last, strict=True):
+            column[:] = last if ids is self._all else take(last, ids)
+        return out
+
+    def render(self, envs: Sequence[int]) -> list[Any]:
+        ids = self._ids(envs)
+        self._require(ids, (NEW,))
+        try:
+            return self._host.render(ids)
+        except Exception as error:
+            raise EnvFailures(dict.fromkeys(envs, error)) from error
+
+    def apply(self, function: Any, envs: Sequence[int], arguments: Sequence[Any]) -> list[Any]:
+        raise self._lacks("reach the attributes or methods of single envs")
+
+    def restore(
+        self, states: list[str], seeds: list[int], obs: list[Column], episodes: list[Any]
+    ) -> list[bool]:
+        if not self._host.reseeds:
+            raise self._lacks("be restored with new seeds; give its factory a `seed` parameter")
+        with self._blame(self._all):
+            self._reset(self._all, list(seeds))
+        for last, column in zip(self._last, obs, strict=True):
+            last[:] = own_copy(column)
+        # Envs that can only be reset together must end together, even one that has only just ended.
+        together = self._rules.autoreset == "next_step" and not self._host.masks and "running" in states
+        codes = {"new": NEW, "running": LOST, "done": LOST if together else DONE}
+        self._states[:] = [codes[state] for state in states]
+        return [False] * self.size
+
+    def close(self) -> None:
+        try:
+            self._host.env.close()
+        except Exception:
+            logger.warning("the batch's vector env raised in close", exc_info=True)
+
+    def _ids(self, envs: Sequence[int]) -> np.ndarray:
+        whole = range(self.size)
+        return self._all if envs == whole or list(envs) == list(whole) else np.array(envs)
+
+    def _require(self, ids: np.ndarray, refused: tuple[int, ...]) -> None:
+        if unready := ids[np.isin(self._states[ids], refused)].tolist():
+            raise Refusal("needs_reset", f"envs {unready[:20]} of the batch need a reset", envs=unready)
+
+    def _lacks(self, ability: str) -> Refusal:
+        return Refusal("unsupported", f"a native batch of {self._host.name} cannot {ability}")
+
+    @contextmanager
+    def _blame(self, ids: np.ndarray) -> Iterator[None]:
+        """A vector env does not say which env raised, so all of the request's have failed."""
+        try:
+            yield
+        except Refusal:
+            raise
+        except Exception as error:
+            self._states[ids] = NEW
+            raise EnvFailures(dict.fromkeys(ids.tolist(), error)) from error
+
+
+def all_alike(values: Sequence[Any]) -> bool:
+    """Tell whether all values are equal, or copies of one value."""
+    return all(value is values[0] or _alike(value, values[0]) for value in values)
+
+
+def _alike(one: Any, other: Any) -> bool:
+    try:
+        if one == other:
+            return True
+    except ValueError:  # They hold arrays.
+        pass
+    return _Fingerprint.of(one) == _Fingerprint.of(other)
+
+
+class _Fingerprint(cloudpickle.Pickler):
+    """A pickle that does not depend on which equal strings are one object, as that varies between copies."""
+
+    @classmethod
+    def of(cls, value: Any) -> bytes:
+        cls(file := io.BytesIO()).dump(value)
+        return file.getvalue()
+
+    def persistent_id(self, value: Any) -> bytes | None:
+        return ascii(value).encode() if type(value) is str else None

@@ -1,0 +1,280 @@
+"""`make_vec`: a private worker, and a client for it."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import numbers
+import pickle
+import select
+import subprocess
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import cloudpickle
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+
+from zmqvec.client.assembly import assemble
+from zmqvec.client.discovery import Discovery
+from zmqvec.client.options import Options, Remote
+from zmqvec.client.placement import Share
+from zmqvec.client.vector_env import ZmqVectorEnv
+from zmqvec.client.worker_info import Entry, WorkerInfo
+from zmqvec.envs import factories
+from zmqvec.envs.factories import Target
+from zmqvec.envs.opening import MAX_BATCH_ENVS
+from zmqvec.envs.session import FEATURES
+from zmqvec.errors import WorkerLostError
+from zmqvec.protocol.limits import MIB
+from zmqvec.runner import processes
+from zmqvec.transport.addresses import Address
+from zmqvec.transport.unix_connection import UnixConnection
+from zmqvec.worker.cores import count_cores
+
+_START_SECONDS = 120.0  # Importing NumPy from a cold network file system can be slow.
+_EXIT_SECONDS = 10.0
+_ASYNC_POSITIONAL = (
+    *("shared_memory", "copy", "context", "daemon", "worker"),
+    *("observation_mode", "autoreset_mode", "max_concurrency"),
+)
+
+
+def make_vec(
+    env: Target | EnvSpec | Sequence[Callable[..., Any]] | None = None,
+    num_envs: int | None = None,
+    *more: Any,
+    wrappers: Sequence[Callable[[Any], Any]] = (),
+    env_fns: Sequence[Callable[..., Any]] | None = None,
+    **options: Any,
+) -> ZmqVectorEnv:
+    """Return a vector env whose envs run in processes on this machine, which end with it.
+
+    Args:
+        env: A Gymnasium id, `module:callable`, `file.py:callable`, a callable, or a list of callables with
+            one for each env.
+        num_envs: The default is one for each core.
+        wrappers: Applied to each env, the first innermost.
+        env_fns: AsyncVectorEnv's name for a list of callables. Its other arguments are accepted too, and
+            after a list also by position.
+        **options: As for `connect`. `processes=0` runs the envs in this process, for a debugger.
+    """
+    if (env is None) == (env_fns is None):
+        raise TypeError("make_vec takes one env: an id, a callable, or a list of callables")
+    named: Any = env_fns if env is None else env
+    if isinstance(named, EnvSpec):
+        named = partial(gym.make, named)
+    single = isinstance(named, str) or callable(named) or not isinstance(named, Iterable)
+    if not single and isinstance(num_envs, bool):
+        options |= dict(zip(_ASYNC_POSITIONAL, (num_envs, *more), strict=False))
+        num_envs = None
+    elif more:
+        raise TypeError("make_vec takes the env and num_envs by position, and all else by name")
+    wrappers = wrappers or ()
+    concurrency = options.pop("max_concurrency", None)
+    settings = Options.read({"num_envs": num_envs, **options}, least_processes=0)
+    if concurrency is not None:
+        _limit_concurrency(settings, concurrency)
+    listed = len(settings.env_kwargs) if isinstance(settings.env_kwargs, list | tuple) else None
+    targets = [named] * (settings.num_envs or listed or count_cores()) if single else list(named)
+    _check(targets, wrappers, settings)
+    envs = (_in_this_process if settings.processes == 0 else _on_private_worker)(targets, wrappers, settings)
+    # Programs written for AsyncVectorEnv may read these.
+    vars(envs).update(
+        env_fns=targets, observation_mode=settings.observation_mode, copy=True, shared_memory=True
+    )
+    return envs
+
+
+def _limit_concurrency(options: Options, most: Any) -> None:
+    """AsyncVectorEnv's promise that no more envs step at once, kept by having no more processes."""
+    if not isinstance(most, numbers.Integral):
+        raise ValueError(f"`max_concurrency` must be an integer or None, got {type(most)}.")
+    if int(most) < 1:
+        raise ValueError(f"`max_concurrency` must be a positive or None, got {most}.")
+    options.threads = min(options.threads, int(most))
+    if options.processes != 0:
+        options.processes = min(options.processes or count_cores(), int(most) // options.threads)
+
+
+def _on_private_worker(targets: list[Target], wrappers: Sequence[Any], settings: Options) -> ZmqVectorEnv:
+    with contextlib.ExitStack() as stack:
+        worker = stack.enter_context(contextlib.closing(_PrivateWorker(settings.max_message_mb)))
+        context = _Context()
+        loaders = _pickled(targets, wrappers)  # Meanwhile the worker starts.
+        discovery = Discovery(worker.addresses, None)
+        (address,) = worker.addresses()
+        (offer,) = discovery.meet(address, settings.timeouts().connect)
+        envs = assemble(
+            [[Share(Remote(address), offer, offer.entry(None), len(targets))]],
+            settings,
+            discovery,
+            factories=lambda ids: partial(_load, context, loaders[ids.start : ids.stop]),
+            on_close=worker.close,
+        )
+        stack.pop_all()
+        return envs
+
+
+def _check(targets: list[Any], wrappers: Sequence[Any], options: Options) -> None:
+    if not targets or options.num_envs not in (None, len(targets)):
+        raise ValueError(f"make_vec got {len(targets)} env factories, but num_envs is {options.num_envs}")
+    for target in {id(each): each for each in targets}.values():
+        if isinstance(target, str):
+            factories.check_name(target)
+        elif not callable(target):
+            raise TypeError(
+                f"make_vec takes functions that build envs, such as `lambda: MyEnv()`, got {target!r}"
+            )
+    if wrappers and options.native:
+        raise ValueError("wrappers are for single envs; with native=True, wrap what make_vec returns")
+    if not isinstance(wrappers, Sequence) or not all(map(callable, wrappers)):
+        raise TypeError(f"wrappers must be a list of callables that each take an env, got {wrappers!r}")
+
+
+def _build(
+    target: Target,
+    wrappers: Sequence[Callable[[Any], Any]],
+    /,
+    *,
+    max_episode_steps: int | None = None,
+    **kwargs: Any,
+) -> Any:
+    limit = {} if max_episode_steps is None else {"max_episode_steps": max_episode_steps}
+    env = factories.make_env(factories.resolve(target), kwargs | limit)
+    for wrapper in wrappers:
+        env = wrapper(env)
+    return env
+
+
+def _wrapped(target: Target, wrappers: Sequence[Callable[[Any], Any]]) -> Target:
+    return partial(_build, target, wrappers) if wrappers else target
+
+
+def _pickled(targets: list[Target], wrappers: Sequence[Callable[[Any], Any]]) -> list[bytes]:
+    """Each env gets its own copy of its factory, as it would in a process of its own."""
+    try:
+        blobs = {
+            key: cloudpickle.dumps(_wrapped(each, wrappers))
+            for key, each in {id(t): t for t in targets}.items()
+        }
+    except Exception as error:  # Pickling runs the objects' own code.
+        raise TypeError(
+            f"an env factory cannot be sent to its process: {error}. Create such objects inside the factory, "
+            "or pass processes=0"
+        ) from error
+    return [blobs[id(target)] for target in targets]
+
+
+class _Context:
+    """What a forked process would have inherited from the caller, above all its env registry."""
+
+    def __init__(self) -> None:
+        self._authkey = bytes(multiprocessing.current_process().authkey)  # For a Manager's proxies.
+        self._specs = {}
+        for name, spec in gym.registry.items():
+            # An id that cannot be sent matters only if it is used, and is then reported as unknown.
+            with contextlib.suppress(Exception):
+                points = {
+                    kind: _from_main(getattr(spec, kind)) for kind in ("entry_point", "vector_entry_point")
+                }
+                self._specs[name] = cloudpickle.dumps(replace(spec, **points))
+
+    def enter(self) -> None:
+        multiprocessing.current_process().authkey = self._authkey
+        # A package registers its ids again when a runner imports it.
+        warnings.filterwarnings("ignore", message=".*Overriding environment.*already in registry")
+        for name, blob in self._specs.items():
+            with contextlib.suppress(Exception):
+                gym.registry[name] = pickle.loads(blob)
+
+
+def _from_main(entry_point: Any) -> Any:
+    if isinstance(entry_point, str) and entry_point.startswith("__main__:"):
+        return getattr(sys.modules["__main__"], entry_point.partition(":")[2])
+    return entry_point
+
+
+def _load(context: _Context, blobs: list[bytes]) -> list[Target]:
+    """Runs in a runner."""
+    context.enter()
+    return [pickle.loads(blob) for blob in blobs]
+
+
+class _Held:
+    """Passes through pickle as a reference, so that `processes=0` uses the caller's very own factories."""
+
+    _held: dict[int, list[Target]] = {}  # noqa: RUF012
+
+    def __init__(self, targets: list[Target]) -> None:
+        self._key = id(self)
+        self._held[self._key] = targets
+
+    def __call__(self) -> list[Target]:
+        return self._held[self._key]
+
+    def release(self) -> None:
+        self._held.pop(self._key, None)
+
+
+def _in_this_process(targets: list[Target], wrappers: Sequence[Any], options: Options) -> ZmqVectorEnv:
+    options = replace(options, timeout=None, reset_timeout=None, open_timeout=None, connect_timeout=None)
+    entry, room = Entry("private", len(targets), MAX_BATCH_ENVS), (len(targets), 1)
+    offer = WorkerInfo(
+        Address(path="inline"), "", frozenset(FEATURES), 1, [entry], options.limits, room, room, None, False
+    )
+    held = _Held([_wrapped(target, wrappers) for target in targets])
+    share = Share(Remote(str(offer.address)), offer, entry, len(targets))
+    return assemble([[share]], options, None, factories=lambda _: held, on_close=held.release)
+
+
+class _PrivateWorker:
+    """It ends when its link to us closes, so it cannot outlive us. If it dies first, it is started again."""
+
+    def __init__(self, max_message_mb: float) -> None:
+        self._max_message_mb = float(max_message_mb)
+        self._lock = threading.Lock()
+        self._closed = False
+        self._start()
+
+    def _start(self) -> None:
+        self._process, sock = processes.start_python("zmqvec.worker.private")
+        self._link, self._address = UnixConnection(sock, MIB), None
+        with contextlib.suppress(EOFError):
+            self._link.control({"max_message_mb": self._max_message_mb})
+
+    def addresses(self) -> list[str]:
+        with self._lock:
+            if self._closed:
+                return []
+            if self._address and self._process.poll() is not None:
+                self._link.close()
+                self._start()
+            deadline = time.monotonic() + _START_SECONDS
+            poll = select.poll()
+            poll.register(self._link.socket, select.POLLIN)
+            with contextlib.suppress(EOFError):
+                while self._address is None and poll.poll(max(deadline - time.monotonic(), 0) * 1000):
+                    for _, report in self._link.receive():
+                        self._address = report["address"]
+            if self._address is None:
+                raise WorkerLostError(
+                    "the private worker did not start; its own error, if it had one, is printed above"
+                )
+            return [self._address]
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._link.close()
+            try:
+                self._process.wait(_EXIT_SECONDS if self._address else 0)
+            except subprocess.TimeoutExpired:
+                self._process.kill()
+                self._process.wait(_EXIT_SECONDS)

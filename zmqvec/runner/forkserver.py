@@ -1,0 +1,164 @@
+"""The process that forks runners and buries them.
+
+It has NumPy and Gymnasium imported, no threads and no ZeroMQ sockets, so a runner starts in milliseconds and
+inherits nothing. However the worker ends, this process kills every runner and what they started.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import faulthandler
+import gc
+import os
+import select
+import shutil
+import signal
+import socket
+import sys
+import time
+import traceback
+from typing import Any, NoReturn
+
+import numpy as np
+
+from zmqvec.protocol.limits import MIB, Limits
+from zmqvec.runner import processes
+from zmqvec.runner.counters import Counters
+from zmqvec.runner.main import Runner
+from zmqvec.transport.unix_connection import UnixConnection
+
+_LAST_REAP_SECONDS = 2.0
+
+
+class _Forkserver:
+    def __init__(self, sock: socket.socket) -> None:
+        self._link = UnixConnection(sock, MIB, takes_fds=True)
+        self._keys: dict[int, int] = {}  # The worker's key for each runner, by pid.
+        self._folder: str | None = None
+        self._wakeup = os.pipe()
+
+    def run(self) -> None:
+        processes.adopt_orphans()
+        os.set_blocking(self._wakeup[1], False)
+        signal.set_wakeup_fd(self._wakeup[1], warn_on_full_buffer=False)
+        # A service manager may send SIGTERM to every process; the worker alone decides what follows.
+        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: None)
+        gc.freeze()  # Or each runner's first collection would copy all the pages that it shares with us.
+        try:
+            while True:
+                ready = select.select([self._link.socket.fileno(), self._wakeup[0]], [], [])[0]
+                if self._wakeup[0] in ready:
+                    os.read(self._wakeup[0], 4096)
+                    for key, code in self._reap():
+                        self._link.control({"op": "exited", "key": key, "code": code})
+                if self._link.socket.fileno() in ready:
+                    for _, order in self._link.receive():
+                        self._obey(order)
+        except EOFError:
+            pass
+        finally:
+            self._end_all()
+
+    def _obey(self, order: dict[str, Any]) -> None:
+        if order["op"] == "folder":
+            self._folder = order["path"]
+        elif order["op"] == "kill":
+            for pid, key in self._keys.items():
+                if key == order["key"]:
+                    processes.kill_group(pid)
+        else:
+            self._spawn(order, [self._link.fds.popleft() for _ in range(4)])
+
+    def _spawn(self, order: dict[str, Any], fds: list[int]) -> None:
+        try:
+            pid = os.fork()
+            if pid == 0:
+                self._become_runner(order, *fds)
+        except OSError as error:
+            os.write(fds[2], f"cannot start a process: {error}\n".encode())
+            self._link.control({"op": "exited", "key": order["key"], "code": 1})
+        else:
+            self._keys[pid] = order["key"]
+            self._link.control({"op": "started", "key": order["key"], "pid": pid})
+        finally:
+            for fd in fds:
+                os.close(fd)
+
+    def _become_runner(self, order: dict[str, Any], link: int, out: int, err: int, table: int) -> NoReturn:
+        code = 1
+        try:
+            os.setpgid(0, 0)
+            processes.die_with_parent()
+            processes.adopt_orphans()
+            signal.set_wakeup_fd(-1)
+            for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT):
+                signal.signal(number, signal.SIG_DFL)
+            os.dup2(out, 1)
+            os.dup2(err, 2)
+            counters = Counters(table)
+            for fd in (out, err, table, *self._wakeup):
+                os.close(fd)
+            if sys.version_info >= (3, 14):
+                faulthandler.enable(c_stack=False)  # Its many lines would push out the env's last words.
+            else:
+                faulthandler.enable()
+            os.environ.update(order["environ"])
+            np.random.seed()  # Every fork would otherwise draw the same numbers.
+            if hasattr(os, "SCHED_BATCH"):
+                # A woken runner then waits its turn, so its caller can first wake the other runners.
+                with contextlib.suppress(OSError):
+                    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            limits = Limits(max_message_bytes=order["max_message_bytes"])
+            worker = UnixConnection(socket.socket(fileno=link), limits.max_message_bytes, takes_fds=True)
+            Runner(worker, limits, counters, order["slot"]).run()
+            code = 0
+        except SystemExit as stop:
+            print(f"the env called sys.exit({stop.code!r})", file=sys.stderr)
+            code = stop.code if isinstance(stop.code, int) else 1
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            try:
+                atexit._run_exitfuncs()  # Simulators tidy up there.
+            finally:
+                os._exit(code)
+
+    def _reap(self) -> list[tuple[int, int]]:
+        ended = []
+        with contextlib.suppress(ChildProcessError):
+            while (found := os.waitpid(-1, os.WNOHANG))[0]:
+                pid, status = found
+                if pid in self._keys:
+                    with contextlib.suppress(ProcessLookupError, PermissionError):
+                        os.killpg(pid, signal.SIGKILL)
+                    ended.append((self._keys.pop(pid), os.waitstatus_to_exitcode(status)))
+        # A living runner adopts its own orphans, so any other child of ours belonged to a dead one.
+        deadline = time.monotonic() + _LAST_REAP_SECONDS
+        while (strays := set(processes.children()) - set(self._keys)) and time.monotonic() < deadline:
+            for pid in strays:
+                processes.kill_group(pid)
+                os.waitpid(pid, os.WNOHANG)
+            time.sleep(0.001)
+        return ended
+
+    def _end_all(self) -> None:
+        deadline = time.monotonic() + _LAST_REAP_SECONDS
+        for pid in self._keys:
+            processes.kill_group(pid)
+        while self._keys and time.monotonic() < deadline:
+            self._reap()
+            time.sleep(0.001)
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def main(sock: socket.socket) -> NoReturn:
+    try:
+        sock.set_inheritable(False)
+        _Forkserver(sock).run()
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)

@@ -1,0 +1,242 @@
+"""The worker's request handler: it answers what it can itself, and passes the rest to a batch's runner."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+import os
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+from zmqvec.envs import session
+from zmqvec.envs.opening import MAX_BATCH_ENVS, Opening
+from zmqvec.errors import ProtocolError, printable
+from zmqvec.protocol.decode import Decoder, check_frames
+from zmqvec.protocol.forms import step_envelope
+from zmqvec.protocol.messages import (
+    BATCH_OPS,
+    VERSION,
+    Refusal,
+    count_field,
+    envelope,
+    field,
+    is_id,
+    list_field,
+    pack,
+    peek,
+)
+from zmqvec.transport.unix_connection import CAN_ATTACH
+from zmqvec.worker.batches import Batches
+from zmqvec.worker.capacity import Claim
+from zmqvec.worker.cores import count_cores
+from zmqvec.worker.hosted_batch import HostedBatch
+from zmqvec.worker.listener import Incoming, Listener
+from zmqvec.worker.settings import Served, Settings
+from zmqvec.worker.status import Status
+
+_ALWAYS_ALLOWED = {"render_mode", "max_episode_steps"}
+
+Fields = dict[str, Any]
+
+
+class Handlers:
+    def __init__(self, settings: Settings, listener: Listener, batches: Batches) -> None:
+        self._settings, self._listener, self._batches = settings, listener, batches
+        self._limits = settings.limits
+        self._decoder = Decoder(self._limits, opaque=True)
+        self._catalog = {served.name: served for served in settings.envs}
+        self.cores = settings.cores or count_cores()
+        self._identity = {"worker": os.urandom(8).hex(), "software": _software(), "cores": self.cores}
+        self.status = Status(settings, batches, self._identity)
+        self._features = [*session.FEATURES, "resend", "notify", "reserve", "status"]
+        self._features += ["direct"] * CAN_ATTACH + ["lease"] * (not settings.private)
+        self._ops: dict[str, Callable[[Incoming, Fields, Fields], Fields | None]] = {
+            "hello": self._hello,
+            "open": self._open,
+            "close": self._close,
+            "renew": self._renew,
+            "reserve": self._reserve,
+            "status": lambda *_: {"status": self.status.report()},
+        }
+
+    def handle(self, incoming: Incoming) -> None:
+        head: Fields = {"v": VERSION}
+        try:
+            try:
+                usual = step_envelope(incoming.frames[0])
+                request = usual or peek(incoming.frames[0])
+                head = usual or envelope(request)
+                check_frames(incoming.frames, self._limits)
+            except ProtocolError as error:
+                raise Refusal("bad_message", str(error)) from error
+            reply = self._dispatch(incoming, request.get("v"), head)
+        except Refusal as refusal:
+            reply = {"error": refusal.error}
+        except ProtocolError as error:
+            reply = {"error": {"code": "bad_request", "message": str(error)}}
+        if reply is not None:
+            self._listener.send(incoming.route, pack(head | reply))
+
+    def _dispatch(self, incoming: Incoming, version: object, head: Fields) -> Fields | None:
+        if type(version) is int and version != VERSION:
+            raise Refusal(
+                "bad_version", f"this worker speaks version {VERSION}, got {version}", versions=[VERSION]
+            )
+        if type(version) is not int or "op" not in head or "id" not in head:
+            raise Refusal("bad_message", "the header needs `v` (int), `op` (str) and `id` (int, 0 to 2^63-1)")
+        if incoming.key is not None and incoming.key not in self._listener.names:
+            raise Refusal("unauthorized", "this client's key was revoked")
+        op = head["op"]
+        if "batch" not in head and (op in BATCH_OPS or op in ("open", "close")):
+            raise Refusal("bad_message", f"`{op}` needs `batch`: 16 bytes of msgpack binary")
+        if op in BATCH_OPS or (op == "open" and self._known(head["batch"])):
+            return self._to_batch(incoming, head)
+        if op not in self._ops:
+            raise Refusal("unknown_op", f"there is no request {printable(op, 40)!r}")
+        return self._ops[op](incoming, self._decoder.decode(incoming.frames), head)
+
+    def _known(self, batch_id: bytes) -> HostedBatch | None:
+        return self._batches.live.get(batch_id) or self._batches.ended.get(batch_id)
+
+    def _to_batch(self, incoming: Incoming, head: Fields) -> Fields | None:
+        batch = self._known(head["batch"])
+        if batch is None or batch.owner != incoming.key:
+            raise Refusal("unknown_batch", "the worker does not have this batch; it may have been restarted")
+        repeat = head["id"] == batch.request["id"]
+        if batch.ending and not (repeat and (batch.busy or batch.reply) and not batch.closer):
+            return {"error": batch.ending}
+        if batch.direct and not repeat:
+            # Its client comes this way only when the direct link has closed. The runner's end will say why.
+            batch.route, batch.request, batch.busy, batch.reply = incoming.route, head, True, None
+            return None
+        repeat = batch.repeats(head)
+        batch.route, batch.renewed_at = incoming.route, time.monotonic()
+        if not repeat:
+            batch.request, batch.busy, batch.reply, batch.token = head, True, None, None
+            self._batches.forward(batch, incoming.frames)
+        elif not batch.busy:
+            self._batches.answer(batch)
+        return None
+
+    def _client(self, incoming: Incoming, request: Fields) -> str:
+        if incoming.key is not None:
+            return printable(self._listener.names[incoming.key], 80)
+        return printable(field(request, "client", str, "unnamed"), 80)
+
+    def _most_envs(self, served: Served) -> int:
+        return served.envs_per_process or MAX_BATCH_ENVS
+
+    def _hello(self, incoming: Incoming, request: Fields, _: Fields) -> Fields:
+        batches, now = self._batches, time.monotonic()
+        max_envs, max_batches = batches.capacity.per_client
+        free_envs, free_batches = batches.capacity.free(
+            self._client(incoming, request), batches.held(now), now
+        )
+        catalog = [
+            {
+                "name": served.name,
+                "num_envs": served.num_envs
+                or min(self.cores, max_envs, max_batches * self._most_envs(served)),
+                "max_batch_envs": self._most_envs(served),
+            }
+            for served in self._catalog.values()
+        ]
+        return {
+            **self._identity,
+            "features": self._features,
+            "envs": catalog,
+            "limits": asdict(self._limits) | {"max_envs": max_envs, "max_batches": max_batches},
+            "free": {"envs": free_envs, "batches": free_batches},
+            "lease": None if self._settings.private else float(self._settings.lease),
+            "draining": batches.draining,
+        }
+
+    def _refuse_if_draining(self) -> None:
+        if self._batches.draining:
+            raise Refusal("draining", "the worker is shutting down")
+
+    def _served(self, name: str | None) -> Served:
+        if name in self._catalog:
+            return self._catalog[name]
+        if name is None and len(self._catalog) == 1:
+            return self._settings.envs[0]
+        names = ", ".join(self._catalog)
+        if name is None:
+            raise ProtocolError(f"`env` must name one of this worker's envs: {names}")
+        raise Refusal("unknown_env", f"this worker does not serve {printable(name, 80)!r}; it serves {names}")
+
+    def _open(self, incoming: Incoming, request: Fields, head: Fields) -> None:
+        self._refuse_if_draining()
+        served = self._served(field(request, "env", str, None))
+        opening = Opening.read(request, self._most_envs(served))
+        if not (self._settings.private or "all" in served.allow_kwargs):
+            distinct = {id(each): each for each in opening.kwargs}  # One map may stand for every env.
+            for name in sorted(set().union(*distinct.values()) - _ALWAYS_ALLOWED):
+                if name not in served.allow_kwargs:
+                    shown = printable(name, 80)
+                    raise Refusal(
+                        "not_allowed", f"the argument `{shown}` needs `--allow-kwarg {shown}` on the worker"
+                    )
+        now = time.monotonic()
+        reusable = served.keep_warm and len(incoming.frames) == 1
+        batch = HostedBatch(
+            id=head["batch"],
+            owner=incoming.key,
+            client=self._client(incoming, request),
+            served=served,
+            size=len(opening.kwargs),
+            route=incoming.route,
+            request=head,
+            opening=incoming.frames,
+            signature=(served.name, opening.kwargs, opening.threads, opening.native) if reusable else None,
+            notify=field(request, "notify", bool, False),
+            wants_direct=field(request, "direct", bool, False),
+            opened_at=now,
+            renewed_at=now,
+        )
+        replaces = field(request, "restart", bool, False)
+        self._batches.capacity.admit(
+            field(request, "ticket", bytes, None), batch.claim, self._batches.held(now), now
+        )
+        self._batches.restarts += replaces
+        self._batches.add(batch, now)
+
+    def _close(self, incoming: Incoming, request: Fields, head: Fields) -> Fields | None:
+        batch = self._batches.live.get(head["batch"])
+        if batch is None or batch.owner != incoming.key:
+            return {}
+        self._batches.close(batch, incoming.route, head, force=field(request, "force", bool, False))
+        return None
+
+    def _renew(self, incoming: Incoming, request: Fields, _: Fields) -> Fields:
+        unknown, now = [], time.monotonic()
+        for batch_id in list_field(request, "batches", None, [bytes]):
+            batch = self._batches.live.get(batch_id)
+            if batch and batch.owner == incoming.key and not batch.ending:
+                batch.renewed_at = now
+            else:
+                unknown.append(batch_id)
+        return {"unknown": unknown}
+
+    def _reserve(self, incoming: Incoming, request: Fields, _: Fields) -> Fields:
+        self._refuse_if_draining()
+        ticket: Any = request.get("ticket")
+        if not is_id(ticket):
+            raise ProtocolError("`ticket` must be 16 bytes of msgpack binary")
+        envs = count_field(request, "envs", 0, 1 << 62)
+        count = count_field(request, "batches", 1, 1 << 62) if envs else 0
+        want, now = Claim(self._client(incoming, request), envs, count), time.monotonic()
+        wait = field(request, "wait", bool, False)
+        self._batches.capacity.reserve(ticket, want, self._batches.held(now), now, wait=wait)
+        self._batches.make_room(want.client, now)
+        return {}
+
+
+@functools.cache
+def _software() -> str:
+    try:
+        return f"zmqvec {importlib.metadata.version('zmqvec')}"
+    except importlib.metadata.PackageNotFoundError:
+        return "zmqvec"

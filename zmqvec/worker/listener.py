@@ -1,0 +1,164 @@
+"""The worker's ROUTER socket, and who may pass it."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import logging
+import os
+import socket
+import stat
+import time
+from typing import Any, NamedTuple
+
+import zmq
+from zmq.utils import z85
+
+from zmqvec.errors import RefusedError, printable
+from zmqvec.transport import addresses, keys
+from zmqvec.transport.poller import Poller
+from zmqvec.transport.sockets import FRAME_SLACK, as_message, readable, receive_frames, send_frames
+from zmqvec.worker.settings import Settings
+
+_BACKLOG = 1024
+_FLUSH_MS = 500  # For the last replies to leave, at shutdown.
+_QUEUED_REQUESTS = 64  # For each connection. A client with more is slowed, and loses none.
+
+logger = logging.getLogger("zmqvec.worker")
+
+Route = tuple[bytes, ...]  # The frames that lead a reply back.
+
+
+class Incoming(NamedTuple):
+    route: Route
+    key: bytes | None
+    frames: list[Any]
+
+
+class Listener:
+    """Raises ValueError, RefusedError or OSError if it cannot listen as the settings say."""
+
+    def __init__(self, settings: Settings, poller: Poller) -> None:
+        address = _bind_address(settings)
+        pair = keys.server_keys(settings.keys) if settings.keys else None
+        self._folder = settings.keys
+        self._most_frames = settings.limits.max_frames + 4  # One too many, after the route and the header.
+        self.names: dict[bytes, str] = {}  # The allowed keys.
+        self._problems: list[str] = []
+        self._quiet_until = 0.0
+        self._path: str | None = None  # Of an ipc socket, once it is ours.
+        self._context = zmq.Context()
+        self._socket = router = self._context.socket(zmq.ROUTER)
+        router.linger = _FLUSH_MS
+        router.router_mandatory = True
+        router.ipv6 = address.ipv6
+        router.maxmsgsize = settings.limits.max_message_bytes + FRAME_SLACK
+        router.rcvhwm = _QUEUED_REQUESTS
+        router.sndhwm = max(256, 2 * settings.max_runners)  # One connection may carry every batch.
+        router.backlog = _BACKLOG
+        router.tcp_keepalive, router.tcp_keepalive_idle = 1, 60
+        self._zap: zmq.Socket | None = None
+        if pair:
+            self.reload_keys()
+            self._zap = self._context.socket(zmq.REP)
+            self._zap.linger = 0
+            self._zap.bind("inproc://zeromq.zap.01")
+            router.curve_publickey, router.curve_secretkey = pair
+            router.curve_server = True
+            # With these two, a handshake that no handler answers fails; without them it would succeed.
+            router.zap_domain = b"zmqvec"
+            router.zap_enforce_domain = True
+            poller.add(self._zap.fileno(), self.admit)
+        try:
+            if address.path is None and address.is_local and hasattr(socket, "TCP_CONGESTION"):
+                router.setsockopt(zmq.USE_FD, _unpaced_listener(address))
+            router.bind(str(address))
+        except (zmq.ZMQError, OSError) as error:
+            self.close()
+            reason = f"{os.strerror(error.errno or 0).lower()}. Choose another address with --bind"
+            if error.errno == errno.EADDRINUSE:
+                reason = "the port is taken. Stop what uses it, or choose another with --bind"
+            raise OSError(f"cannot listen on {address}: {reason}") from error
+        self.address = router.getsockopt_string(zmq.LAST_ENDPOINT)
+        self.host = address.host or "127.0.0.1"
+        self._path = address.path
+        poller.add(router.fileno(), lambda: None)  # The worker reads the socket at every turn of its loop.
+
+    def receive(self) -> Incoming | None:
+        if not readable(self._socket):
+            return None
+        frames = receive_frames(self._socket, self._most_frames)
+        key = str(frames[-1].get("User-Id")).encode() if self._zap else None  # type: ignore[arg-type]
+        if len(frames) > 2 and not len(frames[1]):
+            return Incoming((frames[0].bytes, b""), key, as_message(frames[2:]))
+        return Incoming((frames[0].bytes,), key, as_message(frames[1:]))
+
+    def send(self, route: Route, frames: list[Any]) -> None:
+        """Send a reply, or drop it if its client is gone or does not read."""
+        send_frames(self._socket, [*route, *frames])
+
+    def reload_keys(self) -> None:
+        if self._folder:
+            self.names, problems = keys.authorized_keys(self._folder)
+            if not self.names:
+                problems.append(
+                    f"no client is allowed: put a client's public key in {self._folder}/authorized"
+                )
+            for problem in problems:
+                if problem not in self._problems:
+                    logger.warning("%s", problem)
+            self._problems = problems
+
+    def admit(self) -> None:
+        """Answer ZeroMQ's questions about keys that are shaking hands (the ZAP protocol)."""
+        while self._zap and readable(self._zap):
+            version, sequence, _, peer, _, mechanism, *credentials = self._zap.recv_multipart()
+            key = z85.encode(credentials[0]) if mechanism == b"CURVE" else b""
+            if key not in self.names:
+                self.reload_keys()
+            if key in self.names:
+                self._zap.send_multipart([version, sequence, b"200", b"OK", key, b""])
+                continue
+            self._zap.send_multipart([version, sequence, b"400", b"key not allowed", b"", b""])
+            if time.monotonic() > self._quiet_until:
+                self._quiet_until = time.monotonic() + 1
+                logger.warning(
+                    "refused a key that is not allowed, from %s", printable(peer.decode("latin-1"))
+                )
+
+    def close(self) -> None:
+        self._context.destroy()
+        if self._path:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(self._path)
+
+
+def _unpaced_listener(address: addresses.Address) -> int:
+    """Loopback has no congestion, and a system default such as BBR slows large frames by pacing them."""
+    family = socket.AF_INET6 if address.ipv6 else socket.AF_INET
+    listener = socket.create_server((address.host, address.port), family=family, backlog=_BACKLOG)
+    listener.setblocking(False)
+    with contextlib.suppress(OSError):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+    return listener.detach()
+
+
+def _bind_address(settings: Settings) -> addresses.Address:
+    named = addresses.parse(settings.bind, bind=True)
+    try:
+        address = addresses.resolve(named)[0]
+    except OSError as error:
+        raise OSError(f"cannot listen on {named}: the name does not resolve ({error})") from error
+    if not (address.is_local or settings.keys or settings.insecure):
+        raise RefusedError(
+            f"{named} can be reached from other machines, where anyone could use this worker. "
+            "Pass --keys DIR (see `zmqvec keygen`), or --insecure on a network that you trust"
+        )
+    # ZeroMQ would replace whatever is at the path.
+    if address.path and os.path.lexists(address.path):
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            stale = probe.connect_ex(address.path) == errno.ECONNREFUSED
+        if not (stale and stat.S_ISSOCK(os.lstat(address.path).st_mode)):
+            raise OSError(f"cannot listen on {address}: the path is taken. Choose another with --bind")
+    return address
