@@ -1,0 +1,113 @@
+"""The loop over a batch's envs, in Python. `_compiled_loop.c` is its twin, and must do exactly the same.
+
+The loop stores only values that need no conversion and no judgement. It hands everything else to `hooks` at
+once, before the next env steps, since envs may share a buffer or a dict.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+import numpy as np
+
+from zmqvec.table.places import Place, Places
+
+_PYTHON_NUMBERS = {bool: np.dtype(bool), int: np.dtype(np.int64), float: np.dtype(np.float64)}
+_REWARD_TYPES = frozenset({float, int, np.float64, np.float32, np.int64, np.int32})
+
+
+class Hooks(Protocol):
+    """What the loop leaves to its caller. `row` is a place in the results, and `env` an env's number."""
+
+    def step_idle(self, row: int, env: int) -> None: ...
+
+    def write_obs(self, row: int, obs: Any) -> None: ...
+
+    def write_reward(self, row: int, reward: Any) -> None: ...
+
+    def write_info(self, row: int, info: Any) -> None: ...
+
+    def end_episode(self, row: int, env: int, terminated: Any, truncated: Any, info: Any) -> None: ...
+
+    def fail(self, env: int, error: Exception) -> None: ...
+
+
+def step_envs(
+    envs: list[Any],
+    idle: list[int],
+    last_obs: list[Any],
+    places: Places,
+    hooks: Hooks,
+    jobs: Iterable[tuple[int, int, Any]],
+) -> None:
+    """Step the env of each job: a row, an env's number and its action.
+
+    Args:
+        idle: For each env, a true value if it is not running, so that `hooks` must answer for it.
+        last_obs: Gets each env's observation as the env returned it.
+    """
+    obs_places, rewards, schemas, _ = places
+    for row, env, action in jobs:
+        try:
+            if idle[env]:
+                hooks.step_idle(row, env)
+                continue
+            obs, reward, terminated, truncated, info = envs[env].step(action)
+            last_obs[env] = obs
+            if not store_obs(obs_places, row, obs):
+                hooks.write_obs(row, obs)
+            if rewards and type(reward) in _REWARD_TYPES:
+                rewards.column[row] = reward
+            else:
+                hooks.write_reward(row, reward)
+            if terminated or truncated:
+                hooks.end_episode(row, env, terminated, truncated, info)
+            elif schemas is not None and info and not store_info(places, row, info):
+                hooks.write_info(row, info)
+        except Exception as error:
+            hooks.fail(env, error)
+
+
+def store_obs(places: tuple[Place, ...] | None, row: int, obs: Any) -> bool:
+    """Store an observation if each leaf has just the dtype and shape of its column, and tell whether it did."""
+    if places is None:
+        return False
+    for place in places:
+        value = obs
+        for key in place.key:
+            value = value[key]
+        if not _store(place, row, value):
+            return False
+    return True
+
+
+def store_info(places: Places, row: int, info: Any) -> bool:
+    """Store an info if a schema has its keys, in order, and its values' types, and tell whether it did."""
+    if type(info) is not dict:
+        return False
+    for number, schema in enumerate(places.schemas or (), 1):
+        if len(schema) == len(info):
+            for place, (key, value) in zip(schema, info.items(), strict=True):
+                if type(value) is not place.kind or key != place.key or not _store(place, row, value):
+                    break
+            else:
+                places.schema_numbers[row] = number
+                return True
+    return False
+
+
+def _store(place: Place, row: int, value: Any) -> bool:
+    kind, dtype = type(value), place.dtype
+    if kind is np.ndarray:
+        if value.dtype != dtype or value.shape != place.shape:
+            return False
+    elif place.shape or not (
+        kind is dtype.type or (kind in _PYTHON_NUMBERS and _PYTHON_NUMBERS[kind] == dtype)
+    ):
+        return False
+    try:
+        place.column[row] = value
+    except OverflowError:  # A Python integer of over 64 bits.
+        return False
+    return True

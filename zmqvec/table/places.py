@@ -1,0 +1,32 @@
+"""Where the loop over a batch's envs stores each value. Both of its versions read these tuples by position."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Place(NamedTuple):
+    """A column that has a row for each env."""
+
+    key: Any  # For a leaf of the observation, its path as a tuple. For an info, its key.
+    kind: type | None  # The exact type that an info's value must have; None for observations and rewards.
+    dtype: np.dtype
+    shape: tuple[int, ...]  # Of one row.
+    column: np.ndarray
+    memory: memoryview  # The column's bytes.
+
+    @classmethod
+    def of(cls, column: np.ndarray, key: Any = None, kind: type | None = None) -> Place:
+        """Describe a writable column whose rows lie end to end."""
+        return cls(key, kind, column.dtype, column.shape[1:], column, column.reshape(-1).view(np.uint8).data)
+
+
+class Places(NamedTuple):
+    """All that a step of a running env writes, unless it ends the episode."""
+
+    obs: tuple[Place, ...] | None  # One for each leaf; None if some leaf's values are not arrays.
+    rewards: Place | None  # Of float64, with one number a row; None if rewards are not known to be numbers.
+    schemas: tuple[tuple[Place, ...], ...] | None  # The infos that have columns; None to drop all infos.
+    schema_numbers: memoryview  # A byte for each row: which of `schemas` holds its info, counted from 1.
