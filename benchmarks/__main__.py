@@ -22,9 +22,11 @@ from typing import Any
 from benchmarks.hosts import CORES
 from benchmarks.report import Report, Settings
 from benchmarks.workloads import WORKLOADS
+from tests import release
 
 SUITES = {
-    "core": "four workloads against Gymnasium's vector envs and the limit",
+    "core": "four workloads against the release, Gymnasium's vector envs, the limit and the barrier",
+    "wide": "the client's and the worker's CPU per step with 2, 16 and 64 runners",
     "peers": "against Stable-Baselines3, EnvPool and Ray, which it needs; draws docs/benchmark.png",
     "footprint": "start time, memory and idle CPU",
     "ready": "send/recv against step, when some steps are slow",
@@ -45,25 +47,35 @@ def parse() -> tuple[list[str], Settings, Path | None]:
     )
     add = parser.add_argument
     add("suites", nargs="*", default=["core"], metavar="SUITE", help="see below, or all (default: core)")
-    add("--rounds", type=int, metavar="N", help="rounds for each figure (default: 5 to 25)")
-    add("--seconds", type=float, default=0.15, metavar="S", help="one contender's turn (default: 0.15)")
+    add("--rounds", type=int, metavar="N", help="rounds for each figure (default: 5 to 60)")
+    add("--seconds", type=float, metavar="S", help="one contender's turn (default: 0.05 in core, else 0.15)")
     add(
         "--only",
         default="",
-        metavar="WORKLOAD",
-        help="part of a name, such as pong, where a suite has several",
+        metavar="WORDS",
+        help="parts of a workload's name, such as pong; in core and wide also 'camera replay', "
+        "'cartpole default' or '64 plain'",
     )
-    add("--contenders", default="", metavar="A,B", help="column names, such as direct,tcp,limit")
+    add("--contenders", default="", metavar="A,B", help="column names, such as direct,release-direct")
     add("--json", type=Path, metavar="FILE", help="also write every sample to this file")
     given = parser.parse_args()
     if unknown := [name for name in given.suites if name not in (*SUITES, "all")]:
         parser.error(f"no suite is named {unknown[0]!r}; choose from {', '.join(SUITES)} or all")
-    if given.seconds <= 0 or (given.rounds is not None and given.rounds < 1):
+    if any(value is not None and value <= 0 for value in (given.rounds, given.seconds)):
         parser.error("--rounds and --seconds must be positive")
     settings = Settings(given.rounds, given.seconds, given.only, re.findall(r"[^,\s]+", given.contenders))
-    if not Report(settings).workloads():
+    # The suites core and wide have rows that are not named for a workload alone.
+    if set(given.suites) - {"core", "wide"} and not Report(settings).workloads():
         parser.error(f"no workload matches {given.only!r}; there are {', '.join(w.name for w in WORKLOADS)}")
     return list(SUITES) if "all" in given.suites else given.suites, settings, given.json
+
+
+def describe_loop() -> str:
+    """Say whether runners use the compiled loop over their envs, if this zmqvec tells."""
+    try:
+        return f"; env loop: {importlib.import_module('zmqvec.envs.loop').KIND}"
+    except (ImportError, AttributeError):
+        return ""
 
 
 def describe_machine() -> str:
@@ -71,7 +83,8 @@ def describe_machine() -> str:
     libraries = ", ".join(f"{name} {version(name)}" for name in ("zmqvec", "gymnasium", "numpy", "pyzmq"))
     return (
         f"{len(CORES)} cores of {model[1] if model else platform.machine()}, load {os.getloadavg()[0]:.1f} "
-        f"at the start; Python {platform.python_version()}, {libraries}"
+        f"at the start; Python {platform.python_version()}, {libraries}; "
+        f"release {release.COMMIT}{describe_loop()}"
     )
 
 

@@ -1,11 +1,15 @@
-"""About the least that our architecture can cost in Python: its processes and sockets, and nothing else.
+"""About the least that zmqvec's design can cost in Python: a table, its doorbell, and one message per step.
 
-There are no checks, rewards, flags, infos, deadlines or recovery. A message is a batch's number, a slot's
-number and raw bytes. What these loops lose against the limit, tuning zmqvec's own code cannot win back.
+There is no protocol, and there are no checks, deadlines, infos or recovery. What these loops lose against the
+barrier, tuning zmqvec's Python cannot win back.
+
+A step is rows of one table in shared memory. The table's owner writes the actions and rings the doorbell, and
+each runner steps its envs into its own rows. The owner is the caller on the direct path, and a worker process
+over TCP. Every handover passes through a system call, which orders memory, so no atomics are needed.
 """
 
 import contextlib
-import itertools
+import math
 import mmap
 import multiprocessing
 import os
@@ -13,156 +17,210 @@ import select
 import socket
 import time
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import Any
 
-import lz4.block
 import numpy as np
 import zmq
 
 from benchmarks.hosts import CORES
 from benchmarks.loops import Run, stepping
-from benchmarks.workloads import PONG, Workload, draw_actions
+from benchmarks.workloads import Workload, draw_actions
 from zmqvec.envs.shortcuts import add_shortcuts
-from zmqvec.protocol.compression import decompress
-from zmqvec.protocol.extensions import FRAME_MIN_BYTES
+from zmqvec.protocol.compression import Compressor, decompress
 
-HEAD = 8  # Bytes, so that what follows is aligned.
-CHUNK = 1 << 17
+BUFFERS = 2  # The caller holds one step's observations while the runners write the next.
+LARGE_BYTES = (
+    16 * 1024
+)  # A batch's observations of this size get a frame of their own, and may be compressed.
 SPIN_SECONDS = 0.003
+RESULT = np.dtype([("reward", np.float64), ("terminated", bool), ("truncated", bool)], align=True)
 
-_send, _recv, _get = zmq.backend.Socket.send, zmq.backend.Socket.recv, zmq.backend.Socket.get
-_EVENTS, _POLLIN, _MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.SNDMORE)
-
-
-def _fork(stack: contextlib.ExitStack, function: Callable[..., None], *arguments: Any) -> socket.socket:
-    """Run a function in a child, which gets one end of a socket first. Return the other."""
-    ours, theirs = socket.socketpair()
-    process = multiprocessing.get_context("fork").Process(target=function, args=(theirs, *arguments))
-    with theirs:
-        process.start()
-    stack.callback(process.kill)
-    return stack.enter_context(ours)
+# pyzmq's Python wrappers and enums cost more than sending a small frame does.
+_send, _recv, _MORE = zmq.backend.Socket.send, zmq.backend.Socket.recv, int(zmq.SNDMORE)
 
 
-def _runner(link: socket.socket, workload: Workload, slots: np.ndarray, pack: Callable[..., bytes]) -> None:
+def _shared(dtype: Any, *shape: int) -> np.ndarray:
+    """Return zeros that forked children share."""
+    return np.frombuffer(mmap.mmap(-1, math.prod(shape) * np.dtype(dtype).itemsize), dtype).reshape(shape)
+
+
+class Doorbell:
+    """Starts all runners with one system call, and wakes the owner once, when the last has finished."""
+
+    def __init__(self, runners: int) -> None:
+        self._others = runners - 1
+        self._start = os.eventfd(0)
+        self._countdown = os.eventfd(0, os.EFD_SEMAPHORE | os.EFD_NONBLOCK)
+        self._done = os.eventfd(0)
+
+    def ring_and_wait(self) -> None:
+        if self._others:
+            os.eventfd_write(self._countdown, self._others)
+        os.eventfd_write(self._start, 1)
+        os.eventfd_read(self._done)
+
+    def rings(self) -> Iterator[None]:
+        """Yield to a runner at each ring. No one reads the eventfd: each write is an edge for every epoll."""
+        epoll = select.epoll()
+        epoll.register(self._start, select.EPOLLIN | select.EPOLLET)
+        while True:
+            end = time.monotonic() + SPIN_SECONDS
+            while not epoll.poll(0 if time.monotonic() < end else None, 1):
+                os.sched_yield()
+            yield
+
+    def count_down(self) -> None:
+        try:
+            os.eventfd_read(self._countdown)
+        except BlockingIOError:  # The runner that finds the semaphore empty is the last.
+            os.eventfd_write(self._done, 1)
+
+    def close(self) -> None:
+        for fd in (self._start, self._countdown, self._done):
+            os.close(fd)
+
+
+class Table:
+    """The columns of a step, with a row for each env, and one batch of rows for each core."""
+
+    def __init__(self, workload: Workload) -> None:
+        with contextlib.closing(workload.make()) as env:
+            self.action_space, obs_space = env.action_space, env.observation_space
+        rows = workload.num_envs
+        runners = min(len(CORES), rows)
+        self.batches = [slice(*ends) for ends in pairwise(rows * n // runners for n in range(runners + 1))]
+        self.doorbell = Doorbell(runners)
+        self.sequence = memoryview(_shared(np.int64, 1))  # The step's number, which also picks its buffer.
+        self.actions = _shared(self.action_space.dtype, rows, *self.action_space.shape)
+        self.obs = _shared(obs_space.dtype, BUFFERS, rows, *obs_space.shape)
+        self.results = _shared(RESULT, rows)
+        self.is_large = self.obs[0, self.batches[0]].nbytes >= LARGE_BYTES
+        # Each batch's observations as an LZ4 block, and its size, which is 0 if they did not shrink enough.
+        self.blocks = _shared(np.uint8, runners, max(self.obs[0, each].nbytes for each in self.batches))
+        self.block_sizes = memoryview(_shared(np.int64, runners))
+
+    def step(self, actions: np.ndarray) -> np.ndarray:
+        """Step every batch, and return the observations, which stay as they are during the next step."""
+        self.actions[:] = actions
+        self.sequence[0] += 1
+        self.doorbell.ring_and_wait()
+        return self.obs[self.sequence[0] % BUFFERS]
+
+
+def _runner(table: Table, batch: int, workload: Workload, compress: bool) -> None:
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    envs = [workload.make() for _ in slots[0]]
-    space, ended = envs[0].action_space, [False] * len(envs)
-    for seed, env in enumerate(envs):
+    rows, compressor = table.batches[batch], Compressor("auto")
+    envs = [workload.make() for _ in range(rows.start, rows.stop)]
+    for seed, env in enumerate(envs, rows.start):
         env.reset(seed=seed)
-        for _ in range(3):
-            env.step(space.sample())
+        for _ in range(3):  # Gymnasium's checking wrappers can be skipped only after the first steps.
+            env.step(env.action_space.sample())
         add_shortcuts(env)
-    poll = select.poll()
-    poll.register(link, select.POLLIN)
-    while True:
-        end = time.monotonic() + SPIN_SECONDS
-        while not poll.poll(0) and time.monotonic() < end:
-            os.sched_yield()
-        request = link.recv(CHUNK)
-        actions, out = np.ndarray((len(envs), *space.shape), space.dtype, request, HEAD), slots[request[1]]
-        for number, env in enumerate(envs):
-            if ended[number]:
-                out[number], _ = env.reset()
-                ended[number] = False
-            else:
-                out[number], _, terminated, truncated, _ = env.step(actions[number])
-                ended[number] = terminated or truncated
-        link.sendall(request[:HEAD] + pack(out))
+        env.reset(seed=seed)
+    buffers, actions, ended = list(table.obs[:, rows]), table.actions[rows], [False] * len(envs)
+    rewards, terminations, truncations = (table.results[name][rows] for name in RESULT.names)
+    for _ in table.doorbell.rings():
+        obs = buffers[table.sequence[0] % BUFFERS]
+        terminations[:] = truncations[:] = False
+        for row, action in enumerate(actions.copy()):  # An env may keep its action.
+            if ended[row]:
+                obs[row], rewards[row], ended[row] = envs[row].reset()[0], 0.0, False
+                continue
+            obs[row], rewards[row], terminated, truncated, _ = envs[row].step(action)
+            if terminated or truncated:
+                terminations[row], truncations[row], ended[row] = terminated, truncated, True
+        if compress:
+            block = compressor.compress(obs.reshape(-1).view(np.uint8)) or b""
+            table.blocks[batch].data[: len(block)] = block
+            table.block_sizes[batch] = len(block)
+        table.doorbell.count_down()
 
 
-def _relay(parent: socket.socket, links: list[socket.socket], slots: np.ndarray) -> None:
-    listener = socket.create_server(("127.0.0.1", 0))
-    listener.setblocking(False)
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
-    address = f"tcp://127.0.0.1:{listener.getsockname()[1]}"
+def _worker(table: Table, listener: socket.socket, address: str) -> None:
+    """Answer each request, which is the actions, with the results and then the observations.
+
+    Small observations share the results' frame. Large ones follow as one frame, or as a block for each batch.
+    """
     router = zmq.Context().socket(zmq.ROUTER)
     router.setsockopt(zmq.USE_FD, listener.fileno())
     router.bind(address)
-    parent.sendall(address.encode())
-    poll, by_fd = select.epoll(), {link.fileno(): link for link in links}
-    for fd in (router.fileno(), *by_fd):
-        poll.register(fd, select.POLLIN)
     while True:
-        while _get(router, _EVENTS) & _POLLIN:
-            client, request = _recv(router), _recv(router)
-            links[request[0]].sendall(request)
-        for fd, _ in poll.poll():
-            if link := by_fd.get(fd):
-                reply = link.recv(CHUNK)
-                _send(router, client, _MORE)
-                if len(reply) > HEAD:
-                    _send(router, reply)
-                else:
-                    _send(router, reply, _MORE)
-                    _send(router, slots[reply[0], reply[1]], 0, False)
+        client, request = _recv(router), _recv(router)
+        obs = table.step(np.ndarray(table.actions.shape, table.actions.dtype, request))
+        _send(router, client, _MORE)
+        if not table.is_large:
+            _send(router, table.results.tobytes() + obs.tobytes())
+            continue
+        _send(router, table.results.tobytes(), _MORE)
+        if all(table.block_sizes):
+            router.send_multipart(
+                [block[:size] for block, size in zip(table.blocks, table.block_sizes, strict=True)]
+            )
+        else:
+            _send(router, obs, 0, False)
 
 
-class _Runners(contextlib.ExitStack):
-    """One for each core, with an equal share of the envs and two slots of shared memory."""
+def _fork(stack: contextlib.ExitStack, function: Callable[..., None], *arguments: Any) -> None:
+    process = multiprocessing.get_context("fork").Process(target=function, args=arguments)
+    process.start()
+    stack.callback(process.join)
+    stack.callback(process.kill)
 
-    def __init__(self, workload: Workload, *, remote: bool) -> None:
-        super().__init__()
-        with contextlib.closing(workload.make()) as env:
-            space, count = env.observation_space, min(len(CORES), workload.num_envs)
-            self.rows = workload.num_envs // count
-            actions = draw_actions(env.action_space, count * self.rows)
-        self.actions = actions.reshape(len(actions), count, -1)
-        self.heads = [[bytes([batch, slot]).ljust(HEAD) for slot in (0, 1)] for batch in range(count)]
-        self.size = self.rows * space.sample().nbytes
-        memory = np.frombuffer(mmap.mmap(-1, count * 2 * self.size), space.dtype)
-        self.slots = memory.reshape(count, 2, self.rows, *space.shape)
-        self._shrinks = remote and workload == PONG
-        self._inline = remote and self.size < FRAME_MIN_BYTES
-        self.links = [_fork(self, _runner, workload, slots, self._pack) for slots in self.slots]
 
-    def _pack(self, out: np.ndarray) -> bytes:
-        if self._shrinks:
-            return lz4.block.compress(out, store_size=False)
-        return out.tobytes() if self._inline else b""
+def _start_runners(stack: contextlib.ExitStack, workload: Workload, *, remote: bool) -> Table:
+    table = Table(workload)
+    stack.callback(table.doorbell.close)
+    for batch in range(len(table.batches)):
+        _fork(stack, _runner, table, batch, workload, remote and table.is_large)
+    return table
 
-    def receive(self, dealer: zmq.Socket) -> tuple[bytes, Any]:
-        reply = _recv(dealer)
-        if self._shrinks:
-            return reply, decompress(reply[HEAD:], self.size)
-        return reply, reply[HEAD:] if self._inline else _recv(dealer, 0, False)
+
+def _timed(step: Callable[[np.ndarray], Any], table: Table) -> Run:
+    actions = draw_actions(table.action_space, len(table.actions))
+    step(actions[0])  # This waits until the runners have built their envs.
+    return stepping(step, actions)
 
 
 @contextlib.contextmanager
 def direct(workload: Workload) -> Iterator[Run]:
-    """Step all batches at once, over Unix sockets and shared memory."""
-    with _Runners(workload, remote=False) as runners:
-        links, turns = runners.links, itertools.cycle(zip(*runners.heads, strict=True))
+    """The caller owns the table."""
 
-        def step(actions: np.ndarray) -> None:
-            for link, head, own in zip(links, next(turns), actions, strict=True):
-                link.send(head + own.tobytes())
-            for link in reversed(links):
-                link.recv(HEAD)
+    def step(actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return table.step(actions), table.results.copy()
 
-        yield stepping(step, runners.actions, len(links) * runners.rows)
+    with contextlib.ExitStack() as stack:
+        table = _start_runners(stack, workload, remote=False)
+        yield _timed(step, table)
 
 
 @contextlib.contextmanager
-def tcp_ready(workload: Workload) -> Iterator[Run]:
-    """Step whichever batch has answered, through a DEALER, a ROUTER and a relay."""
-    with _Runners(workload, remote=True) as runners:
-        address = _fork(runners, _relay, runners.links, runners.slots).recv(CHUNK).decode()
+def tcp(workload: Workload) -> Iterator[Run]:
+    """A worker owns the table, and the caller uses only its shapes. A step is one request and one reply."""
+
+    def step(actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        _send(dealer, actions.tobytes())
+        head = _recv(dealer)
+        results = np.frombuffer(head, RESULT, workload.num_envs)
+        if not table.is_large:
+            return np.ndarray(shape, dtype, head, results.nbytes), results
+        frames = dealer.recv_multipart(copy=False)
+        if len(frames[0]) == table.obs[0].nbytes:
+            return np.ndarray(shape, dtype, frames[0]), results
+        parts = [decompress(frame.buffer, table.blocks.shape[1]) for frame in frames]
+        return np.ndarray(shape, dtype, b"".join(parts)), results
+
+    with contextlib.ExitStack() as stack:
+        table = _start_runners(stack, workload, remote=True)
+        shape, dtype = table.obs.shape[1:], table.obs.dtype
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            listener.setblocking(False)
+            # As in a zmqvec worker: congestion control that paces its packets is slow on loopback.
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+            address = f"tcp://127.0.0.1:{listener.getsockname()[1]}"
+            _fork(stack, _worker, table, listener, address)
         context = zmq.Context()
-        runners.callback(context.destroy, 0)
-        dealer, heads, rows = context.socket(zmq.DEALER), runners.heads, itertools.cycle([*runners.actions])
+        stack.callback(context.destroy, 0)
+        dealer = context.socket(zmq.DEALER)
         dealer.connect(address)
-
-        def run(seconds: float) -> float:
-            replies, start = 0, time.perf_counter()
-            for head, own in zip(heads, next(rows), strict=True):
-                _send(dealer, head[0] + own.tobytes())
-            while (elapsed := time.perf_counter() - start) < seconds:
-                reply, _obs = runners.receive(dealer)
-                _send(dealer, heads[reply[0]][1 - reply[1]] + next(rows)[reply[0]].tobytes())
-                replies += 1
-            for _ in heads:
-                runners.receive(dealer)
-            return replies * runners.rows / elapsed
-
-        yield run
+        yield _timed(step, table)

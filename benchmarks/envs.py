@@ -42,6 +42,13 @@ class _Waiting(gym.Env):
         raise NotImplementedError
 
 
+class Napping(_Waiting):
+    """Waits 0.5 ms in every step."""
+
+    def wait(self) -> None:
+        time.sleep(0.0005)
+
+
 class Uneven(_Waiting):
     """Waits 1 ms in a step, and 50 ms one time in twenty."""
 

@@ -78,8 +78,7 @@ class Host:
         return sum(map(int, re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", rollups))) / 1024
 
     def cpu_seconds(self) -> float:
-        # The clock of clock_getcpuclockid(3), which counts nanoseconds where /proc counts 10 ms ticks.
-        return sum(time.clock_gettime(~process.pid << 3 | 2) for process in self.processes())
+        return sum(cpu_seconds(process.pid) for process in self.processes())
 
     def pause(self) -> None:
         self._paused = self.processes()
@@ -127,6 +126,12 @@ def together(hosts: list[Host], *arguments: Any) -> list[Any]:
     for host in hosts:
         host.submit(*arguments)
     return [host.result() for host in hosts]
+
+
+def cpu_seconds(pid: int) -> float:
+    """Return the CPU time of all threads of one process, without its children's."""
+    # The clock of clock_getcpuclockid(3), which counts nanoseconds where /proc counts 10 ms ticks.
+    return time.clock_gettime(~pid << 3 | 2)
 
 
 def _each(processes: list[psutil.Process], act: Callable[[psutil.Process], None]) -> None:

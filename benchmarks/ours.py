@@ -1,4 +1,7 @@
-"""zmqvec as a contender. Options not named by the caller keep their defaults."""
+"""zmqvec as a contender. Options not named by the caller keep their defaults.
+
+The release runs this module too, so it may use only the public API that both versions have.
+"""
 
 import contextlib
 import re
@@ -76,6 +79,12 @@ def require_path(envs: Any, path: str) -> None:
         raise RuntimeError(f"expected every batch on the {path} path, got {sorted(taken)}")
 
 
+def require_no_restarts(envs: Any) -> None:
+    """Refuse a timing that holds a recovery, which `on_failure="replay"` would hide."""
+    if restarts := sum(batch["restarts"] for batch in envs.stats()):
+        raise RuntimeError(f"expected no batch to fail, got {restarts} restarts")
+
+
 def step(envs: Any) -> Run:
     return stepping(envs.step, draw_actions(envs.single_action_space, envs.num_envs))
 
@@ -93,5 +102,11 @@ def step_many(envs: Any) -> Run:
 def contender(
     path: str, workload: Workload, loop: Callable[[Any], Run] = step, **options: Any
 ) -> Iterator[Run]:
+    def run(seconds: float) -> float:
+        rate = timed(seconds)
+        require_no_restarts(envs)
+        return rate
+
     with open_envs(path, workload, **options) as envs:
-        yield loop(envs)
+        timed = loop(envs)
+        yield run

@@ -11,8 +11,9 @@ from benchmarks.hosts import Opener, hosted
 from benchmarks.workloads import WORKLOADS, Workload
 
 RACE_ROUNDS = 25  # Many short turns pair better than a few long ones, where a core's speed drifts.
+TURN_SECONDS = 0.15
 WARM_UP_SECONDS = 0.25
-LEAD_IN_SECONDS = 0.04  # Untimed, before each turn: the last contender had the caches.
+LEAD_IN_SECONDS = 0.04  # Untimed, before each turn, and at most half of one: the caches are cold.
 
 Samples = dict[str, list[float]]  # For each contender, a value from each round.
 
@@ -21,7 +22,7 @@ _SIGNS = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": operator.
 
 class Settings(NamedTuple):
     rounds: int | None
-    seconds: float
+    seconds: float | None
     only: str
     contenders: list[str]
 
@@ -44,8 +45,12 @@ class Report:
     figures: list[Figure] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
 
+    def wants(self, row: str) -> bool:
+        """Tell whether `row` has every word of --only."""
+        return all(word in row.lower() for word in self.settings.only.lower().split())
+
     def workloads(self, among: Sequence[Workload] = WORKLOADS) -> list[Workload]:
-        return [each for each in among if self.settings.only.lower() in each.name.lower()]
+        return [each for each in among if self.wants(each.name)]
 
     def contenders(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if name in (self.settings.contenders or [name])]
@@ -53,16 +58,42 @@ class Report:
     def rounds(self, default: int = 5) -> range:
         return range(self.settings.rounds or default)
 
+    def seconds(self, default: float = TURN_SECONDS) -> float:
+        return self.settings.seconds or default
+
     def race(
-        self, row: object, openers: Mapping[str, Opener], rounds: int = RACE_ROUNDS, longer: float = 1
+        self,
+        row: object,
+        openers: Mapping[str, Opener],
+        rounds: int = RACE_ROUNDS,
+        seconds: float = TURN_SECONDS,
+        longer: float = 1,
     ) -> Samples:
-        """Give each contender a turn in each round, with all processes of the others stopped."""
-        rates: Samples = {name: [] for name in self.contenders(openers)}
-        if not rates:
-            return rates
-        print(f"{row}: {', '.join(rates)}", file=sys.stderr, flush=True)
-        with hosted(openers[name] for name in rates) as hosts:
-            turns = list(zip(rates, hosts, strict=True))
+        """Let contenders that return env steps per second take turns, and add a row to the table of rates."""
+        if rates := self.take_turns(row, openers, rounds, seconds, longer):
+            self.rates[str(row)] = rates
+        return rates
+
+    def take_turns(
+        self,
+        row: object,
+        openers: Mapping[str, Opener],
+        rounds: int = RACE_ROUNDS,
+        seconds: float = TURN_SECONDS,
+        longer: float = 1,
+    ) -> dict[str, list[Any]]:
+        """Give each contender a turn in each round, with all processes of the others stopped.
+
+        The command line overrides `rounds` and `seconds`, and `longer` multiplies the length of a turn.
+        Return what each contender returned in each round.
+        """
+        results: dict[str, list[Any]] = {name: [] for name in self.contenders(openers)}
+        if not results:
+            return results
+        print(f"{row}: {', '.join(results)}", file=sys.stderr, flush=True)
+        turn = self.seconds(seconds) * longer
+        with hosted(openers[name] for name in results) as hosts:
+            turns = list(zip(results, hosts, strict=True))
             for host in hosts:
                 host.pause()
             for host in hosts:
@@ -70,16 +101,15 @@ class Report:
                 host(WARM_UP_SECONDS)
                 host.pause()
             self.notes += [f"{row}, {name}: {host.note}." for name, host in turns if host.note]
-            for _ in self.rounds(rounds):
-                for name, host in turns:
+            for number in self.rounds(rounds):
+                # Neighbours stay close in time, and each goes before the other in half of the rounds.
+                for name, host in reversed(turns) if number % 2 else turns:
                     host.resume()
-                    host(LEAD_IN_SECONDS)
-                    rates[name].append(host(self.settings.seconds * longer))
+                    host(min(LEAD_IN_SECONDS, turn / 2))
+                    results[name].append(host(turn))
                     host.pause()
-                turns.append(turns.pop(0))
             self.pss[str(row)] = {name: host.pss() for name, host in turns}
-        self.rates[str(row)] = rates
-        return rates
+        return results
 
     def add(
         self,
@@ -112,9 +142,10 @@ class Report:
             parts.append(
                 _table(["Figure", "Measured", "Range", "Target", "Result"], map(_cells, self.figures))
             )
+        parts = parts or ["Nothing was measured. Check --only and --contenders."]
         if self.notes:
             parts.append("\n".join(f"- {note}" for note in self.notes))
-        return "\n\n".join(parts) or "Nothing in this suite matches --only and --contenders."
+        return "\n\n".join(parts)
 
 
 def _cells(figure: Figure) -> list[str]:

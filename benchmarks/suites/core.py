@@ -1,48 +1,70 @@
-"""The four workloads, as multiples of AsyncVectorEnv and as shares of the limit."""
+"""The four workloads with `step`, against the release, AsyncVectorEnv, the limit and the barrier."""
 
 from functools import partial
+from typing import Any
 
-from benchmarks import bare, baselines, ours
-from benchmarks.report import Report
+from gymnasium.vector import AutoresetMode
+
+from benchmarks import bare, baselines, ours, released
+from benchmarks.report import Report, Samples
 from benchmarks.workloads import CAMERA, CARTPOLE, CHEETAH, PONG, Workload
 
-MULTIPLES_OF_ASYNC: dict[Workload, dict[str, float]] = {
-    CARTPOLE: {"direct": 12, "tcp": 7},
-    CHEETAH: {"direct": 4, "tcp": 3},
-    PONG: {"direct": 1.4, "tcp": 1.1},
-    CAMERA: {"direct": 12, "tcp": 1.5},
+# The release raced against itself agrees within 2% in this many short turns, and not in fewer, longer ones.
+ROUNDS = 60
+TURN_SECONDS = 0.05
+
+MULTIPLES_OF_RELEASE: dict[Workload, dict[str, float]] = {
+    CARTPOLE: {"direct": 1.25, "tcp": 1.45},
+    CHEETAH: {"direct": 1.05, "tcp": 1.15},
+    PONG: {"direct": 1.0, "tcp": 1.05},
+    CAMERA: {"direct": 1.1, "tcp": 1.15},
 }
-SHARES_OF_LIMIT: dict[Workload, dict[str, float]] = {
-    CARTPOLE: {"direct": 0.70, "tcp-ready": 0.50},
-    CHEETAH: {"direct": 0.80, "tcp-ready": 0.70},
-    PONG: {"direct": 0.90, "tcp-ready": 0.80},
-    CAMERA: {"direct": 0.55, "tcp-ready": 0.08},
-}
+# A workload, the name of a mode, its options, and the direct path's least multiple of the release.
+MODES: tuple[tuple[Workload, str, dict[str, Any], float], ...] = (
+    (CARTPOLE, "replay", {"on_failure": "replay"}, 1.5),
+    (CARTPOLE, "same-step", {"autoreset_mode": AutoresetMode.SAME_STEP}, 1.5),
+    (CAMERA, "replay", {"on_failure": "replay"}, 2.5),
+)
+
+
+def _add_multiple(report: Report, row: object, rates: Samples, path: str, least: float) -> None:
+    report.ratio(f"{row}: {path} / release", rates, path, released.name_of(path), (">=", least))
+
+
+def _default_mode(report: Report, workload: Workload) -> None:
+    targets = MULTIPLES_OF_RELEASE[workload]
+    openers = {
+        **released.with_twins({path: partial(ours.contender, path, workload) for path in targets}),
+        "bare-direct": partial(bare.direct, workload),
+        "bare-tcp": partial(bare.tcp, workload),
+        "barrier": partial(baselines.barrier, workload),
+        "limit": partial(baselines.limit, workload),
+        "sync": partial(baselines.sync_env, workload),
+        "async": partial(baselines.async_env, workload),
+    }
+    rates = report.race(workload, openers, ROUNDS, TURN_SECONDS)
+    for path, least in targets.items():
+        _add_multiple(report, workload, rates, path, least)
+    for base in ("async", "barrier", "limit"):
+        for path in targets:
+            report.ratio(f"{workload}: {path} / {base}", rates, path, base)
+    for name in ("bare-direct", "bare-tcp", "barrier"):
+        report.ratio(f"{workload}: {name} / limit", rates, name, "limit")
 
 
 def run(report: Report) -> None:
-    for workload in report.workloads():
-        rates = report.race(
-            workload,
-            {
-                "direct": partial(ours.contender, "direct", workload),
-                "tcp": partial(ours.contender, "tcp", workload),
-                "tcp-ready": partial(ours.contender, "tcp", workload, ours.send_recv),
-                "bare": partial(bare.direct, workload),
-                "bare-ready": partial(bare.tcp_ready, workload),
-                "sync": partial(baselines.sync_env, workload),
-                "async": partial(baselines.async_env, workload),
-                "limit": partial(baselines.limit, workload),
-            },
-        )
-        for base, targets in (("async", MULTIPLES_OF_ASYNC), ("limit", SHARES_OF_LIMIT)):
-            for name, least in targets[workload].items():
-                report.ratio(f"{workload}: {name} / {base}", rates, name, base, (">=", least))
-        for name in ("bare", "bare-ready"):
-            report.ratio(f"{workload}: {name} / limit", rates, name, "limit")
-    report.notes.append(
+    for workload in MULTIPLES_OF_RELEASE:
+        if report.wants(f"{workload}, default"):
+            _default_mode(report, workload)
+    for workload, mode, options, least in MODES:
+        if report.wants(row := f"{workload}, {mode}"):
+            openers = released.with_twins({"direct": partial(ours.contender, "direct", workload, **options)})
+            _add_multiple(report, row, report.race(row, openers, ROUNDS, TURN_SECONDS), "direct", least)
+    report.notes += [
         "direct: `make_vec` and `step`. tcp: `step` with `direct=False` to a `zmqvec serve` on loopback. "
-        "tcp-ready: the same with `send` and `recv`. sync, async: Gymnasium's vector envs. limit: one pinned "
-        "process on each core steps the same envs into an array, with no communication. bare, bare-ready: "
-        "the processes and sockets of direct and tcp-ready, with no protocol, checks or infos."
-    )
+        "release-: the same with the release's client and worker. sync, async: Gymnasium's vector envs.",
+        "limit: one pinned process on each core steps the same envs into an array, with no communication. "
+        "barrier: those processes spin until all have finished each step.",
+        "bare-: a table in shared memory, its doorbell and one message for each step, with no protocol, "
+        "checks, deadlines or infos.",
+    ]

@@ -60,9 +60,7 @@ def _many_batches(report: Report, paths: list[str]) -> None:
         for path in paths:
             with hosted([partial(_wide_client, addresses, path)]) as (host,):
                 host(WARM_UP_SECONDS)
-                cpu, descriptors = zip(
-                    *(host(3 * report.settings.seconds) for _ in report.rounds()), strict=True
-                )
+                cpu, descriptors = zip(*(host(3 * report.seconds()) for _ in report.rounds()), strict=True)
             what = f"{path}, {BATCHES} batches on {WORKERS} workers"
             report.add(f"{what}: client CPU per batch per step", cpu, "µs", ("<", 30))
             report.add(f"{what}: client's descriptors", [max(descriptors)], target=("<", DESCRIPTORS))
