@@ -3,6 +3,7 @@
 AsyncVectorEnv's process imports this module, so zmqvec is imported only inside the functions that use it.
 """
 
+import compileall
 import contextlib
 import time
 from collections.abc import Callable, Iterator
@@ -11,10 +12,13 @@ from typing import Any
 
 import gymnasium as gym
 
+from benchmarks import released
 from benchmarks.hosts import hosted, together
 from benchmarks.report import Report, Samples
 from benchmarks.workloads import CARTPOLE, draw_actions
+from tests import release
 
+START_ROUNDS = 10
 IDLE_SECONDS = 5
 WARM_UP_STEPS = 100_000
 LONG_RUN_STEPS = 1_000_000
@@ -55,21 +59,30 @@ def _stepper(path: str) -> Iterator[Callable[[int], None]]:
 
 
 def _start(report: Report) -> None:
-    names = report.contenders(["direct", "async"])
+    openers = released.with_twins({"direct": partial(_starter, "direct")})
+    openers["async"] = partial(_starter, "async")
+    names, twin = report.contenders(openers), released.name_of("direct")
+    if twin in names:
+        release.unpack()
+        # A package with no cached bytecode starts later and takes more memory, so both get it, as from pip.
+        for folder in (release.ROOT, release.FOLDER):
+            compileall.compile_dir(folder / "zmqvec", quiet=1)
     seconds: Samples = {name: [] for name in names}
     memory: Samples = {name: [] for name in names}
-    for _ in report.rounds():
+    for _ in report.rounds(START_ROUNDS):
         for name in names:
-            with hosted([partial(_starter, name)]) as (host,):
+            with hosted([openers[name]]) as (host,):
                 seconds[name].append(host())
                 memory[name].append(host.pss())
+        names.reverse()
     for what, samples, unit, target in (
         ("Start", seconds, "s", ("<=", 2)),
         ("PSS", memory, "MiB", ("<", 0.5)),
     ):
-        for name in names:
-            report.add(f"{what}: {name}", samples[name], unit)
+        for name, values in samples.items():
+            report.add(f"{what}: {name}", values, unit)
         report.ratio(f"{what}: direct / async", samples, "direct", "async", target)
+        report.ratio(f"{what}: direct, today / release", samples, "direct", twin, ("<=", 1.1))
 
 
 def _long_run(report: Report) -> None:
