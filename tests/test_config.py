@@ -11,9 +11,8 @@ import pytest
 import zmqvec
 from tests.workers import ROOT
 from zmqvec.cli.serve import serve as serve_command
-from zmqvec.worker.config import from_flags, make_settings
-from zmqvec.worker.options import OF_ENV, OF_WORKER, ServeOptions
-from zmqvec.worker.settings import Served, Settings
+from zmqvec.worker.config import OPTIONS, from_flags, make_settings
+from zmqvec.worker.settings import ENV_OPTIONS, WORKER_OPTIONS, Served, Settings
 
 SAMPLE = ROOT / "tests/formats/worker.toml"
 
@@ -70,9 +69,9 @@ def test_the_stored_format_reads_as_it_always_did(monkeypatch, tmp_path):
 
 def test_every_setting_has_a_keyword_a_flag_and_a_row_in_the_manual():
     fields = {field.name for cls in (Settings, Served) for field in dataclasses.fields(cls)}
-    names = {*OF_WORKER, *OF_ENV}
+    names = {*WORKER_OPTIONS, *ENV_OPTIONS}
     assert names == fields - {"envs", "private", "name", "target"}
-    assert names | {"config"} == ServeOptions.__annotations__.keys()
+    assert names | {"config"} == OPTIONS.keys()
     assert names - inspect.signature(serve_command).parameters.keys() == {"kwargs", "environ"}
     assert names <= set(re.findall(r"`(\w+)`", (ROOT / "docs/operating.md").read_text()))
 

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Annotated, Any
 
 import typer
 
 import zmqvec
 from zmqvec.cli.failures import plain_errors
-from zmqvec.worker.config import from_flags
+from zmqvec.worker.config import OPTIONS, from_flags
+from zmqvec.worker.options import NAMES, SWITCH, Option
 
-
-def _flag(metavar: str, text: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=text)
+# `--help` lists these first and last, and the other flags between them as they are declared.
+_FIRST = ("config", "bind", "keys", "insecure", "num_envs")
+_LAST = ("metrics_port", "metrics_host", "log_format")
 
 
 def serve(
@@ -23,43 +25,7 @@ def serve(
             metavar="ENV", help="A Gymnasium id, module:callable or file.py:callable; NAME=ENV renames it."
         ),
     ] = None,
-    config: Annotated[str | None, _flag("FILE", "Read settings and envs from a worker.toml.")] = None,
-    bind: Annotated[str | None, _flag("ADDR", "Where to listen. Default: tcp://127.0.0.1:5555.")] = None,
-    keys: Annotated[str | None, _flag("DIR", "Encrypt, and admit only this folder's clients.")] = None,
-    insecure: Annotated[bool | None, typer.Option(help="Listen beyond loopback without keys.")] = None,
-    num_envs: Annotated[
-        str | None, _flag("N", "Envs for a client that names no number. Default: one per core.")
-    ] = None,
-    cores: Annotated[str | None, _flag("N", "Cores to offer. Default: all that it may use.")] = None,
-    max_envs: Annotated[str | None, _flag("N", "Envs for all clients together. Default: 16384.")] = None,
-    max_runners: Annotated[str | None, _flag("N", "Processes for all clients. Default: 256.")] = None,
-    max_envs_per_client: Annotated[str | None, _flag("N", "Envs for one client.")] = None,
-    max_runners_per_client: Annotated[str | None, _flag("N", "Processes for one client.")] = None,
-    max_message_mb: Annotated[str | None, _flag("MIB", "The largest message. Default: 256.")] = None,
-    lease: Annotated[
-        str | None, _flag("S", "Silence after which others may take a client's room. Default: 60.")
-    ] = None,
-    lease_cap: Annotated[
-        str | None, _flag("S", "Silence after which its envs are closed anyway. Default: 60 leases.")
-    ] = None,
-    grace: Annotated[str | None, _flag("S", "Time for envs to finish and close. Default: 8.")] = None,
-    allow_kwargs: Annotated[
-        list[str] | None,
-        _flag("NAME", "An argument that clients may pass. Repeatable, or all.", "--allow-kwarg"),
-    ] = None,
-    allow_attrs: Annotated[
-        list[str] | None, _flag("NAME", "What clients may call or set. Repeatable, or all.", "--allow-attr")
-    ] = None,
-    envs_per_process: Annotated[str | None, _flag("N", "The most envs that one process may hold.")] = None,
-    keep_warm: Annotated[
-        str | None, _flag("S", "Keep closed envs for the next client: seconds, or true for ever.")
-    ] = None,
-    native: Annotated[bool | None, typer.Option(help="Host the env's own vector implementation.")] = None,
-    metrics_port: Annotated[str | None, _flag("PORT", "Serve Prometheus metrics on this port.")] = None,
-    metrics_host: Annotated[
-        str | None, _flag("HOST", "Where to serve them. Default: the worker's host, or loopback with --keys.")
-    ] = None,
-    log_format: Annotated[str | None, _flag("text|json", "The form of the log. Default: text.")] = None,
+    **_flags: Any,  # `context.params` has them in the order typed, so the first mistake is the one reported.
 ) -> None:
     """Run a worker until SIGTERM or Ctrl-C.
 
@@ -69,3 +35,22 @@ def serve(
     flags = {name: value for name, value in context.params.items() if name != "envs"}
     with plain_errors():
         zmqvec.serve(*envs or (), **from_flags(flags))
+
+
+def _parameter(name: str, option: Option) -> inspect.Parameter:
+    """Return the parameter from which Typer makes an option's flag."""
+    value_type = {SWITCH: bool, NAMES: list[str]}.get(option.kind, str)
+    flag = f"{option.flag}/--no-{option.flag[2:]}" if option.kind is SWITCH else option.flag
+    default = typer.Option(None, flag, metavar=option.metavar, help=option.help)
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=value_type)
+
+
+def _signature() -> inspect.Signature:
+    """Return the signature of `serve` as Typer must see it, with a parameter for each flag."""
+    context, envs, _ = inspect.signature(serve, eval_str=True).parameters.values()
+    others = [name for name in OPTIONS if OPTIONS[name].kind.from_text and name not in _FIRST + _LAST]
+    flags = [_parameter(name, OPTIONS[name]) for name in (*_FIRST, *others, *_LAST)]
+    return inspect.Signature([context, envs, *flags])
+
+
+serve.__signature__ = _signature()  # type: ignore[attr-defined]

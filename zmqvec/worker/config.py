@@ -9,12 +9,13 @@ from typing import Any
 
 from zmqvec.envs.factories import Target, check_name
 from zmqvec.worker.config_file import ConfigFile, read_config
-from zmqvec.worker.options import OF_ENV, OF_WORKER, PATH, check_all, flag, split_names, variable
-from zmqvec.worker.settings import Served, Settings
+from zmqvec.worker.options import PATH, Option, check_all, split_names
+from zmqvec.worker.settings import ENV_OPTIONS, WORKER_OPTIONS, Served, Settings
 
 Envs = Sequence[Target | Mapping[str, Target]]
 
-_KINDS = {**OF_WORKER, **OF_ENV, "config": PATH}
+_CONFIG = Option(PATH, "Read settings and envs from a worker.toml.", flag="--config", metavar="FILE")
+OPTIONS = {**WORKER_OPTIONS, **ENV_OPTIONS, "config": _CONFIG}  # The keywords of `zmqvec.serve`.
 
 
 def from_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -22,15 +23,15 @@ def from_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
     options = {}
     for name, value in flags.items():
         if value is not None and value not in ([], ()):
-            kind = _KINDS[name]
-            options[name] = (kind.read if isinstance(value, str) else kind.check)(value, flag(name))
+            kind, flag = OPTIONS[name].kind, OPTIONS[name].flag
+            options[name] = (kind.read if isinstance(value, str) else kind.check)(value, flag)
     return options
 
 
 def make_settings(envs: Envs, options: Mapping[str, Any]) -> Settings:
-    """Raises TypeError or ValueError. No env code is imported."""
+    """Merge and check all sources, without importing env code. Raises TypeError or ValueError."""
     given = _from_variables(skip=[name for name, value in options.items() if value is not None])
-    given |= check_all(options, _KINDS)
+    given |= check_all(options, OPTIONS)
     file = read_config(Path(given.pop("config"))) if "config" in given else ConfigFile({}, {})
     chosen = envs or split_names(os.environ.get("ZMQVEC_ENVS", ""))
     catalog: dict[str, Served] = {}
@@ -43,17 +44,17 @@ def make_settings(envs: Envs, options: Mapping[str, Any]) -> Settings:
         raise ValueError(
             "name an env to serve, as in `zmqvec serve CartPole-v1`, or as [envs.NAME] in a config file"
         )
-    merged = file.options | given
-    settings = Settings(list(catalog.values()), **{name: merged[name] for name in merged.keys() & OF_WORKER})
+    of_worker = {name: value for name, value in (file.options | given).items() if name in WORKER_OPTIONS}
+    settings = Settings(list(catalog.values()), **of_worker)
     _check_together(settings)
     return settings
 
 
 def _from_variables(skip: Sequence[str]) -> dict[str, Any]:
     return {
-        name: kind.read(text, variable(name))
-        for name, kind in _KINDS.items()
-        if kind.from_text and name not in skip and (text := os.environ.get(variable(name), "").strip())
+        name: option.kind.read(text, option.variable)
+        for name, option in OPTIONS.items()
+        if option.kind.from_text and name not in skip and (text := os.getenv(option.variable, "").strip())
     }
 
 
@@ -82,7 +83,7 @@ def _served(name: str, target: Target, layers: list[dict[str, Any]]) -> Served:
         raise TypeError(f"the env {name!r} must be a name or a callable, got {target!r}")
     options: dict[str, Any] = {}
     for layer in layers:
-        for key in layer.keys() & OF_ENV:
+        for key in layer.keys() & ENV_OPTIONS:
             options[key] = options.get(key, {}) | layer[key] if isinstance(layer[key], dict) else layer[key]
     return Served(name, target, **options)
 

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from zmqvec.transport import addresses
-from zmqvec.worker.options import OF_ENV, OF_WORKER, TEXT, Kind, check_all
+from zmqvec.worker.options import TEXT, Kind, Option, check_all
+from zmqvec.worker.settings import ENV_OPTIONS, WORKER_OPTIONS
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -20,12 +21,12 @@ else:
 _VERSION = 1
 _MAX_BYTES = 1 << 20
 _TOP = {
-    **OF_WORKER,
-    **OF_ENV,
-    "version": Kind("a whole number", (int,)),
-    "envs": Kind("one table for each env, as in [envs.CartPole-v1]", (dict,)),
+    **WORKER_OPTIONS,
+    **ENV_OPTIONS,
+    "version": Option(Kind("a whole number", (int,))),
+    "envs": Option(Kind("one table for each env, as in [envs.CartPole-v1]", (dict,))),
 }
-_ENTRY = {**OF_ENV, "target": TEXT}
+_ENTRY = {**ENV_OPTIONS, "target": Option(TEXT)}
 
 
 class ConfigFile(NamedTuple):
@@ -72,7 +73,7 @@ def _decode(data: bytes) -> str:
 
 def _check(document: dict[str, Any], folder: Path) -> ConfigFile:
     # First, since a later version's keys would otherwise be reported as misspelt.
-    if (version := _TOP["version"].check(document.get("version", _VERSION), "`version`")) != _VERSION:
+    if (version := _TOP["version"].kind.check(document.get("version", _VERSION), "`version`")) != _VERSION:
         raise ValueError(f"this zmqvec reads `version = {_VERSION}`, got {version!r}")
     options = check_all(document, _TOP)
     options.pop("version", None)

@@ -1,51 +1,21 @@
-"""The options of `serve`, and what a valid value of each is, whether it comes from code, text or a file."""
+"""How a setting is declared, and the kinds of value that it can take from code, text or a file."""
 
 from __future__ import annotations
 
+import dataclasses
 import difflib
 import math
 import os
 import re
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple
 
-from zmqvec.envs.opening import MAX_BATCH_ENVS
 from zmqvec.errors import printable
-from zmqvec.runner.counters import MAX_RUNNERS
 from zmqvec.transport import addresses
 
 _UNLIMITED = 1 << 62
 _TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _FOREVER = {"true": True, "forever": True, "false": False}
-
-
-class ServeOptions(TypedDict, total=False):
-    """The keywords of `zmqvec.serve`, which docs/operating.md explains. None means not given."""
-
-    config: str | os.PathLike[str] | None
-    bind: str | None
-    keys: str | os.PathLike[str] | None
-    insecure: bool | None
-    cores: int | None
-    max_envs: int | None
-    max_runners: int | None
-    max_envs_per_client: int | None
-    max_runners_per_client: int | None
-    max_message_mb: float | None
-    lease: float | None
-    lease_cap: float | None
-    grace: float | None
-    metrics_port: int | None
-    metrics_host: str | None
-    log_format: str | None
-    num_envs: int | None
-    allow_kwargs: Collection[str] | None
-    allow_attrs: Collection[str] | None
-    envs_per_process: int | None
-    keep_warm: bool | float | None
-    native: bool | None
-    kwargs: Mapping[str, Any] | None
-    environ: Mapping[str, Any] | None
 
 
 class Kind(NamedTuple):
@@ -54,10 +24,11 @@ class Kind(NamedTuple):
     wanted: str
     types: tuple[type, ...]
     clean: Callable[[Any], Any] = lambda value: value
-    from_text: Callable[[str], Any] | None = str
+    from_text: Callable[[str], Any] | None = str  # None if no flag or variable can hold it.
+    metavar: str | None = None
 
     def check(self, value: Any, label: str) -> Any:
-        """Raise TypeError or ValueError, whose message starts with `label`."""
+        """Return `value` cleaned. Raises TypeError or ValueError, whose message starts with `label`."""
         problem = f"{label} must be {self.wanted}, got {printable(repr(value), 80)}"
         if not isinstance(value, self.types) or (isinstance(value, bool) and bool not in self.types):
             raise TypeError(problem)
@@ -70,6 +41,7 @@ class Kind(NamedTuple):
         return cleaned
 
     def read(self, text: str, label: str) -> Any:
+        """Parse the text of a flag or a variable, and check the value."""
         assert self.from_text
         try:
             value = self.from_text(text.strip())
@@ -78,21 +50,59 @@ class Kind(NamedTuple):
         return self.check(value, label)
 
 
-def _whole(least: int, most: int = _UNLIMITED) -> Kind:
+class Option(NamedTuple):
+    """How an operator gives one setting: its kind of value, its flag and that flag's line in `--help`."""
+
+    kind: Kind
+    help: str = ""
+    flag: str = ""
+    metavar: str | None = None
+
+    @property
+    def variable(self) -> str:
+        return "ZMQVEC_" + self.flag[2:].replace("-", "_").upper()
+
+
+def setting(default: Any, kind: Kind, help: str = "", *, flag: str = "", metavar: str | None = None) -> Any:
+    """Declare a dataclass field that an operator can set.
+
+    In `help`, `{}` stands for the default. `flag` follows from the field's name, and `metavar` from `kind`.
+    """
+    metadata = {"option": Option(kind, help.format(default), flag, metavar or kind.metavar)}
+    if isinstance(default, dict):
+        return dataclasses.field(default_factory=default.copy, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def options_of(cls: type) -> dict[str, Option]:
+    """Return the options that a dataclass declares with `setting`, by name. Those without a flag are last."""
+    options = {
+        field.name: option._replace(flag=option.flag or "--" + field.name.replace("_", "-"))
+        for field in dataclasses.fields(cls)
+        if (option := field.metadata.get("option"))
+    }
+    return dict(sorted(options.items(), key=lambda item: item[1].kind.from_text is None))
+
+
+def whole(least: int, most: int = _UNLIMITED) -> Kind:
     wanted = f"a whole number from {least} " + ("up" if most == _UNLIMITED else f"to {most}")
-    return Kind(wanted, (int,), lambda value: value if least <= value <= most else None, int)
+    return Kind(wanted, (int,), lambda value: value if least <= value <= most else None, int, "N")
 
 
-def _number(unit: str, least: float, most: float = _UNLIMITED) -> Kind:
+def number(unit: str, metavar: str, least: float, most: float = _UNLIMITED) -> Kind:
     wanted = f"a finite number of {unit} from {least:g} " + ("up" if most == _UNLIMITED else f"to {most:g}")
-    return Kind(wanted, (int, float), lambda value: float(value) if least <= value <= most else None, float)
+    return Kind(wanted, (int, float), lambda n: float(n) if least <= n <= most else None, float, metavar)
+
+
+def seconds(least: float) -> Kind:
+    return number("seconds", "S", least)
 
 
 def _bind(text: str) -> str:
     return str(addresses.parse(text, bind=True))
 
 
-def _warmth(value: float) -> float | None:
+def _true_as_infinity(value: float) -> float | None:
     return math.inf if value is True else float(value) if value >= 0 else None
 
 
@@ -131,58 +141,27 @@ def _kwargs(value: Mapping[str, Any]) -> dict[str, Any] | None:
 
 TEXT = Kind("text in quotes", (str,), lambda text: text.strip() or None)
 PATH = Kind("a path", (str, os.PathLike), lambda path: os.path.expanduser(path) or None)
-_SWITCH = Kind("true or false", (bool,), from_text=lambda text: _TRUTHS[text.lower()])
-_NAMES = Kind("a list of names, or 'all'", (str, list, tuple, set, frozenset), _names)
-
-OF_WORKER = {
-    "bind": Kind("an address such as 'tcp://127.0.0.1:5555'", (str,), _bind),
-    "keys": PATH,
-    "insecure": _SWITCH,
-    "cores": _whole(1, MAX_RUNNERS),
-    "max_envs": _whole(1),
-    "max_runners": _whole(1, MAX_RUNNERS),
-    "max_envs_per_client": _whole(1),
-    "max_runners_per_client": _whole(1),
-    "max_message_mb": _number("MiB", 0.01, 4095),
-    "lease": _number("seconds", 0.1),
-    "lease_cap": _number("seconds", 0.1),
-    "grace": _number("seconds", 0),
-    "metrics_port": _whole(0, 65535),
-    "metrics_host": TEXT,
-    "log_format": Kind("'text' or 'json'", (str,), lambda text: text if text in ("text", "json") else None),
-}
-OF_ENV = {
-    "num_envs": _whole(1),
-    "allow_kwargs": _NAMES,
-    "allow_attrs": _NAMES,
-    "envs_per_process": _whole(1, MAX_BATCH_ENVS),
-    "keep_warm": Kind(
-        "true, false or a number of seconds",
-        (bool, int, float),
-        _warmth,
-        lambda text: _FOREVER[text.lower()] if text.lower() in _FOREVER else float(text),
-    ),
-    "native": _SWITCH,
-    "kwargs": Kind("a table of arguments", (Mapping,), _kwargs, None),
-    "environ": Kind("a table of variables", (Mapping,), _environ, None),
-}
+ADDRESS = Kind("an address such as 'tcp://127.0.0.1:5555'", (str,), _bind, metavar="ADDR")
+LOG_FORMAT = Kind("'text' or 'json'", (str,), lambda text: text if text in ("text", "json") else None)
+SWITCH = Kind("true or false", (bool,), from_text=lambda text: _TRUTHS[text.lower()])
+SWITCH_OR_SECONDS = Kind(
+    "true, false or a number of seconds",
+    (bool, int, float),
+    _true_as_infinity,
+    lambda text: _FOREVER[text.lower()] if text.lower() in _FOREVER else float(text),
+    metavar="S",
+)
+NAMES = Kind("a list of names, or 'all'", (str, list, tuple, set, frozenset), _names, metavar="NAME")
+KWARGS = Kind("a table of arguments", (Mapping,), _kwargs, None)
+ENVIRON = Kind("a table of variables", (Mapping,), _environ, None)
 
 
-def flag(name: str) -> str:
-    """A flag that is repeated for each item is in the singular."""
-    return "--" + (name.removesuffix("s") if name.startswith("allow_") else name).replace("_", "-")
-
-
-def variable(name: str) -> str:
-    return "ZMQVEC_" + flag(name)[2:].replace("-", "_").upper()
-
-
-def check_all(values: Mapping[str, Any], kinds: Mapping[str, Kind], prefix: str = "") -> dict[str, Any]:
+def check_all(values: Mapping[str, Any], options: Mapping[str, Option], prefix: str = "") -> dict[str, Any]:
     """Return `values` cleaned. Raises TypeError for an unknown name, with the nearest valid one."""
     for name in values:
-        if name not in kinds:
-            close = difflib.get_close_matches(name.lower().replace("-", "_"), kinds, 1)
-            hint = f"Did you mean `{close[0]}`?" if close else f"The valid ones are {', '.join(kinds)}"
+        if name not in options:
+            close = difflib.get_close_matches(name.lower().replace("-", "_"), options, 1)
+            hint = f"Did you mean `{close[0]}`?" if close else f"The valid ones are {', '.join(options)}"
             raise TypeError(f"`{printable(prefix + name, 80)}` is not a setting. {hint}")
     given = {name: value for name, value in values.items() if value is not None}
-    return {name: kinds[name].check(value, f"`{prefix}{name}`") for name, value in given.items()}
+    return {name: options[name].kind.check(value, f"`{prefix}{name}`") for name, value in given.items()}

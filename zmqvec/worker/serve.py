@@ -5,17 +5,13 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
+from typing import Any
 
 from zmqvec.envs.factories import Target
 from zmqvec.worker.config import make_settings
 from zmqvec.worker.logs import logging_to_stderr
 from zmqvec.worker.metrics import serving_metrics
-from zmqvec.worker.options import ServeOptions
 from zmqvec.worker.server import Worker
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 logger = logging.getLogger("zmqvec.worker")
 
@@ -23,7 +19,7 @@ logger = logging.getLogger("zmqvec.worker")
 def serve(
     *envs: Target | Mapping[str, Target],
     on_ready: Callable[[str], object] | None = None,
-    **options: Unpack[ServeOptions],
+    **options: Any,
 ) -> None:
     """Run a worker until SIGTERM or Ctrl-C. Outside the main thread, it runs until the program ends.
 
@@ -31,6 +27,7 @@ def serve(
         *envs: What to serve: `"ENV"`, `"NAME=ENV"`, a callable, or a dict from names to either.
         on_ready: Gets the address, with its real port, once the worker listens.
         **options: The keys of worker.toml, and `config` for such a file. They win over ZMQVEC_* variables.
+            None means not given. docs/operating.md explains each.
 
     Raises:
         TypeError, ValueError: An env or an option is wrong.

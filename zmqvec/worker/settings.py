@@ -1,39 +1,54 @@
-"""Everything that an operator can set, with its default. docs/operating.md explains each."""
+"""Everything that an operator can set, each declared once. docs/operating.md explains them.
+
+A field made with `setting` is a keyword of `zmqvec.serve` and a key of worker.toml. Unless its value is a
+table, it is also a flag of `zmqvec serve` and a ZMQVEC_* variable.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from zmqvec.envs.factories import Target
+from zmqvec.envs.opening import MAX_BATCH_ENVS
 from zmqvec.protocol.limits import MIB, Limits
+from zmqvec.runner.counters import MAX_RUNNERS
+from zmqvec.worker import options
+from zmqvec.worker.options import number, options_of, seconds, setting, whole
 
 
 @dataclass(frozen=True)
 class Served:
-    """One entry of the catalog.
-
-    Attributes:
-        num_envs: What a client gets if it names no number; None for one per core.
-        keep_warm: Seconds for which a closed batch's envs are kept for the next client; may be infinite.
-        environ: Variables for each runner, by `slot_environ`'s rules.
-    """
+    """One entry of the catalog: an env that clients can ask for, with its own settings."""
 
     name: str
     target: Target
-    num_envs: int | None = None
-    kwargs: Mapping[str, Any] = field(default_factory=dict)
-    allow_kwargs: Collection[str] = ()
-    allow_attrs: Collection[str] = ()
-    envs_per_process: int | None = None
-    keep_warm: float = 0.0
-    native: bool = False
-    environ: Mapping[str, Any] = field(default_factory=dict)
+    num_envs: int | None = setting(
+        None, whole(1), "Envs for a client that names no number. Default: one per core."
+    )
+    kwargs: Mapping[str, Any] = setting({}, options.KWARGS)
+    allow_kwargs: Collection[str] = setting(
+        (), options.NAMES, "An argument that clients may pass. Repeatable, or all.", flag="--allow-kwarg"
+    )
+    allow_attrs: Collection[str] = setting(
+        (), options.NAMES, "What clients may call or set. Repeatable, or all.", flag="--allow-attr"
+    )
+    envs_per_process: int | None = setting(
+        None, whole(1, MAX_BATCH_ENVS), "The most envs that one process may hold."
+    )
+    keep_warm: float = setting(  # True is held as infinity.
+        0.0, options.SWITCH_OR_SECONDS, "Keep closed envs for the next client: seconds, or true for ever."
+    )
+    native: bool = setting(False, options.SWITCH, "Host the env's own vector implementation.")
+    environ: Mapping[str, Any] = setting({}, options.ENVIRON)  # For each runner, by `slot_environ`'s rules.
 
     def slot_environ(self, slot: int) -> dict[str, str]:
-        """A list gives slots its items in turn, `{start, step}` counts up, and `{slot}` is filled in."""
+        """Return a runner's variables.
+
+        A list gives slots its items in turn, `{start, step}` counts up, and `{slot}` is filled in.
+        """
         variables = {}
         for name, rule in self.environ.items():
             if isinstance(rule, Mapping):
@@ -46,32 +61,45 @@ class Served:
 
 @dataclass(frozen=True)
 class Settings:
-    """The settings of a whole worker.
-
-    Attributes:
-        cores: What to offer clients; None for as many as this process may use.
-        lease_cap: Seconds after which an expired batch is closed even if its room is not needed.
-        grace: Seconds that envs get to finish and close, on `close` and on SIGTERM.
-        private: This is `make_vec`'s own worker, which trusts its one client fully.
-    """
+    """The settings of a whole worker."""
 
     envs: Sequence[Served]
-    bind: str = "tcp://127.0.0.1:5555"
-    keys: str | None = None
-    insecure: bool = False
-    cores: int | None = None
-    max_envs: int = 16384
-    max_runners: int = 256
-    max_envs_per_client: int | None = None
-    max_runners_per_client: int | None = None
-    max_message_mb: float = Limits.max_message_bytes / MIB
-    lease: float = 60.0
-    lease_cap: float | None = None
-    grace: float = 8.0
-    metrics_port: int | None = None
-    metrics_host: str | None = None
-    log_format: str = "text"
-    private: bool = False
+    bind: str = setting("tcp://127.0.0.1:5555", options.ADDRESS, "Where to listen. Default: {}.")
+    keys: str | None = setting(
+        None, options.PATH, "Encrypt, and admit only this folder's clients.", metavar="DIR"
+    )
+    insecure: bool = setting(False, options.SWITCH, "Listen beyond loopback without keys.")
+    cores: int | None = setting(None, whole(1, MAX_RUNNERS), "Cores to offer. Default: all that it may use.")
+    max_envs: int = setting(16384, whole(1), "Envs for all clients together. Default: {}.")
+    max_runners: int = setting(256, whole(1, MAX_RUNNERS), "Processes for all clients. Default: {}.")
+    max_envs_per_client: int | None = setting(None, whole(1), "Envs for one client.")
+    max_runners_per_client: int | None = setting(None, whole(1), "Processes for one client.")
+    max_message_mb: float = setting(
+        Limits.max_message_bytes / MIB,
+        number("MiB", "MIB", 0.01, 4095),
+        "The largest message. Default: {:g}.",
+    )
+    lease: float = setting(
+        60.0, seconds(0.1), "Silence after which others may take a client's room. Default: {:g}."
+    )
+    lease_cap: float | None = setting(
+        None, seconds(0.1), "Silence after which its envs are closed anyway. Default: 60 leases."
+    )
+    # The grace applies on `close` and on SIGTERM.
+    grace: float = setting(8.0, seconds(0), "Time for envs to finish and close. Default: {:g}.")
+    metrics_port: int | None = setting(
+        None, whole(0, 65535), "Serve Prometheus metrics on this port.", metavar="PORT"
+    )
+    metrics_host: str | None = setting(
+        None,
+        options.TEXT,
+        "Where to serve them. Default: the worker's host, or loopback with --keys.",
+        metavar="HOST",
+    )
+    log_format: str = setting(
+        "text", options.LOG_FORMAT, "The form of the log. Default: {}.", metavar="text|json"
+    )
+    private: bool = False  # This is `make_vec`'s own worker, which trusts its one client fully.
 
     @property
     def limits(self) -> Limits:
@@ -90,3 +118,7 @@ class Settings:
         if self.private:
             return math.inf
         return max(self.lease, 60 * self.lease if self.lease_cap is None else self.lease_cap)
+
+
+WORKER_OPTIONS = options_of(Settings)
+ENV_OPTIONS = options_of(Served)
