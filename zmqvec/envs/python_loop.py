@@ -2,6 +2,9 @@
 
 The loop stores only values that need no conversion and no judgement. It hands everything else to `hooks` at
 once, before the next env steps, since envs may share a buffer or a dict.
+
+The compiled loop leaves its unusual cases to this module, and looks up by name what it needs for them:
+`REWARD_TYPES`, `store_info`, `store_value`, `unpack_job` and `unpack_step`.
 """
 
 from __future__ import annotations
@@ -14,7 +17,7 @@ import numpy as np
 from zmqvec.table.places import Place, Places
 
 _PYTHON_NUMBERS = {bool: np.dtype(bool), int: np.dtype(np.int64), float: np.dtype(np.float64)}
-_REWARD_TYPES = frozenset({float, int, np.float64, np.float32, np.int64, np.int32})
+REWARD_TYPES = frozenset({float, int, np.float64, np.float32, np.int64, np.int32})
 
 
 class Hooks(Protocol):
@@ -57,7 +60,7 @@ def step_envs(
             last_obs[env] = obs
             if not store_obs(obs_places, row, obs):
                 hooks.write_obs(row, obs)
-            if rewards and type(reward) in _REWARD_TYPES:
+            if rewards and type(reward) in REWARD_TYPES:
                 rewards.column[row] = reward
             else:
                 hooks.write_reward(row, reward)
@@ -70,14 +73,14 @@ def step_envs(
 
 
 def store_obs(places: tuple[Place, ...] | None, row: int, obs: Any) -> bool:
-    """Store an observation if each leaf has just the dtype and shape of its column, and tell whether it did."""
+    """Store an observation if each leaf has just its column's dtype and shape, and tell whether it did."""
     if places is None:
         return False
     for place in places:
         value = obs
         for key in place.key:
             value = value[key]
-        if not _store(place, row, value):
+        if not store_value(place, row, value):
             return False
     return True
 
@@ -89,7 +92,7 @@ def store_info(places: Places, row: int, info: Any) -> bool:
     for number, schema in enumerate(places.schemas or (), 1):
         if len(schema) == len(info):
             for place, (key, value) in zip(schema, info.items(), strict=True):
-                if type(value) is not place.kind or key != place.key or not _store(place, row, value):
+                if type(value) is not place.kind or key != place.key or not store_value(place, row, value):
                     break
             else:
                 places.schema_numbers[row] = number
@@ -97,7 +100,8 @@ def store_info(places: Places, row: int, info: Any) -> bool:
     return False
 
 
-def _store(place: Place, row: int, value: Any) -> bool:
+def store_value(place: Place, row: int, value: Any) -> bool:
+    """Store a value if it has just the dtype and shape of a row, and tell whether it did."""
     kind, dtype = type(value), place.dtype
     if kind is np.ndarray:
         if value.dtype != dtype or value.shape != place.shape:
@@ -111,3 +115,15 @@ def _store(place: Place, row: int, value: Any) -> bool:
     except OverflowError:  # A Python integer of over 64 bits.
         return False
     return True
+
+
+def unpack_job(job: Any) -> tuple[Any, Any, Any]:
+    """Return a job as a tuple, or raise what `step_envs` would, in this version of Python's words."""
+    row, env, action = job
+    return row, env, action
+
+
+def unpack_step(step: Any) -> tuple[Any, Any, Any, Any, Any]:
+    """Return what an env's `step` gave as a tuple, or raise what `step_envs` would."""
+    obs, reward, terminated, truncated, info = step
+    return obs, reward, terminated, truncated, info

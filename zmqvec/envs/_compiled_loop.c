@@ -1,0 +1,432 @@
+// The loop over a batch's envs, compiled. It must do exactly what its twin, `python_loop.py`, does.
+//
+// It copies a value itself only when the value's bytes are just those of its row. Whatever is less usual,
+// such as a strided array, a negative row or a list in place of a tuple, goes to the twin's function for that
+// part, so the two cannot disagree on such a case or on the words of its error.
+//
+// Two rules make it safe against any env:
+// - `write_row` alone writes to a column, and it checks the bounds of the memory as it does.
+// - Any call may run an env's code, so an object is borrowed across a call only from a tuple that is held.
+//
+// A function that returns an `int` returns -1 with an exception set.
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+// The fields of the tuples in `zmqvec/table/places.py`, of a job, and of what an env's `step` returns.
+enum { PLACE_KEY, PLACE_KIND, PLACE_DTYPE, PLACE_SHAPE, PLACE_COLUMN, PLACE_MEMORY, PLACE_FIELDS };
+enum { PLACES_OBS, PLACES_REWARDS, PLACES_SCHEMAS, PLACES_SCHEMA_NUMBERS, PLACES_FIELDS };
+enum { JOB_ROW, JOB_ENV, JOB_ACTION, JOB_FIELDS };
+enum { STEP_OBS, STEP_REWARD, STEP_TERMINATED, STEP_TRUNCATED, STEP_INFO, STEP_FIELDS };
+
+// These three are filled on import, and never freed.
+static struct {
+  PyObject *dtype, *type, *step, *step_idle, *write_obs, *write_reward, *write_info, *end_episode, *fail;
+} names;
+static struct { PyObject *ndarray, *float64, *float64_dtype, *int64_dtype, *bool_dtype; } numpy;
+static struct { PyObject *reward_types, *store_value, *store_info, *unpack_job, *unpack_step; } twin;
+
+// The arguments of `step_envs` that all jobs share.
+typedef struct {
+  PyObject *envs, *idle, *last_obs, *places, *hooks;
+} Batch;
+
+#define FIELD(tuple, index) PyTuple_GET_ITEM(tuple, index)
+#define TYPE(object) ((PyObject*)Py_TYPE(object))
+
+// Calls a method of the first of the arguments, and returns 0 or -1.
+#define CALL_HOOK(name, ...) \
+  call_hook(name, (PyObject*[]){__VA_ARGS__}, sizeof((PyObject*[]){__VA_ARGS__}) / sizeof(PyObject*))
+
+static int call_hook(PyObject* name, PyObject* const* arguments, size_t count) {
+  PyObject* result = PyObject_VectorcallMethod(name, arguments, count, NULL);
+  if (result == NULL) return -1;
+  Py_DECREF(result);
+  return 0;
+}
+
+// Returns the truth of a new reference, which may be NULL for an error, and drops the reference.
+static int take_truth(PyObject* object) {
+  if (object == NULL) return -1;
+  int truth = PyObject_IsTrue(object);
+  Py_DECREF(object);
+  return truth;
+}
+
+// Returns the value of an exact `int` that is not negative, and otherwise a negative number. Never raises.
+static Py_ssize_t plain_index(PyObject* number) {
+  if (!PyLong_CheckExact(number)) return -1;
+  int overflow = 0;
+  return PyLong_AsLongAndOverflow(number, &overflow);
+}
+
+static bool is_in_list(PyObject* items, Py_ssize_t index) {
+  return PyList_CheckExact(items) && index >= 0 && index < PyList_GET_SIZE(items);
+}
+
+// `items[number]`, where `index` is `plain_index(number)`.
+static PyObject* get_item(PyObject* items, PyObject* number, Py_ssize_t index) {
+  return is_in_list(items, index) ? Py_NewRef(PyList_GET_ITEM(items, index))
+                                  : PyObject_GetItem(items, number);
+}
+
+// `items[number] = value`, where `index` is `plain_index(number)`.
+static int set_item(PyObject* items, PyObject* number, Py_ssize_t index, PyObject* value) {
+  return is_in_list(items, index) ? PyList_SetItem(items, index, Py_NewRef(value))
+                                  : PyObject_SetItem(items, number, value);
+}
+
+// Trades a new reference, which may be NULL for an error, for one to a tuple of its `size` items.
+static PyObject* take_as_tuple(PyObject* items, Py_ssize_t size, PyObject* unpack) {
+  if (items == NULL || (PyTuple_CheckExact(items) && PyTuple_GET_SIZE(items) == size)) return items;
+  PyObject* tuple = PyObject_CallOneArg(unpack, items);
+  Py_DECREF(items);
+  return tuple;
+}
+
+static bool require_tuple(PyObject* object, Py_ssize_t least, const char* expected) {
+  if (PyTuple_Check(object) && PyTuple_GET_SIZE(object) >= least) return true;
+  PyErr_Format(PyExc_TypeError, "expected %s, got %s", expected, Py_TYPE(object)->tp_name);
+  return false;
+}
+
+// The functions from here to `copy_value` never raise. False means that the case is left to the twin.
+
+static bool give_up(void) {
+  PyErr_Clear();
+  return false;
+}
+
+static bool write_row(PyObject* place, Py_ssize_t row, const void* bytes, Py_ssize_t size) {
+  Py_buffer memory;
+  if (row < 0 || size <= 0) return false;
+  if (PyObject_GetBuffer(FIELD(place, PLACE_MEMORY), &memory, PyBUF_WRITABLE) < 0) return give_up();
+  bool fits = row < memory.len / size;
+  // An env may return a view of the column, so the two can overlap.
+  if (fits) memmove((char*)memory.buf + row * size, bytes, (size_t)size);
+  PyBuffer_Release(&memory);
+  return fits;
+}
+
+static bool has_dtype(PyObject* place, PyObject* dtype) {
+  if (FIELD(place, PLACE_DTYPE) == dtype) return true;
+  int equal = PyObject_RichCompareBool(dtype, FIELD(place, PLACE_DTYPE), Py_EQ);
+  return equal < 0 ? give_up() : equal;
+}
+
+static bool has_shape(PyObject* place, int ndim, const Py_ssize_t* sizes) {
+  PyObject* shape = FIELD(place, PLACE_SHAPE);
+  if (!PyTuple_CheckExact(shape) || PyTuple_GET_SIZE(shape) != ndim) return false;
+  for (int axis = 0; axis < ndim; axis++) {
+    if (plain_index(FIELD(shape, axis)) != sizes[axis]) return false;
+  }
+  return true;
+}
+
+static bool copy_number(PyObject* place, Py_ssize_t row, PyObject* dtype, const void* bytes,
+                        Py_ssize_t size) {
+  return has_shape(place, 0, NULL) && has_dtype(place, dtype) && write_row(place, row, bytes, size);
+}
+
+// Copies an exact `ndarray` or a NumPy scalar.
+static bool copy_buffer(PyObject* place, Py_ssize_t row, PyObject* value) {
+  PyObject* dtype = PyObject_GetAttr(value, names.dtype);
+  if (dtype == NULL) return give_up();
+  bool same_dtype = has_dtype(place, dtype);
+  Py_DECREF(dtype);
+  if (!same_dtype) return false;
+  // Asking for the format would have NumPy spell it out for each array, which costs more than the copy.
+  Py_buffer view;
+  if (PyObject_GetBuffer(value, &view, PyBUF_STRIDES) < 0) return give_up();
+  bool copied = has_shape(place, view.ndim, view.shape) && PyBuffer_IsContiguous(&view, 'C') &&
+                write_row(place, row, view.buf, view.len);
+  PyBuffer_Release(&view);
+  return copied;
+}
+
+static bool copy_value(PyObject* place, Py_ssize_t row, PyObject* value) {
+  PyObject* kind = TYPE(value);
+  if (kind == numpy.ndarray) return copy_buffer(place, row, value);
+  if (PyFloat_CheckExact(value) || kind == numpy.float64) {
+    double number = PyFloat_AS_DOUBLE(value);
+    return copy_number(place, row, numpy.float64_dtype, &number, sizeof number);
+  }
+  if (PyLong_CheckExact(value)) {
+    int overflow = 0;
+    int64_t number = PyLong_AsLongLongAndOverflow(value, &overflow);
+    return !overflow && copy_number(place, row, numpy.int64_dtype, &number, sizeof number);
+  }
+  if (PyBool_Check(value)) {
+    uint8_t flag = value == Py_True;
+    return copy_number(place, row, numpy.bool_dtype, &flag, sizeof flag);
+  }
+  PyObject* scalar_type = PyObject_GetAttr(FIELD(place, PLACE_DTYPE), names.type);
+  if (scalar_type == NULL) return give_up();
+  bool is_scalar = kind == scalar_type;
+  Py_DECREF(scalar_type);
+  return is_scalar && has_shape(place, 0, NULL) && copy_buffer(place, row, value);
+}
+
+// Returns a new reference to the leaf of `obs` that `path` leads to.
+static PyObject* find_leaf(PyObject* obs, PyObject* path) {
+  PyObject* keys = PySequence_Tuple(path);
+  if (keys == NULL) return NULL;
+  PyObject* value = Py_NewRef(obs);
+  for (Py_ssize_t depth = 0; value != NULL && depth < PyTuple_GET_SIZE(keys); depth++) {
+    Py_SETREF(value, PyObject_GetItem(value, FIELD(keys, depth)));
+  }
+  Py_DECREF(keys);
+  return value;
+}
+
+// In the functions that store, `index` is `plain_index(row)`.
+static int store_obs(PyObject* places, PyObject* row, Py_ssize_t index, PyObject* obs) {
+  if (places == Py_None) return 0;
+  if (!require_tuple(places, 0, "a tuple of Place")) return -1;
+  for (Py_ssize_t leaf = 0; leaf < PyTuple_GET_SIZE(places); leaf++) {
+    PyObject* place = FIELD(places, leaf);
+    if (!require_tuple(place, PLACE_FIELDS, "a Place")) return -1;
+    PyObject* value = find_leaf(obs, FIELD(place, PLACE_KEY));
+    if (value == NULL) return -1;
+    int stored = copy_value(place, index, value)
+                     ? 1
+                     : take_truth(PyObject_CallFunctionObjArgs(twin.store_value, place, row, value, NULL));
+    Py_DECREF(value);
+    if (stored <= 0) return stored;
+  }
+  return 1;
+}
+
+static int store_reward(PyObject* place, PyObject* row, Py_ssize_t index, PyObject* reward) {
+  if (place == Py_None) return 0;
+  if (!require_tuple(place, PLACE_FIELDS, "a Place")) return -1;
+  int is_number = PyFloat_CheckExact(reward) ? 1 : PySet_Contains(twin.reward_types, TYPE(reward));
+  if (is_number <= 0) return is_number;
+  double number = PyFloat_AsDouble(reward);
+  if (number == -1.0 && PyErr_Occurred()) {
+    PyErr_Clear();  // NumPy raises it again below, in its own words.
+  } else if (copy_number(place, index, numpy.float64_dtype, &number, sizeof number)) {
+    return 1;
+  }
+  return PyObject_SetItem(FIELD(place, PLACE_COLUMN), row, reward) < 0 ? -1 : 1;
+}
+
+typedef enum { COPIED, OTHER_SCHEMA, UNUSUAL } Outcome;
+
+static Outcome copy_entry(PyObject* place, Py_ssize_t row, PyObject* key, PyObject* value) {
+  if (!PyTuple_Check(place) || PyTuple_GET_SIZE(place) < PLACE_FIELDS) return UNUSUAL;
+  if (TYPE(value) != FIELD(place, PLACE_KIND)) return OTHER_SCHEMA;
+  PyObject* expected = FIELD(place, PLACE_KEY);
+  if (!PyUnicode_CheckExact(key) || !PyUnicode_CheckExact(expected)) return UNUSUAL;
+  if (key != expected && PyUnicode_Compare(key, expected) != 0) return OTHER_SCHEMA;
+  return copy_value(place, row, value) ? COPIED : UNUSUAL;
+}
+
+// Calls no method that an env can define, so after UNUSUAL the twin can start afresh and nobody can tell.
+static Outcome copy_info(PyObject* schema, Py_ssize_t row, PyObject* info) {
+  if (!PyTuple_Check(schema)) return UNUSUAL;
+  if (PyTuple_GET_SIZE(schema) != PyDict_GET_SIZE(info)) return OTHER_SCHEMA;
+  Py_ssize_t position = 0;
+  for (Py_ssize_t entry = 0; entry < PyTuple_GET_SIZE(schema); entry++) {
+    PyObject *key = NULL, *value = NULL;
+    if (!PyDict_Next(info, &position, &key, &value)) return UNUSUAL;
+    Py_INCREF(value);  // A garbage collection can run finalizers, which may empty the dict.
+    Outcome outcome = copy_entry(FIELD(schema, entry), row, key, value);
+    Py_DECREF(value);
+    if (outcome != COPIED) return outcome;
+  }
+  return COPIED;
+}
+
+static int store_info(PyObject* places, PyObject* row, Py_ssize_t index, PyObject* info) {
+  PyObject* schemas = FIELD(places, PLACES_SCHEMAS);
+  if (!PyDict_CheckExact(info) || schemas == Py_None) return 0;
+  if (!require_tuple(schemas, 0, "a tuple of schemas")) return -1;
+  for (Py_ssize_t schema = 0; schema < PyTuple_GET_SIZE(schemas); schema++) {
+    Outcome outcome = copy_info(FIELD(schemas, schema), index, info);
+    if (outcome == UNUSUAL) {
+      return take_truth(PyObject_CallFunctionObjArgs(twin.store_info, places, row, info, NULL));
+    }
+    if (outcome == COPIED) {
+      PyObject* number = PyLong_FromSsize_t(schema + 1);
+      if (number == NULL) return -1;
+      int status = PyObject_SetItem(FIELD(places, PLACES_SCHEMA_NUMBERS), row, number);
+      Py_DECREF(number);
+      return status < 0 ? -1 : 1;
+    }
+  }
+  return 0;
+}
+
+// Stores the tuple that an env's `step` returned, and calls a hook for each part that is not stored.
+static int store_step(const Batch* batch, PyObject* row, PyObject* env, PyObject* step) {
+  PyObject *places = batch->places, *hooks = batch->hooks;
+  PyObject *obs = FIELD(step, STEP_OBS), *reward = FIELD(step, STEP_REWARD), *info = FIELD(step, STEP_INFO);
+  PyObject *terminated = FIELD(step, STEP_TERMINATED), *truncated = FIELD(step, STEP_TRUNCATED);
+  Py_ssize_t index = plain_index(row);
+
+  int stored = store_obs(FIELD(places, PLACES_OBS), row, index, obs);
+  if (stored < 0 || (!stored && CALL_HOOK(names.write_obs, hooks, row, obs) < 0)) return -1;
+  stored = store_reward(FIELD(places, PLACES_REWARDS), row, index, reward);
+  if (stored < 0 || (!stored && CALL_HOOK(names.write_reward, hooks, row, reward) < 0)) return -1;
+
+  int ended = PyObject_IsTrue(terminated);
+  if (ended == 0) ended = PyObject_IsTrue(truncated);
+  if (ended < 0) return -1;
+  if (ended) return CALL_HOOK(names.end_episode, hooks, row, env, terminated, truncated, info);
+
+  int has_info = FIELD(places, PLACES_SCHEMAS) == Py_None ? 0 : PyObject_IsTrue(info);
+  if (has_info <= 0) return has_info;
+  stored = store_info(places, row, index, info);
+  if (stored < 0) return -1;
+  return stored ? 0 : CALL_HOOK(names.write_info, hooks, row, info);
+}
+
+static int step_env(const Batch* batch, PyObject* job) {
+  PyObject *row = FIELD(job, JOB_ROW), *env = FIELD(job, JOB_ENV);
+  Py_ssize_t index = plain_index(env);
+  int idle = take_truth(get_item(batch->idle, env, index));
+  if (idle < 0) return -1;
+  if (idle) return CALL_HOOK(names.step_idle, batch->hooks, row, env);
+
+  PyObject* arguments[] = {get_item(batch->envs, env, index), FIELD(job, JOB_ACTION)};
+  if (arguments[0] == NULL) return -1;
+  PyObject* step = PyObject_VectorcallMethod(names.step, arguments, 2, NULL);
+  Py_DECREF(arguments[0]);
+  step = take_as_tuple(step, STEP_FIELDS, twin.unpack_step);
+  if (step == NULL) return -1;
+  int status = set_item(batch->last_obs, env, index, FIELD(step, STEP_OBS));
+  if (status == 0) status = store_step(batch, row, env, step);
+  Py_DECREF(step);
+  return status;
+}
+
+// `except Exception as error: hooks.fail(env, error)`.
+static int report_failure(PyObject* hooks, PyObject* env) {
+  if (!PyErr_ExceptionMatches(PyExc_Exception)) return -1;
+  // C has no frame, so the caller's stands in for the twin's, and no error is left without a traceback.
+  PyFrameObject* caller = PyEval_GetFrame();
+  if (caller != NULL) PyTraceBack_Here(caller);
+  PyObject *type = NULL, *error = NULL, *traceback = NULL;
+  PyErr_Fetch(&type, &error, &traceback);
+  PyErr_NormalizeException(&type, &error, &traceback);
+  if (traceback != NULL) PyException_SetTraceback(error, traceback);
+
+  // As in an `except` block, `sys.exc_info()` gives the error, and it is the context of what the hook raises.
+  PyObject *outer_type = NULL, *outer_error = NULL, *outer_traceback = NULL;
+  PyErr_GetExcInfo(&outer_type, &outer_error, &outer_traceback);
+  PyErr_SetExcInfo(type, Py_NewRef(error), traceback);
+  int status = CALL_HOOK(names.fail, hooks, env, error);
+  PyErr_SetExcInfo(outer_type, outer_error, outer_traceback);
+  Py_DECREF(error);
+  return status;
+}
+
+static PyObject* module_step_envs(PyObject* Py_UNUSED(module), PyObject* args, PyObject* kwargs) {
+  static char* keywords[] = {"envs", "idle", "last_obs", "places", "hooks", "jobs", NULL};
+  Batch batch;
+  PyObject* jobs = NULL;
+  if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OOOOOO:step_envs", keywords, &batch.envs, &batch.idle,
+                                   &batch.last_obs, &batch.places, &batch.hooks, &jobs) ||
+      !require_tuple(batch.places, PLACES_FIELDS, "Places")) {
+    return NULL;
+  }
+  PyObject* iterator = PyObject_GetIter(jobs);
+  if (iterator == NULL) return NULL;
+  for (int status = 0; status == 0;) {
+    PyObject* job = take_as_tuple(PyIter_Next(iterator), JOB_FIELDS, twin.unpack_job);
+    if (job == NULL) break;
+    if (step_env(&batch, job) < 0) status = report_failure(batch.hooks, FIELD(job, JOB_ENV));
+    Py_DECREF(job);
+  }
+  Py_DECREF(iterator);
+  return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject* module_store_obs(PyObject* Py_UNUSED(module), PyObject* args, PyObject* kwargs) {
+  static char* keywords[] = {"places", "row", "obs", NULL};
+  PyObject *places = NULL, *row = NULL, *obs = NULL;
+  if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OOO:store_obs", keywords, &places, &row, &obs)) return NULL;
+  int stored = store_obs(places, row, plain_index(row), obs);
+  return stored < 0 ? NULL : PyBool_FromLong(stored);
+}
+
+static PyObject* module_store_info(PyObject* Py_UNUSED(module), PyObject* args, PyObject* kwargs) {
+  static char* keywords[] = {"places", "row", "info", NULL};
+  PyObject *places = NULL, *row = NULL, *info = NULL;
+  if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OOO:store_info", keywords, &places, &row, &info) ||
+      !require_tuple(places, PLACES_FIELDS, "Places")) {
+    return NULL;
+  }
+  int stored = store_info(places, row, plain_index(row), info);
+  return stored < 0 ? NULL : PyBool_FromLong(stored);
+}
+
+static bool load_name(PyObject** target, const char* name) {
+  *target = PyUnicode_InternFromString(name);
+  return *target != NULL;
+}
+
+static bool load_attribute(PyObject** target, PyObject* module, const char* name) {
+  *target = PyObject_GetAttrString(module, name);
+  return *target != NULL;
+}
+
+static bool load_dtype(PyObject** target, PyObject* module, const char* name) {
+  *target = PyObject_CallMethod(module, "dtype", "s", name);
+  return *target != NULL;
+}
+
+static bool load_names(void) {
+  return load_name(&names.dtype, "dtype") && load_name(&names.type, "type") &&
+         load_name(&names.step, "step") && load_name(&names.step_idle, "step_idle") &&
+         load_name(&names.write_obs, "write_obs") && load_name(&names.write_reward, "write_reward") &&
+         load_name(&names.write_info, "write_info") && load_name(&names.end_episode, "end_episode") &&
+         load_name(&names.fail, "fail");
+}
+
+static bool load_numpy(void) {
+  PyObject* module = PyImport_ImportModule("numpy");
+  bool loaded = module != NULL && load_attribute(&numpy.ndarray, module, "ndarray") &&
+                load_attribute(&numpy.float64, module, "float64") &&
+                load_dtype(&numpy.float64_dtype, module, "float64") &&
+                load_dtype(&numpy.int64_dtype, module, "int64") &&
+                load_dtype(&numpy.bool_dtype, module, "bool");
+  Py_XDECREF(module);
+  return loaded;
+}
+
+static bool load_twin(void) {
+  PyObject* module = PyImport_ImportModule("zmqvec.envs.python_loop");
+  bool loaded = module != NULL && load_attribute(&twin.reward_types, module, "REWARD_TYPES") &&
+                load_attribute(&twin.store_value, module, "store_value") &&
+                load_attribute(&twin.store_info, module, "store_info") &&
+                load_attribute(&twin.unpack_job, module, "unpack_job") &&
+                load_attribute(&twin.unpack_step, module, "unpack_step");
+  Py_XDECREF(module);
+  return loaded;
+}
+
+#define WITH_KEYWORDS(function) (PyCFunction)(void (*)(void))(function), METH_VARARGS | METH_KEYWORDS
+
+static PyMethodDef functions[] = {
+    {"step_envs", WITH_KEYWORDS(module_step_envs), "See `python_loop.step_envs`."},
+    {"store_obs", WITH_KEYWORDS(module_store_obs), "See `python_loop.store_obs`."},
+    {"store_info", WITH_KEYWORDS(module_store_info), "See `python_loop.store_info`."},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyModuleDef definition = {
+    .m_base = PyModuleDef_HEAD_INIT,
+    .m_name = "zmqvec.envs._compiled_loop",
+    .m_doc = "The compiled twin of `python_loop`.",
+    .m_size = -1,
+    .m_methods = functions,
+};
+
+PyMODINIT_FUNC PyInit__compiled_loop(void) {
+  return load_names() && load_numpy() && load_twin() ? PyModule_Create(&definition) : NULL;
+}
