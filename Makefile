@@ -6,13 +6,13 @@ HEAVY := .venv-heavy/bin
 
 .PHONY: run test test-heavy lint bench bench-all chaos fuzz clean
 
-run: .venv/.run
+run: .venv/.run .venv/.loop
 	$(BIN)/zmqvec run CartPole-v1 $(ARGS)
 
-test: .venv/.test
+test: .venv/.test .venv/.loop
 	$(BIN)/pytest --ignore tests/heavy -n 2 --dist loadfile $(ARGS)
 
-test-heavy: .venv-heavy/.test
+test-heavy: .venv-heavy/.test .venv-heavy/.loop
 	$(HEAVY)/pytest tests/heavy $(ARGS)
 
 lint: .venv/.test
@@ -21,23 +21,27 @@ lint: .venv/.test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.test
+bench: .venv/.test .venv/.loop
 	$(BIN)/python -m benchmarks $(ARGS)
 
-bench-all: .venv-heavy/.test
+bench-all: .venv-heavy/.test .venv-heavy/.loop
 	$(HEAVY)/python -m benchmarks all $(ARGS)
 
-chaos: .venv/.test
+chaos: .venv/.test .venv/.loop
 	$(BIN)/python -m tests.chaos $(ARGS)
 
-fuzz: .venv-heavy/.test
+fuzz: .venv-heavy/.test .venv-heavy/.loop
 	$(HEAVY)/python -m tests.fuzz $(ARGS)
 
 clean:
-	rm -rf .venv .venv-heavy build client/rust/target
+	rm -rf .venv .venv-heavy build client/rust/target zmqvec/envs/*.so
 
 .venv/bin/pip .venv-heavy/bin/pip:
 	$(PYTHON) -m venv $(@:/bin/pip=)
+
+# The compiled loop is optional. If it cannot be built, this file says why.
+.venv/.loop .venv-heavy/.loop: %/.loop: zmqvec/envs/_compiled_loop.c build_loop.py | %/bin/pip
+	$*/bin/python build_loop.py 2>$@ || true
 
 .venv/.run: pyproject.toml | .venv/bin/pip
 	$(BIN)/python -m pip install --quiet --editable .

@@ -5,14 +5,20 @@ ARG BASE_IMAGE=python:3.12-slim
 
 FROM ${BASE_IMAGE} AS build
 ARG EXTRAS=""
+# The compiled loop needs a compiler and Python's headers. They stay behind in this stage.
+RUN headers=$(python3 -c "import sysconfig; print(sysconfig.get_path('include'))") \
+    && packages=$(command -v cc >/dev/null || echo gcc libc6-dev; test -f "$headers/Python.h" || echo python3-dev) \
+    && if [ -n "$packages" ]; then apt-get update && apt-get install -y --no-install-recommends $packages; fi
 WORKDIR /src
 # The dependencies come first, installed for an empty package, so that a change of code does not fetch them again.
-COPY pyproject.toml .
+COPY pyproject.toml build_loop.py ./
 RUN mkdir zmqvec && touch LICENSE README.md zmqvec/__init__.py \
     && python3 -m venv /opt/zmqvec \
     && /opt/zmqvec/bin/pip install --no-cache-dir ".[metrics${EXTRAS:+,$EXTRAS}]"
 COPY . .
-RUN /opt/zmqvec/bin/pip install --no-cache-dir --no-deps --force-reinstall .
+# An install succeeds without the compiled loop, so the import is what fails the build if it is missing.
+RUN /opt/zmqvec/bin/pip install --verbose --no-cache-dir --no-deps --force-reinstall . \
+    && /opt/zmqvec/bin/python -I -c "import zmqvec.envs._compiled_loop"
 
 FROM ${BASE_IMAGE}
 ARG EXTRAS=""
