@@ -13,11 +13,13 @@ from collections.abc import Iterable
 from typing import Any, Protocol
 
 import numpy as np
+from numpy import float64, ndarray  # Quicker to reach than through `np`.
 
 from zmqvec.table.places import Place, Places
 
-_PYTHON_NUMBERS = {bool: np.dtype(bool), int: np.dtype(np.int64), float: np.dtype(np.float64)}
-REWARD_TYPES = frozenset({float, int, np.float64, np.float32, np.int64, np.int32})
+_FLOAT64 = np.dtype(float64)
+_PYTHON_NUMBERS = {bool: np.dtype(bool), int: np.dtype(np.int64), float: _FLOAT64}
+REWARD_TYPES = frozenset({float, int, float64, np.float32, np.int64, np.int32})
 
 
 class Hooks(Protocol):
@@ -80,7 +82,9 @@ def store_obs(places: tuple[Place, ...] | None, row: int, obs: Any) -> bool:
         value = obs
         for key in place.key:
             value = value[key]
-        if not store_value(place, row, value):
+        if type(value) is ndarray and value.dtype is place.dtype and value.shape == place.shape:
+            place.column[row] = value  # The usual case, without the cost of a call.
+        elif not store_value(place, row, value):
             return False
     return True
 
@@ -89,21 +93,31 @@ def store_info(places: Places, row: int, info: Any) -> bool:
     """Store an info if a schema has its keys, in order, and its values' types, and tell whether it did."""
     if type(info) is not dict:
         return False
-    for number, schema in enumerate(places.schemas or (), 1):
-        if len(schema) == len(info):
-            for place, (key, value) in zip(schema, info.items(), strict=True):
-                if type(value) is not place.kind or key != place.key or not store_value(place, row, value):
-                    break
-            else:
-                places.schema_numbers[row] = number
-                return True
+    number = 0  # Counting by hand is quicker than `enumerate` and `zip`, and this runs for each env.
+    for schema in places.schemas or ():
+        number += 1
+        if len(schema) != len(info):
+            continue
+        entry = 0
+        for key, value in info.items():
+            place, kind = schema[entry], type(value)
+            entry += 1  # noqa: SIM113
+            if kind is not place.kind or key != place.key:
+                break
+            if (kind is float or kind is float64) and place.dtype is _FLOAT64 and not place.shape:
+                place.column[row] = value
+            elif not store_value(place, row, value):
+                break
+        else:
+            places.schema_numbers[row] = number
+            return True
     return False
 
 
 def store_value(place: Place, row: int, value: Any) -> bool:
     """Store a value if it has just the dtype and shape of a row, and tell whether it did."""
     kind, dtype = type(value), place.dtype
-    if kind is np.ndarray:
+    if kind is ndarray:
         if value.dtype != dtype or value.shape != place.shape:
             return False
     elif place.shape or not (
