@@ -13,6 +13,7 @@ import pytest
 from tests.operating import command, quick_command, report
 from tests.tool_env import TOOL
 from tests.tools import need_module
+from tests.worker_programs import MINIMAL_WORKER, listening
 from tests.workers import Worker, wait_until
 
 
@@ -48,6 +49,28 @@ def test_run_prints_a_summary():
     result = command("run", "--steps", 50, "--native", "--on-failure", "restart")
     assert (result.returncode, result.stderr) == (0, "")
     assert all(text in result.stdout for text in ("16 x CartPole-v1", "800 in all", "steps/s", "mean"))
+
+
+def test_run_and_status_say_which_loop_is_in_use():
+    need_module("zmqvec.envs._compiled_loop")
+    python = {"ZMQVEC_LOOP": "python"}
+
+    def loop_of_run(*workers):
+        result = command("run", "--steps", 2, "--json", env={"ZMQVEC_WORKERS": ",".join(workers)})
+        return json.loads(result.stdout).get("loop", "left out")
+
+    assert loop_of_run() == "compiled"
+    assert "loop      python" in command("run", "--steps", 2, env=python).stdout
+    with (
+        Worker("CartPole-v1", env={"ZMQVEC_LOOP": ""}) as compiled,
+        Worker("CartPole-v1", env=python) as twin,
+        listening(sys.executable, MINIMAL_WORKER, "CartPole-v1") as silent,
+    ):
+        assert (report(compiled)["loop"], report(twin)["loop"]) == ("compiled", "python")
+        assert "python loop" in quick_command("status", twin.address).stdout
+        assert loop_of_run(twin.address) == "python"
+        assert loop_of_run(twin.address, compiled.address) == "mixed"
+        assert loop_of_run(silent) == "left out"
 
 
 def test_json_stays_clean_when_the_env_prints():

@@ -108,5 +108,5 @@ def describe(summary: dict[str, Any]) -> str:
         lines["return"] = ", ".join(
             f"{name} {'not finite' if value is None else f'{value:,.2f}'}" for name, value in figures.items()
         )
-    lines |= {name: summary[name] for name in ("restarts", "video") if summary[name]}
+    lines |= {name: summary[name] for name in ("loop", "restarts", "video") if summary.get(name)}
     return "\n".join(f"{name:<10}{text}" for name, text in lines.items())

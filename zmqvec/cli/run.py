@@ -15,9 +15,14 @@ import typer
 import zmqvec
 from zmqvec.cli.failures import plain_errors
 from zmqvec.cli.video import Film
+from zmqvec.envs import loop
+from zmqvec.transport import addresses
+from zmqvec.transport.exchange import exchange
+from zmqvec.transport.keys import client_keys
 
 _DEFAULT_ENV, _DEFAULT_NUM_ENVS = "CartPole-v1", 16
 _INTERRUPTED = 130
+_STATUS_SECONDS = 3.0
 
 
 def run(
@@ -65,10 +70,23 @@ def run(
             env = env or _DEFAULT_ENV
             envs = zmqvec.make_vec(env, num_envs=num_envs or _DEFAULT_NUM_ENVS, **options)
         with envs:
+            kind = _loop_of_workers(envs, keys) if workers else loop.KIND
             summary = {"env": env, "workers": workers or None, **roll_out(envs, steps, seed, film)}
+    if kind:
+        summary["loop"] = kind
     summary["video"] = str(video) if video else None
     typer.echo(json.dumps(summary) if as_json else describe(summary))
     raise typer.Exit(_INTERRUPTED if summary["steps"] < steps else 0)
+
+
+def _loop_of_workers(envs: zmqvec.ZmqVectorEnv, keys: Path | None) -> str | None:
+    """Return the loop that the envs' workers report: "mixed" if they differ, and None if none says."""
+    workers = addresses.parse_list({batch["worker"] for batch in envs.stats()})
+    answers = exchange({worker: {"op": "status"} for worker in workers}, client_keys(keys), _STATUS_SECONDS)
+    reports = [answer.get("status") for answer in answers.values() if isinstance(answer, dict)]
+    said = [report.get("loop") for report in reports if isinstance(report, dict)]
+    kinds = [kind for kind in ("compiled", "python") if kind in said]
+    return "mixed" if len(kinds) > 1 else next(iter(kinds), None)
 
 
 @contextlib.contextmanager

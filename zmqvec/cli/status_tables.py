@@ -44,6 +44,8 @@ def _worker(worker: Row) -> list[RenderableType]:
     state = ("draining", "yellow") if worker.get("draining") else ("up", "green")
     uptime = f" {_duration(worker['uptime_seconds'])}" if "uptime_seconds" in worker else ""
     about = f"{uptime}, {_text(worker.get('software'))}, {_number(worker.get('cores'))} cores"
+    if "loop" in worker:
+        about += f", {_text(worker['loop'])} loop"
     names = ", ".join(_text(env.get("name")) for env in _rows(worker.get("envs")))
     parts: list[RenderableType] = [Text.assemble(address, "  ", state, about), Text(f"serves  {names}")]
     if "batches" not in worker:

@@ -7,6 +7,7 @@ import time
 from collections import deque
 from typing import Any
 
+from zmqvec.envs import loop
 from zmqvec.runner.counters import Counts
 from zmqvec.runner.processes import resident_bytes
 from zmqvec.worker.batches import Batches
@@ -36,6 +37,7 @@ class Status:
         pids = [os.getpid(), *(process.pid for process in batches.supervisor.processes.values())]
         return {
             **self._identity,
+            "loop": loop.KIND,
             "uptime_seconds": now - self._started,
             "draining": batches.draining,
             "num_envs": sum(row["num_envs"] for row in rows),
