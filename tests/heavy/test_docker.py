@@ -13,6 +13,7 @@ from tests.heavy.containers import (
     BUILD_SECONDS,
     ROOT,
     Project,
+    base_image,
     docker,
     inspect,
     project_name,
@@ -133,6 +134,17 @@ def test_the_image_alone_does_not_serve_strangers(name):
     Project(name)("build", "sim")
     refusal = run("docker", "run", "--rm", "--network=none", name, "serve", "CartPole-v1", check=False)
     assert refusal.returncode != 0 and "--keys" in refusal.stderr
+
+
+def test_the_image_has_the_compiled_loop_and_no_compiler(name):
+    Project(name)("build", "sim")
+    container = ["run", "--rm", "--network=none"]
+    assert json.loads(docker(*container, name, "run", "--steps", 10, "--json"))["loop"] == "compiled"
+
+    def compiler(image):
+        return docker(*container, "--entrypoint", "sh", image, "-c", "command -v cc || true")
+
+    assert compiler(name) == compiler(base_image())
 
 
 def test_the_keys_override_admits_only_key_holders(name, tmp_path):
