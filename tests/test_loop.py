@@ -409,6 +409,7 @@ def test_no_reference_is_kept_or_lost(compiled):
         *batch.envs,
     ]
     watched += [*places, *(part for place in places for part in (place.dtype, place.column, place.memory))]
+    watched.append(batch.places.obs[0].key)
 
     def counts_after(rounds):
         for _ in range(rounds):
@@ -426,6 +427,8 @@ def test_random_values_leak_no_memory(compiled):
         for seed in range(150):
             Draw(seed).run(compiled)
         gc.collect()
+        # Python's cache of attribute lookups keeps the names that NumPy makes for them.
+        (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
         return tracemalloc.get_traced_memory()[0]
 
     tracemalloc.start()
@@ -433,4 +436,4 @@ def test_random_values_leak_no_memory(compiled):
         sizes = [memory_after_a_round() for _ in range(3)]
     finally:
         tracemalloc.stop()
-    assert sizes[2] - sizes[1] < 8000  # Caches vary by a little. One float lost in each step would be more.
+    assert sizes[2] - sizes[1] < 4000  # NumPy's caches vary by a little.
