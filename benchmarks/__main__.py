@@ -22,7 +22,7 @@ from typing import Any
 from benchmarks.hosts import CORES
 from benchmarks.report import Report, Settings
 from benchmarks.workloads import WORKLOADS
-from tests import release
+from tests.support import release
 
 SUITES = {
     "core": "four workloads against the release, Gymnasium's vector envs, the limit and the barrier",

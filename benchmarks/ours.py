@@ -16,7 +16,7 @@ from typing import Any
 import zmqvec
 from benchmarks.loops import Run, first_ready, stepping
 from benchmarks.workloads import Workload, draw_actions
-from tests.proxy import proxy_process
+from tests.support.proxy import proxy_process
 
 START_SECONDS = 120
 CHUNK = 16

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from benchmarks.hosts import Opener
-from tests import release
+from tests.support import release
 
 
 def name_of(contender: str) -> str:

@@ -34,13 +34,13 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import iterate
 
 import zmqvec
-from tests.faulty_envs import minigrid
-from tests.proxy import Proxy
-from tests.workers import Worker
+from tests.support.faulty_envs import minigrid
+from tests.support.proxy import Proxy
+from tests.support.workers import Worker
 
 ENVS = {
     "CartPole-v1": partial(gym.make, "CartPole-v1"),
-    "tests.faulty_envs:minigrid": minigrid,
+    "tests.support.faulty_envs:minigrid": minigrid,
     "Hopper-v5": partial(gym.make, "Hopper-v5"),
 }
 # The methods of Faults, each with how often it comes up.

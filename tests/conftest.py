@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import zmqvec
-from tests.reference import CLIFF_WALKING
-from tests.workers import Worker
+from tests.support.reference import CLIFF_WALKING
+from tests.support.workers import Worker
 
 OWN_ENVS = ["Counter", "Sampler", "Puppet", "Frugal", "Camera", "Screens", "wrapped_cartpole"]
 GYMNASIUM_ENVS = [
@@ -28,7 +28,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 @pytest.fixture(scope="session")
 def shared_workers():
     """The addresses of two workers that allow everything. Tests must leave them running."""
-    names = [f"tests.envs:{name}" for name in OWN_ENVS] + GYMNASIUM_ENVS
+    names = [f"tests.support.envs:{name}" for name in OWN_ENVS] + GYMNASIUM_ENVS
     flags = ["--allow-kwarg", "all", "--allow-attr", "all", "--cores", 2]
     with contextlib.ExitStack() as stack:
         with ThreadPoolExecutor() as starter:
@@ -46,7 +46,7 @@ def open_envs(shared_workers):
     with contextlib.ExitStack() as stack:
 
         def open_envs(name, path="direct", layout=((3, 2), (2, 1)), **options):
-            name = f"tests.envs:{name}" if name in OWN_ENVS else name
+            name = f"tests.support.envs:{name}" if name in OWN_ENVS else name
             if path == "inline":
                 envs = zmqvec.make_vec(name, sum(count for count, _ in layout), processes=0, **options)
             else:

@@ -30,8 +30,8 @@ from zmqvec.client.worker_info import Entry, WorkerInfo
 from zmqvec.envs import factories
 from zmqvec.envs.factories import Target
 from zmqvec.envs.opening import MAX_BATCH_ENVS
-from zmqvec.envs.session import FEATURES
 from zmqvec.errors import WorkerLostError
+from zmqvec.protocol import features
 from zmqvec.protocol.limits import MIB
 from zmqvec.runner import processes
 from zmqvec.transport.addresses import Address
@@ -227,7 +227,16 @@ def _in_this_process(targets: list[Target], wrappers: Sequence[Any], options: Op
     options = replace(options, timeout=None, reset_timeout=None, open_timeout=None, connect_timeout=None)
     entry, room = Entry("private", len(targets), MAX_BATCH_ENVS), (len(targets), 1)
     offer = WorkerInfo(
-        Address(path="inline"), "", frozenset(FEATURES), 1, [entry], options.limits, room, room, None, False
+        Address(path="inline"),
+        "",
+        frozenset(features.OF_BATCH),
+        1,
+        [entry],
+        options.limits,
+        room,
+        room,
+        None,
+        False,
     )
     held = _Held([_wrapped(target, wrappers) for target in targets])
     share = Share(Remote(str(offer.address)), offer, entry, len(targets))

@@ -16,7 +16,7 @@ from benchmarks import released
 from benchmarks.hosts import hosted, together
 from benchmarks.report import Report, Samples
 from benchmarks.workloads import CARTPOLE, draw_actions
-from tests import release
+from tests.support import release
 
 START_ROUNDS = 10
 IDLE_SECONDS = 5

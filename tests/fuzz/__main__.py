@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from tests.fuzz.targets import TARGETS
-from tests.workers import ROOT
+from tests.support.workers import ROOT
 
 _LIBFUZZER = ["-max_len=2048", "-timeout=30", "-rss_limit_mb=1024", "-print_final_stats=1"]
 

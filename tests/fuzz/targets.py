@@ -16,15 +16,15 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.error import ResetNeeded
 
-from tests.envs import SPACES
-from zmqvec.client.batch_state import BatchState
+from tests.support.envs import SPACES
+from tests.support.simulated import Vector
+from zmqvec.client.batch_state import State
 from zmqvec.client.options import Options
 from zmqvec.client.placement import Share, divide
-from zmqvec.client.requests import Call, Request
-from zmqvec.client.spec import Spec
+from zmqvec.client.results import Results
 from zmqvec.client.worker_info import WorkerInfo
 from zmqvec.envs.attributes import Access
-from zmqvec.envs.session import FEATURES, Session
+from zmqvec.envs.session import Session
 from zmqvec.errors import ProtocolError, ZmqVecError
 from zmqvec.protocol.decode import Decoder
 from zmqvec.protocol.encode import Encoder, NumpyMapEncoder
@@ -32,9 +32,9 @@ from zmqvec.protocol.limits import MIB, Limits
 from zmqvec.protocol.messages import peek
 from zmqvec.protocol.spaces import describe
 from zmqvec.runner.counters import Counts
-from zmqvec.table.steps import merge
+from zmqvec.table.layout import Layout
 from zmqvec.transport.addresses import Address
-from zmqvec.transport.unix_connection import CONTROL, NO_SLOT
+from zmqvec.transport.unix_connection import CONTROL, PLAIN
 from zmqvec.worker import batches, handlers
 from zmqvec.worker.listener import Incoming
 from zmqvec.worker.settings import Served, Settings
@@ -187,7 +187,7 @@ def decoder_seeds():
 # A batch's session, as a client on the direct link reaches it.
 
 _BATCHES = [
-    (Plain, {"records": True, "kwargs": {"render_mode": "rgb_array"}}),
+    (Plain, {"kwargs": {"render_mode": "rgb_array"}}),
     (Plain, {"autoreset": "same_step", "journal": True, "encoding": "msgpack-numpy"}),
     (Nested, {"autoreset": "freeze", "journal": True, "frames": True, "compression": "lz4"}),
     (Nested, {"autoreset": "disabled", "info_steps": "done", "max_message_bytes": 4096}),
@@ -225,17 +225,15 @@ class Runner:
     def __init__(self, supervisor, served):
         self.link, self._supervisor, self._session = self, supervisor, new_session(served.target)
 
-    def request(self, frames, slot):
+    def send(self, frames):
         self._supervisor.work.append(lambda: self._answer(frames))
 
     def _answer(self, frames):
         session, was_open = self._session, self._session.opened
         reply = session.handle(frames)
-        if not was_open:
-            self._supervisor.on_message(
-                self, CONTROL, {"op": "opened" if session.opened else "failed", "leaves": []}
-            )
-        self._supervisor.on_message(self, NO_SLOT, reply)
+        if session.opened and not was_open:
+            self._supervisor.on_message(self, CONTROL, {"op": "opened", "layout": Layout().packed})
+        self._supervisor.on_message(self, PLAIN, reply)
 
     def close(self):
         if self._session.batch:
@@ -276,7 +274,7 @@ def ask_worker(*messages):
     listener = SimpleNamespace(names={}, send=lambda route, frames: replies.append(frames))
     with (
         mock.patch.object(batches, "Supervisor", Supervisor),
-        mock.patch.object(batches, "CAN_ATTACH", False),
+        mock.patch.object(batches, "HAS_DIRECT", False),
     ):
         hosted = batches.Batches(_SETTINGS, None, listener, None, None)
     front = handlers.Handlers(_SETTINGS, listener, hosted)
@@ -331,19 +329,21 @@ def hello_seeds():
     yield from (join(0, encode(op="hello", id=0, error=error)) for error in _ERRORS)
 
 
-class Port:
-    """Keeps a lane's latest request, and does nothing else."""
+class Links:
+    """Keeps a batch's latest message, and does nothing else."""
 
-    def send(self, lane, frames, request, now):
+    inline, with_table = None, 0
+
+    def send(self, batch, frames, request, now):
         self.frames = frames
 
-    def attach(self, lane, reply):
+    def attach(self, batch, reply):
         return False
 
-    def settle(self, *_, **__):
+    def answered(self, *_, **__):
         pass
 
-    abandon = place = settle
+    abandon = place = answered
 
 
 _OPTIONS = [
@@ -353,7 +353,6 @@ _OPTIONS = [
         {"on_failure": "replay", "autoreset_mode": "same_step", "observation_mode": "different"},
     )
 ]
-_OFFER = WorkerInfo(ADDRESS, "", frozenset(FEATURES), 1, [], LIMITS, (9, 9), (9, 9), None, False)
 _ERRORS = [
     {"code": "env_error", "message": "m", "envs": [1], "type": "E", "traceback": "t", "bases": ["KeyError"]},
     *({"code": code, "message": "m"} for code in ("needs_reset", "runner_died", "too_large", "bad_id")),
@@ -368,49 +367,47 @@ _openings = {}
 
 
 class Client:
-    """A lane that awaits a reply, after a real session has answered its `open`."""
+    """A batch that awaits a reply, after a real session has answered its `open`."""
 
     def __init__(self, situation):
         self.env, options, fields = _WAITS[situation % len(_WAITS)]
-        self.port, self.spec = Port(), Spec(options, _OFFER.features, LIMITS, private=False)
-        self.opening = {"op": "open", "num_envs": 2, "records": True, "autoreset": options.autoreset_mode}
-        self.opening["journal"] = options.on_failure == "replay"
-        draft = self.spec.draft(self.opening)
-        self.lane = lane = BatchState(
-            range(2), "", _OFFER, options.timeouts(), lambda *_: draft, self.spec, self.port
-        )
-        lane.open(_OFFER, 0.0)
-        self.request = lane.flight
+        self.links, self.call = Links(), None
+        self.vector = vector = Vector(options, self.links, 2, {})
+        vector.batch.open(vector.batch.worker, 0.0)
         if fields:
             if self.env not in _openings:
                 known = {name: getattr(self.env, name) for name in ("observation_space", "action_space")}
                 _openings[self.env] = self.opened_session()[1] | known  # Building them is slow.
-            lane.on_reply(_openings[self.env], 0.0)
-            op = "set" if fields.get("kind") == "set" else fields["op"]
-            part = lane.whole._replace(rows=fields["envs"]) if "envs" in fields else lane.whole
-            self.request = Request(op, self.spec.draft(fields), 1.0, part, Call(op))
-            self.request.masked, self.request.call.turns = "mask" in fields, 3
-            lane.submit(self.request, 0.0)
+            vector.batch.on_reply(_openings[self.env], 0.0)
+            vector.scheduler.envs.new = 0
+            if fields["op"] == "step_many":
+                space = vector.spec.actions
+                actions = space.nest(
+                    [np.stack([leaf.pick(each) for each in fields["actions"]]) for leaf in space.leaves]
+                )
+                fields = fields | {"actions": actions}
+            self.call = vector.submit(**fields)
 
     def opened_session(self):
         session = new_session(self.env)
-        return session, check_reply(session.handle(encode(id=0, **self.opening)))
+        return session, check_reply(session.handle(self.vector.opening.seal(BATCH, 0)))
 
     def take(self, reply):
         """Do with a reply all that the vector env does. Returns the error that the caller would get."""
-        lane, request, spec = self.lane, self.request, self.spec
-        lane.on_reply(reply, 0.0)
-        if lane.placing:
-            lane.open(_OFFER, 0.0)
-            lane.on_reply(_openings[self.env], 0.0)
-        if request.op == "open" and request.done:
+        batch, call, spec = self.vector.batch, self.call, self.vector.spec
+        batch.on_reply(reply, 0.0)
+        if batch.state is State.PLACING:
+            batch.open(batch.worker, 0.0)
+            batch.on_reply(_openings[self.env], 0.0)
+        if call is None and batch.state is State.READY:
             spec.vector_spaces()
-        elif request.op in ("reset", "step", "step_many") and request.result:
-            for steps in request.result if request.op == "step_many" else [request.result]:
-                for as_list in (False, True):
-                    parts, positions = [steps, steps.take([1])], [range(2), [2]]
-                    merge(parts, positions, spec.observations, as_list=as_list, in_order=True)
-        return request.error or lane.broken
+        elif call and call.answered == call.span.envs:
+            Results(spec, 2).of(call)
+            if call.op in ("reset", "step"):
+                steps, partition = call.results[0][1], self.vector.scheduler.envs.partition
+                parts = [steps.only(partition.of_envs(1 << env)) for env in (1, 0)]
+                Results(spec, 2).steps(call.span, parts)
+        return call.errors[0][0] if call and call.errors else batch.error
 
 
 def fuzz_client(data):
@@ -435,14 +432,10 @@ def client_seeds():
             yield join(situation, encode(**opened | more))
             continue
         session.handle(_RESET)
-        reply = check_reply(session.handle(client.port.frames)) | {"batch": BATCH, "seconds": 0.5}
+        reply = check_reply(session.handle(client.links.frames)) | {"batch": BATCH, "seconds": 0.5}
         yield join(situation, encode(**reply))
         if fields["op"] == "step":
             yield join(situation, encode(**reply | {"infos": [{"a": 1, "b": {"c": np.ones(1)}}, {"a": 0.5}]}))
-            numbers = {"record_infos": {"a": "int", "b": "float16"}, "record_digests": True, "infos": None}
-            yield join(
-                situation, encode(**reply | numbers | {"records": bytes(2 * (24 + 8 * ("obs" not in reply)))})
-            )
             yield from (join(situation, encode(**reply | {"error": error})) for error in _ERRORS)
 
 

@@ -18,7 +18,7 @@ import time
 from importlib import metadata
 from pathlib import Path
 
-from tests.tools import missing, need_program
+from tests.support.tools import missing, need_program
 
 ROOT = Path(__file__).parents[2]
 CACHE = ROOT / "build" / "docker"

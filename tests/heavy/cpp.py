@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.tools import need_program
+from tests.support.tools import need_program
 
 ROOT = Path(__file__).parents[2]
 SOURCE = ROOT / "server" / "cpp"

@@ -15,8 +15,8 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import zmqvec
-from tests import release
-from tests.reference import assert_same, assert_same_rollout
+from tests.support import release
+from tests.support.reference import assert_same, assert_same_rollout
 
 ENV = "tests.heavy.release_checks:Drift"
 NUM_ENVS = 6

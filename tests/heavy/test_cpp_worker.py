@@ -15,7 +15,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import zmqvec
 from tests.heavy import cpp
-from tests.tools import need_module
+from tests.support.tools import need_module
 
 pytestmark = pytest.mark.timeout(600)  # The first test to need a program builds it.
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import zmqvec
-from tests.test_native import assert_same, refused
-from tests.tools import need_module
+from tests.api.test_native import assert_same, refused
+from tests.support.tools import need_module
 
 need_module("envpool")
 pytestmark = pytest.mark.filterwarnings("ignore:.*precision lowered")

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from tests.tools import need_module
-from tests.workers import ROOT
+from tests.support.tools import need_module
+from tests.support.workers import ROOT
 
 need_module("atheris")
 

@@ -10,8 +10,8 @@ import zipfile
 
 import pytest
 
-from tests.tools import need_module, need_program
-from tests.workers import ROOT
+from tests.support.tools import need_module, need_program
+from tests.support.workers import ROOT
 
 pytestmark = pytest.mark.timeout(600)
 

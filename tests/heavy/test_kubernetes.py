@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.tools import need_module
+from tests.support.tools import need_module
 from zmqvec.transport.keys import generate
 
 need_module("kubernetes_validate")

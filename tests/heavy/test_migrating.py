@@ -6,8 +6,8 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from tests.tools import need_module
-from tests.worker_programs import ROOT, ZMQVEC, listening
+from tests.support.tools import need_module
+from tests.support.worker_programs import ROOT, ZMQVEC, listening
 
 need_module("stable_baselines3")
 

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import zmqvec
-from tests.tools import missing
-from tests.worker_programs import MINIMAL_WORKER, ROOT, ZMQVEC, listening
+from tests.support.tools import missing
+from tests.support.worker_programs import MINIMAL_WORKER, ROOT, ZMQVEC, listening
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -65,7 +65,7 @@ def python38_with(library):
     ("library", "env"),
     [
         ("gymnasium", "CartPole-v1"),
-        ("gymnasium", "tests.protocol_envs:nested"),
+        ("gymnasium", "tests.support.protocol_envs:nested"),
         ("gym", "CartPole-v1"),
         ("gym", "Blackjack-v0"),
         ("gym", "gym.envs.classic_control:PendulumEnv"),

@@ -10,7 +10,7 @@ import pytest
 import zmqvec
 from tests.heavy.containers import wait_until
 from tests.heavy.lockstep import Lockstep, restarts, workers_in_use
-from tests.tools import need_module
+from tests.support.tools import need_module
 
 need_module("ray")
 

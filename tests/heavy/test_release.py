@@ -5,11 +5,11 @@ import json
 import pytest
 
 import zmqvec
-from tests import release
 from tests.heavy import release_checks as checks
-from tests.reference import assert_same_rollout
-from tests.tools import missing
-from tests.workers import Worker
+from tests.support import release
+from tests.support.reference import assert_same_rollout
+from tests.support.tools import missing
+from tests.support.workers import Worker
 
 pytestmark = pytest.mark.parametrize("direct", [True, False], ids=["direct", "tcp"])
 

@@ -16,8 +16,8 @@ import pytest
 from gymnasium import spaces
 
 import zmqvec
-from tests.tools import need_program
-from tests.worker_programs import MINIMAL_WORKER, ROOT, ZMQVEC, listening
+from tests.support.tools import need_program
+from tests.support.worker_programs import MINIMAL_WORKER, ROOT, ZMQVEC, listening
 
 pytestmark = pytest.mark.timeout(900)  # The first test also builds the crate.
 

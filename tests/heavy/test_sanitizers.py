@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from build_loop import LIBRARY, ROOT, compile_loop
-from tests.tools import missing, need_program
+from tests.support.tools import missing, need_program
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -51,7 +51,7 @@ def sanitized_python(tmp_path_factory):
 
 def test_the_sanitizers_find_nothing_in_the_loops_tests(sanitized_python):
     # If pytest captured the output, a sanitizer's report would die with it.
-    result = sanitized_python("-m", "pytest", "--capture=no", "--timeout=600", "tests/test_loop.py")
+    result = sanitized_python("-m", "pytest", "--capture=no", "--timeout=600", "tests/unit/test_loop.py")
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-8000:]
 
 

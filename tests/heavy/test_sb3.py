@@ -11,8 +11,8 @@ from gymnasium import spaces
 from gymnasium.utils.env_checker import data_equivalence
 
 import zmqvec
-from tests.tools import need_module
-from tests.worker_programs import ZMQVEC, listening
+from tests.support.tools import need_module
+from tests.support.worker_programs import ZMQVEC, listening
 
 need_module("stable_baselines3")
 

@@ -8,8 +8,8 @@ import sys
 import gymnasium as gym
 import pytest
 
-from tests.tools import need_module
-from tests.worker_programs import ROOT, ZMQVEC, listening
+from tests.support.tools import need_module
+from tests.support.worker_programs import ROOT, ZMQVEC, listening
 
 SCRIPTS = {"ppo.py": "torch", "sb3_ppo.py": "stable_baselines3", "evaluate.py": "zmqvec"}
 

@@ -8,7 +8,7 @@ from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import SyncVectorEnv
 
 import zmqvec
-from tests.tools import need_module
+from tests.support.tools import need_module
 
 need_module("torch")
 

@@ -8,20 +8,20 @@ from functools import partial
 from typing import Any
 
 from zmqvec.client import seeds
-from zmqvec.client.batch_state import BatchState
+from zmqvec.client.arguments import Arguments
 from zmqvec.client.discovery import Discovery
-from zmqvec.client.inline import Inline
+from zmqvec.client.env_states import EnvStates
+from zmqvec.client.links.router import Router
 from zmqvec.client.options import Options, kwargs_per_env
 from zmqvec.client.placement import Share
 from zmqvec.client.scheduler import Scheduler
 from zmqvec.client.spec import Spec
-from zmqvec.client.switchboard import Switchboard
 from zmqvec.client.vector_env import ZmqVectorEnv
 from zmqvec.client.worker_info import WorkerInfo
 from zmqvec.errors import RefusedError
 from zmqvec.protocol.limits import Limits
 from zmqvec.protocol.messages import Draft
-from zmqvec.transport.unix_connection import CAN_ATTACH
+from zmqvec.table.spans import Partition
 
 
 def assemble(
@@ -53,38 +53,37 @@ def assemble(
     first_seeds = seeds.expand(options.seed, range(total), big="big_seeds" in features)
     rendering = {} if options.render_mode is None else {"render_mode": options.render_mode}
     kwargs = [{**own, **rendering} for own in kwargs_per_env(options.env_kwargs, total)]
-    port = Switchboard(spec, discovery) if discovery else Inline(spec)
-    scheduler = Scheduler(spec, port)
-    scheduler.on_close = on_close
+    start = 0
+    for group in groups:
+        remote, count = group[0].remote, sum(share.num_envs for share in group)
+        for index, own in enumerate(kwargs_per_env(remote.env_kwargs, count)):
+            kwargs[start + index].update(own)
+            if remote.seed is not None:
+                first_seeds[start + index] = int(remote.seed) + index
+        start += count
+    planned = [(share, size) for group in groups for share in group for size in share.batch_sizes(options)]
+    partition = Partition([size for _, size in planned])
+    timeouts = [options.timeouts(share.remote) for share, _ in planned]
+    envs = EnvStates(spec, partition, timeouts)
+    links = partial(Router, spec, partition, discovery)
+    scheduler = Scheduler(spec, envs, Arguments(spec, partition, first_seeds), links, on_close)
     shared: dict[str, Any] = {"client": discovery.client if discovery else None}
     try:
-        start = 0
-        for group in groups:
-            remote, count = group[0].remote, sum(share.num_envs for share in group)
-            for index, own in enumerate(kwargs_per_env(remote.env_kwargs, count)):
-                kwargs[start + index].update(own)
-                if remote.seed is not None:
-                    first_seeds[start + index] = int(remote.seed) + index
-            for share in group:
-                for size in share.batch_sizes(options):
-                    ids = range(start, start := start + size)
-                    fields = {
-                        "env": share.entry.name,
-                        "num_envs": size,
-                        "kwargs": _compact(kwargs[ids.start : ids.stop]),
-                    }
-                    if factories:
-                        fields["load_factories"] = factories(ids)
-                    opening = partial(_opening, spec, shared, fields)
-                    opening(share.offer, False)  # What cannot be sent raises now, before any batch is open.
-                    port.lanes.append(
-                        BatchState(
-                            ids, share.entry.name, share.offer, options.timeouts(remote), opening, spec, port
-                        )
-                    )
+        for number, (share, size) in enumerate(planned):
+            ids = partition.envs_of(number)
+            fields = {
+                "env": share.entry.name,
+                "num_envs": size,
+                "kwargs": _compact(kwargs[ids.start : ids.stop]),
+            }
+            if factories:
+                fields["load_factories"] = factories(ids)
+            opening = partial(_opening, spec, number, shared, fields)
+            opening(share.offer, False)  # What cannot be sent raises now, before any batch is open.
+            scheduler.add_batch(share.entry.name, share.offer, timeouts[number], opening)
         shared["ticket"] = reserve()
         scheduler.open()
-        return ZmqVectorEnv(scheduler, first_seeds)
+        return ZmqVectorEnv(scheduler)
     except BaseException:
         scheduler.close()
         raise
@@ -99,21 +98,8 @@ def _compact(kwargs: list[dict[str, Any]]) -> Any:
 
 
 def _opening(
-    spec: Spec, shared: dict[str, Any], own: dict[str, Any], offer: WorkerInfo, restart: bool
+    spec: Spec, number: int, shared: dict[str, Any], own: dict[str, Any], worker: WorkerInfo, restart: bool
 ) -> Draft:
-    options = spec.options
-    fields = own | shared | ({"ticket": None, "restart": True} if restart else {})
-    by_feature: dict[str, dict[str, Any]] = {
-        "frames": {"frames": True, "max_message_bytes": options.limits.max_message_bytes},
-        "lz4": {"compression": options.compression},
-        "info_steps": {"info_steps": options.info_steps},
-        "replay": {"journal": options.on_failure == "replay"},
-        "threads": {"threads": int(options.threads)},
-        "native": {"native": bool(options.native)},
-        "records": {"records": True},
-        "notify": {"notify": True},
-        "direct": {"direct": bool(options.direct) and CAN_ATTACH},
-    }
-    for feature in offer.features.intersection(by_feature):
-        fields |= by_feature[feature]
-    return spec.draft({"op": "open", "autoreset": options.autoreset_mode, **fields})
+    return spec.open_request(
+        own | shared | ({"ticket": None, "restart": True} if restart else {}), worker, number
+    )

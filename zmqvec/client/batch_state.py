@@ -1,29 +1,30 @@
-"""One batch's state machine. It has no sockets and no clock: a Port carries its messages and tells the time.
+"""One batch's state machine: opening it, its messages in order, its deadlines, and recovering it.
 
-    placing -> opening -> (attaching) -> (restoring) -> ready <-> one request in flight
-       ^______________________________________________________________| a failure, if it may recover
-                                                                      | else: broken, until a reset
+It has no sockets and no clock, so it can be tested under any schedule of faults. It keeps its env ids for
+life, while the batch behind it, and its worker, may be replaced.
 
-A lane keeps its env ids for life, while the batch behind it, and its worker, may be replaced.
+A step in a table passes it by, unless that step fails or is late. It then takes its own part of the step as a
+message to itself, so that failures are handled in one way only.
 """
 
 from __future__ import annotations
 
+import enum
 import logging
 import math
 import os
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
 from zmqvec.client.budget import Budget
-from zmqvec.client.mirror import Mirror, Tally
+from zmqvec.client.env_states import EnvStates
 from zmqvec.client.options import Timeouts
-from zmqvec.client.requests import Part, Request
+from zmqvec.client.requests import Request, TableSteps
 from zmqvec.client.spec import Spec
-from zmqvec.client.usual import Usual
 from zmqvec.client.worker_info import DISORDER_CODES, LOST_CODES, WorkerInfo, exception, locate, name_envs
 from zmqvec.errors import (
     EnvError,
@@ -32,9 +33,11 @@ from zmqvec.errors import (
     WorkerLostError,
     WorkerTimeoutError,
     ZmqVecError,
-    printable,
 )
 from zmqvec.protocol.messages import ID_BYTES, Draft, field, list_field
+from zmqvec.table.leaves import Column
+from zmqvec.table.spans import Span
+from zmqvec.table.steps import Steps, read_steps
 
 _LAST_CHANCE_SECONDS = 2.0  # For an overdue request, before a reset replaces its batch.
 _STEPPING = ("step", "reset", "step_many")
@@ -42,321 +45,393 @@ _STEPPING = ("step", "reset", "step_many")
 logger = logging.getLogger("zmqvec")
 
 
-class Port(Protocol):
-    def send(self, lane: BatchState, frames: list[Any], request: Request, now: float) -> None:
-        """Deliver a request; later call `lane.on_reply` or `lane.fail`, but not from within this call."""
+class State(enum.Enum):
+    PLACING = "looking for a worker"
+    OPENING = "waiting for the reply to `open`"
+    ATTACHING = "connecting to the runner, if that is on this host"
+    RESTORING = "setting attributes and episodes as they were"
+    READY = "taking the caller's requests"
+    BROKEN = "failed for good, or until a reset"
 
-    def settle(self, lane: BatchState, now: float) -> None:
-        """The request was answered."""
 
-    def attach(self, lane: BatchState, reply: dict[str, Any]) -> bool:
-        """The batch is open. True means that a direct link is being made, and `lane.attached` will follow."""
+# Each state's successors, beside PLACING and BROKEN, to which a failure can lead from any.
+_NEXT = {
+    State.PLACING: State.OPENING,
+    State.OPENING: State.ATTACHING,
+    State.ATTACHING: State.RESTORING,
+    State.RESTORING: State.READY,
+}
 
-    def abandon(self, lane: BatchState, *, force: bool) -> None:
-        """Close the lane's batch, and deliver nothing more from it."""
 
-    def place(self, lane: BatchState) -> None:
-        """Look for a worker, and call `lane.open` with it."""
+class Carrier(Protocol):
+    """What a batch needs of the links. None of these calls back before it has returned."""
+
+    def send(self, batch: BatchState, frames: list[Any], request: Request, now: float) -> None:
+        """Deliver a message; later call `batch.on_reply` or `batch.fail`."""
+
+    def answered(self, batch: BatchState, now: float) -> None:
+        """The message was answered."""
+
+    def attach(self, batch: BatchState, reply: dict[str, Any]) -> bool:
+        """The batch is open. True means that a direct link is being made; `batch.attached` follows."""
+
+    def abandon(self, batch: BatchState, *, force: bool) -> None:
+        """Close the batch, and deliver nothing more from it."""
+
+    def place(self, batch: BatchState) -> None:
+        """Look for a worker, and call `batch.open` with it."""
+
+
+@dataclass(slots=True)
+class _Wait:
+    """The wait for a reply, a direct link or a worker."""
+
+    since: float
+    deadline: float
+    excused: bool = False  # It got more time once, because the client had not been listening.
+    overdue: bool = False  # The caller has been told that it is late.
 
 
 class BatchState:
     """Args:
+    number: Its place among the vector's batches.
     env: The name of its env in a worker's catalog.
     opening: Returns its `open` request for a worker; the flag says that it replaces a lost batch.
     """
 
     def __init__(
         self,
-        env_ids: range,
+        number: int,
         env: str,
-        offer: WorkerInfo,
+        worker: WorkerInfo,
         timeouts: Timeouts,
         opening: Callable[[WorkerInfo, bool], Draft],
         spec: Spec,
-        port: Port,
+        envs: EnvStates,
+        table_steps: TableSteps,
+        carrier: Carrier,
     ) -> None:
-        self.env_ids, self.env, self.offer, self.timeouts = env_ids, env, offer, timeouts
-        self._opening, self._spec, self._port = opening, spec, port
-        self.whole = Part(self, None, env_ids, range(len(env_ids)), slice(None))
-        self.id_array = np.array(env_ids, np.int64)
-        self.batch: bytes | None = None
-        self.id = 0  # Of the latest request.
-        self.usual: Usual | None = None
-        self.flight: Request | None = None
-        self.placing = False
-        self.obstacle = "no worker answered"  # Why it is still placing.
-        self.broken: Exception | None = None
-        self.outstanding: list[Request] = []  # Those whose results are for `recv`.
-        self.tally = Tally()
+        self.number, self.env, self.worker, self.timeouts = number, env, worker, timeouts
+        self.span, self.env_ids = envs.partition.span(1 << number), envs.partition.envs_of(number)
+        self.state = State.PLACING
+        self.id: bytes | None = None  # Of the batch on its worker.
         self.pid: int | None = None
-        self.mirror = Mirror(len(env_ids), spec, timeouts, self.tally)
-        self._recovers = spec.options.on_failure != "raise"
+        self.error: Exception | None = None  # Why it is broken.
+        self._opening, self._spec, self._envs = opening, spec, envs
+        self._table_steps, self._carrier = table_steps, carrier
+        self._request_id = 0
+        self._message: Request | None = None  # The one in flight.
+        self._wait: _Wait | None = None
+        self._queue: deque[Request] = deque()  # The caller's requests.
+        self._setup: deque[tuple[Request, float]] = deque()  # Our own, with their timeouts. They go first.
         self._budget = Budget(spec.options.max_restarts)
-        self._queue: deque[Request] = deque()
-        self._chores: deque[Request] = deque()
-        self._attaching = self._ever_opened = self._excused = self._overdue = False
-        self._sent_at, self._deadline = 0.0, math.inf
+        self._ever_opened = self._restores = False
+        self._obstacle = "no worker answered"  # Why it is still placing.
         self._causes: list[str] = []  # Of the recovery under way.
         self._strikes = 0  # Failures of the current request that its envs may have caused.
 
     @property
-    def worker(self) -> str:
-        return str(self.offer.address)
+    def address(self) -> str:
+        return str(self.worker.address)
 
     @property
-    def settled(self) -> bool:
-        """Nothing is under way."""
-        return not (self.flight or self.placing or self._attaching)
+    def flight(self) -> Request | None:
+        """The request that it is working on, as a message or in a table."""
+        return self._message or self._table_steps.of(self.number)
 
-    def open(self, offer: WorkerInfo, now: float) -> None:
-        self.offer, self.placing = offer, False
-        self.batch, self.id = os.urandom(ID_BYTES), -1
-        self._chore("open", self._opening(offer, self._ever_opened), self.timeouts.open)
-        self._advance(now)
+    @property
+    def timeout(self) -> float:
+        """The time that the message in flight was given."""
+        return self._wait.deadline - self._wait.since if self._wait else math.inf
 
-    def submit(self, request: Request, now: float) -> None:
-        """Queue a request. Only a reset may be given to a broken lane."""
-        self._queue.append(request)
-        if self.broken:
-            self.broken, request.replaces = None, False
-            self._budget = Budget(self._spec.options.max_restarts)
-            self._replace(now)
-        elif self.flight is None:
-            self._advance(now)
-        elif self._overdue:
-            self._deadline = now + (
-                min(request.timeout, _LAST_CHANCE_SECONDS) if request.replaces else request.timeout
-            )
+    def _enter(self, state: State) -> None:
+        assert state in (State.PLACING, State.BROKEN, _NEXT.get(self.state)), f"{self.state} to {state}"
+        self.state = state
+        self._table_steps.mark(self.number, plain=False)
 
-    def resume(self, now: float, timeout: float | None = None) -> None:
-        """Give an overdue request, or with `timeout` any request that would raise, that much time again."""
-        if self.flight and self.flight.call and not self._recovers:
-            if timeout is not None:
-                self._deadline = now + timeout
-            elif self._overdue and math.isinf(self._deadline):
-                self._deadline = now + self.flight.timeout
+    # Sending.
 
-    def give_up_waiting(self) -> None:
-        """The caller's own timeout has passed, so a reset need not wait long for this request."""
-        self._overdue = self.flight is not None and self.flight.call is not None and not self._recovers
+    def open(self, worker: WorkerInfo, now: float) -> None:
+        self._enter(State.OPENING)
+        self.worker, self.id, self._request_id = worker, os.urandom(ID_BYTES), -1
+        request = Request("open", self.span)
+        request.draft = self._opening(worker, self._ever_opened)
+        self._send(request, self.timeouts.open, now)
 
-    def _chore(self, op: str, draft: Draft, timeout: float) -> None:
-        self._chores.append(Request(op, draft, timeout, self.whole))
-
-    def _advance(self, now: float) -> None:
-        if self.flight or self._attaching or self.batch is None:
-            return
-        if not (waiting := self._chores or self._queue):
-            self._deadline = math.inf
-            return
-        self.flight = request = waiting.popleft()
-        self.id += 1
-        self._sent_at, self._deadline = now, now + request.timeout
-        self._excused = self._overdue = False
-        self._port.send(self, request.draft.seal(self.batch, self.id), request, now)
-
-    def on_usual_reply(self, frames: list[Any], now: float) -> bool:
-        """Take in a step's reply that has the form of an earlier one. False leaves it to `on_reply`."""
-        request, usual = self.flight, self.usual
-        if request is None or usual is None or request.op != "step" or request.part.rows is not None:
-            return False
-        if (found := usual.read(frames, request, self.id)) is None:
-            return False
-        self._port.settle(self, now)
-        request.result, seconds = found
-        if self.mirror.follows_steps:
-            self.mirror.follow_step(request.draft, None, request.result, seconds)
-        self.count_step(seconds, now - self._sent_at)
-        self._complete(request, None, now)
-        return True
-
-    def count_step(self, env_seconds: float, seconds: float) -> None:
-        """Count a usual step of the whole batch."""
-        tally = self.tally
-        tally.steps += len(self.env_ids)
-        tally.env_seconds += env_seconds
-        tally.total_seconds += seconds
-
-    def on_reply(self, reply: dict[str, Any], now: float) -> None:
-        request, reply_id = self.flight, reply.get("id")
-        if request is None or type(reply_id) is not int or reply_id != self.id:
-            if reply_id is None and type(op := reply.get("op")) is str and op == "notice":
-                self.fail(WorkerLostError("the worker is shutting down"), now, planned=True)
-            return  # Otherwise a second copy of a reply, after a resend.
-        self._port.settle(self, now)
-        try:
-            if reply.get("error") is not None:
-                self._on_error(request, reply, now)
-            else:
-                self._accept(request, reply, now)
-                self._complete(request, None, now)
-        except (ProtocolError, RefusedError) as error:
-            self.fail(error, now)
-
-    def _complete(self, request: Request, error: Exception | None, now: float) -> None:
-        self.flight = None
-        if request.call:
-            self._budget.in_a_row = self._strikes = 0
-        request.finish(error)
-        self._advance(now)
-
-    def _accept(self, request: Request, reply: dict[str, Any], now: float) -> None:
-        op, count = request.op, len(request.part.env_ids)
-        if op in ("step", "reset"):
-            request.result = self.mirror.take_steps(request, reply)
-            if self.batch is not None:
-                self.usual = Usual.learn(self.batch, request, self.usual)
-            self.tally.total_seconds += now - self._sent_at
-        elif op == "step_many":
-            each = list_field(reply, "steps", request.call.turns if request.call else None, [dict])
-            request.result = [
-                self.mirror.take_steps(request, fields, turn) for turn, fields in enumerate(each)
-            ]
-            self.tally.total_seconds += now - self._sent_at
-        elif op == "render":
-            request.result = list_field(reply, "frames", count)
-        elif op in ("invoke", "set"):
-            request.result = list_field(reply, "results", count)
-            if request.call:
-                self.mirror.take_invocation(request, reply, succeeded=True)
-        elif op == "open":
-            self._on_open(reply, now)
-        else:
-            replayed = list_field(reply, "replayed", count, [bool], [False] * count)
-            self._recovered(self.mirror.take_restoration(replayed))
-        if "warnings" in reply:
-            for text in field(reply, "warnings", list, [])[:100]:
-                # Shown only after the lane's state is whole, since a filter may turn it into an exception.
-                self._spec.warnings.add(printable(text, 500))
-
-    def _on_open(self, reply: dict[str, Any], now: float) -> None:
-        mirror = self.mirror
-        self._spec.agree(reply, self.worker, self.env_ids)
-        self.pid = field(reply, "pid", int, None)
-        for rows, draft in mirror.attribute_drafts():
-            part = self.whole._replace(rows=rows, env_ids=[self.env_ids[row] for row in rows])
-            self._chores.append(Request("set", draft, self.timeouts.request, part))
-        if journal := mirror.journal:
-            self._chore(
-                "restore", mirror.restore_draft(journal), self.timeouts.reset + 4 * journal.replay_seconds
-            )
-        else:
-            mirror.start_journal()
-            if self._causes:
-                self._recovered("was replaced at a reset")
-        self._ever_opened = True
-        self._attaching = self._port.attach(self, reply)
-        self._deadline = now + self.timeouts.connect
+    def not_placed(self, obstacle: str) -> None:
+        """Note why a search found no worker, for the error if no later one does."""
+        self._obstacle = obstacle
 
     def attached(self, now: float) -> None:
         """The direct link is up, or will not be."""
-        self._attaching = False
-        self._advance(now)
+        self._enter(State.RESTORING)
+        self.advance(now)
+
+    def submit(self, request: Request, now: float) -> None:
+        """Queue a message. Only a reset may be given to a broken batch."""
+        self._queue.append(request)
+        if self.state is State.BROKEN:
+            self.error, request.replaces = None, False
+            self._budget = Budget(self._spec.options.max_restarts)
+            self._replace(now)
+            return
+        if self._wait and self._wait.overdue:
+            timeout = self._timeout_of(request)
+            self._wait.deadline = now + (min(timeout, _LAST_CHANCE_SECONDS) if request.replaces else timeout)
+        self.advance(now)
+
+    def advance(self, now: float) -> None:
+        """Send the next message, unless something is under way."""
+        if self.state in (State.RESTORING, State.READY) and not self.flight:
+            self._wait = None
+            if self.state is State.RESTORING and not self._setup:
+                self._enter(State.READY)
+            if self._setup:
+                self._send(*self._setup.popleft(), now)
+            elif self._queue:
+                self._send(request := self._queue.popleft(), self._timeout_of(request), now)
+        # After a failure, the first request to succeed must come by here, to be counted as one.
+        apart = self._wait or self._queue or self._budget.in_a_row or self._envs.new & self.span.envs
+        self._table_steps.mark(self.number, plain=self.state is State.READY and not apart)
+
+    def _timeout_of(self, request: Request) -> float:
+        own = request.span if request.span.batches == self.span.batches else self.span
+        resets = request.op == "reset" or (request.op in _STEPPING and self._envs.will_reset(own))
+        return self.timeouts.reset if resets else self.timeouts.request
+
+    def _send(self, request: Request, timeout: float, now: float) -> None:
+        self._message, self._wait, request.sent_at = request, _Wait(now, now + timeout), now
+        self._request_id += 1
+        self.send_again(now)
+
+    def send_again(self, now: float) -> None:
+        """Send the request in flight once more, as a message, because its link cannot carry it."""
+        if self._leave_table():
+            self._request_id += 1
+        if self._message and self.id:
+            self._carrier.send(self, self._message.draft.seal(self.id, self._request_id), self._message, now)
+
+    def _leave_table(self) -> bool:
+        """Make our part of a step in a table the message in flight, and tell whether there was one."""
+        if (step := self._table_steps.of(self.number)) is None:
+            return False
+        self._watch()
+        self._table_steps.end(step, self.span.batches)
+        rows = step.span.locate(self.span)
+        self._message = self._spec.step_request(
+            self.span, step.call, [[each[rows] for each in step.actions[0]]]
+        )
+        self._message.sent_at = step.sent_at
+        return True
+
+    # Replies.
+
+    def on_reply(self, reply: dict[str, Any], now: float, placed: dict[int, Column] | None = None) -> None:
+        """Take a message from the batch. `placed` has the columns that its runner may have written."""
+        reply_id = reply.get("id")
+        if self._message and type(reply_id) is int and reply_id == self._request_id:
+            self._carrier.answered(self, now)
+            self._take(self._message, reply, now, placed)
+        elif reply_id is None and type(op := reply.get("op")) is str and op == "notice":
+            self.fail(WorkerLostError("the worker is shutting down"), now, planned=True)
+        # Anything else is a second copy of a reply, after a resend.
+
+    def on_reply_for_rows(self, reply: dict[str, Any], now: float) -> None:
+        """Take the whole reply, usually an error, that the batch gave in place of its rows of a table."""
+        if self._leave_table() and self._message:
+            self._take(self._message, reply, now, None)
+
+    def _take(self, request: Request, reply: dict[str, Any], now: float, placed: Any) -> None:
+        try:
+            if reply.get("error") is not None:
+                self._on_error(request, reply, now, placed)
+                return
+            result = self._result(request, reply, now, placed)
+            self._spec.note_warnings(reply)
+        except (ProtocolError, RefusedError) as error:
+            self.fail(error, now)
+            return
+        if request.call:
+            request.call.add_result(request.span, result)
+        self._complete(request, now)
+
+    def _complete(self, request: Request, now: float) -> None:
+        self._message = None
+        if request.call:
+            self._budget.succeed()
+            self._strikes = 0
+        self.advance(now)
+
+    def _result(self, request: Request, reply: dict[str, Any], now: float, placed: Any) -> Any:
+        op, count = request.op, len(request.span)
+        if op in ("step", "reset"):
+            return self._steps(request, reply, now - request.sent_at, placed)
+        if op == "step_many":
+            turns = list_field(reply, "steps", len(request.actions), [dict])
+            seconds = (now - request.sent_at) / len(turns)
+            return [self._steps(request, fields, seconds, None, turn) for turn, fields in enumerate(turns)]
+        if op == "render":
+            return list_field(reply, "frames", count)
+        if op == "invoke":
+            results = list_field(reply, "results", count)
+            if request.call and request.attribute is not None:
+                self._envs.record_set(self.number, request)
+            self._note_change(request, reply)
+            return results
+        if op == "open":
+            self._on_open(reply, now)
+        else:
+            replayed = list_field(reply, "replayed", count, [bool], [False] * count)
+            self._recovered(self._envs.record_restoration(self.number, replayed))
+        return None
+
+    def _steps(
+        self, request: Request, fields: dict[str, Any], seconds: float, placed: Any, turn: int = 0
+    ) -> Steps:
+        reset = request.op == "reset"
+        steps = read_steps(fields, self._spec.observations, request.span, reset=reset, placed=placed)
+        if reset:
+            self._envs.record_reset(request, steps, seconds)
+        else:
+            self._envs.record_step(steps, request.actions[turn], seconds)
+        return steps
+
+    def _note_change(self, request: Request, reply: dict[str, Any]) -> None:
+        if request.call and (request.attribute is not None or reply.get("called") is True):
+            self._envs.forget(request.span)
+
+    def _on_open(self, reply: dict[str, Any], now: float) -> None:
+        self._spec.agree(reply, self.address, self.env_ids)
+        self.pid = field(reply, "pid", int, None)
+        self._envs.start_journal()
+        self._setup.extend(
+            (each, self.timeouts.request) for each in self._envs.attribute_requests(self.number)
+        )
+        if self._restores:
+            request = Request("restore", self.span)
+            request.draft, seconds = self._envs.restore_draft(self.number)
+            self._setup.append((request, self.timeouts.reset + 4 * seconds))
+        elif self._causes:
+            self._recovered("was replaced at a reset")
+        self._ever_opened, self._restores = True, self._spec.options.recovers
+        self._enter(State.ATTACHING)
+        self._wait = _Wait(now, now + self.timeouts.connect)
+        if not self._carrier.attach(self, reply):
+            self._enter(State.RESTORING)
 
     def _recovered(self, how: str) -> None:
-        self.tally.restarts += 1
+        self._envs.tally.restarts[self.number] += 1
         logger.warning(
-            "%s %s, on %s, after: %s", name_envs(self.env_ids), how, self.worker, "; ".join(self._causes)
+            "%s %s, on %s, after: %s", name_envs(self.env_ids), how, self.address, "; ".join(self._causes)
         )
         self._causes = []
 
-    def _on_error(self, request: Request, reply: dict[str, Any], now: float) -> None:
-        error = exception(reply["error"])
+    def _on_error(self, request: Request, reply: dict[str, Any], now: float, placed: Any) -> None:
+        error, span, call = exception(reply["error"]), request.span, request.call
         details = reply["error"] if type(reply["error"]) is dict else {}
         code = details["code"] if type(details.get("code")) is str else "bad_message"
-        rows: Sequence[int] = request.part.rows or range(len(self.env_ids))
-        culprits = rows
+        culprits = span
         if isinstance(error, EnvError) and type(named := details.get("envs")) is list:
-            culprits = sorted({row for row in named if type(row) is int}.intersection(rows)) or rows
-        stepping = request.op in _STEPPING
-        if request.call is None and not isinstance(error, ZmqVecError):
-            error = ProtocolError(f"`{request.op}` got an error that does not fit it: {error}")
-        if code in LOST_CODES or code in DISORDER_CODES or code == "unauthorized" or request.call is None:
-            self.fail(
-                error,
-                now,
-                culprits if isinstance(error, EnvError) else None,
-                code=code,
-                planned=code == "draining",
+            ids = {self.env_ids.start + row for row in named if type(row) is int}.intersection(
+                span.ids.tolist()
             )
+            culprits = self._envs.partition.select(np.array(sorted(ids))) if ids else span
+        if call is None and not isinstance(error, ZmqVecError):
+            error = ProtocolError(f"`{request.op}` got an error that does not fit it: {error}")
+        stepping, raised = request.op in _STEPPING, isinstance(error, EnvError)
+        lost = code in LOST_CODES or code in DISORDER_CODES or code == "unauthorized"
+        if lost or call is None or (stepping and raised and self._spec.options.recovers):
+            self.fail(error, now, culprits if raised else None, code=code, planned=code == "draining")
             return
-        if stepping and isinstance(error, EnvError) and self._recovers:
-            self.fail(error, now, culprits)
-            return
-        request.result = None
         if not stepping:
-            if isinstance(error, EnvError):
-                self.mirror.take_invocation(request, reply, succeeded=False)
-        elif code in ("env_error", "too_large"):
-            if code == "env_error" and request.op != "step_many" and ("obs" in reply or "records" in reply):
-                request.result = self.mirror.take_steps(request, reply)
-                request.dropped |= {self.env_ids[row] for row in culprits}
-            self.mirror.new.update(rows if request.result is None else culprits)
-            self.mirror.forget(rows)
-        self._complete(request, locate(error, self.worker, [self.env_ids[row] for row in culprits]), now)
+            if raised:
+                self._note_change(request, reply)
+        elif raised and request.op != "step_many" and "obs" in reply:
+            steps = self._steps(request, reply, now - request.sent_at, placed)
+            if others := span.envs & ~culprits.envs:
+                steps = steps.only(self._envs.partition.of_envs(others))
+                call.add_result(steps.span, steps)
+            self._envs.record_failure(span, culprits)
+        elif raised or code == "too_large":
+            self._envs.record_failure(span, span)
+        call.add_error(span, locate(error, self.address, culprits.ids.tolist()))
+        self._complete(request, now)
+
+    # Deadlines.
+
+    def _watch(self) -> _Wait | None:
+        """Return the wait that is going on. A step in a table gets its own only now that it is asked for."""
+        if self._wait is None and (step := self._table_steps.of(self.number)):
+            self._wait = _Wait(step.sent_at, step.sent_at + self._timeout_of(step))
+            self._table_steps.mark(self.number, plain=False)
+        return self._wait
+
+    def _caller_s_wait(self) -> _Wait | None:
+        """Return the wait for a request whose lateness is the caller's to deal with."""
+        flight = self.flight
+        return self._watch() if flight and flight.call and not self._spec.options.recovers else None
+
+    def resume(self, now: float, timeout: float | None = None) -> None:
+        """Give an overdue request, or with `timeout` any request that would raise, that much time again."""
+        if (timeout is not None or self._wait) and (wait := self._caller_s_wait()) and self.flight:
+            if timeout is not None:
+                wait.deadline = now + timeout
+            elif wait.overdue and math.isinf(wait.deadline):
+                wait.deadline = now + self._timeout_of(self.flight)
+
+    def give_up_waiting(self) -> None:
+        """The caller's own timeout has passed, so a reset need not wait long for this request."""
+        if wait := self._caller_s_wait():
+            wait.overdue = True
 
     def tick(self, now: float, *, was_away: bool) -> None:
         """Act on the deadline. `was_away` says that nothing has been read or resent for a while."""
-        if now <= self._deadline:
+        if (wait := self._watch()) is None or now <= wait.deadline:
             return
-        if was_away and not self._excused:
-            self._excused = True
-            self._deadline = now + min(self._deadline - self._sent_at, _LAST_CHANCE_SECONDS)
+        if was_away and not wait.excused:
+            wait.excused, wait.deadline = True, now + min(wait.deadline - wait.since, _LAST_CHANCE_SECONDS)
+            return
+        if self.state is State.PLACING:
+            self.fail(WorkerLostError(f"found no worker for the batch: {self._obstacle}"), now)
             return
         request = self.flight
-        if self.placing:
-            self.fail(WorkerLostError(f"found no worker for the batch: {self.obstacle}"), now)
-        elif (
-            request is None
-            or request.call is None
-            or self._recovers
-            or any(each.replaces for each in self._queue)
-        ):
-            self.fail(self._timeout(now), now)
-        else:
-            self._overdue, self._deadline = True, math.inf
-            error = locate(self._timeout(now), self.worker, request.part.env_ids)
-            for each in (request, *self._queue):
-                if each.call:
-                    (each.call.inbox or each.call).stall = error
-
-    def _timeout(self, now: float) -> WorkerTimeoutError:
-        op = self.flight.op if self.flight else "attach"
+        op = request.op if request else "attach"
         option = {"open": "open_timeout", "attach": "connect_timeout", "reset": "reset_timeout"}.get(
             op, "timeout"
         )
-        return WorkerTimeoutError(
-            f"no reply to `{op}` in {now - self._sent_at:.3g} s; see the option {option}"
-        )
+        error = WorkerTimeoutError(f"no reply to `{op}` in {now - wait.since:.3g} s; see the option {option}")
+        if not (request and self._caller_s_wait()) or any(each.replaces for each in self._queue):
+            self.fail(error, now)
+            return
+        wait.overdue, wait.deadline = True, math.inf
+        locate(error, self.address, self._envs.partition.part(request.span, self.number).ids.tolist())
+        for each in (request, *self._queue):
+            if each.call:
+                each.call.stall = error
+
+    # Failures.
 
     def fail(
         self,
         error: Exception,
         now: float,
-        culprits: Sequence[int] | None = None,
+        culprits: Span | None = None,
         *,
         code: str = "",
         planned: bool = False,
     ) -> None:
-        """The batch is lost. `culprits` are the rows to blame; `planned` means an orderly shutdown."""
-        if self.broken:
+        """The batch is lost. `culprits` are the envs to blame; `planned` means an orderly shutdown."""
+        if self.state is State.BROKEN:
             return
-        request, rows = self.flight, culprits or range(len(self.env_ids))
-        locate(error, self.worker, [self.env_ids[row] for row in rows])
-        if self.batch is not None:
-            self._port.abandon(self, force=not planned and not isinstance(error, EnvError))
-        self.batch = self.flight = self.usual = None
-        self.placing = self._attaching = self._overdue = False
-        self._chores.clear()
-        if request and request.call:
-            request.slot = request.rows_in_slot = None  # The old runner may still write there.
-            self._queue.appendleft(request)
+        culprits = culprits or self.span
+        locate(error, self.address, culprits.ids.tolist())
+        request = self._abandon(force=not planned and not isinstance(error, EnvError))
         self._causes = [*self._causes[-4:], str(error).partition("\n")[0]]
         if not self._ever_opened or code == "unauthorized":
             self._break(error)
-        elif not self._recovers:
+        elif not self._spec.options.recovers:
             while self._queue and not self._queue[0].replaces:
-                self._queue.popleft().finish(error)
+                _reject(self._queue.popleft(), error)
             if self._queue:
                 self._queue[0].replaces = False
                 self._replace(now)
@@ -367,38 +442,48 @@ class BatchState:
             self._break(error)
         else:
             # Only a failure that the envs could have caused counts against the step.
-            if (
-                request
-                and request.op != "open"
-                and (code == "runner_died" or isinstance(error, EnvError | WorkerTimeoutError))
-            ):
+            envs_fault = code == "runner_died" or isinstance(error, EnvError | WorkerTimeoutError)
+            if request and request.op != "open" and envs_fault:
                 self._strikes += 1
                 if self._strikes > 1:
-                    self.mirror.forget(rows)
+                    self._envs.forget(culprits)
             self._look_for_worker(now)
 
+    def _abandon(self, *, force: bool) -> Request | None:
+        """Close the batch, and return the request that was in flight. If it is the caller's, it is next."""
+        self._leave_table()
+        request, self._message, self._wait = self._message, None, None
+        if self.id is not None:
+            self._carrier.abandon(self, force=force)
+        self.id = None
+        self._setup.clear()
+        if request and request.call:
+            self._queue.appendleft(request)
+        return request
+
     def _break(self, error: Exception) -> None:
-        self.broken, self._deadline = error, math.inf
+        self._enter(State.BROKEN)
+        self.error = error
         while self._queue:
-            self._queue.popleft().finish(error)
+            _reject(self._queue.popleft(), error)
 
     def _replace(self, now: float) -> None:
         """Start over with a new batch, whose envs all need a reset."""
-        self.mirror.start_over()
+        self._envs.start_over(self.span)
+        self._restores = False
         self._look_for_worker(now)
 
     def _look_for_worker(self, now: float) -> None:
-        wait = self._spec.options.wait
-        self.placing, self._excused = True, False
-        self._sent_at, self._deadline = (
-            now,
-            now + self.timeouts.connect + (math.inf if wait is None else wait),
-        )
-        self._port.place(self)
+        patience = self._spec.options.wait
+        self._enter(State.PLACING)
+        self._wait = _Wait(now, now + self.timeouts.connect + (math.inf if patience is None else patience))
+        self._carrier.place(self)
 
     def close(self, *, force: bool) -> None:
-        if self.batch is not None:
-            self._port.abandon(self, force=force or self.flight is not None)
-        self.batch = self.flight = self.usual = None
-        self.placing = self._attaching = False
+        self._abandon(force=force or self.flight is not None)
         self._break(ZmqVecError("the env is closed"))
+
+
+def _reject(request: Request, error: Exception) -> None:
+    if request.call:
+        request.call.add_error(request.span, error)

@@ -20,6 +20,9 @@ class Budget:
         recent = sum(now - when < _WINDOW_SECONDS for when, _ in self._failures)
         return max(recent, self.in_a_row) > self._max_restarts
 
+    def succeed(self) -> None:
+        self.in_a_row = 0
+
     def history(self, now: float) -> str:
         causes = "".join(f"\n  {now - when:.0f} s ago: {cause}" for when, cause in self._failures)
         return f"gave up, as max_restarts={self._max_restarts} is spent:{causes}"

@@ -1,82 +1,90 @@
-"""The requests whose results are for `recv`: those of `send`, and those that a failed call left behind."""
+"""The calls whose results are for `recv`: those of `send`, and those that failed and left results behind."""
 
 from __future__ import annotations
 
 from gymnasium.error import AlreadyPendingCallError
 
-from zmqvec.client.requests import Call, Part, Request
+from zmqvec.client.requests import Call
 from zmqvec.client.worker_info import name_envs
+from zmqvec.table.spans import EnvSet, Partition, Span, members
+from zmqvec.table.steps import Steps
 
 
 class Inbox:
-    """Each lane lists its own such requests in `outstanding`, finished or not."""
+    """Keeps calls until `recv` has given all that they bring.
 
-    def __init__(self) -> None:
-        self.size = 0  # Outstanding requests.
-        self.ready: list[Request] = []
-        self.stall: Exception | None = None  # One of them is overdue, and the caller has not been told.
+    Attributes:
+        owed: The envs that `recv` has a result or an error to give for, now or later.
+    """
 
-    def add(self, request: Request) -> None:
-        request.part.lane.outstanding.append(request)
-        self.size += 1
-        if request.done:
-            self.ready.append(request)
+    def __init__(self, partition: Partition) -> None:
+        self.owed: EnvSet = 0
+        self._partition = partition
+        self._calls: dict[Call, EnvSet] = {}  # Each with its share of `owed`.
+        self._busy: EnvSet = 0  # Those of `owed` that were sent. The others' results may be passed over.
 
-    def _remove(self, request: Request) -> None:
-        request.part.lane.outstanding.remove(request)
-        self.size -= 1
-        if request.done:
-            self.ready.remove(request)
+    def expect(self, call: Call) -> None:
+        """Take in a call of `send` or `send_reset`."""
+        if envs := call.span.envs:
+            self._calls[call] = envs
+            self.owed |= envs
+            self._busy |= envs
 
     def keep(self, call: Call) -> None:
-        """Take over the results of a call that will not return."""
-        call.inbox, call.stall = self, None
-        for request in call.requests:
-            if request.op in ("step", "reset") and (not request.done or request.result):
-                request.optional, request.error = True, None
-                self.add(request)
-            else:
-                request.call = Call("dropped")
-        call.requests = []
+        """Take over the results of a call that will not return. Its errors have been raised already."""
+        envs = call.span.envs if call.op in ("step", "reset") else 0
+        for _, failed in call.errors:
+            envs &= ~failed
+        call.errors, call.stall = [], None
+        if envs:
+            self._calls[call] = envs
+            self.owed |= envs
 
-    def check_idle(self, part: Part, name: str) -> None:
-        for other in part.lane.outstanding:
-            if not other.optional and (
-                busy := set(part.env_ids).intersection(other.part.env_ids) - other.dropped
-            ):
-                message = f"Calling `{name}` on {name_envs(list(busy))} before `recv` returned them."
-                raise AlreadyPendingCallError(message, "recv")
+    def check_idle(self, span: Span, name: str) -> None:
+        if busy := span.envs & self._busy:
+            message = f"Calling `{name}` on {name_envs([*members(busy)])} before `recv` returned them."
+            raise AlreadyPendingCallError(message, "recv")
 
-    def pass_over(self, part: Part) -> None:
-        """Drop the results of these envs, which are now moving on."""
-        for other in part.lane.outstanding[:]:
-            other.dropped = other.dropped.union(part.env_ids)
-            if other.dropped.issuperset(other.part.env_ids):
-                self._remove(other)
-                other.call = Call("dropped")
+    def drop(self, envs: EnvSet) -> None:
+        """Owe nothing more for these envs: `recv` has returned them, or they are moving on."""
+        self.owed &= ~envs
+        self._busy &= ~envs
+        for call, own in [*self._calls.items()]:
+            if own & envs:
+                self._calls[call] = own = own & ~envs
+                call.results = [each for each in call.results if each[0].envs & own]
+                if call.errors:
+                    call.errors = [each for each in call.errors if each[1] & own]
+                if not own:
+                    del self._calls[call]
 
     def has(self, min_envs: int) -> bool:
         """Tell whether `recv` has that many envs to return, or all that it can have, or an error to raise."""
-        for request in self.ready:
-            min_envs -= len(request.part.env_ids)
-            if request.error:
+        ready = 0
+        for call, own in self._calls.items():
+            if call.errors or call.stall:
                 return True
-        return min_envs <= 0 or len(self.ready) == self.size or self.stall is not None
+            ready |= call.answered & own
+        return ready == self.owed or ready.bit_count() >= min_envs
 
     def raise_trouble(self) -> None:
         """Raise one error that the caller has not seen, if there is any."""
-        error, self.stall = self.stall, None
-        if error:
-            raise error
-        for request in self.ready:
-            if error := request.error:
-                request.error = None
-                if not request.result:
-                    self._remove(request)
+        for call, own in self._calls.items():
+            if error := call.stall:
+                call.stall = None
+                raise error
+            if call.errors:
+                error, failed = call.errors.pop(0)
+                self.drop(failed & own)
                 raise error
 
-    def clear_ready(self) -> None:
-        for request in self.ready:
-            request.part.lane.outstanding.remove(request)
-        self.size -= len(self.ready)
-        self.ready.clear()
+    def ready(self) -> list[Steps]:
+        """Return the results that have come. They stay until they are dropped."""
+        parts = []
+        for call, own in self._calls.items():
+            for span, steps in call.results:
+                if not span.envs & ~own:
+                    parts.append(steps)
+                elif span.envs & own:
+                    parts.append(steps.only(self._partition.of_envs(span.envs & own)))
+        return parts

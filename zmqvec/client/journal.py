@@ -1,195 +1,223 @@
-"""What a client remembers of one batch so that a new batch can take its place. No I/O."""
+"""What a client remembers of its envs, so that a new batch can take a lost one's place. No I/O.
+
+For `on_failure="restart"` that is each env's last observation. For `"replay"` it is also how each episode
+began, its digest, and one log of the actions of all envs. Noting a step takes the same few array operations,
+however many batches were in it.
+"""
 
 from __future__ import annotations
 
 import itertools
+import operator
 import secrets
-from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterator
 from copy import deepcopy
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from zmqvec.errors import ProtocolError
-from zmqvec.protocol.messages import Draft
-from zmqvec.table.leaves import Column, FlatSpace
-from zmqvec.table.records import Packed
+from zmqvec.table.leaves import Column, FlatSpace, take
+from zmqvec.table.spans import Partition, Span, members
 from zmqvec.table.steps import Steps
 
-_ENTRY_BYTES = 400  # What an entry costs beside its request's bytes.
-_TRIM_EVERY = 64
+_ENTRY_BYTES = 400  # What an entry of the log costs beside its actions.
+_TRIM_GROWTH, _TRIM_BYTES = 1.25, 1 << 15  # The log is trimmed each time that it has grown by both.
+_NEVER = np.iinfo(np.int64).max
 
 
-class _Step(NamedTuple):
-    """A step is kept as the request that was sent, which costs nothing until it has to be read."""
-
-    draft: Draft
-    rows: list[int] | None
-    turn: int | None  # Its place in a `step_many`.
+class _Entry(NamedTuple):
+    position: int
+    span: Span
+    actions: list[Column]
     size: int
-    seconds: float
 
 
-class _Start(NamedTuple):
-    position: int  # Of the episode's first step in the log.
-    token: Any
-    reset: tuple[Draft, int] | None  # The request and row that hold its options.
+@dataclass(slots=True)
+class _Spare:
+    """The runners' own second copy of some large observations, which saves the client from making one."""
+
+    span: Span
+    columns: dict[int, np.ndarray]
 
 
 class Journal:
     """Args:
-    cap: The most bytes of steps to keep; None keeps none, for `on_failure="restart"`.
+    cap: The most bytes of actions to keep for a batch; None keeps none.
     """
 
     def __init__(
-        self,
-        size: int,
-        observations: FlatSpace,
-        actions: FlatSpace,
-        cap: int | None,
-        read: Callable[[Draft], dict[str, Any]],
+        self, partition: Partition, observations: FlatSpace, actions: FlatSpace, cap: int | None
     ) -> None:
-        self._observations, self._actions = observations, actions
-        self._size, self._cap, self._read = size, cap, read
-        self._obs = observations.empty(size)
-        self._digests = np.zeros(size, np.uint32)
-        self._latest: Packed | None = None  # Newer than those two. Its bytes cannot change, so it can wait.
-        self._starts: list[_Start | None] = [None] * size
-        self._ends: dict[int, int] = {}  # For finished episodes, the position after their last step.
-        self._log: deque[_Step] = deque()
+        self._partition, self._observations, self._actions, self._cap = partition, observations, actions, cap
+        envs = partition.num_envs
+        self._obs = observations.empty(envs)
+        self._spares: np.ndarray | None = None  # For each batch, a _Spare that is newer than `_obs`, or None.
+        self._log: list[_Entry] = []
         self._position = self._bytes = 0
+        self._trim_at: float = _TRIM_BYTES
+        self._spent = np.zeros(partition.num_batches)  # The bytes that each batch has ever logged.
+        # For each env's episode:
+        self._digests = np.zeros(envs, np.uint64)
+        self._starts: list[tuple[Any, Any, float]] = [
+            (None, None, 0.0)
+        ] * envs  # Start, options, env seconds.
+        self._first = np.full(
+            envs, _NEVER
+        )  # The position of its first step; never, if it cannot be replayed.
+        self._stop = np.full(envs, _NEVER)  # The position after its last, if later steps may follow its end.
+        self._spent_before = np.zeros(envs)
 
     def record(
-        self,
-        draft: Draft,
-        rows: list[int] | None,
-        steps: Steps,
-        seconds: float,
-        starts: Sequence[Any],
-        *,
-        reset: bool,
-        turn: int | None,
+        self, steps: Steps, actions: list[Column] | None, options: list[Any] | None, seconds: np.ndarray
     ) -> None:
-        """`starts` is the reply's field of that name, unchecked."""
-        packed = steps if isinstance(steps, Packed) else None
-        if self._cap is not None:
-            if not (packed.record.digests if packed else steps.digests is not None):
-                raise ProtocolError("a reply lacks its `digests`")
-            if starts:
-                _check_starts(starts, len(rows) if rows else self._size)
-        if rows is None and packed and packed.record.obs:
-            self._latest = packed
-        else:
-            self._catch_up()
-            self._keep(rows, steps)
-        if self._cap is None:
+        """Note a step with its `actions`, or else a reset with its `options`.
+
+        Args:
+            seconds: The time that each batch has spent in its envs so far.
+        """
+        span = steps.span
+        if self._cap is not None and steps.digests is None:
+            raise ProtocolError("a reply lacks its `digests`")
+        self._keep_obs(steps)
+        if self._cap is None or steps.digests is None:
             return
-        if not reset:
-            size = _ENTRY_BYTES + (0 if turn else draft.size)
-            self._log.append(_Step(draft, rows, turn, size, seconds))
+        self._digests[span.index] = steps.digests
+        if actions is not None:
+            size = _ENTRY_BYTES + sum(map(_size, actions))
+            self._log.append(_Entry(self._position, span, actions, size))
             self._position += 1
             self._bytes += size
-            if steps.any_ended():
-                for row in (steps.terminations | steps.truncations).nonzero()[0].tolist():
-                    self._ends[rows[row] if rows else row] = self._position
-        for row, token in starts:
-            env = rows[row] if rows else row
-            self._starts[env] = _Start(self._position, token, (draft, row) if reset else None)
-            self._ends.pop(env, None)
-        if self._bytes > self._cap or not self._position % _TRIM_EVERY:
+            self._spent[span.batch_index] += _ENTRY_BYTES + (size - _ENTRY_BYTES) / span.batches.bit_count()
+        for row, start in steps.starts:
+            env = span.ids[row]
+            batch = self._partition.batch_of[env]
+            self._starts[env] = (start, options and options[row], float(seconds[batch]))
+            self._first[env], self._stop[env], self._spent_before[env] = (
+                self._position,
+                _NEVER,
+                self._spent[batch],
+            )
+        if self._bytes > self._trim_at:
             self._trim(self._cap)
 
-    def _catch_up(self) -> None:
-        if self._latest is not None:
-            self._keep(None, self._latest.record.unpack(self._latest.data, None))
-            self._latest = None
+    def _keep_obs(self, steps: Steps) -> None:
+        """Copy these observations, since the caller may write into what it is given."""
+        span, spare = steps.span, steps.spare_obs or {}
+        if spare and self._spares is None:
+            self._spares = np.full(self._partition.num_batches, None)
+        if self._spares is not None:
+            for batch in members(span.batches & ~span.whole):
+                self._copy_spare(batch)
+            self._spares[span.batch_index] = _Spare(span, spare) if spare else None
+        for number, column in enumerate(steps.obs):
+            if type(column) is list:
+                for env, value in zip(span.ids.tolist(), deepcopy(column), strict=True):
+                    self._obs[number][env] = value
+            elif number not in spare:
+                self._obs[number][span.index] = column
 
-    def _keep(self, rows: list[int] | None, steps: Steps) -> None:
-        """Copy these rows' observations and digests, since the caller may write into what it is given."""
-        where = slice(None) if rows is None else rows
-        for own, column in zip(self._obs, steps.obs, strict=True):
-            if type(own) is list:
-                for row, value in zip(rows or range(self._size), deepcopy(column), strict=True):
-                    own[row] = value
-            else:
-                own[where] = column
-        if steps.digests is not None:
-            self._digests[where] = steps.digests
+    def _copy_spare(self, batch: int) -> None:
+        if self._spares is not None and (spare := self._spares[batch]):
+            own, self._spares[batch] = self._partition.span(1 << batch), None
+            for number, column in spare.columns.items():
+                self._obs[number][own.index] = column[spare.span.locate(own)]
+
+    def end(self, envs: np.ndarray) -> None:
+        """Note that the episodes of these envs have just ended, so that their later actions were ignored."""
+        self._stop[envs] = self._position
+
+    def forget(self, envs: Any) -> None:
+        """Give up replaying the current episodes of the envs that this index picks."""
+        self._first[envs] = _NEVER
 
     def _trim(self, cap: int) -> None:
-        """Drop the steps that no current episode needs, and then the oldest episodes while over the cap."""
-        while True:
-            oldest = min((start.position for start in self._starts if start), default=self._position)
-            while self._position - len(self._log) < oldest:
-                self._bytes -= self._log.popleft().size
-            if self._bytes <= cap:
-                return
-            self.forget(env for env, start in enumerate(self._starts) if start and start.position == oldest)
+        """Give up the episodes that are over the cap, and drop the steps that no other episode needs."""
+        partition = self._partition
+        self.forget(self._spent[partition.batch_of] - self._spent_before > cap)
+        oldest = np.minimum.reduceat(self._first, partition.starts[:-1])
+        order = oldest.argsort()
+        # A step is needed by the first few batches of `order`: those with an episode older than it.
+        needing = [0, *itertools.accumulate(map((1).__lshift__, order.tolist()), operator.or_)]
+        counts = oldest[order].searchsorted([entry.position for entry in self._log], "right").tolist()
+        self._log = [
+            entry
+            for entry, count in zip(self._log, counts, strict=True)
+            if entry.span.batches & needing[count]
+        ]
+        self._bytes = sum([entry.size for entry in self._log])
+        self._trim_at = self._bytes * _TRIM_GROWTH + _TRIM_BYTES
 
-    def forget(self, envs: Iterable[int]) -> None:
-        """Give up replaying the current episodes of these envs."""
-        for env in envs:
-            self._starts[env] = None
+    def replay_seconds(self, batch: int, seconds: float) -> float:
+        """Return how long a batch's episodes took, given the time that it has spent in its envs so far."""
+        envs = [env for env in self._partition.envs_of(batch) if self._first[env] != _NEVER]
+        taken = seconds - min((self._starts[env][2] for env in envs), default=seconds)
+        return taken if 0 < taken < 1e6 else 0.0  # A worker measured it.
 
-    @property
-    def replay_seconds(self) -> float:
-        return sum(step.seconds for step in self._log if 0 < step.seconds < 1e6)
-
-    def restore_fields(self, states: list[str]) -> dict[str, Any]:
+    def restore_fields(self, batch: int, states: list[str]) -> dict[str, Any]:
         """Return the fields of a `restore` request."""
-        self._catch_up()
+        self._copy_spare(batch)
+        index = self._partition.span(1 << batch).index
         fields = {
             "states": states,
             "seeds": [secrets.randbits(31) for _ in states],  # Some simulators take no more bits.
-            "obs": self._observations.as_field(self._obs),
+            "obs": self._observations.as_field([column[index] for column in self._obs]),
         }
-        if any(self._starts):
-            history = self._history()
-            fields["episodes"] = [self._episode(env, history) for env in range(self._size)]
+        if self._cap is not None:
+            self._trim(self._cap)
+            if (self._first[index] != _NEVER).any():
+                runs = [*self._runs(batch)]
+                fields["episodes"] = [self._episode(env, runs) for env in self._partition.envs_of(batch)]
         return fields
 
-    def _history(self) -> list[tuple[dict[int, int] | None, list[Column]]]:
-        history, draft, actions = [], None, None
-        for step in self._log:
-            if step.draft is not draft:
-                draft, actions = step.draft, self._read(step.draft)["actions"]
-            nested = actions if step.turn is None else actions[step.turn]  # type: ignore[index]
-            row_of = step.rows and {env: row for row, env in enumerate(step.rows)}
-            history.append((row_of or None, [leaf.pick(nested) for leaf in self._actions.leaves]))
-        return history
+    def _runs(self, batch: int) -> Iterator[tuple[np.ndarray, list[int], list[Any]]]:
+        """Yield a batch's steps in like runs: their positions, envs, and columns by step and row."""
+        own = []
+        for entry in self._log:
+            if entry.span.batches >> batch & 1:
+                part = self._partition.part(entry.span, batch)
+                rows = entry.span.locate(part)
+                own.append((entry.position, part, [take(column, rows) for column in entry.actions]))
+        for (part, _), run in itertools.groupby(own, lambda step: (step[1], [*map(_form, step[2])])):
+            positions, _, steps = zip(*run, strict=True)
+            columns = [each if type(each[0]) is list else np.array(each) for each in zip(*steps, strict=True)]
+            yield np.array(positions), part.ids.tolist(), columns
 
-    def _episode(self, env: int, history: list[tuple[dict[int, int] | None, list[Column]]]) -> Any:
-        if (start := self._starts[env]) is None:
+    def _episode(self, env: int, runs: list[tuple[np.ndarray, list[int], list[Any]]]) -> Any:
+        if self._first[env] == _NEVER:
             return None
-        first = self._position - len(history)
-        taken = []
-        for row_of, columns in history[start.position - first : self._ends.get(env, self._position) - first]:
-            if (row := env if row_of is None else row_of.get(env)) is not None:
-                taken.append([column[row : row + 1] for column in columns])
+        pieces = []
+        for positions, envs, columns in runs:
+            if env in envs and positions[-1] >= self._first[env] and positions[0] < self._stop[env]:
+                steps, row = (
+                    slice(*positions.searchsorted([self._first[env], self._stop[env]])),
+                    envs.index(env),
+                )
+                pieces.append(
+                    [
+                        [step[row] for step in each[steps]] if type(each) is tuple else each[steps, row]
+                        for each in columns
+                    ]
+                )
         # An env must get each action in the very type that it first had, so only like steps are joined.
         chunks = [
-            self._actions.as_field([_join(pieces) for pieces in zip(*run, strict=True)])
-            for _, run in itertools.groupby(taken, lambda step: [_form(piece) for piece in step])
+            self._actions.as_field([_join(column) for column in zip(*run, strict=True)])
+            for _, run in itertools.groupby(pieces, lambda piece: [*map(_form, piece)])
         ]
-        options = self._read(start.reset[0]).get("options") if start.reset else None
-        return {
-            "start": start.token,
-            "options": options[start.reset[1]] if options and start.reset else None,
-            "digest": int(self._digests[env]),
-            "actions": chunks,
-        }
+        start, options, _ = self._starts[env]
+        return {"start": start, "options": options, "digest": int(self._digests[env]), "actions": chunks}
 
 
-def _check_starts(starts: Sequence[Any], count: int) -> None:
-    for pair in starts:
-        if type(pair) is not list or len(pair) != 2 or type(pair[0]) is not int or not 0 <= pair[0] < count:
-            raise ProtocolError("each of `starts` must be a row and a start")
+def _size(column: Column) -> int:
+    if type(column) is list:
+        return sum(getattr(value, "nbytes", 0) + 32 for value in column)
+    return column.nbytes
 
 
-def _form(piece: Column) -> Any:
-    return None if type(piece) is list else (piece.dtype.str, piece.shape)
+def _form(column: Column) -> Any:
+    return None if type(column) is list else (column.dtype, column.shape[1:])
 
 
 def _join(pieces: tuple[Column, ...]) -> Column:
-    return [piece[0] for piece in pieces] if type(pieces[0]) is list else np.concatenate(pieces)
+    return [*itertools.chain(*pieces)] if type(pieces[0]) is list else np.concatenate(pieces)

@@ -16,6 +16,7 @@ from gymnasium import Space
 from gymnasium.vector import AutoresetMode
 
 from zmqvec.client.seeds import check_seed
+from zmqvec.envs.autoreset import MODES, Mode
 from zmqvec.envs.opening import MAX_THREADS
 from zmqvec.protocol.limits import MIB, Limits
 from zmqvec.transport import addresses
@@ -33,7 +34,7 @@ INHERIT: Any = _Inherit.INHERIT  # The default of a timeout, since None means "w
 EnvKwargs = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
 Seed = int | Sequence[int | None] | np.ndarray | np.random.SeedSequence | None
 
-_MODES = {"nextstep": "next_step", "samestep": "same_step", "disabled": "disabled", "freeze": "freeze"}
+_MODES = {name.replace("_", ""): name for name in MODES}
 _TIMEOUTS = ("timeout", "reset_timeout", "connect_timeout", "open_timeout")
 
 
@@ -149,6 +150,18 @@ class Options:
             raise TypeError(f"both items of observation_mode must be spaces, got {spaces!r}")
 
     @property
+    def mode(self) -> Mode:
+        return MODES[self.autoreset_mode]
+
+    @property
+    def recovers(self) -> bool:
+        return self.on_failure != "raise"
+
+    @property
+    def replays(self) -> bool:
+        return self.on_failure == "replay"
+
+    @property
     def limits(self) -> Limits:
         return Limits(max_message_bytes=int(self.max_message_mb * MIB))
 
@@ -167,8 +180,8 @@ class Options:
             "info_steps": ("info_steps", self.info_steps != "all"),
             "threads": ("threads", self.threads != 1),
             "native": ("native", self.native),
-            "restore": ("on_failure", self.on_failure != "raise"),
-            "replay": ("on_failure", self.on_failure == "replay"),
+            "restore": ("on_failure", self.recovers),
+            "replay": ("on_failure", self.replays),
             "lz4": ("compression", self.compression == "lz4"),
         }
         return {

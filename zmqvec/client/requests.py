@@ -1,69 +1,101 @@
-"""One call of the vector env, and its share for each batch."""
+"""A call of the vector env, the requests that it is split into, and the steps under way in tables."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from zmqvec.protocol.messages import Draft
-from zmqvec.table.buffers import Slot
-from zmqvec.table.records import Rows
-
-if TYPE_CHECKING:
-    from zmqvec.client.batch_state import BatchState
-    from zmqvec.client.inbox import Inbox
-
-
-class Part(NamedTuple):
-    """The envs of a call that lie in one batch."""
-
-    lane: BatchState
-    rows: list[int] | None  # Their numbers in the batch; None for all, in order.
-    env_ids: Sequence[int]
-    where: Sequence[int]  # Their positions in the call's arguments and results.
-    pick: Any  # The same, as a slice where possible.
+from zmqvec.table.layout import ActionForm
+from zmqvec.table.leaves import Column
+from zmqvec.table.spans import BatchSet, EnvSet, Span
 
 
 class Call:
-    """Counts its requests down, and collects what goes wrong."""
+    """Collects what its requests bring, until the caller takes it.
 
-    turns: int | None = None  # The number of steps, in a `step_many`.
-    stall: Exception | None = None  # A deadline has passed, but the request may still be answered.
-    results: Any = None  # Of a step that `Express` finished, but Ctrl-C kept from the caller.
-    pending = 0
+    Attributes:
+        results: For some of its envs each: their span, and Steps, a list of Steps for `step_many`, or a value
+            for each env.
+        errors: Each with the envs that it left without a result.
+        stall: The error for a deadline that has passed, though the request may still be answered.
+    """
 
-    def __init__(self, name: str, in_order: bool = True, inbox: Inbox | None = None) -> None:
-        self.name, self.in_order = name, in_order
-        self.inbox = inbox  # If its results are for `recv`.
-        self.requests: list[Request] = []
-        self.errors: list[Exception] = []
+    __slots__ = ("answered", "errors", "name", "op", "results", "span", "stall", "turns", "waiting")
+
+    def __init__(self, name: str, op: str, span: Span) -> None:
+        self.name, self.op, self.span = name, op, span
+        self.waiting: BatchSet = span.batches
+        self.answered: EnvSet = 0
+        self.results: list[tuple[Span, Any]] = []
+        self.errors: list[tuple[Exception, EnvSet]] = []
+        self.stall: Exception | None = None
+        self.turns = 1  # How many steps it takes.
+
+    def settled(self) -> bool:
+        """Tell whether there is something to return or to raise."""
+        return not self.waiting or bool(self.errors) or self.stall is not None
+
+    def add_result(self, span: Span, result: Any) -> None:
+        self.waiting &= ~span.batches
+        self.answered |= span.envs
+        self.results.append((span, result))
+
+    def add_error(self, span: Span, error: Exception) -> None:
+        self.waiting &= ~span.batches
+        self.errors.append((error, span.envs & ~self.answered))
 
 
 class Request:
-    """A lane's own requests, such as `open`, have no call."""
+    """What is sent for some envs: a message to one batch, or a step of whole batches in a table.
 
-    slot: Slot | None = None
-    rows_in_slot: Rows | None = None
-    direct = False  # It was sent over a direct link, so its runner can write to the slot.
-    done = False
-    result: Any = None  # Steps; a list of them for `step_many`; else a value per row.
-    error: Exception | None = None
-    masked = False  # A reset with a mask.
-    replaces = False  # A reset that may replace a failed batch.
-    optional = False  # `recv` offers its result, but another call may pass over it.
-    dropped: frozenset[int] = frozenset()  # Env ids whose results no one is to get.
+    A batch's own requests, such as `open`, have no call. A request keeps its own copy of all that the journal
+    needs of it.
+    """
 
-    def __init__(self, op: str, draft: Draft, timeout: float, part: Part, call: Call | None = None) -> None:
-        self.op, self.draft, self.timeout, self.part, self.call = op, draft, timeout, part, call
-        if call:
-            call.requests.append(self)
-            call.pending += 1
+    draft: Draft  # The message.
+    form: ActionForm  # Of the actions, for a table.
+    actions: list[list[Column]]  # For each step that it takes.
+    options: list[Any] | None = None  # Of a reset, for each env.
+    mask: list[bool] | None = None  # Which envs a reset is for, if not all.
+    attribute: str | None = None  # The name that it sets.
+    replaces = False  # It is a reset that may replace a failed batch.
+    sent_at = 0.0
 
-    def finish(self, error: Exception | None = None) -> None:
-        self.done, self.error = True, error
-        if call := self.call:
-            call.pending -= 1
-            if error:
-                call.errors.append(error)
-            if call.inbox:
-                call.inbox.ready.append(self)
+    def __init__(self, op: str, span: Span, call: Call | None = None) -> None:
+        self.op, self.span, self.call = op, span, call
+        self.waiting: BatchSet = span.batches
+
+
+class TableSteps:
+    """Which batches are in a step in a table, and which could begin one.
+
+    Attributes:
+        plain: The batches that need no attention of their own: open, reset, with no message under way or
+            waiting, and with no deadline apart from their step's.
+    """
+
+    def __init__(self) -> None:
+        self.requests: list[Request] = []
+        self.busy: BatchSet = 0
+        self.plain: BatchSet = 0
+
+    def mark(self, batch: int, *, plain: bool) -> None:
+        self.plain = self.plain | 1 << batch if plain else self.plain & ~(1 << batch)
+
+    def start(self, request: Request, now: float) -> None:
+        request.sent_at = now
+        self.requests.append(request)
+        self.busy |= request.waiting
+
+    def of(self, batch: int) -> Request | None:
+        """Return the step that a batch is in."""
+        if self.busy >> batch & 1:
+            return next(request for request in self.requests if request.waiting >> batch & 1)
+        return None
+
+    def end(self, request: Request, batches: BatchSet) -> None:
+        """Take these batches out of a step."""
+        self.busy &= ~batches
+        request.waiting &= ~batches
+        if not request.waiting:
+            self.requests.remove(request)

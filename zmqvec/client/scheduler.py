@@ -1,31 +1,35 @@
-"""Submitting calls to the lanes, the client's one poll loop, and collecting results."""
+"""The client's one loop. Every call submits some batches and waits for some number of them.
+
+A step of whole, idle batches goes into their links' tables, many batches at a time. Everything else is a
+message to one batch, which that batch's `BatchState` sends in its turn.
+"""
 
 from __future__ import annotations
 
 import math
 import os
 import time
-import warnings
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
-import numpy as np
 from gymnasium.error import ResetNeeded
 
+from zmqvec.client.arguments import Arguments
+from zmqvec.client.batch_state import BatchState, State
+from zmqvec.client.env_states import EnvStates
 from zmqvec.client.inbox import Inbox
-from zmqvec.client.inline import Inline
 from zmqvec.client.interrupts import Interrupts
-from zmqvec.client.requests import Call, Part, Request
-from zmqvec.client.selection import Selection
+from zmqvec.client.links.per_batch import CLOSE_SECONDS
+from zmqvec.client.links.router import Router
+from zmqvec.client.options import Timeouts
+from zmqvec.client.requests import Call, Request, TableSteps
 from zmqvec.client.spec import Spec
-from zmqvec.client.switchboard import FAREWELL_SECONDS, Switchboard
-from zmqvec.client.worker_info import locate, name_envs
+from zmqvec.client.worker_info import WorkerInfo, locate, name_envs
 from zmqvec.errors import WorkerTimeoutError, ZmqVecError
 from zmqvec.protocol.messages import Draft
-from zmqvec.table import records
-from zmqvec.table.buffers import Slot
-from zmqvec.table.steps import Steps, merge
+from zmqvec.table.leaves import Column
+from zmqvec.table.spans import BatchSet, members
+from zmqvec.table.steps import Steps
 
 _TICK_SECONDS = 0.02
 _AWAY_SECONDS = 0.5
@@ -34,220 +38,200 @@ _FINISH_SECONDS = 1.0  # At close, for requests in flight.
 
 
 class Scheduler:
-    def __init__(self, spec: Spec, port: Switchboard | Inline) -> None:
-        self.spec, self.port, self.lanes = spec, port, port.lanes
-        self.interrupts = Interrupts(enabled=isinstance(port, Switchboard))
-        self.troubled = False  # The caller has seen a failure or an interrupt since its last full reset.
-        self.pid = os.getpid()
-        self.on_close: Callable[[], None] = lambda: None
-        self.inbox = Inbox()
-        self._last_tick = time.monotonic()
-        self._manual_resets = spec.options.autoreset_mode == "disabled"
-        self.closed = False
+    """Args:
+    links: Makes the router, given the scheduler's list of batches and its `on_steps`.
+    on_close: Called last, whatever happens.
+    """
 
-    def run(self, until: Callable[[], Any], deadline: float = math.inf) -> bool:
-        """Handle replies and deadlines until the condition holds, and return whether it does."""
-        port, interrupts = self.port, self.interrupts
+    def __init__(
+        self,
+        spec: Spec,
+        envs: EnvStates,
+        arguments: Arguments,
+        links: Callable[[Sequence[BatchState], Callable[[Request, Steps], None]], Router],
+        on_close: Callable[[], None],
+    ) -> None:
+        self.spec, self.envs, self.arguments = spec, envs, arguments
+        self.batches: list[BatchState] = []
+        self.table_steps = TableSteps()
+        self.router = links(self.batches, self._on_steps)
+        self.interrupts = Interrupts(enabled=not self.router.inline)
+        self.inbox = Inbox(envs.partition)
+        self.pid, self.closed = os.getpid(), False
+        self._on_close = on_close
+        self._last_tick = time.monotonic()
+        self._shortest_timeout = 0.0
+
+    def add_batch(
+        self, env: str, worker: WorkerInfo, timeouts: Timeouts, opening: Callable[[WorkerInfo, bool], Draft]
+    ) -> None:
+        """Add the next batch of the partition; see `BatchState`."""
+        shared = self.spec, self.envs, self.table_steps, self.router
+        self.batches.append(BatchState(len(self.batches), env, worker, timeouts, opening, *shared))
+
+    def open(self) -> None:
+        """Open every batch."""
+        batches = self.batches
+        self._shortest_timeout = min(min(each.timeouts.request, each.timeouts.reset) for each in batches)
+        with self.interrupts:
+            for batch in batches:
+                batch.open(batch.worker, time.monotonic())
+            self.run(
+                lambda: (
+                    all(each.state is State.READY for each in batches) or any(each.error for each in batches)
+                )
+            )
+        for batch in batches:
+            if batch.error:
+                raise batch.error
+
+    # Submitting. If anything is amiss, these raise before a single request is sent.
+
+    def submit_step(self, call: Call, name: str, actions: list[Column], *, first_ready: bool) -> None:
+        """Start a step. `first_ready` asks for each batch's results as soon as it has them."""
+        span, table_steps, form = call.span, self.table_steps, self.spec.action_form(actions)
+        in_tables = span.whole & table_steps.plain & ~table_steps.busy & self.router.with_table if form else 0
+        others = span.batches & ~in_tables
+        messages = self.arguments.step_messages(call, others, [actions]) if others else []
+        self.submit(call, name, messages)
+        now = time.monotonic()
+        while form and in_tables:
+            link = self.router.link_of(in_tables.bit_length() - 1)
+            request = Request("step", self.envs.partition.span(in_tables & link.with_table), call)
+            rows = span.locate(request.span)
+            request.form, request.actions = form, [[column[rows].copy() for column in actions]]
+            in_tables &= ~request.waiting
+            table_steps.start(request, now)
+            link.start_step(request, now, first_ready=first_ready)
+
+    def submit(self, call: Call, name: str, messages: Sequence[Request], *, overtakes: bool = False) -> None:
+        """Check that a call's envs can take it, and queue its messages.
+
+        Args:
+            name: Of the method that was called, for errors.
+            overtakes: It is a reset after a failure, which need not wait for `recv` or for a late batch.
+        """
+        span, unready = call.span, []
+        for request in messages:
+            batch = self.batches[request.span.batches.bit_length() - 1]
+            kept = request.span.ids[[not chosen for chosen in request.mask]].tolist() if request.mask else []
+            if batch.error and (call.op != "reset" or kept):
+                raise batch.error.with_traceback(None)
+            unready += [env for env in kept if self.envs.new >> env & 1]
+        owed = self.inbox.owed & span.envs
+        if owed and not overtakes:
+            self.inbox.check_idle(span, name)
+        stepping = call.op in ("step", "step_many")
+        if unready := self.envs.unready(span) if stepping else unready:
+            raise ResetNeeded(f"Cannot call `{name}` before a reset of {name_envs(unready)}.")
+        if owed and (stepping or call.op == "reset"):
+            self.inbox.drop(owed)
+        for request in messages:
+            request.replaces = overtakes
+            self.batches[request.span.batches.bit_length() - 1].submit(request, time.monotonic())
+
+    def _on_steps(self, request: Request, steps: Steps) -> None:
+        """Take the rows that a link has read from a table."""
+        span, now, actions = steps.span, time.monotonic(), request.actions[0]
+        if span is not request.span:
+            rows = request.span.locate(span)
+            actions = [column[rows] for column in actions]
+        self.envs.record_step(steps, actions, now - request.sent_at)
+        self.table_steps.end(request, span.batches)
+        assert request.call is not None
+        request.call.add_result(span, steps)
+        if apart := span.batches & ~self.table_steps.plain:
+            for number in members(apart):
+                self.batches[number].advance(now)
+
+    # Waiting.
+
+    def run(self, until: Callable[[], Any], deadline: float = math.inf) -> None:
+        """Handle replies and deadlines until the condition holds, or the time has come."""
         while not until():
             now = time.monotonic()
             if now - self._last_tick >= _TICK_SECONDS or now >= deadline:
-                port.catch_up()
-                was_away, self._last_tick = now - self._last_tick > _AWAY_SECONDS, now
-                port.tick(now)
-                for lane in self.lanes:
-                    lane.tick(now, was_away=was_away)
+                self._tick(now)
                 if now >= deadline:
-                    return bool(until())
+                    return
                 continue
-            port.poll(min(_TICK_SECONDS, deadline - now))
-            if interrupts.pending:
-                interrupts.deliver()
-        return True
+            self.router.poll(min(_TICK_SECONDS, deadline - now))
+            if self.interrupts.pending:
+                self.interrupts.deliver()
 
-    def open(self) -> None:
-        """Open every lane's batch."""
-        with self.interrupts:
-            for lane in self.lanes:
-                lane.open(lane.offer, time.monotonic())
-            self.run(
-                lambda: all(lane.settled for lane in self.lanes) or any(lane.broken for lane in self.lanes)
-            )
-        for lane in self.lanes:
-            if lane.broken:
-                raise lane.broken
+    def _tick(self, now: float) -> None:
+        was_away, self._last_tick = now - self._last_tick > _AWAY_SECONDS, now
+        self.router.tick(now)
+        for number in members(self._needing_attention(now)):
+            self.batches[number].tick(now, was_away=was_away)
 
-    def submit(
-        self,
-        op: str,
-        name: str,
-        selection: Selection,
-        drafts: Sequence[Draft],
-        *,
-        masks: Sequence[list[bool]] | None = None,
-        turns: int | None = None,
-        for_recv: bool = False,
-        slot: Slot | None = None,
-        now: float = 0.0,
-    ) -> Call:
-        """Send each part its draft. If anything is amiss, this raises before a single request is sent.
-
-        `slot` and `now` are for a step that `Express` has begun.
-        """
-        parts = selection.parts
-        call = Call(name, selection.in_order, self.inbox if for_recv else None)
-        call.turns = turns
-        stepping = op in ("step", "step_many")
-        for number, part in enumerate(parts):
-            lane = part.lane
-            if lane.broken or lane.outstanding or lane.mirror.new or self._manual_resets:
-                self._check(op, name, part, masks[number] if masks else None)
-            if stepping:
-                timeout = lane.mirror.step_timeout(part.rows)
-            else:
-                timeout = lane.timeouts.reset if op == "reset" else lane.timeouts.request
-            request = Request(op, drafts[number], timeout, part, call)
-            if op == "reset":
-                request.masked, request.replaces = masks is not None, self.troubled
-        if (buffers := self.port.buffers) and buffers.pool and op in ("step", "reset"):
-            # What comes over ZeroMQ can be handed on as it is, unless it must be joined with other batches'.
-            joined = len(parts) > 1 and not for_recv
-            writers = [each for each in call.requests if joined or self.port.is_direct(each.part.lane)]
-            buffers.place(writers, slot)
-        now = now or time.monotonic()
-        for request in call.requests:
-            lane = request.part.lane
-            if lane.outstanding and (stepping or op == "reset"):
-                self.inbox.pass_over(request.part)
-            if for_recv:
-                self.inbox.add(request)
-            lane.submit(request, now)
-        if for_recv:
-            call.requests = []  # The lanes hold them, and no cycle then keeps a slot from being freed.
-        return call
-
-    def _check(self, op: str, name: str, part: Part, mask: list[bool] | None) -> None:
-        lane, rows = part.lane, part.rows or range(len(part.env_ids))
-        kept = [row for row, chosen in zip(rows, mask, strict=True) if not chosen] if mask else []
-        if lane.broken and (op != "reset" or kept):
-            self.troubled = True
-            raise lane.broken.with_traceback(None)
-        if not (op == "reset" and self.troubled):
-            self.inbox.check_idle(part, name)
-        if op in ("step", "step_many"):
-            finished = self._manual_resets
-            unready = [row for row in rows if row in lane.mirror.new or (finished and lane.mirror.done[row])]
-        else:
-            unready = [row for row in kept if row in lane.mirror.new]
-        if unready:
-            raise ResetNeeded(
-                f"Cannot call `{name}` before a reset of {name_envs([lane.env_ids[row] for row in unready])}."
-            )
+    def _needing_attention(self, now: float) -> BatchSet:
+        batches = self.arguments.everyone.batches & ~self.table_steps.plain
+        for request in self.table_steps.requests:
+            if now - request.sent_at > self._shortest_timeout:
+                batches |= request.waiting
+        return batches
 
     def wait(self, call: Call, timeout: float | None = None) -> None:
         """Wait for all of a call. If that times out, the call can be waited for again."""
+        deadline = math.inf
         if call.stall or timeout is not None:
-            call.stall = None
-            for request in call.requests:
-                if not request.done:
-                    request.part.lane.resume(time.monotonic(), None if timeout is None else timeout + 1)
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
-        self.run(lambda: not call.pending or call.errors or call.stall, deadline)
-        if not call.pending and not call.errors:
-            return
+            now, call.stall = time.monotonic(), None
+            deadline = deadline if timeout is None else now + timeout
+            # Our own deadline must come first, so only a batch that would be late before then gets more time.
+            for number in members(call.waiting & self._needing_attention(deadline + 1)):
+                self.batches[number].resume(now, None if timeout is None else timeout + 1)
+        self.run(call.settled, deadline)
         if call.errors:
-            self.run(lambda: not call.pending, min(deadline, time.monotonic() + _STRAGGLER_SECONDS))
-            self.inbox.keep(call)
-            raise _combined(call.errors)
-        late = [request.part for request in call.requests if not request.done]
-        for part in late:
-            part.lane.give_up_waiting()
-        error = call.stall or locate(
-            WorkerTimeoutError(f"The call to `{call.name}_wait` has timed out after {timeout} second(s)."),
-            late[0].lane.worker,
-            late[0].env_ids,
-        )
-        call.stall = error
+            self.run(lambda: not call.waiting, min(deadline, time.monotonic() + _STRAGGLER_SECONDS))
+            raise _combined([error for error, _ in call.errors])
+        if call.waiting:
+            raise self._stalled(call, timeout)
+
+    def _stalled(self, call: Call, timeout: float | None) -> Exception:
+        late = [self.batches[number] for number in members(call.waiting)]
+        for batch in late:
+            batch.give_up_waiting()
+        envs = [self.envs.partition.part(call.span, batch.number).ids.tolist() for batch in late]
+        message = f"The call to `{call.name}_wait` has timed out after {timeout} second(s)."
+        error = call.stall = call.stall or locate(WorkerTimeoutError(message), late[0].address, envs[0])
         if isinstance(error, ZmqVecError):
-            error.env_ids = tuple(sorted(env for part in late for env in part.env_ids))
-        raise error
-
-    def results(self, call: Call) -> tuple[Any, ...]:
-        """Merge the results of a finished `reset` or `step`."""
-        requests = call.requests
-        buffers = self.port.buffers
-        placed = buffers.gather(requests) if buffers and call.in_order else None
-        return self.merged(
-            [each.result for each in requests], [each.part.where for each in requests], call.in_order, placed
-        )
-
-    def merged(
-        self, parts: list[Steps], positions: Sequence[Sequence[int]], in_order: bool, placed: Any = None
-    ) -> tuple[Any, ...]:
-        spec = self.spec
-        while spec.warnings:
-            warnings.warn(spec.warnings.pop(), stacklevel=4)
-        if not parts:
-            parts, positions = [Steps.blank(spec.observations.empty(0), 0)], [range(0)]
-        as_list = spec.options.infos == "list"
-        if in_order and not as_list and (results := records.merge(parts, placed)):
-            return results
-        return merge(parts, positions, spec.observations, as_list=as_list, in_order=in_order, placed=placed)
+            error.env_ids = tuple(sorted(env for own in envs for env in own))
+        return error
 
     def wait_ready(self, min_envs: int, timeout: float | None) -> None:
+        """Wait until the inbox has that many envs for `recv`, and raise any error that it has."""
         inbox, now = self.inbox, time.monotonic()
-        if self.troubled:
-            for lane in self.lanes:
-                if lane.outstanding:
-                    lane.resume(now)
-        if inbox.ready:  # Others may have finished too, and a hung one must be noticed even so.
+        for number in members(self.arguments.everyone.batches & ~self.table_steps.plain):
+            if inbox.owed & self.batches[number].span.envs:
+                self.batches[number].resume(now)
+        if inbox.has(min_envs):  # Others may have finished too, and a hung one must be noticed even so.
             self.run(lambda: False, now)
-        self.run(partial(inbox.has, min_envs), math.inf if timeout is None else now + timeout)
+        else:
+            self.run(lambda: inbox.has(min_envs), math.inf if timeout is None else now + timeout)
         inbox.raise_trouble()
-
-    def ready_results(self) -> tuple[Any, ...]:
-        """Merge what is ready for `recv`. It stays ready until the inbox is cleared."""
-        ready, buffers = self.inbox.ready, self.port.buffers
-        if len(ready) == 1 and not (only := ready[0]).dropped and only.part.rows is None:
-            lane, placed = only.part.lane, buffers.gather(ready) if buffers else None
-            return (*self.merged([only.result], [lane.whole.where], True, placed), lane.id_array.copy())
-        ready = sorted(ready, key=lambda request: request.part.env_ids[0])
-        env_ids: list[int] = []
-        parts, positions = [], []
-        for request in ready:
-            steps, ids = request.result, request.part.env_ids
-            if request.dropped:
-                rows = [row for row, env in enumerate(ids) if env not in request.dropped]
-                if not rows:
-                    continue
-                steps, ids = steps.take(rows), [ids[row] for row in rows]
-            parts.append(steps)
-            positions.append(range(len(env_ids), len(env_ids) + len(ids)))
-            env_ids += ids
-        whole = ready and not any(request.dropped for request in ready)
-        placed = buffers.gather(ready) if buffers and whole else None
-        return (*self.merged(parts, positions, True, placed), np.array(env_ids, np.int64))
 
     def close(self, timeout: float | None = None, *, terminate: bool = False) -> None:
         if self.closed or os.getpid() != self.pid:
             return
         self.closed = True
-        started = time.monotonic()
-        slowest = max((lane.timeouts.request for lane in self.lanes), default=0)
-        deadline = started + (min(max(slowest, 2), FAREWELL_SECONDS) if timeout is None else timeout)
+        started, batches = time.monotonic(), self.batches
+        slowest = max((batch.timeouts.request for batch in batches), default=0)
+        deadline = started + (min(max(slowest, 2), CLOSE_SECONDS) if timeout is None else timeout)
         try:
-            if not terminate and isinstance(self.port, Switchboard):
+            if not terminate and not self.router.inline:
                 finish = started + _FINISH_SECONDS if timeout is None else deadline
-                self.run(lambda: not any(lane.flight and lane.flight.call for lane in self.lanes), finish)
-            for lane in self.lanes:
-                lane.close(force=terminate)
-            self.run(lambda: self.port.parted, max(deadline, time.monotonic() + _FINISH_SECONDS))
+                self.run(lambda: not any(batch.flight and batch.flight.call for batch in batches), finish)
+            for batch in batches:
+                batch.close(force=terminate)
+            self.run(self.router.all_closed, max(deadline, time.monotonic() + _FINISH_SECONDS))
         finally:
             try:
-                for lane in self.lanes:
-                    lane.close(force=True)
-                self.port.close()
+                for batch in batches:
+                    batch.close(force=True)
+                self.router.close()
             finally:
-                self.on_close()
+                self._on_close()
 
 
 def _combined(errors: list[Exception]) -> Exception:

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Sequence
 
-from zmqvec.client.batch_state import BatchState
+from zmqvec.client.batch_state import BatchState, State
 from zmqvec.client.discovery import Discovery, Found
 from zmqvec.client.spec import Spec
 from zmqvec.client.worker_info import WorkerInfo
@@ -22,8 +22,10 @@ _PAUSE_SECONDS = 0.1
 
 
 class Search:
-    def __init__(self, discovery: Discovery, spec: Spec, lanes: Sequence[BatchState], poller: Poller) -> None:
-        self._discovery, self._spec, self._lanes, self._poller = discovery, spec, lanes, poller
+    def __init__(
+        self, discovery: Discovery, spec: Spec, batches: Sequence[BatchState], poller: Poller
+    ) -> None:
+        self._discovery, self._spec, self._batches, self._poller = discovery, spec, batches, poller
         self._waker, self._woken = socket.socketpair()
         poller.add(self._woken.fileno(), self._on_result)
         self._thread: threading.Thread | None = None
@@ -33,8 +35,10 @@ class Search:
         self._closed = threading.Event()
 
     def search(self, pause: float = 0.0) -> None:
-        """Start a round for the lanes that are placing, unless one is under way."""
-        if self._thread is None and (seekers := [lane for lane in self._lanes if lane.placing]):
+        """Start a round for the batches that are placing, unless one is under way."""
+        if self._thread is None and (
+            seekers := [batch for batch in self._batches if batch.state is State.PLACING]
+        ):
             self._seekers = seekers
             self._thread = threading.Thread(
                 target=self._survey, args=(pause,), name="zmqvec-finder", daemon=True
@@ -43,15 +47,15 @@ class Search:
 
     def _survey(self, pause: float) -> None:
         self._found, self._problem = {}, "no worker's name resolves"
-        homes = {lane.offer.address for lane in self._seekers}
+        homes = {batch.worker.address for batch in self._seekers}
         impatient_at = time.monotonic() + pause + _HOME_PATIENCE
 
         def enough(found: Found) -> bool:
             usable = {
                 address
-                for address, offer in found.items()
-                if isinstance(offer, WorkerInfo)
-                and any(not self._obstacle(lane, offer, offer.free) for lane in self._seekers)
+                for address, worker in found.items()
+                if isinstance(worker, WorkerInfo)
+                and any(not self._obstacle(batch, worker, worker.free) for batch in self._seekers)
             }
             return (
                 self._closed.is_set() or homes <= usable or (bool(usable) and time.monotonic() > impatient_at)
@@ -69,49 +73,45 @@ class Search:
         self._woken.recv(1)
         self._thread = None
         free = {
-            address: offer.free for address, offer in self._found.items() if isinstance(offer, WorkerInfo)
+            address: worker.free for address, worker in self._found.items() if isinstance(worker, WorkerInfo)
         }
-        for lane in self._seekers:
-            if lane.placing:
-                self._place(lane, free)
-        self.search(_PAUSE_SECONDS if any(lane.placing for lane in self._seekers) else 0)
+        for batch in self._seekers:
+            if batch.state is State.PLACING:
+                self._place(batch, free)
+        self.search(_PAUSE_SECONDS if any(batch.state is State.PLACING for batch in self._seekers) else 0)
 
-    def _place(self, lane: BatchState, free: dict[Address, tuple[int, int]]) -> None:
+    def _place(self, batch: BatchState, free: dict[Address, tuple[int, int]]) -> None:
         usable, obstacles = [], []
-        for address, offer in self._found.items():
-            if not isinstance(offer, WorkerInfo):
-                obstacles.append(str(offer))
-            elif obstacle := self._obstacle(lane, offer, free[address]):
+        for address, worker in self._found.items():
+            if not isinstance(worker, WorkerInfo):
+                obstacles.append(str(worker))
+            elif obstacle := self._obstacle(batch, worker, free[address]):
                 obstacles.append(f"worker {address} {obstacle}")
             else:
-                usable.append(offer)
+                usable.append(worker)
         if not usable:
-            lane.obstacle = printable("; ".join(obstacles)) or self._problem
+            batch.not_placed(printable("; ".join(obstacles)) or self._problem)
             return
 
-        def load(offer: WorkerInfo) -> tuple[bool, float]:
+        def load(worker: WorkerInfo) -> tuple[bool, float]:
             ours = sum(
                 len(each.env_ids)
-                for each in self._lanes
-                if each.batch and each.offer.address == offer.address
+                for each in self._batches
+                if each.id and each.worker.address == worker.address
             )
-            return offer.address != lane.offer.address, ours / offer.cores
+            return worker.address != batch.worker.address, ours / worker.cores
 
         best = min(usable, key=load)
-        free[best.address] = (free[best.address][0] - len(lane.env_ids), free[best.address][1] - 1)
-        lane.open(best, time.monotonic())
+        free[best.address] = (free[best.address][0] - len(batch.env_ids), free[best.address][1] - 1)
+        batch.open(best, time.monotonic())
 
-    def _obstacle(self, lane: BatchState, offer: WorkerInfo, free: tuple[int, int]) -> str | None:
-        size = len(lane.env_ids)
-        if offer.draining:
+    def _obstacle(self, batch: BatchState, worker: WorkerInfo, free: tuple[int, int]) -> str | None:
+        size = len(batch.env_ids)
+        if worker.draining:
             return "is shutting down"
-        if not any(entry.name == lane.env and entry.max_batch_envs >= size for entry in offer.catalog):
-            return f"does not serve {lane.env} in batches of {size}"
-        if (
-            missing := self._spec.features
-            - offer.features
-            - {"direct", "lease", "notify", "records", "reserve", "status"}
-        ):
+        if not any(entry.name == batch.env and entry.max_batch_envs >= size for entry in worker.catalog):
+            return f"does not serve {batch.env} in batches of {size}"
+        if missing := self._spec.required - worker.features:
             return f"lacks the features {', '.join(sorted(missing))}"
         if free[0] < size or free[1] < 1:
             return "is full"

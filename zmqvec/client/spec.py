@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import os
 from dataclasses import replace
 from typing import Any
 
@@ -11,13 +13,21 @@ from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
 from zmqvec.client.options import Options
-from zmqvec.errors import RefusedError, printable
+from zmqvec.client.requests import Call, Request
+from zmqvec.client.worker_info import WorkerInfo
+from zmqvec.envs.copies import own_copy
+from zmqvec.errors import ProtocolError, RefusedError, printable
 from zmqvec.protocol import spaces
+from zmqvec.protocol.arrays import CODES, checked_shape
 from zmqvec.protocol.decode import Decoder
 from zmqvec.protocol.encode import Encoder
+from zmqvec.protocol.features import DISPENSABLE, HAS_DIRECT
 from zmqvec.protocol.limits import LimitError, Limits, too_large
 from zmqvec.protocol.messages import ID_BYTES, Draft, field, list_field
-from zmqvec.table.leaves import FlatSpace
+from zmqvec.protocol.step_batches import MAX_PLACES
+from zmqvec.table.layout import MAX_ACTION_FORMS, ActionForm, table_leaves
+from zmqvec.table.leaves import Column, FlatSpace, Leaf
+from zmqvec.table.spans import Span
 
 
 class Spec:
@@ -42,6 +52,10 @@ class Spec:
             copy_frames=True,
             pickle=private,
         )
+        self._most_action_bytes = smaller // 2  # The other half of a message is for naming the batches.
+        self._forms: dict[object, ActionForm] = {}
+        self._table_id = os.urandom(ID_BYTES)
+        self.reward_shape: tuple[int, ...] = ()
         self.metadata: dict[str, Any] = {}
         self.render_mode: str | None = None
         self.warnings: set[str] = set()  # From workers, and not yet shown.
@@ -56,13 +70,68 @@ class Spec:
         except LimitError as error:
             raise ValueError(f"the request cannot be sent: {error}") from None
 
-    def read(self, draft: Draft) -> dict[str, Any]:
-        header, *raw = draft.seal(bytes(ID_BYTES), 0)
-        return self.decoder.decode([header, *(frame.copy() for frame in raw)])
+    def step_request(
+        self, span: Span, call: Call | None, turns: list[list[Column]], rows: dict[str, Any] | None = None
+    ) -> Request:
+        """Return a message for one batch, with the columns of each step. `rows` has its field `envs`."""
+        request = Request(call.op if call else "step", span, call)
+        actions = [self.actions.as_field(columns) for columns in turns]
+        fields = {"op": request.op, "actions": actions if request.op == "step_many" else actions[0]}
+        request.draft = self.draft(fields | (rows or {}))
+        request.actions = [[*map(own_copy, columns)] for columns in turns] if self.options.replays else turns
+        return request
 
-    def sends_bytes_of(self, actions: Any) -> bool:
-        """Tell whether these actions are one array that needs no picking apart and no cast."""
-        return type(actions) is np.ndarray and self.actions.flat and "raw_actions" in self.features
+    def action_form(self, columns: list[Column]) -> ActionForm | None:
+        """Return the form that these actions have in a table, or None if they must go as messages."""
+        size, kinds = 0, []
+        for column in columns:
+            if type(column) is list:
+                return None
+            size += column.nbytes
+            kinds.append((column.dtype, column.shape[1:]))
+        if (form := self._forms.get(key := tuple(kinds))) is None:
+            leaves = table_leaves(self.actions).values()
+            fit = 0 < len(leaves) == len(kinds) and all(dtype in CODES for dtype, _ in kinds)
+            if not fit or len(self._forms) >= MAX_ACTION_FORMS:
+                return None
+            form = self._forms[key] = tuple(
+                Leaf(leaf.path, *kind) for leaf, kind in zip(leaves, kinds, strict=True)
+            )
+        return form if size < self._most_action_bytes else None
+
+    def note_warnings(self, reply: dict[str, Any]) -> None:
+        if "warnings" in reply:
+            self.warnings.update(printable(text, 500) for text in field(reply, "warnings", list, [])[:100])
+
+    def note_rewards(self, rewards: np.ndarray) -> None:
+        """Learn the shape of a reward. Plain zeros say nothing, as they come before the first real one."""
+        if rewards.ndim > 1 or rewards.any():
+            self.reward_shape = rewards.shape[1:]
+
+    def open_request(self, fields: dict[str, Any], worker: WorkerInfo, place: int) -> Draft:
+        """Return an `open` with these fields, which also asks for what we use of this worker's features."""
+        options = self.options
+        by_feature: dict[str, dict[str, Any]] = {
+            "frames": {"frames": True, "max_message_bytes": options.limits.max_message_bytes},
+            "lz4": {"compression": options.compression},
+            "info_steps": {"info_steps": options.info_steps},
+            "replay": {"journal": options.replays},
+            "xxh3": {"digest": "xxh3"} if "xxh3" in self.required else {},
+            "threads": {"threads": int(options.threads)},
+            "native": {"native": bool(options.native)},
+            "vector_rewards": {"vector_rewards": True},
+            "step_batches": {"table": self._table_id, "place": place} if place < MAX_PLACES else {},
+            "notify": {"notify": True},
+            "direct": {"direct": bool(options.direct) and HAS_DIRECT},
+        }
+        for feature in worker.features.intersection(by_feature):
+            fields = fields | by_feature[feature]
+        return self.draft({"op": "open", "autoreset": options.autoreset_mode, **fields})
+
+    @property
+    def required(self) -> frozenset[str]:
+        """The features that a worker needs in order to take over a batch. All digests must be of one kind."""
+        return self.features - (DISPENSABLE - {"xxh3"} if self.options.replays else DISPENSABLE)
 
     def require(self, feature: str, what: str) -> None:
         if feature not in self.features:
@@ -78,10 +147,11 @@ class Spec:
         )
         observed = spaces.build_all(described, limits)
         acted = spaces.build(reply.get("action_space"), limits)
-        layouts = FlatSpace(observed[0]), FlatSpace(acted)
-        for layout in layouts:  # Batching a space takes memory in this proportion too.
-            size = len(env_ids) * sum(leaf.row_bytes for leaf in layout.leaves)
-            if size > (limit := self._encoder.limits.max_message_bytes):
+        flat_spaces = FlatSpace(observed[0]), FlatSpace(acted)
+        limit = self._encoder.limits.max_message_bytes
+        for flat in flat_spaces:  # Batching a space takes memory in this proportion too.
+            size = len(env_ids) * sum(leaf.row_bytes for leaf in flat.leaves)
+            if size > limit:
                 raise RefusedError(
                     f"this batch's observations or actions do not fit: {too_large(size, limit)}"
                 )
@@ -92,7 +162,10 @@ class Spec:
         self.features -= without
         if self._first is None:
             self._first = f"env {env_ids[0]} on {worker}"
-            self.observations, self.actions = layouts
+            self.observations, self.actions = flat_spaces
+            self.reward_shape = checked_shape(field(reply, "reward_shape", list, []))
+            if 8 * len(env_ids) * math.prod(self.reward_shape) > limit:
+                raise ProtocolError(f"rewards of shape {self.reward_shape} do not fit into a message")
         self._compare("action", acted, self.actions.space, acted == self.actions.space)
         for space in observed:
             self._compare("observation", space, self.observations.space, self._fits(space))
@@ -103,14 +176,13 @@ class Spec:
         self._action_spaces[env_ids[0]] = acted
 
     def _fits(self, space: Space) -> bool:
-        if self.options.observation_mode == "same":
-            return bool(space == self.observations.space)
-        return FlatSpace(space).leaves == self.observations.leaves
+        same = self.options.observation_mode != "same" or space == self.observations.space
+        return bool(same) and FlatSpace(space).has_leaves_of(self.observations)
 
     def _compare(self, kind: str, space: Space, first: Space, fits: bool) -> None:
         if not fits:
             hint = ""
-            if kind == "observation" and FlatSpace(space).leaves == self.observations.leaves:
+            if kind == "observation" and FlatSpace(space).has_leaves_of(self.observations):
                 hint = (  # In Gymnasium's words, which programs match.
                     "; so the sub-environments observation spaces are not equivalent. "
                     "If this is intentional, use `observation_mode='different'` instead."

@@ -1,20 +1,26 @@
-"""ZmqVectorEnv: the public face of the client."""
+"""ZmqVectorEnv: the public face of the client, and the order in which its calls may come."""
 
 from __future__ import annotations
 
 import os
 import warnings
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from zmqvec.client.calls import Calls, EnvIds, ResetOptions, Step
+from zmqvec.client.arguments import EnvIds, ResetOptions
 from zmqvec.client.options import Seed
+from zmqvec.client.requests import Call
+from zmqvec.client.results import Results
 from zmqvec.client.scheduler import Scheduler
 from zmqvec.client.tiles import tile
+from zmqvec.errors import ZmqVecError
+
+Step = tuple[Any, np.ndarray, np.ndarray, np.ndarray, Any]
 
 _MODES = {"next_step": AutoresetMode.NEXT_STEP, "same_step": AutoresetMode.SAME_STEP}
 
@@ -27,13 +33,16 @@ class ZmqVectorEnv(VectorEnv):
     results follow their order. One thread at a time may use it.
     """
 
-    def __init__(self, scheduler: Scheduler, first_seeds: Sequence[int | None] = (), /, **_: Any) -> None:
+    def __init__(self, scheduler: Scheduler, /, **_: Any) -> None:
         if not isinstance(scheduler, Scheduler):
             self.closed = True
             raise TypeError("a ZmqVectorEnv comes from zmqvec.make_vec(env_fns) or zmqvec.connect(workers)")
         self._scheduler, spec = scheduler, scheduler.spec
-        self._calls = Calls(scheduler, first_seeds)
-        self.num_envs = scheduler.lanes[-1].env_ids.stop
+        self.num_envs = scheduler.envs.partition.num_envs
+        self._arguments, self._results = scheduler.arguments, Results(spec, self.num_envs)
+        self._pending: Call | None = None  # Submitted, and not yet returned.
+        self._interrupted = False  # The wait for the pending call ended early, so a reset may take its place.
+        self._troubled = False  # The caller has seen a failure or an interrupt since its last full reset.
         spaces = spec.vector_spaces()
         self.single_observation_space, self.observation_space, self.single_action_space, self.action_space = (
             spaces
@@ -59,46 +68,44 @@ class ZmqVectorEnv(VectorEnv):
                 `numpy.random.SeedSequence` gives streams that overlap with no other run's.
             options: A dict for every env, which may hold Gymnasium's `reset_mask`; or a list, one each.
         """
-        obs, *_, infos = self._calls.finish(
-            "reset", None, self._calls.submit_reset, "reset", seed, options, env_ids
-        )
+        obs, *_, infos = self._finish("reset", None, self._submit_reset, "reset", seed, options, env_ids)
         return obs, infos
 
     def reset_async(self, seed: Seed = None, options: ResetOptions = None, *, env_ids: EnvIds = None) -> None:
         with self._scheduler.interrupts:
-            self._calls.pending = self._calls.submit_reset("reset_async", seed, options, env_ids)
+            self._pending = self._submit_reset("reset_async", seed, options, env_ids)
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, Any]:
-        obs, *_, infos = self._calls.finish("reset", timeout)
+        obs, *_, infos = self._finish("reset", timeout)
         return obs, infos
 
     def step(self, actions: Any, *, env_ids: EnvIds = None) -> Step:
         """Step the envs. After WorkerTimeoutError or Ctrl-C, `step_wait` resumes this same step."""
-        return self._calls.step(actions, env_ids)
+        return self._finish("step", None, self._submit_step, "step", actions, env_ids)
 
     def step_async(self, actions: Any, *, env_ids: EnvIds = None) -> None:
         with self._scheduler.interrupts:
-            self._calls.pending = self._calls.submit_step("step_async", actions, env_ids)
+            self._pending = self._submit_step("step_async", actions, env_ids)
 
     def step_wait(self, timeout: float | None = None) -> Step:
-        return self._calls.finish("step", timeout)
+        return self._finish("step", timeout)
 
     def step_many(self, actions: Any, *, env_ids: EnvIds = None) -> Step:
         """Take T steps in one round trip, with actions of shape `[T, num_envs, ...]`.
 
         Observations, rewards and flags have a leading axis of T, and infos are a list of T.
         """
-        return self._calls.finish("step", None, self._calls.submit_many, actions, env_ids)
+        return self._finish("step", None, self._submit_many, actions, env_ids)
 
     def send(self, actions: Any, env_ids: EnvIds = None) -> None:
         """Start a step of these envs, whose results come from `recv`."""
         with self._scheduler.interrupts:
-            self._calls.submit_step("send", actions, env_ids, for_recv=True)
+            self._scheduler.inbox.expect(self._submit_step("send", actions, env_ids, first_ready=True))
 
     def send_reset(self, env_ids: EnvIds = None, seed: Seed = None, options: ResetOptions = None) -> None:
         """Start a reset of these envs. `recv` returns it with reward 0 and no flags."""
         with self._scheduler.interrupts:
-            self._calls.submit_reset("send_reset", seed, options, env_ids, for_recv=True)
+            self._scheduler.inbox.expect(self._submit_reset("send_reset", seed, options, env_ids))
 
     def recv(
         self, min_envs: int = 1, timeout: float | None = None
@@ -108,11 +115,30 @@ class ZmqVectorEnv(VectorEnv):
         It waits for `min_envs` envs, or all that were sent if those are fewer. At `timeout` it returns what
         is ready, perhaps nothing. If it raises for one batch, the others' results wait for the next call.
         """
-        return self._calls.recv(min_envs, timeout)
+        scheduler, inbox = self._scheduler, self._scheduler.inbox
+        self._check_usable()
+        if min_envs < 0 or (timeout is not None and not timeout >= 0):
+            raise ValueError(f"min_envs and timeout must not be negative, got {min_envs} and {timeout}")
+        if self._interrupted:
+            self._set_pending_aside()
+        if timeout is None and not inbox.owed:
+            message = "Calling `recv` with nothing to wait for; call `send` or `send_reset` first."
+            raise NoAsyncCallError(message, "recv")
+        try:
+            with scheduler.interrupts:
+                scheduler.wait_ready(min_envs, timeout)
+                parts = inbox.ready()
+                span = scheduler.envs.partition.union([part.span for part in parts])
+                results = self._results.steps(span, parts)
+        except BaseException:
+            self._troubled = True
+            raise
+        inbox.drop(span.envs)
+        return (*results, span.ids.copy())
 
     def render(self, *, env_ids: EnvIds = None) -> tuple[Any, ...]:
         """Return each env's frame."""
-        return self._calls.ask("render", "render", env_ids, {})
+        return self._ask("render", "render", env_ids, {})
 
     def render_tiled(self, *, env_ids: EnvIds = None) -> np.ndarray:
         """Return the envs' frames as one picture, in a grid that is nearly square."""
@@ -127,18 +153,18 @@ class ZmqVectorEnv(VectorEnv):
     def call_each(self, name: str, args: Sequence[Any], *, env_ids: EnvIds = None) -> tuple[Any, ...]:
         """Call a method with each env's own item of `args`: a tuple of arguments, or a single one."""
         each = [list(own) if isinstance(own, tuple) else [own] for own in args]
-        return self._calls.ask(
-            "invoke", "call_each", env_ids, self._calls.invocation("call", name), {"each": each}
+        return self._ask(
+            "invoke", "call_each", env_ids, self._arguments.invocation("call", name), {"each": each}
         )
 
     def call_async(self, name: str, /, *args: Any, env_ids: EnvIds = None, **kwargs: Any) -> None:
         with self._scheduler.interrupts:
-            self._calls.check_free("call_async")
-            shared = self._calls.invocation("call", name) | {"args": list(args), "kwargs": kwargs}
-            self._calls.pending = self._calls.submit_question("invoke", "call", env_ids, shared, {})
+            self._check_free("call_async")
+            shared = self._arguments.invocation("call", name) | {"args": list(args), "kwargs": kwargs}
+            self._pending = self._submit_question("invoke", "call", env_ids, shared, {})
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
-        return self._calls.finish("call", timeout)
+        return self._finish("call", timeout)
 
     def get_attr(self, name: str, *, env_ids: EnvIds = None) -> tuple[Any, ...]:
         """Return an attribute of each env. As in Gymnasium, a method is called."""
@@ -146,7 +172,7 @@ class ZmqVectorEnv(VectorEnv):
 
     def set_attr(self, name: str, values: Any, *, env_ids: EnvIds = None) -> None:
         """Set an attribute, looking through wrappers. A list or tuple gives each env its own value."""
-        count = len(self._calls.selector.select(env_ids).env_ids)
+        count = len(self._arguments.span(env_ids))
         if not isinstance(values, list | tuple):
             values = [values] * count
         elif len(values) != count:
@@ -167,27 +193,30 @@ class ZmqVectorEnv(VectorEnv):
 
     def stats(self) -> list[dict[str, Any]]:
         """Return one dict per batch; docs/api.md lists the keys."""
-        return [
-            {
-                "worker": lane.worker,
-                "env_ids": list(lane.env_ids),
-                "path": self._scheduler.port.path(lane),
-                "pid": lane.pid,
-                "restarts": lane.tally.restarts,
-                "replayed": lane.tally.replayed,
-                "truncated": lane.tally.truncated,
-                "steps": lane.tally.steps,
-                "env_seconds": lane.tally.env_seconds,
-                "other_seconds": max(lane.tally.total_seconds - lane.tally.env_seconds, 0.0),
-            }
-            for lane in self._scheduler.lanes
-        ]
+        tally, rows = self._scheduler.envs.tally, []
+        for number, batch in enumerate(self._scheduler.batches):
+            env_seconds = float(tally.env_seconds[number])
+            rows.append(
+                {
+                    "worker": batch.address,
+                    "env_ids": list(batch.env_ids),
+                    "path": self._scheduler.router.path(batch),
+                    "pid": batch.pid,
+                    "restarts": int(tally.restarts[number]),
+                    "replayed": int(tally.replayed[number]),
+                    "truncated": int(tally.truncated[number]),
+                    "steps": int(tally.steps[batch.span.index].sum()),
+                    "env_seconds": env_seconds,
+                    "other_seconds": max(float(tally.total_seconds[number]) - env_seconds, 0.0),
+                }
+            )
+        return rows
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False, **_: Any) -> None:
         """Close the envs, or with `terminate` kill them. In a forked child this does nothing."""
-        pending, self._calls.pending = self._calls.pending, None
+        pending, self._pending = self._pending, None
         self._scheduler.close(timeout, terminate=terminate)
-        if pending and not self._calls.interrupted and os.getpid() == self._scheduler.pid:
+        if pending and not self._interrupted and os.getpid() == self._scheduler.pid:
             message = f"Calling `close` while waiting for a pending call to `{pending.name}` to complete."
             warnings.warn(message, stacklevel=3)
 
@@ -202,9 +231,120 @@ class ZmqVectorEnv(VectorEnv):
         values: Sequence[Any] = (),
     ) -> tuple[Any, ...]:
         """The protocol's plain `invoke`, on which Gymnasium's and Stable-Baselines3's habits are built."""
-        shared = self._calls.invocation(kind, name)
+        shared = self._arguments.invocation(kind, name)
         if kind == "set":
-            return self._calls.ask("set", "set_attr", env_ids, shared, {"values": list(values)})
-        return self._calls.ask(
+            return self._ask("invoke", "set_attr", env_ids, shared, {"values": list(values)})
+        return self._ask(
             "invoke", "call", env_ids, shared | {"args": list(args), "kwargs": dict(kwargs or {})}
+        )
+
+    def _submit_step(self, name: str, actions: Any, env_ids: EnvIds, *, first_ready: bool = False) -> Call:
+        self._check_free(name)
+        call = Call("step", "step", self._arguments.span(env_ids))
+        columns = self._arguments.actions(actions, len(call.span.ids))
+        self._scheduler.submit_step(call, name, columns, first_ready=first_ready)
+        return call
+
+    def _submit_many(self, actions: Any, env_ids: EnvIds) -> Call:
+        self._check_free("step_many")
+        call = Call("step", "step_many", self._arguments.span(env_ids))
+        self._scheduler.submit(call, "step", self._arguments.step_many(call, actions))
+        return call
+
+    def _submit_reset(self, name: str, seed: Seed, options: Any, env_ids: EnvIds) -> Call:
+        self._check_free(name, may_overtake=True)
+        call = Call("reset", "reset", self._arguments.span(env_ids))
+        messages = self._arguments.reset(call, seed, options)
+        self._set_pending_aside()
+        # A call that raised for a broken batch before anything was sent has shown a failure too.
+        troubled = self._troubled or any(batch.error for batch in self._scheduler.batches)
+        self._scheduler.submit(call, "reset", messages, overtakes=troubled)
+        self._arguments.spend_first_seeds(call.span, seed, options)
+        return call
+
+    def _submit_question(
+        self, op: str, name: str, env_ids: EnvIds, shared: dict[str, Any], columns: dict[str, list[Any]]
+    ) -> Call:
+        call = Call(name, op, self._arguments.span(env_ids))
+        self._scheduler.submit(call, name, self._arguments.question(call, shared, columns))
+        return call
+
+    def _finish(
+        self, name: str, timeout: float | None, submit: Callable[..., Call] | None = None, *args: Any
+    ) -> Any:
+        """Submit a call if told how, then wait for it. It stays pending until it returns or fails."""
+        scheduler, call = self._scheduler, None
+        try:
+            with scheduler.interrupts:
+                if submit:
+                    self._pending = submit(*args)
+                else:
+                    self._check_usable()
+                    if self._pending is None or self._pending.name != name:
+                        raise NoAsyncCallError(
+                            f"Calling `{name}_wait` without any prior call to `{name}_async`.", name
+                        )
+                call = self._pending
+                scheduler.wait(call, timeout)
+                results = self._results.of(call)
+        except BaseException:
+            if call:
+                self._troubled = self._interrupted = True
+                if call.errors:
+                    self._set_pending_aside()
+            raise
+        self._pending, self._interrupted = None, False
+        if (
+            self._troubled
+            and name == "reset"
+            and not scheduler.inbox.owed
+            and len(call.span) == self.num_envs
+        ):
+            self._troubled = False
+        return results
+
+    def _ask(
+        self,
+        op: str,
+        name: str,
+        env_ids: EnvIds,
+        shared: dict[str, Any],
+        columns: dict[str, list[Any]] | None = None,
+    ) -> tuple[Any, ...]:
+        """Make a call that steps nothing, and return its value for each env."""
+        with self._scheduler.interrupts:
+            self._check_free(name, may_overtake=True)
+            call = self._submit_question(op, name, env_ids, shared, columns or {})
+            try:
+                self._scheduler.wait(call)
+            except BaseException:
+                self._troubled |= bool(call.waiting)
+                raise
+            return self._results.of(call)
+
+    def _set_pending_aside(self) -> None:
+        """Leave the results of the pending call, if there is one, to `recv`."""
+        if self._pending:
+            self._scheduler.inbox.keep(self._pending)
+        self._pending, self._interrupted = None, False
+
+    def _check_usable(self) -> None:
+        if self._scheduler.closed:
+            raise ClosedEnvironmentError("Trying to operate on `ZmqVectorEnv`, after a call to `close()`.")
+        if os.getpid() != self._scheduler.pid:
+            raise ZmqVecError("this env belongs to the process that made it; make another one after the fork")
+
+    def _check_free(self, name: str, *, may_overtake: bool = False) -> None:
+        self._check_usable()
+        if (pending := self._pending) is None or (self._interrupted and may_overtake):
+            return
+        if self._interrupted and pending.name == "call":
+            self._set_pending_aside()
+            return
+        way_out = (
+            f" Finish it with `{pending.name}_wait`, or start over with `reset`." if self._interrupted else ""
+        )
+        raise AlreadyPendingCallError(
+            f"Calling `{name}` while waiting for a pending call to `{pending.name}` to complete.{way_out}",
+            pending.name,
         )

@@ -9,30 +9,22 @@ from typing import Any
 
 from gymnasium import Space
 
+from zmqvec.envs.autoreset import NEXT_STEP, Mode
+from zmqvec.envs.results import Results
+from zmqvec.envs.rewards import RewardShape
+from zmqvec.table.layout import Layout
 from zmqvec.table.leaves import Column, FlatSpace
-from zmqvec.table.steps import Steps
 
 
 @dataclass(frozen=True)
 class Rules:
     """How one client wants its envs stepped. A warm batch gets new rules with each client."""
 
-    autoreset: str = "next_step"
+    autoreset: Mode = NEXT_STEP
     done_infos_only: bool = False
-    journal: bool = False
+    digest: str | None = None  # The kind of digest to keep of each episode, if the client keeps a journal.
     seed_globals: bool = True  # A seeded reset also seeds `random` and `numpy.random`.
-
-
-class Outcome:
-    """The result of a reset or a step."""
-
-    __slots__ = ("failures", "infos", "starts", "steps")
-
-    def __init__(self, steps: Steps, infos: list[dict[Any, Any]]) -> None:
-        self.steps = steps
-        self.infos = infos  # A dict for each row; or none, if `steps` has them as columns.
-        self.failures: dict[int, BaseException] = {}  # By env number. Their rows of `steps` are filler.
-        self.starts: list[list[Any]] = []  # The reply's field of that name, if the rules ask for a journal.
+    pickles: bool = False  # The client takes any object that can be pickled, and not only data.
 
 
 class EnvFailures(Exception):
@@ -57,7 +49,14 @@ class Batch(abc.ABC):
     actions: FlatSpace
     metadata: dict[str, Any]
     render_mode: str | None
+    rewards: RewardShape
+    rules = Rules()
     without: Sequence[str] = ()  # The protocol's features that this batch lacks.
+
+    def blank(self, rows: int, placed: dict[int, Any] | None = None) -> Results:
+        """Return rows outside any table, for a request that is answered by a message."""
+        layout = Layout(reward_shape=self.rewards.expected, digests=bool(self.rules.digest))
+        return Results.private(layout, self.observations, rows, placed)
 
     @abc.abstractmethod
     def begin(self, rules: Rules) -> None:
@@ -70,11 +69,11 @@ class Batch(abc.ABC):
         seeds: list[Any],
         options: list[Any],
         mask: list[bool] | None,
-        out: Steps,
-    ) -> Outcome: ...
+        out: Results,
+    ) -> None: ...
 
     @abc.abstractmethod
-    def step(self, envs: Sequence[int], actions: list[Column], out: Steps) -> Outcome: ...
+    def step(self, envs: Sequence[int], actions: list[Column], out: Results) -> None: ...
 
     @abc.abstractmethod
     def render(self, envs: Sequence[int]) -> list[Any]: ...

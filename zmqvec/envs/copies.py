@@ -2,17 +2,29 @@
 
 from __future__ import annotations
 
+import enum
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
 import numpy as np
+from gymnasium import Space
 
 _ATOMS = frozenset(
     {int, float, bool, str, bytes, type(None), *(t for t in np.sctypeDict.values() if t is not np.void)}
 )
-_CONTAINERS = (np.ndarray, dict, list, tuple)
+# What a shared worker can send, beside whatever has `__array__`.
+_DATA = (Mapping, Sequence, int, float, enum.Enum, Space, np.random.Generator)
 
-all_atoms = _ATOMS.issuperset  # Tells whether values of these types need no copying.
+
+class Unsendable:
+    """Stands for an object that will arrive as its repr. A copy might be of the whole simulator."""
+
+    def __init__(self, value: Any) -> None:
+        self.type_name, self._text = type(value).__name__, as_text(value, repr)
+
+    def __repr__(self) -> str:
+        return self._text
 
 
 def own_copy(value: Any) -> Any:
@@ -29,10 +41,22 @@ def own_copy(value: Any) -> Any:
         return {key: item if isinstance(item, dict) else own_copy(item) for key, item in value.items()}
 
 
-def own_info(info: Any) -> dict[Any, Any]:
-    """Copy an info's data. Other objects stay as they are, since one may hold the whole simulator."""
-    if type(info) is dict and not info:
-        return {}
-    if all_atoms(map(type, info.values())):
+def own_info(info: Any, pickles: bool) -> dict[Any, Any]:
+    """Return an info as it is now. `pickles` says that any object may be sent, and not only data."""
+    if _ATOMS.issuperset(map(type, info.values())):
         return {**info}
-    return {key: own_copy(value) if isinstance(value, _CONTAINERS) else value for key, value in info.items()}
+    return {
+        key: own_copy(value) if pickles or _is_data(value) else Unsendable(value)
+        for key, value in info.items()
+    }
+
+
+def _is_data(value: Any) -> bool:
+    return value is None or isinstance(value, _DATA) or hasattr(value, "__array__")
+
+
+def as_text(value: Any, show: Callable[[Any], str]) -> str:
+    try:
+        return show(value)
+    except Exception:
+        return f"<{type(value).__name__}>"

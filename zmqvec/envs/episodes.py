@@ -5,13 +5,17 @@ from __future__ import annotations
 import random
 import struct
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
+from zmqvec.envs.results import Results
 from zmqvec.table.leaves import Column
-from zmqvec.table.steps import Steps
+
+# Each takes some bytes and the digest so far. xxh3 is several times faster on images.
+DIGESTS: dict[str, Callable[[Any, int], int]] = {"crc32": zlib.crc32, "xxh3": xxhash.xxh3_64_intdigest}
 
 _OUTCOME = struct.Struct("<d??")
 
@@ -35,47 +39,58 @@ def seed_globals(seed: int) -> None:
     np.random.seed(seed if seed < 1 << 32 else words)
 
 
-def digest_value(value: Any, digest: int) -> int:
-    """Fold a value of any space into a digest, the same way in every process."""
-    if isinstance(value, np.ndarray | np.generic) and value.dtype != object:
-        return zlib.crc32(value.tobytes(), digest)
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    if isinstance(value, list | tuple | np.ndarray):
-        for item in value:
-            digest = digest_value(item, digest)
-        return digest
-    return zlib.crc32(ascii(value).encode(), digest)
-
-
 class Digests:
     """The running digest of each env's episode: its observations as sent, its rewards and its flags."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, kind: str) -> None:
         self.values = [0] * size
+        self._hash = DIGESTS[kind]
+
+    def start(self, env: int, obs: list[Column], row: int) -> None:
+        """Begin an episode with the observation in this row."""
+        self.values[env] = 0
+        self.add(env, obs, row, np.zeros(()), False, False)
 
     def add(
-        self, env: int, out: list[Column], row: int, reward: float, terminated: bool, truncated: bool
+        self, env: int, obs: list[Column], row: int, reward: np.ndarray, terminated: Any, truncated: Any
     ) -> None:
-        digest = zlib.crc32(_OUTCOME.pack(reward, terminated, truncated), self.values[env])
-        for column in out:
-            digest = (
-                digest_value(column[row], digest) if type(column) is list else zlib.crc32(column[row], digest)
-            )
-        self.values[env] = digest
+        own = [column[row : row + 1] for column in obs]
+        (self.values[env],) = self._after([self.values[env]], own, reward[None], [terminated], [truncated])
 
-    def add_steps(self, envs: Sequence[int], steps: Steps, passed: list[int]) -> None:
-        """As `add`, for every row but the `passed` ones, and give `steps` the digests of all."""
+    def add_steps(self, envs: Sequence[int], out: Results, rewards: np.ndarray, unstepped: list[int]) -> None:
+        """Add every row but the `unstepped` ones, and give `out` the digests of all."""
         before = [*map(self.values.__getitem__, envs)]
-        outcomes = map(
-            _OUTCOME.pack, steps.rewards.tolist(), steps.terminations.tolist(), steps.truncations.tolist()
-        )
-        digests = map(zlib.crc32, outcomes, before)
-        for column in steps.obs:
-            digests = map(digest_value if type(column) is list else zlib.crc32, column, digests)
-        after = [*digests]
-        for row in passed:
+        after = self._after(before, out.obs, rewards, out.terminations.tolist(), out.truncations.tolist())
+        for row in unstepped:
             after[row] = before[row]
         for env, digest in zip(envs, after, strict=True):
             self.values[env] = digest
-        steps.digests = np.array(after, np.uint32)
+        assert out.digests is not None
+        out.digests[:] = after
+
+    def _after(
+        self,
+        digests: Any,
+        obs: list[Column],
+        rewards: np.ndarray,
+        terminated: list[Any],
+        truncated: list[Any],
+    ) -> list[int]:
+        if rewards.ndim > 1:
+            obs, rewards = [*obs, rewards], np.zeros(len(rewards))
+        digests = map(self._hash, map(_OUTCOME.pack, rewards.tolist(), terminated, truncated), digests)
+        for column in obs:
+            digests = map(self._fold if type(column) is list else self._hash, column, digests)
+        return [*digests]
+
+    def _fold(self, value: Any, digest: int) -> int:
+        """Fold a value of any space into a digest, the same way in every process."""
+        if isinstance(value, np.ndarray | np.generic) and value.dtype != object:
+            return self._hash(value.tobytes(), digest)
+        if isinstance(value, Mapping):
+            value = list(value.values())
+        if isinstance(value, list | tuple | np.ndarray):
+            for item in value:
+                digest = self._fold(item, digest)
+            return digest
+        return self._hash(ascii(value).encode(), digest)

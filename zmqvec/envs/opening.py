@@ -5,11 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
+from zmqvec.envs.autoreset import MODES
 from zmqvec.envs.batch import Rules
+from zmqvec.envs.episodes import DIGESTS
 from zmqvec.errors import ProtocolError, printable
 from zmqvec.protocol.encode import Encoder, NumpyMapEncoder
 from zmqvec.protocol.limits import Limits
-from zmqvec.protocol.messages import AUTORESET_MODES, Refusal, count_field, field, list_field
+from zmqvec.protocol.messages import Refusal, count_field, field, list_field
 
 MAX_BATCH_ENVS = 65536
 MAX_THREADS = 256
@@ -23,7 +25,7 @@ class Opening:
     threads: int
     native: bool
     frames: bool
-    records: bool
+    vector_rewards: bool
     compression: str | None
     numpy_maps: bool
     max_message_bytes: int
@@ -37,17 +39,18 @@ class Opening:
             kwargs = [field(request, "kwargs", dict, {})]
         if not all(type(name) is str for each in kwargs for name in each):
             raise ProtocolError("the keys of `kwargs` must be strings")
+        digest = _choice(request, "digest", tuple(DIGESTS)) or "crc32"
         rules = Rules(
-            autoreset=_choice(request, "autoreset", AUTORESET_MODES) or "next_step",
+            autoreset=MODES[_choice(request, "autoreset", tuple(MODES)) or "next_step"],
             done_infos_only=_choice(request, "info_steps", ("all", "done")) == "done",
-            journal=field(request, "journal", bool, False),
+            digest=digest if field(request, "journal", bool, False) else None,
         )
         return cls(
             kwargs=kwargs * (size // len(kwargs)),
             rules=rules,
             threads=count_field(request, "threads", 1, MAX_THREADS, 1),
             native=field(request, "native", bool, False),
-            records=field(request, "records", bool, False),
+            vector_rewards=field(request, "vector_rewards", bool, False),
             frames=field(request, "frames", bool, False),
             compression=_choice(request, "compression", ("auto", "lz4")),
             numpy_maps=_choice(request, "encoding", ("msgpack-numpy",)) is not None,

@@ -1,128 +1,87 @@
-"""From what a batch did to the frames of the reply, in the forms that its client asked for at `open`."""
+"""From what a batch did to the frames of a reply, in the form that its client asked for at `open`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import builtins
+import traceback
+from collections.abc import Container
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from zmqvec.envs.batch import Batch, Outcome
+from zmqvec.envs.batch import Batch
+from zmqvec.envs.copies import Unsendable, as_text
+from zmqvec.envs.results import Results
 from zmqvec.errors import printable
 from zmqvec.protocol.encode import Encoder, UnencodableError
-from zmqvec.protocol.extensions import FRAME_MIN_BYTES
-from zmqvec.protocol.forms import FramedForm, ReplyForm
 from zmqvec.protocol.limits import LimitError, Limits
 from zmqvec.protocol.messages import VERSION, pack
-from zmqvec.table.infos import replace_values, to_columns
-from zmqvec.table.leaves import Column
-from zmqvec.table.records import OUTCOME_BYTES, Packer, Record, obs_bytes
-from zmqvec.table.steps import Steps
+from zmqvec.table.infos import replace_values
 
 _MAX_WARNINGS = 100
 
 Fields = dict[str, Any]
-Places = dict[int, np.ndarray]  # Where to write observations, by the number of their leaf.
+
+
+def result_fields(
+    batch: Batch, out: Results, seconds: float, placed: Container[int], *, reset: bool
+) -> Fields:
+    """Return a whole reply to `reset` or `step`. The `placed` leaves, which the client has, are nil."""
+    fields: Fields = {"obs": _obs_field(batch, out, placed), "seconds": seconds}
+    if not reset:
+        fields["rewards"] = out.shaped_rewards(batch.rewards.shape)
+        fields["terminations"], fields["truncations"] = out.terminations, out.truncations
+    if infos := out.info_columns(odd_only=False):
+        fields["infos"] = infos
+    if out.digests is not None:
+        fields["digests"] = out.digests.astype(np.uint32) if batch.rules.digest == "crc32" else out.digests
+    if out.starts:
+        fields["starts"] = out.starts
+    return fields
+
+
+def extra_fields(batch: Batch, out: Results, tabled: set[int]) -> Fields:
+    """Return those fields of a step that its table has no column for; usually none."""
+    fields: Fields = {}
+    if len(tabled) < len(out.obs):
+        fields["obs"] = _obs_field(batch, out, tabled)
+    if out.odd_rewards:
+        fields["rewards"] = out.shaped_rewards(batch.rewards.shape)
+    if out.odd_infos or out.odd_columns:
+        fields["infos"] = out.info_columns(odd_only=True)
+    if out.starts:
+        fields["starts"] = out.starts
+    return fields
+
+
+def _obs_field(batch: Batch, out: Results, placed: Container[int]) -> Any:
+    return batch.observations.as_field([None if n in placed else column for n, column in enumerate(out.obs)])
 
 
 class Replies:
+    """Encodes one batch's replies. An info that cannot be sent goes as its repr, with one warning."""
+
     def __init__(self, limits: Limits, *, pickle: bool) -> None:
         self.encoder = Encoder(limits)
-        self._direct = False  # The buffers are the client's own, so what is written there need not be sent.
         self._limits, self._pickle = limits, pickle
-        self._packer: Packer | None = None
-        self._size = self._leaves = 0
-        self._record: Record | None = None  # Of the latest usual reply, which had this form.
-        self._form: ReplyForm | FramedForm | None = None
-        self._rows = 0  # Of the latest reset or step.
         self._warned: set[str] = set()
 
-    def go_direct(self, encoder: Encoder) -> None:
-        self._direct, self.encoder, self._record = True, encoder, None
+    def encode(self, head: Fields, reply: Fields, rows: int) -> tuple[list[Any], bool]:
+        """Return the frames, and whether they are `reply` and not the error that it cannot be sent.
 
-    def use_records(self, batch: Batch) -> None:
-        """Pack steps as records, as far as they are small."""
-        if OUTCOME_BYTES * batch.size < FRAME_MIN_BYTES:
-            size = obs_bytes(batch.observations)
-            small = size is not None and (size + OUTCOME_BYTES) * batch.size < FRAME_MIN_BYTES
-            self._size, self._leaves = batch.size, len(batch.observations.leaves)
-            self._packer = Packer(batch.observations, obs=small)
-
-    def in_place(self, buffers: Places | None) -> Steps | None:
-        """Return blank steps of the whole batch that lie in its records and `buffers`, if all fit there."""
-        packer = self._packer
-        if packer is None or packer.rows != self._size:
-            return None
-        if packer.obs:
-            return packer.blank(None)
-        return packer.blank([*buffers.values()]) if buffers and len(buffers) == self._leaves else None
-
-    def usual(
-        self, batch_id: bytes, request_id: int, outcome: Outcome, seconds: float, buffers: Places | None
-    ) -> list[Any] | None:
-        """Return the reply to a step of the whole batch, if it needs only records and `buffers`."""
-        packer, steps = self._packer, outcome.steps
-        if packer is None or outcome.failures or outcome.starts:
-            return None
-        if not (packer.obs or (buffers and len(buffers) == self._leaves)):
-            return None
-        if (packed := packer.pack(steps, steps.infos or outcome.infos)) is None:
-            return None
-        record, data = packed
-        if record is not self._record:
-            self._record, self._form = record, self._form_for(batch_id, record, len(data), steps.obs)
-        form = self._form
-        if isinstance(form, ReplyForm):
-            return [form.write(request_id, data, seconds)]
-        if form is None:
-            return None
-        return form.write(request_id, data, seconds, [*map(self.encoder.frame, steps.obs)])
-
-    def _form_for(
-        self, batch_id: bytes, record: Record, size: int, obs: list[Column]
-    ) -> ReplyForm | FramedForm | None:
-        if not record.has_form:
-            return None
-        if record.obs or self._direct:
-            form = ReplyForm(batch_id, record.fields, size)
-            return form if self.encoder.can_send(form.size) else None
-        if not FramedForm.suits(obs):
-            return None
-        framed = FramedForm(batch_id, record.fields, size, obs, record.layout.as_field)
-        return framed if self.encoder.can_send(framed.size, obs) else None
-
-    def fields(
-        self, batch: Batch, outcome: Outcome, seconds: float, buffers: Places | None, *, reset: bool
-    ) -> Fields:
-        steps, placed = outcome.steps, buffers if buffers and self._direct else ()
-        packer = None if reset else self._packer
-        if packed := packer.pack(steps, steps.infos or outcome.infos) if packer else None:
-            steps.infos = {}
-        else:
-            steps.infos = to_columns(outcome.infos) if any(outcome.infos) else steps.infos
-            packed = packer.pack(steps) if packer else None
-        fields = steps.fields(batch.observations, reset=reset, placed=placed)
-        if packed:
-            record, data = packed
-            kept = ["obs"] * (not record.obs) + ["infos"] * bool(steps.infos)
-            fields = record.fields | {"records": data} | {name: fields[name] for name in kept}
-        fields["seconds"], self._rows = seconds, len(steps.rewards)
-        if outcome.starts:
-            fields["starts"] = outcome.starts
-        return fields
-
-    def encode(self, head: Fields, reply: Fields) -> tuple[list[Any], bool]:
-        """Return the frames, and whether they are `reply` and not the error that it cannot be sent."""
+        Args:
+            rows: How many envs its infos are for.
+        """
         try:
-            return self._encode(head | reply), True
+            return self._encode(head | reply, rows), True
         except (LimitError, UnencodableError) as error:
             code = "too_large" if isinstance(error, LimitError) else "unsupported"
             return pack(
                 head | {"error": {"code": code, "message": f"the reply cannot be sent: {error}"}}
             ), False
 
-    def _encode(self, reply: Fields) -> list[Any]:
+    def _encode(self, reply: Fields, rows: int) -> list[Any]:
         try:
             return self.encoder.encode(reply)
         except (UnencodableError, LimitError):
@@ -136,13 +95,12 @@ class Replies:
             name = printable(key, 80)
             if sendable is not value and name not in self._warned and len(self._warned) < _MAX_WARNINGS:
                 self._warned.add(name)
-                warnings.append(
-                    f"the info `{name}` holds a {type(value).__name__}, which arrives as its repr"
-                )
+                kind = value.type_name if type(value) is Unsendable else type(value).__name__
+                warnings.append(f"the info `{name}` holds a {kind}, which arrives as its repr")
             return sendable
 
         for result in results:
-            result["infos"] = replace_values(result["infos"], mend, self._rows)
+            result["infos"] = replace_values(result["infos"], mend, rows)
         return self.encoder.encode(reply | {"warnings": warnings})
 
     def sendable(self, value: Any) -> Any:
@@ -155,9 +113,18 @@ class Replies:
             return as_text(value, repr)
         return value
 
-
-def as_text(value: Any, show: Callable[[Any], str]) -> str:
-    try:
-        return show(value)
-    except Exception:
-        return f"<{type(value).__name__}>"
+    def env_error(self, failures: dict[int, BaseException]) -> Fields:
+        """Return the `error` of a reply for envs that raised. It describes the first."""
+        error = failures[min(failures)]
+        bases = [cls for cls in type(error).__mro__ if getattr(builtins, cls.__name__, None) is cls]
+        fields: Fields = {
+            "code": "env_error",
+            "message": printable(as_text(error, str), lines=True),
+            "envs": sorted(failures),
+            "type": type(error).__name__,
+            "traceback": printable("".join(traceback.format_exception(error)), 20000, lines=True),
+            "bases": [cls.__name__ for cls in bases],
+        }
+        if self._pickle and self.sendable(type(error)) is type(error):
+            fields["class"] = type(error)
+        return fields

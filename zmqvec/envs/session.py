@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import builtins
 import os
 import time
-import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,28 +12,26 @@ import numpy as np
 from gymnasium import Space
 
 from zmqvec.envs.attributes import Access, invoke
-from zmqvec.envs.batch import Batch, EnvFailures, Outcome
+from zmqvec.envs.batch import Batch, EnvFailures
 from zmqvec.envs.building import build_batch
 from zmqvec.envs.copies import own_copy
 from zmqvec.envs.episodes import Episode
 from zmqvec.envs.factories import Target
 from zmqvec.envs.opening import Opening
-from zmqvec.envs.replies import Fields, Places, Replies, as_text
+from zmqvec.envs.replies import Fields, Replies, extra_fields, result_fields
+from zmqvec.envs.results import Results
+from zmqvec.envs.rows import BatchRows
 from zmqvec.errors import ProtocolError, printable
 from zmqvec.protocol import spaces
 from zmqvec.protocol.decode import Decoder
-from zmqvec.protocol.forms import RequestForm, step_entries
 from zmqvec.protocol.limits import Limits
-from zmqvec.protocol.messages import Refusal, envelope, field, is_id, list_field, peek
+from zmqvec.protocol.messages import Refusal, envelope, field, list_field, peek
 from zmqvec.table.leaves import Column
-from zmqvec.table.records import OUTCOME_BYTES
-from zmqvec.table.steps import Steps
+from zmqvec.table.table import DONE, DONE_WITH_EXTRAS, IDLE
 
-FEATURES = (
-    *("frames", "lz4", "records", "msgpack_numpy", "raw_actions", "big_seeds"),
-    *("same_step", "disabled", "freeze", "info_steps", "subsets", "reset_mask", "step_many"),
-    *("invoke", "restore", "replay", "threads", "native"),
-)
+_OUTCOME_BYTES = 10  # A reward and two flags.
+
+Placed = dict[int, np.ndarray]  # Columns in the client's memory to write observations into, by leaf number.
 
 
 class Session:
@@ -70,8 +66,8 @@ class Session:
         self._in_caller = in_caller
         self._decoder = Decoder(limits, numpy_maps=not access.private, pickle=access.private)
         self._replies = Replies(limits, pickle=access.private)
-        self._form: RequestForm | None = None  # Of the latest step of the whole batch.
-        self._ops: dict[str, Callable[[Batch, Fields, Places | None], Fields]] = {
+        self._rows = 0  # Of the latest reset or step.
+        self._ops: dict[str, Callable[[Batch, Fields, Placed], Fields]] = {
             "step": self._step,
             "reset": self._reset,
             "step_many": self._step_many,
@@ -80,48 +76,68 @@ class Session:
             "restore": self._restore,
         }
 
-    def handle(self, frames: Sequence[Any], buffers: Places | None = None) -> list[Any]:
-        """Run one request, and return its reply."""
+    def handle(self, frames: Sequence[Any], placed: Placed | None = None) -> list[Any]:
+        """Run one request that came as a message, and return its reply."""
         request: Fields = {}
-        batch, form = self.batch, self._form
         try:
-            if form and batch and len(frames) == 1 and (found := form.read(frames[0])):
-                out = self._replies.in_place(buffers) or _blank(batch, batch.size, buffers)
-                outcome, seconds = self._advance(batch, range(batch.size), [found[1]], out)
-                if usual := self._replies.usual(form.batch, found[0], outcome, seconds, buffers):
-                    return usual
-                request = {"op": "step", "id": found[0], "batch": form.batch}
-                reply = self._fields(batch, outcome, seconds, buffers, reset=False)
-            else:
-                request = self._decoder.decode(frames)
-                reply = self._dispatch(request, buffers)
-        except Refusal as refusal:
-            reply = {"error": refusal.error}
-        except ProtocolError as error:
-            reply = {"error": {"code": "bad_request", "message": str(error)}}
-        except EnvFailures as error:
-            reply = {"error": self._describe(error.failures), **error.details}
+            request = self._decoder.decode(frames)
+            reply = self._dispatch(request, placed or {})
+        except (Refusal, ProtocolError, EnvFailures) as error:
+            reply = self._error_reply(error)
         head = envelope(request or _readable_part(frames[0]))
-        answer, sendable = self._replies.encode(head, reply)
+        answer, sendable = self._replies.encode(head, reply, self._rows)
         self.opened = self.opened and (sendable or head.get("op") != "open")
         return answer
 
-    def _dispatch(self, request: Fields, buffers: Places | None) -> Fields:
+    def step_rows(self, rows: BatchRows) -> tuple[int, list[Any] | None, Fields | None]:
+        """Run the step that the table orders.
+
+        Returns:
+            The batch's new status; its extras, or with the status IDLE a whole reply in place of its rows;
+            and a wish for more columns.
+        """
+        batch, (_, form, buffer, spare, _) = self.batch, rows.order
+        assert batch is not None
+        try:
+            out = rows.results(buffer)
+            out.clear()
+            seconds = self._advance(batch, rows.envs, rows.actions(form), out)
+            if not out.failures:
+                frames, fits = None, rows.room is None or rows.room > 0
+                if extras := extra_fields(batch, out, rows.tabled):
+                    frames, fits = self._replies.encode({}, extras, batch.size)
+                    fits = fits and (rows.room is None or self._replies.encoder.last_size < rows.room)
+                if fits:
+                    rows.finish(out, spare, seconds)
+                    return (DONE_WITH_EXTRAS, frames, rows.wish(out)) if frames else (DONE, None, None)
+            reply = self._fields(batch, out, seconds, {}, reset=False)
+        except (Refusal, ProtocolError, EnvFailures) as error:
+            reply = self._error_reply(error)
+        return IDLE, self._replies.encode({"op": "step_batches"}, reply, batch.size)[0], None
+
+    def _error_reply(self, error: Refusal | ProtocolError | EnvFailures) -> Fields:
+        if isinstance(error, EnvFailures):
+            return {"error": self._env_error(error.failures), **error.details}
+        if isinstance(error, Refusal):
+            return {"error": error.error}
+        return {"error": {"code": "bad_request", "message": str(error)}}
+
+    def _dispatch(self, request: Fields, placed: Placed) -> Fields:
         op = field(request, "op", str)
         if self.opened and self.batch and op in self._ops:
-            return self._ops[op](self.batch, request, buffers)
+            return self._ops[op](self.batch, request, placed)
         if op == "open" and not self.opened:
             return self._open(request)
         raise Refusal("unknown_op", f"the batch cannot take the request {printable(op, 40)} now")
 
     def go_direct(self) -> None:
-        """From now on the buffers are the client's own, and nothing is worth compressing."""
-        self._replies.go_direct(
-            self._opening.encoder(self._limits, pickle=self._access.private, compress=False)
+        """From now on the client is on this host, where nothing is worth compressing."""
+        self._replies.encoder = self.opening.encoder(
+            self._limits, pickle=self._access.private, compress=False
         )
 
     def _open(self, request: Fields) -> Fields:
-        self._opening = opening = Opening.read(request)
+        self.opening = opening = Opening.read(request)
         private = self._access.private
         self._replies.encoder = opening.encoder(
             self._limits, pickle=private, compress=not private, copy_frames=self._in_caller
@@ -133,9 +149,8 @@ class Session:
             native = opening.native or self._native
             self.batch = build_batch(targets, kwargs, threads=opening.threads, native=native)
         batch = self.batch
-        batch.begin(replace(opening.rules, seed_globals=not self._in_caller))
-        if opening.records:
-            self._replies.use_records(batch)
+        batch.begin(replace(opening.rules, seed_globals=not self._in_caller, pickles=private))
+        batch.rewards.begin(arrays_allowed=opening.vector_rewards)
         describe: Callable[[Space], Any] = (lambda space: space) if private else spaces.describe
         first = batch.observation_spaces[0]
         reply = {
@@ -147,6 +162,8 @@ class Session:
         }
         if any(space is not first and space != first for space in batch.observation_spaces):
             reply["observation_spaces"] = [describe(space) for space in batch.observation_spaces]
+        if batch.rewards.expected:
+            reply["reward_shape"] = list(batch.rewards.expected)
         if batch.without:
             reply["without"] = list(batch.without)
         self.opened = True
@@ -161,48 +178,40 @@ class Session:
             raise EnvFailures({0: error}) from error
         return [target] * size, defaults
 
-    def _reset(self, batch: Batch, request: Fields, buffers: Places | None) -> Fields:
+    def _reset(self, batch: Batch, request: Fields, placed: Placed) -> Fields:
         envs = _envs(batch, request)
         nothing = [None] * len(envs)
         seeds = _seeds(request, len(envs), [int, type(None)], nothing)
         options = list_field(request, "options", len(envs), [dict, type(None)], nothing)
         mask = list_field(request, "mask", len(envs), [bool], None)
-        out = _blank(batch, len(envs), buffers)
+        out = batch.blank(len(envs), placed)
         started = time.perf_counter()
-        outcome = batch.reset(envs, seeds, options, mask, out)
-        return self._fields(batch, outcome, time.perf_counter() - started, buffers, reset=True)
+        batch.reset(envs, seeds, options, mask, out)
+        return self._fields(batch, out, time.perf_counter() - started, placed, reset=True)
 
-    def _step(self, batch: Batch, request: Fields, buffers: Places | None) -> Fields:
+    def _step(self, batch: Batch, request: Fields, placed: Placed) -> Fields:
         envs = _envs(batch, request)
         actions = batch.actions.read(request.get("actions"), len(envs), "actions", exact=False)
-        first, batch_id = request.get("actions"), request.get("batch")
-        if type(envs) is range and batch.actions.flat and type(first) is np.ndarray and is_id(batch_id):
-            entries = step_entries(first.dtype, first.shape)
-            if entries and not (self._form and self._form.entries == entries):
-                self._form = RequestForm(request["batch"], entries, first)
-        outcome, seconds = self._advance(batch, envs, actions, _blank(batch, len(envs), buffers))
-        return self._fields(batch, outcome, seconds, buffers, reset=False)
+        out = batch.blank(len(envs), placed)
+        return self._fields(batch, out, self._advance(batch, envs, actions, out), placed, reset=False)
 
-    def _advance(
-        self, batch: Batch, envs: Sequence[int], actions: list[Column], out: Steps
-    ) -> tuple[Outcome, float]:
+    def _advance(self, batch: Batch, envs: Sequence[int], actions: list[Column], out: Results) -> float:
+        """Step the envs, and return the seconds that this took."""
         started = time.perf_counter()
-        outcome = batch.step(envs, actions, out)
+        batch.step(envs, actions, out)
         seconds = time.perf_counter() - started
         self.steps += len(envs)
         self.requests += 1
         self.seconds += seconds
-        return outcome, seconds
+        return seconds
 
-    def _fields(
-        self, batch: Batch, outcome: Outcome, seconds: float, buffers: Places | None, *, reset: bool
-    ) -> Fields:
-        fields = self._replies.fields(batch, outcome, seconds, buffers, reset=reset)
-        if outcome.failures:
-            fields["error"] = self._describe(outcome.failures)
+    def _fields(self, batch: Batch, out: Results, seconds: float, placed: Placed, *, reset: bool) -> Fields:
+        fields, self._rows = result_fields(batch, out, seconds, placed, reset=reset), len(out.rewards)
+        if out.failures:
+            fields["error"] = self._env_error(out.failures)
         return fields
 
-    def _step_many(self, batch: Batch, request: Fields, _: Places | None) -> Fields:
+    def _step_many(self, batch: Batch, request: Fields, _: Placed) -> Fields:
         envs = _envs(batch, request)
         chunk = [
             batch.actions.read(each, len(envs), "actions", exact=False)
@@ -210,14 +219,14 @@ class Session:
         ]
         if not chunk:
             raise ProtocolError("`actions` must hold at least one step")
-        if self._opening.rules.autoreset == "disabled":
+        if batch.rules.autoreset.refuses_done:
             raise Refusal(
                 "unsupported", "step_many needs an autoreset mode that goes on after an episode ends"
             )
         size = (
             len(chunk)
             * len(envs)
-            * (OUTCOME_BYTES + sum(leaf.row_bytes for leaf in batch.observations.leaves))
+            * (_OUTCOME_BYTES + sum(leaf.row_bytes for leaf in batch.observations.leaves))
         )
         if size > (limit := self._replies.encoder.limits.max_message_bytes):
             raise ProtocolError(
@@ -225,18 +234,18 @@ class Session:
             )
         steps = []
         for actions in chunk:
-            outcome, seconds = self._advance(batch, envs, actions, _blank(batch, len(envs), None))
-            fields = self._fields(batch, outcome, seconds, None, reset=False)
+            out = batch.blank(len(envs))
+            fields = self._fields(batch, out, self._advance(batch, envs, actions, out), {}, reset=False)
             if "error" in fields:
                 return {"error": fields["error"]}
             steps.append(fields)
         return {"steps": steps}
 
-    def _render(self, batch: Batch, request: Fields, _: Places | None) -> Fields:
+    def _render(self, batch: Batch, request: Fields, _: Placed) -> Fields:
         envs = _envs(batch, request)
         return {"frames": [None] * len(envs) if batch.render_mode is None else batch.render(envs)}
 
-    def _invoke(self, batch: Batch, request: Fields, _: Places | None) -> Fields:
+    def _invoke(self, batch: Batch, request: Fields, _: Placed) -> Fields:
         changed = self.changed
         self.changed = True  # Stays so if an env raises half way.
         try:
@@ -247,7 +256,7 @@ class Session:
         self.changed = changed or request["kind"] == "set" or bool(reply.get("called"))
         return reply
 
-    def _restore(self, batch: Batch, request: Fields, _: Places | None) -> Fields:
+    def _restore(self, batch: Batch, request: Fields, _: Placed) -> Fields:
         states = list_field(request, "states", batch.size, [str])
         if not set(states) <= {"new", "running", "done"}:
             raise ProtocolError("each of `states` must be new, running or done")
@@ -257,20 +266,9 @@ class Session:
         episodes = [None if fields is None else _episode(batch, fields) for fields in described]
         return {"replayed": batch.restore(states, seeds, obs, episodes)}
 
-    def _describe(self, failures: dict[int, BaseException]) -> Fields:
-        self.last_failure = error = failures[min(failures)]
-        bases = [cls for cls in type(error).__mro__ if getattr(builtins, cls.__name__, None) is cls]
-        fields: Fields = {
-            "code": "env_error",
-            "message": printable(as_text(error, str), lines=True),
-            "envs": sorted(failures),
-            "type": type(error).__name__,
-            "traceback": printable("".join(traceback.format_exception(error)), 20000, lines=True),
-            "bases": [cls.__name__ for cls in bases],
-        }
-        if self._access.private and self._replies.sendable(type(error)) is type(error):
-            fields["class"] = type(error)
-        return fields
+    def _env_error(self, failures: dict[int, BaseException]) -> Fields:
+        self.last_failure = failures[min(failures)]
+        return self._replies.env_error(failures)
 
 
 def _readable_part(header: bytes) -> Fields:
@@ -294,12 +292,6 @@ def _seeds(request: Fields, rows: int, kinds: list[type], *default: Any) -> list
     if any(seed is not None and seed < 0 for seed in seeds):
         raise ProtocolError("`seeds` must not be negative")
     return seeds
-
-
-def _blank(batch: Batch, rows: int, buffers: Places | None) -> Steps:
-    given, leaves = buffers or {}, enumerate(batch.observations.leaves)
-    obs = [given[number][:rows] if number in given else leaf.empty(rows) for number, leaf in leaves]
-    return Steps.blank(obs, rows)
 
 
 def _episode(batch: Batch, fields: Fields) -> Episode:

@@ -6,6 +6,7 @@ They cost a cheap env about a tenth of its step. They stay in the wrapper chain,
 from __future__ import annotations
 
 from collections.abc import Iterator
+from types import MethodType
 from typing import Any
 
 from gymnasium import Wrapper
@@ -19,22 +20,24 @@ def wrappers(env: Any) -> Iterator[Any]:
         env = env.env
 
 
-def _is_spent(wrapper: Any) -> bool:
-    if type(wrapper) is OrderEnforcing:
-        return wrapper.has_reset
-    if type(wrapper) is PassiveEnvChecker:
-        return wrapper.checked_step and getattr(wrapper, "checked_data_reuse", True)
-    return False
+def step(wrapper: Any, action: Any) -> Any:
+    """Step what lies inside both checkers. It is looked up each time, since an env may rebind its `step`.
+
+    A pickle refers to a bound method by its name, so this must have the name of the one that it replaces.
+    """
+    return wrapper.env.env.step(action)
 
 
 def add_shortcuts(env: Any) -> None:
-    for wrapper in reversed(list(wrappers(env))):
-        if _is_spent(wrapper) and "step" not in vars(wrapper):
-            wrapper.step = wrapper._zmqvec_shortcut = wrapper.env.step
+    for outer in wrappers(env):
+        if type(outer) is OrderEnforcing and type(inner := outer.env) is PassiveEnvChecker:
+            spent = outer.has_reset and inner.checked_step and getattr(inner, "checked_data_reuse", True)
+            if spent and "step" not in vars(outer) and "step" not in vars(inner):
+                vars(outer)["step"] = MethodType(step, outer)
 
 
 def remove_shortcuts(env: Any) -> None:
     """Call this before running code that may rearrange the wrappers."""
     for wrapper in wrappers(env):
-        if vars(wrapper).pop("_zmqvec_shortcut", None) is not None:
+        if getattr(vars(wrapper).get("step"), "__func__", None) is step:
             del wrapper.step

@@ -1,4 +1,4 @@
-"""A batch of single Gymnasium envs: stepping them into given arrays, autoreset, and restoring them."""
+"""A batch of single Gymnasium envs: stepping them into given rows, autoreset, and restoring them."""
 
 from __future__ import annotations
 
@@ -8,194 +8,89 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from zmqvec.envs.batch import Batch, EnvFailures, Outcome, Rules
-from zmqvec.envs.copies import all_atoms, own_copy, own_info
+from zmqvec.envs.autoreset import DONE, LOST, NEW, RUNNING, require_reset
+from zmqvec.envs.batch import Batch, EnvFailures, Rules
+from zmqvec.envs.copies import own_copy, own_info
 from zmqvec.envs.episodes import Digests, Episode, capture_start, seed_globals
+from zmqvec.envs.loop import step_envs, store_info, store_obs
+from zmqvec.envs.results import Results
+from zmqvec.envs.rewards import RewardShape
 from zmqvec.envs.shortcuts import add_shortcuts, remove_shortcuts
 from zmqvec.envs.threads import EnvThreads, Job
 from zmqvec.protocol.decode import generator
-from zmqvec.protocol.messages import Refusal
 from zmqvec.table.leaves import Column, FlatSpace
-from zmqvec.table.steps import Steps
-
-# Section 4.3 of the protocol. RUNNING is 0, so that the stepping loop tests one truth value.
-RUNNING, DONE, LOST, NEW = range(4)
 
 _SHORTCUT_AFTER = 3  # Steps; Gymnasium checks the first two.
 _SHORTCUT_EVERY = 1024  # For envs that a subset left out.
-_NO_INFO: dict[str, Any] = {}
 
 logger = logging.getLogger("zmqvec")
 
 
 class EnvBatch(Batch):
-    """Takes over `envs`, each of which `env_threads` built in that env's thread."""
+    """Takes over `envs`, each of which `threads` built in that env's thread."""
 
-    def __init__(self, envs: list[Any], env_threads: EnvThreads) -> None:
-        self._envs, self._threads = envs, env_threads
+    def __init__(self, envs: list[Any], threads: EnvThreads) -> None:
+        self._envs, self._threads = envs, threads
         self.size = len(envs)
         self.observation_spaces = [env.observation_space for env in envs]
         self.action_space = envs[0].action_space
         self.observations, self.actions = FlatSpace(envs[0].observation_space), FlatSpace(self.action_space)
         self.metadata = dict(getattr(envs[0], "metadata", {}))
         self.render_mode = getattr(envs[0], "render_mode", None)
-        # An observation of exactly this dtype and shape needs no checks and no picking apart.
-        leaf = self.observations.leaves[0] if self.observations.flat else None
-        self._plain = (leaf.dtype, leaf.shape) if leaf else (None, None)
+        self.rewards = RewardShape(envs[0])
         self._until_shortcuts = _SHORTCUT_AFTER
-        self._states = [NEW] * self.size
-        self._last_obs: list[Any] = [None] * self.size
-        self._rules = Rules()
-        self._digests: Digests | None = None
+        self._state = _State(self, envs, Rules())
 
     def begin(self, rules: Rules) -> None:
-        for env, obs in zip(self._envs, self._last_obs, strict=True):
+        for env, obs in zip(self._envs, self._state.last_obs, strict=True):
             if obs is not None:
                 env.unwrapped._np_random = None  # Or it would go on with the last client's seed.
-        self._rules = rules
-        self._states = [NEW] * self.size
-        self._last_obs = [None] * self.size
-        self._digests = Digests(self.size) if rules.journal else None
+        self.rules, self._state = rules, _State(self, self._envs, rules)
 
     def reset(
-        self,
-        envs: Sequence[int],
-        seeds: list[Any],
-        options: list[Any],
-        mask: list[bool] | None,
-        out: Steps,
-    ) -> Outcome:
-        chosen = mask or [True] * len(envs)
-        self._require([env for env, reset in zip(envs, chosen, strict=True) if not reset], (NEW,))
-        result = Outcome(out, [_NO_INFO] * len(envs))
+        self, envs: Sequence[int], seeds: list[Any], options: list[Any], mask: list[bool] | None, out: Results
+    ) -> None:
+        state, chosen = self._state, mask or [True] * len(envs)
+        require_reset(
+            state.states, [env for env, reset in zip(envs, chosen, strict=True) if not reset], (NEW,)
+        )
+        writer = _Writer(state, out)
 
         def work(jobs: Iterable[Job]) -> None:
             for row, env, reset in jobs:
                 try:
                     if reset:
-                        result.infos[row] = self._reset_one(result, row, env, seeds[row], options[row])
+                        writer.write_info(row, writer.reset(row, env, seeds[row], options[row]))
                     else:
-                        self._write(out.obs, row, self._last_obs[env])
+                        writer.write_obs(row, state.last_obs[env])
                 except Exception as error:
-                    self._fail(result, env, error)
+                    writer.fail(env, error)
 
         self._threads.run(work, envs, chosen)
-        if self._digests:
-            out.digests = np.array([self._digests.values[env] for env in envs], np.uint32)
-        return result
+        if state.digests and out.digests is not None:
+            out.digests[:] = [state.digests.values[env] for env in envs]
 
-    def step(self, envs: Sequence[int], actions: list[Column], out: Steps) -> Outcome:
-        if self._rules.autoreset == "disabled" and any(self._states):
-            self._require(envs, (NEW, DONE))
-        elif NEW in self._states:
-            self._require(envs, (NEW,))
-        result = Outcome(out, [_NO_INFO] * len(envs))
-        before = self._states.copy()
-        self._threads.run(partial(self._step_jobs, result), envs, self.actions.values(actions, len(envs)))
-        if self._digests:
-            # An idle env's episode has not moved on, and one that was reset has its first digest.
-            passed = [row for row, env in enumerate(envs) if before[env]] if any(before) else []
-            self._digests.add_steps(envs, out, passed + [row for row, _ in result.starts])
+    def step(self, envs: Sequence[int], actions: list[Column], out: Results) -> None:
+        state, rules, places = self._state, self.rules, out.places
+        if NEW in state.states or rules.autoreset.refuses_done:
+            require_reset(state.states, envs, rules.autoreset.unready)
+        if self.rewards.shape != ():
+            places = places._replace(rewards=None)
+        if rules.done_infos_only:
+            places = places._replace(schemas=None)
+        writer = _Writer(state, out)
+        loop = partial(step_envs, self._envs, state.states, state.last_obs, places, writer)
+        self._threads.run(loop, envs, self.actions.values(actions, len(envs)))
+        if state.digests:
+            state.digests.add_steps(envs, out, out.shaped_rewards(self.rewards.shape), writer.unstepped)
         self._until_shortcuts -= 1
         if not self._until_shortcuts:
             self._until_shortcuts = _SHORTCUT_EVERY
             for env in self._envs:
                 add_shortcuts(env)
-        return result
-
-    def _step_jobs(self, result: Outcome, jobs: Iterable[Job]) -> None:
-        """The loop that every env step goes through."""
-        envs, states, last_obs = self._envs, self._states, self._last_obs
-        out, rewards, infos = result.steps.obs, result.steps.rewards, result.infos
-        (dtype, shape), ndarray = self._plain, np.ndarray
-        column = out[0] if out else []
-        all_infos = not self._rules.done_infos_only
-        for row, env, action in jobs:
-            try:
-                if states[env]:
-                    self._step_idle(result, row, env)
-                    continue
-                obs, rewards[row], terminated, truncated, info = envs[env].step(action)
-                last_obs[env] = obs
-                # Copied at once, as envs may share a buffer or a dict.
-                if type(obs) is ndarray and obs.dtype is dtype and obs.shape == shape:
-                    column[row] = obs
-                else:
-                    self._write(out, row, obs)
-                if terminated or truncated:
-                    self._end_episode(result, row, env, terminated, truncated, info)
-                elif info and all_infos:
-                    infos[row] = {**info} if all_atoms(map(type, info.values())) else own_info(info)
-            except Exception as error:
-                self._fail(result, env, error)
-
-    def _step_idle(self, result: Outcome, row: int, env: int) -> None:
-        """Answer a step for an env that is not running, whose action is therefore ignored."""
-        if self._states[env] == LOST:
-            self._write(result.steps.obs, row, self._last_obs[env])
-            self._end_episode(result, row, env, False, True, {"worker_failure": True})
-            result.infos[row] = {**result.infos[row], "worker_failure": True}
-        elif self._rules.autoreset == "freeze":
-            self._write(result.steps.obs, row, self._last_obs[env])
-            result.infos[row] = {"frozen": True}
-        else:
-            info = self._reset_one(result, row, env, None, None)
-            if not self._rules.done_infos_only:
-                result.infos[row] = info
-
-    def _end_episode(
-        self, result: Outcome, row: int, env: int, terminated: Any, truncated: Any, info: Any
-    ) -> None:
-        result.steps.terminations[row], result.steps.truncations[row] = terminated, truncated
-        if self._rules.autoreset != "next_step":  # It is still needed after other envs have stepped.
-            self._last_obs[env] = own_copy(self._last_obs[env])
-        if self._rules.autoreset == "same_step":
-            final = {"final_obs": self._last_obs[env], "final_info": own_copy(info)}
-            result.infos[row] = {**final, **self._reset_one(result, row, env, None, None)}
-        else:
-            self._states[env] = DONE
-            result.infos[row] = own_info(info)
-
-    def _reset_one(
-        self, result: Outcome, row: int, env: int, seed: int | None, options: Any
-    ) -> dict[str, Any]:
-        if seed is not None and self._rules.seed_globals:
-            seed_globals(seed)
-        start = capture_start(self._envs[env], seed) if self._digests else None
-        obs, info = self._envs[env].reset(seed=seed, options=options)
-        self._write(result.steps.obs, row, obs)
-        self._last_obs[env], self._states[env] = obs, RUNNING
-        if self._digests:
-            result.starts.append([row, start])
-            self._digests.values[env] = 0
-            self._digests.add(env, result.steps.obs, row, 0.0, False, False)
-        return own_info(info)
-
-    def _write(self, out: list[Column], row: int, obs: Any) -> None:
-        if type(obs) is np.ndarray and obs.dtype is self._plain[0] and obs.shape == self._plain[1]:
-            out[0][row] = obs
-            return
-        for leaf, column in zip(self.observations.leaves, out, strict=True):
-            value = leaf.pick(obs)
-            leaf.write(column, row, own_copy(value) if leaf.dtype is None else value)
-
-    def _fail(self, result: Outcome, env: int, error: Exception) -> None:
-        if type(error) is ValueError and "(expected 5, got 4)" in str(error):
-            error.args = (f"{error}. If the env has the old Gym API, wrap it with zmqvec.from_gym",)
-        self._states[env] = NEW
-        result.failures[env] = error
-
-    def _require(self, envs: Iterable[int], refused: tuple[int, ...]) -> None:
-        if unready := [env for env in envs if self._states[env] in refused]:
-            raise Refusal("needs_reset", f"envs {unready[:20]} of the batch need a reset", envs=unready)
-
-    def _scratch(self) -> Outcome:
-        return Outcome(Steps.blank(self.observations.empty(1), 1), [_NO_INFO])
 
     def render(self, envs: Sequence[int]) -> list[Any]:
-        self._require([env for env in envs if self._last_obs[env] is None], (NEW,))
+        require_reset(self._state.states, [env for env in envs if self._state.last_obs[env] is None], (NEW,))
         # Copied, as envs may draw into one buffer.
         return self._each(lambda env, _: own_copy(self._envs[env].render()), envs, itertools.repeat(None))
 
@@ -226,50 +121,143 @@ class EnvBatch(Batch):
     def restore(
         self, states: list[str], seeds: list[int], obs: list[Column], episodes: list[Any]
     ) -> list[bool]:
+        state = self._state
+
         def restore_one(env: int, last_obs: Any) -> bool:
             if states[env] == "new":
                 return False
-            state = DONE if states[env] == "done" else RUNNING
-            if episodes[env] and self._replay(env, episodes[env]):
-                self._states[env] = state
+            writer, done = _Writer(state, self.blank(1)), states[env] == "done"
+            if episodes[env] and self._replay(writer, env, episodes[env]):
+                state.states[env] = DONE if done else RUNNING
                 return True
-            self._reset_one(self._scratch(), 0, env, seeds[env], None)
-            self._last_obs[env], self._states[env] = last_obs, state or LOST
+            writer.reset(0, env, seeds[env], None)
+            state.last_obs[env], state.states[env] = last_obs, DONE if done else LOST
             return False
 
         return self._each(restore_one, range(self.size), self.observations.values(obs, self.size))
 
-    def _replay(self, env: int, episode: Episode) -> bool:
+    def _replay(self, writer: _Writer, env: int, episode: Episode) -> bool:
         """Play an episode again, and tell whether it came out the same."""
-        if not self._digests:
+        state = self._state
+        if not state.digests:
             return False
-        result = self._scratch()
         try:
             self._envs[env].unwrapped.np_random = generator(episode.start["rng"])
-            self._reset_one(result, 0, env, episode.start["seed"], episode.options)
+            writer.reset(0, env, episode.start["seed"], episode.options)
             over = False
             for columns, count in episode.actions:
                 for action in self.actions.values(columns, count):
                     if over:
                         return False
-                    obs, result.steps.rewards[0], terminated, truncated, _ = self._envs[env].step(action)
-                    self._last_obs[env] = obs
-                    self._write(result.steps.obs, 0, obs)
-                    self._digests.add(
-                        env, result.steps.obs, 0, result.steps.rewards[0], terminated, truncated
+                    state.last_obs[env], reward, terminated, truncated, _ = self._envs[env].step(action)
+                    writer.write_obs(0, state.last_obs[env])
+                    state.digests.add(
+                        env, writer.out.obs, 0, self.rewards.check(reward), terminated, truncated
                     )
                     over = terminated or truncated
         except Exception:
             logger.warning("env %d of the batch raised while its episode was replayed", env, exc_info=True)
             return False
-        return self._digests.values[env] == episode.digest
+        return state.digests.values[env] == episode.digest
 
     def close(self) -> None:
         close_envs(self._envs, self._threads)
 
 
-def close_envs(envs: list[Any], env_threads: EnvThreads) -> None:
-    """Close those of `envs` that are not None, whatever any of them raises, and then the env_threads."""
+class _State:
+    """What a batch knows of its envs, for one client."""
+
+    def __init__(self, batch: EnvBatch, envs: list[Any], rules: Rules) -> None:
+        self.envs, self.rules, self.observations, self.rewards = (
+            envs,
+            rules,
+            batch.observations,
+            batch.rewards,
+        )
+        self.states = [NEW] * len(envs)
+        self.last_obs: list[Any] = [None] * len(envs)
+        self.digests = Digests(len(envs), rules.digest) if rules.digest else None
+
+
+class _Writer:
+    """Writes what the loop leaves of one request's rows. These are its hooks, and they do the autoreset."""
+
+    __slots__ = ("_state", "out", "unstepped")
+
+    def __init__(self, state: _State, out: Results) -> None:
+        self._state, self.out = state, out
+        self.unstepped: list[int] = []  # Rows whose observation does not continue the env's episode.
+
+    def step_idle(self, row: int, env: int) -> None:
+        """Answer a step for an env that is not running, whose action is therefore ignored."""
+        state = self._state
+        if state.states[env] == DONE and state.rules.autoreset.resets_next_step:
+            info = self.reset(row, env, None, None)
+            if info and not state.rules.done_infos_only:
+                self.write_info(row, info)
+            return
+        self.unstepped.append(row)
+        self.write_obs(row, state.last_obs[env])
+        if state.states[env] == DONE:
+            self.write_info(row, {"frozen": True})
+        else:
+            self.end_episode(row, env, False, True, {"worker_failure": True})
+            if state.rules.autoreset.resets_at_once:
+                self.out.odd_infos[row]["worker_failure"] = True
+
+    def end_episode(self, row: int, env: int, terminated: Any, truncated: Any, info: Any) -> None:
+        state, out, mode = self._state, self.out, self._state.rules.autoreset
+        out.terminations[row], out.truncations[row] = terminated, truncated
+        if not mode.resets_next_step:  # It is still needed after other envs have stepped.
+            state.last_obs[env] = own_copy(state.last_obs[env])
+        if mode.resets_at_once:
+            final = {"final_obs": state.last_obs[env], "final_info": own_info(info, state.rules.pickles)}
+            out.odd_infos[row] = final | own_info(self.reset(row, env, None, None), state.rules.pickles)
+        else:
+            state.states[env] = DONE
+            self.write_info(row, info)
+
+    def reset(self, row: int, env: int, seed: int | None, options: Any) -> Any:
+        """Reset an env, write its observation, and return its info."""
+        state = self._state
+        if seed is not None and state.rules.seed_globals:
+            seed_globals(seed)
+        start = capture_start(state.envs[env], seed) if state.digests else None
+        obs, info = state.envs[env].reset(seed=seed, options=options)
+        self.write_obs(row, obs)
+        state.last_obs[env], state.states[env] = obs, RUNNING
+        if state.digests:
+            self.out.starts.append([row, start])
+            self.unstepped.append(row)
+            state.digests.start(env, self.out.obs, row)
+        return info
+
+    def write_obs(self, row: int, obs: Any) -> None:
+        if not store_obs(self.out.places.obs, row, obs):
+            for leaf, column in zip(self._state.observations.leaves, self.out.obs, strict=True):
+                value = leaf.pick(obs)
+                leaf.write(column, row, own_copy(value) if leaf.dtype is None else value)
+
+    def write_reward(self, row: int, reward: Any) -> None:
+        reward = self._state.rewards.check(reward)
+        if reward.shape == self.out.rewards.shape[1:]:
+            self.out.rewards[row] = reward
+        else:
+            self.out.odd_rewards[row] = reward
+
+    def write_info(self, row: int, info: Any) -> None:
+        if (type(info) is not dict or info) and not store_info(self.out.places, row, info):
+            self.out.odd_infos[row] = own_info(info, self._state.rules.pickles)
+
+    def fail(self, env: int, error: Exception) -> None:
+        if type(error) is ValueError and "(expected 5, got 4)" in str(error):
+            error.args = (f"{error}. If the env has the old Gym API, wrap it with zmqvec.from_gym",)
+        self._state.states[env] = NEW
+        self.out.failures[env] = error
+
+
+def close_envs(envs: list[Any], threads: EnvThreads) -> None:
+    """Close those of `envs` that are not None, whatever any of them raises, and then their threads."""
 
     def work(jobs: Iterable[Job]) -> None:
         for _, number, env in jobs:
@@ -279,5 +267,5 @@ def close_envs(envs: list[Any], env_threads: EnvThreads) -> None:
             except Exception:
                 logger.warning("env %d of the batch raised in close", number, exc_info=True)
 
-    env_threads.run(work, range(len(envs)), envs)
-    env_threads.close()
+    threads.run(work, range(len(envs)), envs)
+    threads.close()

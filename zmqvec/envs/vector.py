@@ -16,16 +16,17 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from zmqvec.envs.batch import Batch, EnvFailures, Outcome, Rules
+from zmqvec.envs.autoreset import DONE, LOST, MODES, NEW, NEXT_STEP, RUNNING, require_reset
+from zmqvec.envs.batch import Batch, EnvFailures, Rules
 from zmqvec.envs.copies import own_copy
 from zmqvec.envs.episodes import seed_globals
-from zmqvec.envs.single import DONE, LOST, NEW, RUNNING
+from zmqvec.envs.results import Results
+from zmqvec.envs.rewards import RewardShape
 from zmqvec.envs.vector_hosts import Host, Seeds
 from zmqvec.envs.vector_infos import from_batched
-from zmqvec.protocol.messages import AUTORESET_MODES, Refusal
+from zmqvec.protocol.messages import Refusal
 from zmqvec.table.infos import Columns, to_columns, to_list
 from zmqvec.table.leaves import Column, FlatSpace, take
-from zmqvec.table.steps import Steps
 
 logger = logging.getLogger("zmqvec")
 
@@ -49,16 +50,16 @@ class NativeBatch(Batch):
         self.without = [feature for feature, has in able.items() if not has] + ["invoke", "replay", "threads"]
         self._all = np.arange(self.size)
         self._last = self.observations.empty(self.size)
-        self._states = np.full(self.size, NEW)
-        self._rules = Rules()
+        self._states: Any = np.full(self.size, NEW)
+        self.rewards = RewardShape(env)
 
     def begin(self, rules: Rules) -> None:
-        if rules.journal:
+        if rules.digest:
             raise self._lacks('replay episodes; use on_failure="restart"')
-        if rules.autoreset not in self._modes:
-            modes = ", ".join(mode for mode in AUTORESET_MODES if mode in self._modes)
-            raise self._lacks(f"autoreset in mode {rules.autoreset}; its modes are: {modes}")
-        self._rules = rules
+        if rules.autoreset.name not in self._modes:
+            modes = ", ".join(mode for mode in MODES if mode in self._modes)
+            raise self._lacks(f"autoreset in mode {rules.autoreset.name}; its modes are: {modes}")
+        self.rules = rules
         self._states[:] = NEW
         with self._blame(self._all):
             self._host.begin()
@@ -69,8 +70,8 @@ class NativeBatch(Batch):
         seeds: list[Any],
         options: list[Any],
         mask: list[bool] | None,
-        out: Steps,
-    ) -> Outcome:
+        out: Results,
+    ) -> None:
         ids = self._ids(envs)
         chosen = np.array(mask or [True] * len(ids))
         rows = sorted(np.flatnonzero(chosen).tolist(), key=envs.__getitem__)
@@ -78,71 +79,72 @@ class NativeBatch(Batch):
             raise self._lacks("reset only some of its envs")
         if not all_alike([options[row] or {} for row in rows]):
             raise self._lacks("give its envs different reset options")
-        self._require(ids[~chosen], (NEW,))
-        infos: list[dict[str, Any]] = [{}] * len(ids)
+        require_reset(self._states, ids[~chosen], (NEW,))
         if rows:
             with self._blame(ids):
                 found = self._reset(ids[rows], [seeds[row] for row in rows], options[rows[0]])
-            for row, info in zip(rows, found, strict=True):
-                infos[row] = info
-        out.obs = self._copy_last(ids, out.obs)
-        return Outcome(out, infos)
+            out.odd_infos = dict(zip(rows, found, strict=True))
+        self._copy_last(ids, out.obs)
 
     def _reset(self, ids: np.ndarray, seeds: Seeds, options: Any = None) -> list[dict[str, Any]]:
         """Reset envs, given in ascending order, and return their infos."""
-        if self._rules.seed_globals and (given := [seed for seed in seeds if seed is not None]):
+        if self.rules.seed_globals and (given := [seed for seed in seeds if seed is not None]):
             seed_globals(given[0])
         obs, infos = self._host.reset(ids, seeds, dict(options or {}))
         self._states[ids] = RUNNING
         return to_list(self._keep(ids, obs, infos), len(ids))
 
-    def step(self, envs: Sequence[int], actions: list[Column], out: Steps) -> Outcome:
-        ids, mode = self._ids(envs), self._rules.autoreset
+    def step(self, envs: Sequence[int], actions: list[Column], out: Results) -> None:
+        ids, mode = self._ids(envs), self.rules.autoreset
         if ids is not self._all and not self._host.subsets:
             raise self._lacks("step only some of its envs, or step them in another order")
         idle = bool(self._states[ids].any())
         if idle:
-            self._require(ids, (NEW, DONE) if mode == "disabled" else (NEW,))
+            require_reset(self._states, ids, mode.unready)
         actions = self._host.check_actions(actions)
         with self._blame(ids):
-            steps = self._step_with_idle(ids, actions) if idle else self._step(ids, actions)
-            if idle or mode != "next_step" or self._rules.done_infos_only:
-                self._end_episodes(ids, steps)
-        steps.obs = self._copy_last(ids, out.obs)
-        return Outcome(steps, [])
+            if idle:
+                infos = self._step_with_idle(ids, actions, out)
+            else:
+                infos = self._step(ids, actions, out, slice(None))
+            if idle or mode is not NEXT_STEP or self.rules.done_infos_only:
+                infos = self._end_episodes(ids, out.terminations | out.truncations, infos)
+        out.write_columns(infos)
+        self._copy_last(ids, out.obs)
 
-    def _step(self, ids: np.ndarray, actions: list[Column]) -> Steps:
-        """Step the vector env, and return the results of `ids` without their observations."""
+    def _step(self, ids: np.ndarray, actions: list[Column], out: Results, rows: Any) -> Columns:
+        """Step the vector env, write the rewards and flags of `ids` into `rows`, and return their infos."""
         obs, rewards, terminations, truncations, infos = self._host.step(ids, actions)
-        rows = slice(None) if ids is self._all or self._host.subsets else ids
-        return Steps(
-            [],
-            np.array(rewards, np.float64)[rows],
-            np.array(terminations, bool)[rows],
-            np.array(truncations, bool)[rows],
-            self._keep(ids, obs, infos),
+        own = slice(None) if ids is self._all or self._host.subsets else ids
+        rewards = np.asarray(rewards, np.float64)[own]
+        rewards = rewards.reshape(len(ids), *self.rewards.check(rewards[0]).shape)
+        if rewards.shape[1:] == out.rewards.shape[1:]:
+            out.rewards[rows] = rewards
+        else:
+            out.odd_rewards = dict(zip(np.arange(len(out.rewards))[rows].tolist(), rewards, strict=True))
+        out.terminations[rows], out.truncations[rows] = (
+            np.asarray(terminations)[own],
+            np.asarray(truncations)[own],
         )
+        return self._keep(ids, obs, infos)
 
-    def _step_with_idle(self, ids: np.ndarray, actions: list[Column]) -> Steps:
-        states, steps = self._states[ids], Steps.blank([], len(ids))
+    def _step_with_idle(self, ids: np.ndarray, actions: list[Column], out: Results) -> Columns:
+        states = self._states[ids]
         infos: list[dict[str, Any]] = [{}] * len(ids)
         if rows := np.flatnonzero(states == RUNNING).tolist():
             if self._host.subsets:
                 actions = [take(column, rows) for column in actions]
-            real = self._step(ids[rows], actions)
-            steps.rewards[rows] = real.rewards
-            steps.terminations[rows], steps.truncations[rows] = real.terminations, real.truncations
-            for row, info in zip(rows, to_list(own_copy(real.infos), len(rows)), strict=True):
+            real = self._step(ids[rows], actions, out, rows)
+            for row, info in zip(rows, to_list(own_copy(real), len(rows)), strict=True):
                 infos[row] = info
         for row in np.flatnonzero(states == LOST).tolist():
-            steps.truncations[row], infos[row] = True, {"worker_failure": True}
+            out.truncations[row], infos[row] = True, {"worker_failure": True}
         done = np.flatnonzero(states == DONE)
-        if self._rules.autoreset == "freeze":
-            found = {row: {"frozen": True} for row in done.tolist()}
-        else:
+        if self.rules.autoreset.resets_next_step:
             found = self._autoreset(ids, done)
-        steps.infos = to_columns([found.get(row, info) for row, info in enumerate(infos)])
-        return steps
+        else:
+            found = {row: {"frozen": True} for row in done.tolist()}
+        return to_columns([found.get(row, info) for row, info in enumerate(infos)])
 
     def _autoreset(self, ids: np.ndarray, rows: np.ndarray) -> dict[int, dict[str, Any]]:
         """Reset the envs of some rows, and return their infos by row."""
@@ -151,18 +153,18 @@ class NativeBatch(Batch):
         rows = rows[np.argsort(ids[rows])]
         return dict(zip(rows.tolist(), self._reset(ids[rows], [None] * len(rows)), strict=True))
 
-    def _end_episodes(self, ids: np.ndarray, steps: Steps) -> None:
-        """Do for the client's rules what the vector env has not done."""
-        mode, ended = self._rules.autoreset, steps.terminations | steps.truncations
-        states = self._states[ids]
-        ours = ended if mode != self._host.mode or mode == "disabled" else states == LOST
+    def _end_episodes(self, ids: np.ndarray, ended: np.ndarray, columns: Columns) -> Columns:
+        """Do for the client's rules what the vector env has not done, and return the infos to send."""
+        mode, states = self.rules.autoreset, self._states[ids]
+        ours = ended if mode.name != self._host.mode or mode.refuses_done else states == LOST
         self._states[ids[ours]] = DONE
-        if mode == "same_step" and ended.any():
-            steps.infos = self._final_infos(ids, steps.infos, ended, np.flatnonzero(ours), states == LOST)
-        if self._rules.done_infos_only:
+        if mode.resets_at_once and ended.any():
+            columns = self._final_infos(ids, columns, ended, np.flatnonzero(ours), states == LOST)
+        if self.rules.done_infos_only:
             shown = ended | (states == DONE)
-            infos = to_list(steps.infos, len(ids)) if shown.any() else []
-            steps.infos = to_columns([info if shown[row] else {} for row, info in enumerate(infos)] or [{}])
+            infos = to_list(columns, len(ids)) if shown.any() else []
+            columns = to_columns([info if shown[row] else {} for row, info in enumerate(infos)] or [{}])
+        return columns
 
     def _final_infos(
         self, ids: np.ndarray, columns: Columns, ended: np.ndarray, ours: np.ndarray, lost: np.ndarray
@@ -203,14 +205,13 @@ class NativeBatch(Batch):
             last[slice(None) if whole else ids] = column if rows is None else column[rows]
         return from_batched(self._host.infos(infos), count, rows)
 
-    def _copy_last(self, ids: np.ndarray, out: list[Column]) -> list[Column]:
+    def _copy_last(self, ids: np.ndarray, out: list[Column]) -> None:
         for column, last in zip(out, self._last, strict=True):
             column[:] = last if ids is self._all else take(last, ids)
-        return out
 
     def render(self, envs: Sequence[int]) -> list[Any]:
         ids = self._ids(envs)
-        self._require(ids, (NEW,))
+        require_reset(self._states, ids, (NEW,))
         try:
             return self._host.render(ids)
         except Exception as error:
@@ -229,7 +230,7 @@ class NativeBatch(Batch):
         for last, column in zip(self._last, obs, strict=True):
             last[:] = own_copy(column)
         # Envs that can only be reset together must end together, even one that has only just ended.
-        together = self._rules.autoreset == "next_step" and not self._host.masks and "running" in states
+        together = self.rules.autoreset is NEXT_STEP and not self._host.masks and "running" in states
         codes = {"new": NEW, "running": LOST, "done": LOST if together else DONE}
         self._states[:] = [codes[state] for state in states]
         return [False] * self.size
@@ -243,10 +244,6 @@ class NativeBatch(Batch):
     def _ids(self, envs: Sequence[int]) -> np.ndarray:
         whole = range(self.size)
         return self._all if envs == whole or list(envs) == list(whole) else np.array(envs)
-
-    def _require(self, ids: np.ndarray, refused: tuple[int, ...]) -> None:
-        if unready := ids[np.isin(self._states[ids], refused)].tolist():
-            raise Refusal("needs_reset", f"envs {unready[:20]} of the batch need a reset", envs=unready)
 
     def _lacks(self, ability: str) -> Refusal:
         return Refusal("unsupported", f"a native batch of {self._host.name} cannot {ability}")

@@ -7,11 +7,9 @@ import math
 import struct
 from typing import Any
 
-import msgpack
 import numpy as np
 
 from zmqvec.errors import ProtocolError, printable
-from zmqvec.protocol import extensions as ext
 from zmqvec.protocol.compression import LZ4, RAW, decompress
 
 MAX_NDIM = 32
@@ -62,13 +60,6 @@ def read_head(head: bytes) -> tuple[np.dtype, tuple[int, ...], int]:
 def wrong_size(dtype: np.dtype, shape: tuple[int, ...], got: int) -> ProtocolError:
     needed = math.prod(shape) * dtype.itemsize
     return ProtocolError(f"a {dtype} array of shape {shape} needs {needed} bytes, got {got}")
-
-
-def frame_reference(dtype: np.dtype, shape: tuple[int, ...], index: int, codec: int) -> msgpack.ExtType:
-    """Return what stands in a header for an array that travels as a raw frame."""
-    return msgpack.ExtType(
-        ext.FRAMED_ARRAY, write_head(dtype, shape) + ext.FRAME_REFERENCE.pack(index, codec)
-    )
 
 
 def from_frame(frame: Any, codec: int, dtype: np.dtype, shape: tuple[int, ...], size: int) -> np.ndarray:

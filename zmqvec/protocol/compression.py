@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 
 import lz4.block
 import numpy as np
@@ -49,9 +50,17 @@ class Compressor:
         return None
 
 
-def codec_of(frame_bytes: int, array_bytes: int) -> int:
-    """Tell how one of our own frames was made: a Compressor returns only blocks that shrank."""
-    return LZ4 if frame_bytes < array_bytes else RAW
+def decompress_blocks(frame: memoryview, sizes: list[int], full_sizes: list[int]) -> bytearray:
+    """Return the data of blocks that lie end to end. A block that has its full size is plain data."""
+    _keep_freed_memory(sum(full_sizes).bit_length())
+    ends = [*itertools.accumulate(sizes)]
+    blocks = [
+        frame[end - size : end] if size == full else decompress(frame[end - size : end], full)
+        for end, size, full in zip(ends, sizes, full_sizes, strict=True)
+    ]
+    if ends[-1] != len(frame) or [*map(len, blocks)] != full_sizes:
+        raise ProtocolError("a frame's blocks do not have the sizes of their rows")
+    return blocks[0] if len(blocks) == 1 and type(blocks[0]) is bytearray else bytearray().join(blocks)
 
 
 def decompress(block: memoryview, size: int) -> bytearray:

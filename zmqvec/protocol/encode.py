@@ -12,8 +12,8 @@ import numpy as np
 from gymnasium.spaces import GraphInstance, Space
 
 from zmqvec.protocol import extensions as ext
-from zmqvec.protocol.arrays import CODES, frame_reference, write_head
-from zmqvec.protocol.compression import Compressor, codec_of
+from zmqvec.protocol.arrays import CODES, write_head
+from zmqvec.protocol.compression import LZ4, RAW, Compressor
 from zmqvec.protocol.limits import Limits, measure, too_deep, too_large, too_many_values
 from zmqvec.protocol.spaces import describe
 
@@ -47,6 +47,7 @@ class Encoder:
         pickle: bool = False,
     ) -> None:
         self.limits = limits
+        self.last_size = 0  # Of the latest message, as the limit counts it.
         self._max_frames = limits.max_frames if frames else 0
         self._copy_frames = copy_frames
         self._compressor = Compressor(compression) if compression else None
@@ -69,7 +70,7 @@ class Encoder:
             raise UnencodableError(f"a value cannot be sent: {error}") from error
         finally:
             self._frames.clear()
-        size = len(header) + self._frame_bytes + _ENVELOPE_BYTES
+        self.last_size = size = len(header) + self._frame_bytes + _ENVELOPE_BYTES
         if size > limits.max_message_bytes:
             raise too_large(size, limits.max_message_bytes)
         return frames
@@ -142,21 +143,12 @@ class Encoder:
         return _new(_Ext, (code, payload))
 
     def _add_frame(self, array: np.ndarray) -> Any:
-        self._frames.append(frame := self.frame(array))
-        self._frame_bytes += array.nbytes
-        codec = codec_of(len(frame), array.nbytes)
-        return frame_reference(array.dtype, array.shape, len(self._frames) - 1, codec)
-
-    def frame(self, array: np.ndarray) -> Any:
-        """Return an array as a raw frame."""
         data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         block = self._compressor.compress(data) if self._compressor else None
-        return block or (data.copy() if self._copy_frames else data)
-
-    def can_send(self, header_bytes: int, framed: Sequence[np.ndarray] = ()) -> bool:
-        """Tell whether `encode` would allow a header of that size, with these arrays as raw frames."""
-        size = header_bytes + sum(array.nbytes for array in framed) + _ENVELOPE_BYTES
-        return size <= self.limits.max_message_bytes and len(framed) <= self._max_frames
+        self._frames.append(block or (data.copy() if self._copy_frames else data))
+        self._frame_bytes += array.nbytes
+        reference = ext.FRAME_REFERENCE.pack(len(self._frames) - 1, LZ4 if block else RAW)
+        return _Ext(ext.FRAMED_ARRAY, write_head(array.dtype, array.shape) + reference)
 
 
 class NumpyMapEncoder(Encoder):

@@ -14,7 +14,6 @@ from zmqvec.protocol.limits import SMALL, reader
 
 VERSION = 1
 ID_BYTES = 16
-AUTORESET_MODES = ("next_step", "same_step", "disabled", "freeze")
 BATCH_OPS = frozenset({"reset", "step", "render", "step_many", "invoke", "restore"})
 REQUIRED: Any = object()
 
@@ -22,7 +21,6 @@ _ENVELOPE = ("v", "op", "id", "batch")
 _MAX_HEADER_KEYS = 1024
 _STAMP_START = b"\xa1v" + bytes([VERSION]) + b"\xa5batch\xc4\x10"
 _STAMP = struct.Struct(">BH11s16s4sQ")  # The start of a map, with `v`, `batch` and `id`.
-STAMPED_BATCH = slice(14, 30)
 _TYPE_NAMES: dict[type, str] = {dict: "map", bytes: "binary", type(None): "nil"}
 
 T = TypeVar("T")
@@ -55,11 +53,6 @@ class Draft:
     @property
     def size(self) -> int:
         return len(self._entries) + sum(map(len, self._raw))
-
-
-def stamp(count: int, batch: bytes) -> bytes:
-    """Return how `Draft.seal` starts a header with `count` more entries, up to the 8 bytes of the id."""
-    return Draft(count, b"").seal(batch, 0)[0][:-8]
 
 
 def open_map(header: bytes) -> tuple[int, bytes]:

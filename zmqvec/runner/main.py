@@ -1,33 +1,33 @@
 """The runner: the process that hosts one batch, for its worker or for an attached client.
 
-Control messages from the worker: `serve` (expect an `open`), `memory` (the worker's slot pool), `attach` (a
-client's socket and pool), `release` (forget the client, keep the envs) and `exit`. To the worker: `opened` or
-`failed`, ahead of the reply to `open`; `detached` (the client's link closed); `released`.
+Control messages from the worker: `serve` (expect an `open`), `attach` (a client's socket), `release` (forget
+the client, keep the envs) and `exit`. To the worker: `opened`, ahead of the reply to an `open` that worked;
+`detached` (the client's connection closed); `released`. Whichever of the two steps the batch also sends
+`table`, and gets a `wish` for more columns.
 """
 
 from __future__ import annotations
 
 import contextlib
-import mmap
 import os
 import pickle
-import select
 import socket
 from typing import Any
 
-import numpy as np
-
 from zmqvec.envs.attributes import Access
 from zmqvec.envs.batch import Batch
-from zmqvec.envs.replies import Places
+from zmqvec.envs.rows import BatchRows
 from zmqvec.envs.session import Session
+from zmqvec.errors import ProtocolError
 from zmqvec.protocol.limits import Limits
+from zmqvec.protocol.messages import count_field, field, list_field
 from zmqvec.runner.counters import Counters
 from zmqvec.runner.spin import Spinner
-from zmqvec.table.buffers import pooled_leaves
-from zmqvec.transport.unix_connection import CONTROL, NO_SLOT, UnixConnection
-
-Window = list[tuple[np.ndarray, Places]]  # For each slot: all of it, and our rows of each leaf.
+from zmqvec.table.layout import Layout, read_layout, table_leaves
+from zmqvec.table.table import IDLE, ORDERED, Table
+from zmqvec.transport.doorbell import Doorbell, memory_fence
+from zmqvec.transport.poller import Poller
+from zmqvec.transport.unix_connection import CONTROL, EXTRAS, REPLY_FOR_ROWS, RING, UnixConnection
 
 
 class Runner:
@@ -37,26 +37,19 @@ class Runner:
         self._client: UnixConnection | None = None
         self._session = Session(limits, Access())
         self._batch: Batch | None = None
-        self._window: Window = []
-        self._poll = select.poll()
-        self._poll.register(worker.socket, select.POLLIN)
+        self._rows: BatchRows | None = None
+        self._doorbell: Doorbell | None = None
+        self._poller = Poller()
+        self._poller.add(worker.socket.fileno(), self._read_worker)
         self._running = True
 
     def run(self) -> None:
-        spinner, worker_fd = Spinner(self._poll), self._worker.socket.fileno()
+        spinner = Spinner(self._poller)
         try:
             while self._running:
-                ready = spinner.wait(may_spin=not self._counters.crowded)
-                # The client comes first, so that a request already sent is answered before an `exit`.
-                if self._client and (len(ready) > 1 or ready[0][0] != worker_fd):
-                    self._serve_client(self._client)
-                    if len(ready) == 1:
-                        continue
-                for tag, message in self._worker.receive():
-                    if tag == CONTROL:
-                        self._obey(message)
-                    else:
-                        self._answer(self._worker, tag, message)
+                # All that is ready runs, so that a request already sent is answered before an `exit`.
+                for callback in spinner.wait(may_spin=not self._counters.crowded):
+                    callback()
         except EOFError:
             pass  # The worker is gone.
         finally:
@@ -64,30 +57,89 @@ class Runner:
             if self._batch:
                 self._batch.close()
 
-    def _serve_client(self, client: UnixConnection) -> None:
+    def _step(self) -> None:
+        """Take the step that the table orders, if it orders one."""
+        rows, session, owner = self._rows, self._session, self._client or self._worker
+        if rows is None or rows.order[0] != ORDERED:
+            return
+        counted = bool(rows.order[4])
+        memory_fence()
+        status, frames, wish = session.step_rows(rows)
+        self._count(session.steps, session.requests, session.seconds)
         try:
-            for tag, message in client.receive():
-                if tag == CONTROL:
-                    raise EOFError
-                self._answer(client, tag, message)
+            if wish:
+                owner.control(wish)
+            if frames and status != IDLE:
+                owner.send(frames, EXTRAS)
+            memory_fence()
+            rows.order[0] = status
+            if self._doorbell:
+                self._doorbell.ring_owner(counted=counted)
+            else:
+                owner.ring()
+            if frames and status == IDLE:  # Last, since the owner may answer it with the next order.
+                owner.send(frames, REPLY_FOR_ROWS)
         except EOFError:
+            pass  # Reading from it reports that.
+
+    def _read_worker(self) -> None:
+        for tag, message in self._worker.receive():
+            if tag == CONTROL and message["op"] != "table":
+                self._obey(message)
+            else:
+                self._serve(self._worker, tag, message)
+
+    def _read_client(self) -> None:
+        try:
+            if client := self._client:
+                for tag, message in client.receive():
+                    self._serve(client, tag, message)
+                if client.fds:
+                    raise EOFError
+        except (EOFError, OSError, OverflowError, ProtocolError, ValueError):  # Or it sent a bad table.
             self._detach()
             self._worker.control({"op": "detached"})
 
-    def _answer(self, link: UnixConnection, tag: int, frames: list[Any]) -> None:
-        session = self._session
-        root, buffers = self._window[tag] if 0 <= tag < len(self._window) else (None, None)
-        was_open = session.opened
-        reply = session.handle(frames, buffers)
+    def _serve(self, owner: UnixConnection, tag: int, message: Any) -> None:
+        if tag == CONTROL:
+            self._use_table(owner, message)
+        if tag in (CONTROL, RING):
+            self._step()
+            return
+        session, was_open = self._session, self._session.opened
+        reply = session.handle(message, self._rows.large(tag) if self._rows and tag >= 0 else None)
         self._count(session.steps, session.requests, session.seconds)
         if not was_open:
             self._batch = batch = session.batch
             if batch and session.opened:
-                sizes = pooled_leaves([leaf.row_bytes for leaf in batch.observations.leaves], batch.size)
-                self._worker.control({"op": "opened", "leaves": list(sizes.items())})
-            else:
-                self._worker.control({"op": "failed"})
-        link.send(reply, NO_SLOT, root)
+                leaves = tuple(table_leaves(batch.observations).values())
+                layout = Layout(leaves, digests=bool(batch.rules.digest))
+                self._worker.control({"op": "opened", "layout": layout.packed})
+        owner.send(reply)
+
+    def _use_table(self, owner: UnixConnection, fields: dict[str, Any]) -> None:
+        self._drop_table()
+        if self._batch is None or len(owner.fds) not in (1, 4):
+            raise ProtocolError("a table comes with its memory, and perhaps a doorbell")
+        memory, *doorbell = [owner.fds.popleft() for _ in range(len(owner.fds))]
+        try:
+            if doorbell:
+                self._doorbell = Doorbell(doorbell)
+                self._poller.add(self._doorbell.start, self._step, edges=True)
+            num_batches, num_envs = list_field(fields, "size", 2, [int])
+            table = Table(read_layout(field(fields, "layout", bytes)), num_batches, num_envs, memory)
+        finally:
+            os.close(memory)
+        batch, first = count_field(fields, "batch", 0, num_batches), field(fields, "first", int)
+        compression, room = field(fields, "compression", str, None), field(fields, "room", int, None)
+        self._rows = BatchRows(self._batch, table, batch, first, compression, room)
+
+    def _drop_table(self) -> None:
+        self._rows, doorbell, self._doorbell = None, self._doorbell, None
+        if doorbell:
+            with contextlib.suppress(KeyError, OSError):  # It may have been nothing that can be watched.
+                self._poller.remove(doorbell.start)
+            doorbell.close()
 
     def _obey(self, order: dict[str, Any]) -> None:
         match order["op"]:
@@ -100,48 +152,26 @@ class Runner:
                     native=order["native"],
                     batch=self._batch,
                 )
-            case "memory":
-                self._map(order["window"])
             case "attach":
-                self._attach(order["window"])
+                self._attach(socket.socket(fileno=self._worker.fds.popleft()))
             case "release":
                 self._detach()
                 spoilt = self._session.changed or self._session.last_failure is not None
-                self._session = Session(self._limits, Access())  # The old one holds the client's memory.
                 self._worker.control({"op": "released", "reusable": not spoilt})
             case "exit":
                 self._running = False
 
-    def _attach(self, window: Any) -> None:
-        sock = socket.socket(fileno=self._worker.fds.popleft())
-        self._client = client = UnixConnection(sock, self._limits.max_message_bytes)
-        self._poll.register(sock, select.POLLIN)
+    def _attach(self, sock: socket.socket) -> None:
+        self._drop_table()
+        self._client = client = UnixConnection(sock, self._limits.max_message_bytes, takes_fds=True)
+        self._poller.add(sock.fileno(), self._read_client)
         self._session.go_direct()
-        self._window = []
-        if window is not None:
-            # Without a usable pool, observations simply go through the socket.
-            with contextlib.suppress(LookupError, OSError, OverflowError, TypeError, ValueError):
-                self._map(window)
         with contextlib.suppress(EOFError):  # The next read reports it.
             client.control({"op": "attached"})
 
-    def _map(self, window: dict[str, Any]) -> None:
-        fd = self._worker.fds.popleft()
-        try:
-            size = window["slot_bytes"]
-            memory = np.frombuffer(mmap.mmap(fd, window["slots"] * size), np.uint8)
-        finally:
-            os.close(fd)
-        assert self._batch is not None
-        leaves, rows = self._batch.observations.leaves, self._batch.size
-        self._window = [
-            (root, {number: leaves[number].view(root, start, rows) for number, start in window["leaves"]})
-            for root in memory.reshape(-1, size)[:1024]
-        ]
-
     def _detach(self) -> None:
-        self._window = []
+        self._drop_table()
         if self._client:
-            self._poll.unregister(self._client.socket)
+            self._poller.remove(self._client.socket.fileno())
             self._client.close()
             self._client = None

@@ -8,9 +8,10 @@ from the runners.
 from __future__ import annotations
 
 import os
-import select
 import time
 from pathlib import Path
+
+from zmqvec.transport.poller import Callback, Poller
 
 _LEAST_SECONDS, _MOST_SECONDS = 0.001, 0.005
 _CREDIT = 4  # Spins in a row that may come to nothing.
@@ -42,13 +43,13 @@ class Contention:
 class Spinner:
     """Spins only while waits have lately been short, and gives way to any process that has work to do."""
 
-    def __init__(self, poll: select.poll) -> None:
-        self._poll = poll.poll
+    def __init__(self, poller: Poller) -> None:
+        self._poll = poller.wait
         self._credit = 0
         self._contention, self._contended, self._look_at = Contention(), False, 0.0
         self._woke_at = time.monotonic()
 
-    def wait(self, *, may_spin: bool) -> list[tuple[int, int]]:
+    def wait(self, *, may_spin: bool) -> list[Callback]:
         """Return what is ready."""
         now = time.monotonic()
         # Batches drift apart in proportion to their work, so the spin may be half as long as the last piece.
@@ -60,7 +61,7 @@ class Spinner:
             self._credit -= 1
             while not (ready := self._poll(0)) and time.monotonic() < end:
                 os.sched_yield()
-        ready = ready or self._poll()
+        ready = ready or self._poll(None)
         self._woke_at = time.monotonic()
         if self._woke_at < end:
             self._credit = _CREDIT

@@ -1,1 +1,1 @@
-"""Results as columns: one array or list per leaf of a space, and one column per info key."""
+"""A step as rows: a column for each leaf of a space and each info, and the shared memory that holds them."""

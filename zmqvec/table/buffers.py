@@ -1,8 +1,8 @@
-"""The pool of observation buffers.
+"""Buffers for large observations, which are lent without a copy.
 
-A slot has room for every env's large observations, laid out as the arrays that the caller will get. One
-rule decides its reuse: a slot is taken for as long as its root array lives. Every view of the slot keeps
-the root alive, and so does whatever may still write or send it, such as a link with a request in flight.
+One rule decides reuse: some batches' rows of a buffer are taken for as long as the root array of their loan
+lives. Every view keeps the root alive, and so does whatever may still write or send it: a step under way, a
+stored reply, a frame in ZeroMQ's queue.
 """
 
 from __future__ import annotations
@@ -15,13 +15,14 @@ import socket
 import tempfile
 import threading
 import weakref
-from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from zmqvec.protocol.extensions import FRAME_MIN_BYTES
+from zmqvec.table.spans import BatchSet
 
+BUFFERS = 12
 _FORK_COPY_SECONDS = 5.0
 
 
@@ -40,101 +41,58 @@ def shared_file(size: int) -> int:
     return fd
 
 
-def address(array: np.ndarray) -> int:
-    """Return where an array's data starts."""
-    try:  # This takes a third of the time of NumPy's own ways.
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
-    except (TypeError, ValueError):  # It is read-only, empty or not contiguous.
-        return array.ctypes.data
-
-
-def pooled_leaves(row_bytes: Sequence[int], batch_size: int) -> dict[int, int]:
-    """Choose the leaves that are worth a place in slots: those that travel as raw frames."""
-    return {leaf: size for leaf, size in enumerate(row_bytes) if size * batch_size >= FRAME_MIN_BYTES}
-
-
-class Slot(NamedTuple):
+class Loan(NamedTuple):
     number: int
-    root: np.ndarray
+    root: np.ndarray  # The whole buffer, as bytes.
 
 
-class SlotPool:
-    """Args:
-    row_bytes: The size of one env's value, for each leaf that is kept in slots.
-    rows: The number of envs.
-    shared: Runners will map the pool, through `fd`.
-    """
+class Buffers:
+    """Lends these parts of some memory, each of whole pages. `shared` says that runners map it too."""
 
-    def __init__(self, row_bytes: dict[int, int], rows: int, slots: int, *, shared: bool) -> None:
-        self._row_bytes = row_bytes
-        self.offsets: dict[int, int] = {}
-        self.slot_bytes = 0
-        for leaf, size in row_bytes.items():
-            self.offsets[leaf] = self.slot_bytes
-            self.slot_bytes += -(-size * rows // mmap.PAGESIZE) * mmap.PAGESIZE
-        size = self.slot_bytes * slots
-        self.fd = shared_file(size) if shared else -1
-        memory = memoryview(
-            mmap.mmap(self.fd, size, access=mmap.ACCESS_WRITE if shared else mmap.ACCESS_COPY)
-        )
-        self._memories = [
-            memory[start : start + self.slot_bytes] for start in range(0, size, self.slot_bytes)
-        ]
-        self._roots: list[weakref.ref[np.ndarray] | None] = [None] * slots
+    def __init__(self, memory: mmap.mmap, places: Sequence[slice], *, shared: bool) -> None:
+        self._memory, self._places = memory, places
+        self._views = [memoryview(memory)[place] for place in places]
+        self._loans: list[list[tuple[weakref.ref[np.ndarray], BatchSet]]] = [[] for _ in places]
         self._retired: list[np.ndarray] = []
-        self._current: Slot | None = None
-        self._writers: set[Hashable] = set()
         if shared:
-            _shared_pools.add(self)
+            _shared.add(self)
 
-    def window(self, first_row: int) -> dict[str, Any]:
-        """Describe the pool to a runner whose envs start at `first_row`."""
-        starts = [[leaf, start + first_row * self._row_bytes[leaf]] for leaf, start in self.offsets.items()]
-        return {"slots": len(self._roots), "slot_bytes": self.slot_bytes, "leaves": starts}
-
-    def claim(self, writers: Iterable[Hashable]) -> Slot | None:
-        """Return a slot whose rows for these batches are unused, or None if all are taken."""
-        writers = set(writers)
-        if self._current is not None and self._writers.isdisjoint(writers):
-            self._writers |= writers
-            return self._current
-        self._current = self.take()
-        self._writers = writers
-        return self._current
-
-    def take(self) -> Slot | None:
-        """Return the lowest free slot, whole."""
-        self._current = None
-        for number, reference in enumerate(self._roots):
-            if reference is None or reference() is None:
-                root = np.frombuffer(self._memories[number], np.uint8)
-                self._roots[number] = weakref.ref(root)
-                return Slot(number, root)
+    def lend(self, batches: BatchSet) -> Loan | None:
+        """Return the first buffer in which the rows of these batches are free, if there is one."""
+        for number, loans in enumerate(self._loans):
+            for reference, rows in loans:
+                if rows & batches and reference() is not None:
+                    break
+            else:
+                root = np.frombuffer(self._views[number], np.uint8)
+                loans[:] = [loan for loan in loans if loan[0]() is not None]
+                loans.append((weakref.ref(root), batches))
+                return Loan(number, root)
         return None
 
     def held(self) -> list[np.ndarray]:
-        return [root for reference in self._roots if reference and (root := reference()) is not None]
+        return [root for loans in self._loans for reference, _ in loans if (root := reference()) is not None]
 
     def close(self) -> None:
-        """Give up the descriptor. The memory lasts as long as any view of it."""
-        self._current = None
-        if self.fd >= 0:
-            os.close(self.fd)
-            self.fd = -1
+        """Lend no more. A buffer lasts as long as any view of it, and the others give their memory back."""
+        if self in _shared:
+            _shared.discard(self)
             _closed_roots.update({id(root): root for root in self.held()})
-        _shared_pools.discard(self)
+            for place, loans in zip(self._places, self._loans, strict=True):
+                if loans and all(reference() is None for reference, _ in loans):
+                    with contextlib.suppress(AttributeError, OSError):  # Only Linux can.
+                        self._memory.madvise(mmap.MADV_REMOVE, place.start, place.stop - place.start)
 
 
 # A forked child must keep the observations that it inherits, as it would with ordinary memory. So it swaps
-# each held slot for a private copy, and the parent waits for that before either can write again.
-_shared_pools: weakref.WeakSet[SlotPool] = weakref.WeakSet()
+# each held buffer for a private copy, and the parent waits for that before either can write again.
+_shared: weakref.WeakSet[Buffers] = weakref.WeakSet()
 _closed_roots: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
 _fork = threading.local()
 
 
 def _before_fork() -> None:
-    pools = list(_shared_pools)
-    _fork.held = [(pool, root) for pool in pools for root in pool.held()]
+    _fork.held = [(buffers, root) for buffers in list(_shared) for root in buffers.held()]
     _fork.held += [(None, root) for root in _closed_roots.values()]
     _fork.pair = socket.socketpair() if _fork.held else None
 
@@ -149,14 +107,14 @@ def _in_parent() -> None:
         try:
             ours.recv(1)
         except OSError:
-            for pool, root in held:
-                if pool is not None:
-                    pool._retired.append(root)
+            for buffers, root in held:
+                if buffers is not None:
+                    buffers._retired.append(root)
 
 
 def _in_child() -> None:
     held, pair, _fork.held, _fork.pair = _fork.held, _fork.pair, [], None
-    _shared_pools.clear()
+    _shared.clear()
     _closed_roots.clear()
     if pair is None:
         return
@@ -170,9 +128,9 @@ def _in_child() -> None:
         ctypes.c_long,
     ]
     fixed = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | 0x10  # MAP_FIXED, on Linux and macOS alike.
-    for _, root in held:
+    for address, root in {root.ctypes.data: root for _, root in held}.items():
         content = root.copy()
-        remap(address(root), root.nbytes, mmap.PROT_READ | mmap.PROT_WRITE, fixed, -1, 0)
+        remap(address, root.nbytes, mmap.PROT_READ | mmap.PROT_WRITE, fixed, -1, 0)
         root[:] = content
     with pair[0], pair[1], contextlib.suppress(OSError):
         pair[1].send(b".")

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from itertools import chain, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,14 @@ Columns = dict[Any, Any]
 _MAX_NESTING = 16  # Deeper dicts, and so those that hold themselves, stay whole.
 PYTHON_NUMBERS = {int: np.dtype(np.int64), float: np.dtype(float), bool: np.dtype(bool)}
 _EXACT_INTEGERS = 1 << 53
+
+InfoParts = list[tuple[Columns, Sequence[int]]]  # Columns, each time with the positions of their rows.
+
+
+class PythonNumbers(NamedTuple):
+    """A column from a table, whose values were Python's own numbers and not NumPy's."""
+
+    array: np.ndarray
 
 
 def to_columns(infos: Sequence[dict[Any, Any]], depth: int = 0) -> Columns:
@@ -99,7 +107,7 @@ def _read_column(column: dict[str, Any], count: int) -> bool:
 def _split(column: Any, count: int) -> tuple[Sequence[int], Any]:
     """Return a column's rows and its content: an array, a list of values, or a dict of nested columns."""
     if type(column) is not dict:
-        return range(count), column
+        return range(count), column.array.tolist() if type(column) is PythonNumbers else column
     rows, content = column.get("rows"), column.get("values")
     if content is None:
         content = column.get("array")
@@ -107,6 +115,8 @@ def _split(column: Any, count: int) -> tuple[Sequence[int], Any]:
 
 
 def _values(content: Any, count: int) -> Any:
+    if type(content) is np.ndarray and content.ndim > 1:
+        return [row.copy() for row in content]  # A view would keep every env's value alive.
     return to_list(content, count) if type(content) is dict else content
 
 
@@ -117,6 +127,16 @@ def to_list(columns: Columns, count: int) -> list[dict[Any, Any]]:
         rows, content = _split(column, count)
         for row, value in zip(rows, _values(content, len(rows)), strict=True):
             infos[row][key] = value
+    return infos
+
+
+def parts_to_list(parts: InfoParts, total: int) -> list[dict[Any, Any]]:
+    """Return one dict for each of `total` envs."""
+    infos: list[dict[Any, Any]] = [{} for _ in range(total)]
+    for columns, positions in parts:
+        for position, info in zip(positions, to_list(columns, len(positions)), strict=True):
+            if info:
+                infos[position] = info
     return infos
 
 
@@ -134,8 +154,8 @@ def replace_values(columns: Columns, replace: Callable[[Any, Any], Any], count: 
     return to_columns([mend(info, 0) for info in to_list(columns, count)])
 
 
-def to_batched(parts: Sequence[tuple[Columns, Sequence[int]]], total: int) -> dict[Any, Any]:
-    """Return Gymnasium's dict for `total` envs. Each part is columns and the positions of their rows.
+def to_batched(parts: InfoParts, total: int) -> dict[Any, Any]:
+    """Return Gymnasium's dict for `total` envs.
 
     Where Gymnasium's result loses nothing, this is the same. Values of mixed types get a dtype that holds
     them all exactly, or else stay objects.
@@ -145,7 +165,7 @@ def to_batched(parts: Sequence[tuple[Columns, Sequence[int]]], total: int) -> di
     pieces: dict[Any, list[tuple[Sequence[int], Any]]] = {}
     for columns, positions in parts:
         for key, column in columns.items():
-            if type(column) is dict:
+            if type(column) is not np.ndarray:
                 rows, column = _split(column, len(positions))
                 where = positions if type(rows) is range else [positions[row] for row in rows]
                 listed = type(column) is list and column and key != "final_obs"
@@ -178,31 +198,27 @@ def to_batched(parts: Sequence[tuple[Columns, Sequence[int]]], total: int) -> di
     return batched
 
 
-def _batch_uniform(parts: Sequence[tuple[Columns, Sequence[int]]], total: int) -> dict[Any, Any] | None:
-    """`to_batched` for the usual step, in which every env reports the same numbers; None for any other."""
-    keys = parts[0][0].keys() if parts else None
-    if not keys or "final_obs" in keys or not _in_order([(where, None) for _, where in parts], total):
+def _batch_uniform(parts: InfoParts, total: int) -> dict[Any, Any] | None:
+    """Return `to_batched`'s result if the parts are in order and have the same arrays, and otherwise None."""
+    if not parts or "final_obs" in parts[0][0] or not _in_order([(where, None) for _, where in parts], total):
         return None
-    if any(columns.keys() != keys for columns, _ in parts):
+    (first, _), *others = parts
+    if others and any(columns.keys() != first.keys() for columns, _ in others):
         return None
-    batched, masks = {}, np.ones((len(keys), total), bool)
-    try:
-        for key, mask in zip(keys, masks, strict=True):
+    batched, masks = {}, np.ones((len(first), total), bool)
+    for (key, column), mask in zip(first.items(), masks, strict=True):
+        if (kind := type(column)) is not np.ndarray and kind is not PythonNumbers:
+            return None
+        array = column.array if kind is PythonNumbers else column
+        if others:
             found = [columns[key] for columns, _ in parts]
-            kinds = set(map(type, found))
-            if kinds == {np.ndarray}:
-                batched[key] = np.concatenate(found, casting="no")
-            elif kinds == {dict}:
-                values = [value for column in found for value in column["values"]]
-                (kind,) = set(map(type, values))
-                batched[key] = np.array(values, PYTHON_NUMBERS[kind])
-            else:
+            if set(map(type, found)) != {kind}:
                 return None
-            if len(batched[key]) != total:
+            try:
+                array = np.concatenate([*chain(*found)] if kind is PythonNumbers else found, casting="no")
+            except (TypeError, ValueError):  # They differ in dtype or shape.
                 return None
-            batched[f"_{key}"] = mask
-    except (KeyError, OverflowError, TypeError, ValueError):
-        return None
+        batched[key], batched[f"_{key}"] = array, mask
     return batched
 
 

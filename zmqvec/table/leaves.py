@@ -17,7 +17,7 @@ _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.Multi
 
 
 class Leaf(NamedTuple):
-    """A space that has no parts. `dtype` is None if its values do not stack into an array."""
+    """A space that has no parts. `dtype` is little-endian, or None if its values are not arrays."""
 
     path: tuple[Any, ...]
     dtype: np.dtype | None
@@ -63,7 +63,16 @@ class FlatSpace:
         self.space = space
         self.leaves = list(_leaves(space, ()))
         self.flat = not isinstance(space, spaces.Dict | spaces.Tuple)
-        self.records: dict[Any, Any] = {}  # The cache of `records.record_of`, which must not outlive us.
+        # The dtype of each leaf whose space is big-endian, by its number.
+        self._swapped = {
+            number: dtype
+            for number, leaf in enumerate(self.leaves)
+            if leaf.dtype is not None and (dtype := leaf.pick(space).dtype) != leaf.dtype
+        }
+
+    def has_leaves_of(self, other: FlatSpace) -> bool:
+        """Tell whether both have the same columns, in whatever order."""
+        return set(self.leaves) == set(other.leaves)
 
     def empty(self, rows: int) -> list[Column]:
         return [leaf.empty(rows) for leaf in self.leaves]
@@ -78,6 +87,10 @@ class FlatSpace:
 
     def batched(self, columns: Sequence[Column]) -> Any:
         """Return the columns as Gymnasium's vector envs do."""
+        if self._swapped:
+            columns = [*columns]
+            for number, dtype in self._swapped.items():
+                columns[number] = columns[number].astype(dtype)
         if self.flat and type(columns[0]) is not list:
             return columns[0]
         return self.nest([tuple(column) if type(column) is list else column for column in columns])
@@ -134,16 +147,8 @@ class FlatSpace:
 
 
 def take(column: Column, rows: Any) -> Column:
-    """Return the given rows, a slice or a list of indices, of a column."""
+    """Return the given rows, a slice or some indices, of a column."""
     return [column[row] for row in rows] if type(column) is list and type(rows) is not slice else column[rows]
-
-
-def move_into(columns: list[Column], places: dict[int, np.ndarray]) -> None:
-    """Replace these columns with their places, by number, and copy those that are not there yet."""
-    for number, place in places.items():
-        if columns[number] is not place:
-            place[...] = columns[number]
-            columns[number] = place
 
 
 def _leaves(space: spaces.Space, path: tuple[Any, ...]) -> Iterator[Leaf]:
@@ -152,9 +157,13 @@ def _leaves(space: spaces.Space, path: tuple[Any, ...]) -> Iterator[Leaf]:
         for key, part in parts:
             yield from _leaves(part, (*path, key))
     elif isinstance(space, _ARRAY_SPACES):
-        yield Leaf(path, np.dtype(space.dtype), tuple(space.shape or ()))
+        yield Leaf(path, _little_endian(np.dtype(space.dtype)), tuple(space.shape or ()))
     else:
         yield Leaf(path, None, ())
+
+
+def _little_endian(dtype: np.dtype) -> np.dtype:
+    return np.dtype(dtype.type) if dtype.byteorder == ">" else dtype
 
 
 def _nest(space: spaces.Space, items: Iterator[Any], sequence: type) -> Any:

@@ -1,4 +1,4 @@
-"""Where the loop over a batch's envs stores each value. Both of its versions read these tuples by position."""
+"""Where the loop over a batch's envs stores each value. Its two versions read these tuples by position."""
 
 from __future__ import annotations
 

@@ -1,147 +1,157 @@
-"""The results of one step or reset of some envs, and the merging of several batches' results."""
+"""The results of a step or a reset as a client holds them, and joining them into what the caller gets."""
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from zmqvec.errors import ProtocolError
+from zmqvec.errors import ProtocolError, RefusedError
+from zmqvec.protocol.messages import field
 from zmqvec.table import infos as info_forms
+from zmqvec.table.infos import InfoParts
 from zmqvec.table.leaves import Column, FlatSpace, take
+from zmqvec.table.spans import Span, members
 
-_FLOAT, _BOOL, _DIGEST = np.dtype(np.float64), np.dtype(bool), np.dtype(np.uint32)
+_FLOAT, _BOOL = np.dtype(np.float64), np.dtype(bool)
 
 
 @dataclass(slots=True)
 class Steps:
-    """One row per env. A reset has zero rewards and no flags."""
+    """A row for each env of `span`, in memory that nothing else will write. A reset has no reward or flag."""
 
+    span: Span
     obs: list[Column]
     rewards: np.ndarray
     terminations: np.ndarray
     truncations: np.ndarray
-    infos: info_forms.Columns
-    digests: np.ndarray | None = None  # Of each row's episode so far, for replay.
+    infos: InfoParts
+    seconds: np.ndarray | float = 0.0  # That each batch spent in its envs.
+    # For recovery:
+    digests: np.ndarray | None = None  # Of each row's episode so far.
+    starts: Sequence[tuple[int, Any]] = ()  # The rows that were reset, each with how to do that again.
+    spare_obs: dict[int, np.ndarray] | None = None  # Copies of some columns that the caller will never see.
 
     @classmethod
-    def blank(cls, obs: list[Column], rows: int) -> Steps:
-        return cls(obs, np.zeros(rows), np.zeros(rows, _BOOL), np.zeros(rows, _BOOL), {})
+    def blank(cls, span: Span, obs: list[Column]) -> Steps:
+        rows = len(span)
+        return cls(span, obs, np.zeros(rows), np.zeros(rows, _BOOL), np.zeros(rows, _BOOL), [])
 
-    def fields(self, layout: FlatSpace, *, reset: bool, placed: Container[int] = ()) -> dict[str, Any]:
-        """Return the fields of a reply. The leaves in `placed`, which the client has already, are nil."""
-        obs = [None if leaf in placed else column for leaf, column in enumerate(self.obs)]
-        fields: dict[str, Any] = {"obs": layout.as_field(obs)}
-        if not reset:
-            fields["rewards"] = self.rewards
-            fields["terminations"], fields["truncations"] = self.terminations, self.truncations
-        if self.infos:
-            fields["infos"] = self.infos
-        if self.digests is not None:
-            fields["digests"] = self.digests
-        return fields
-
-    @classmethod
-    def read(
-        cls,
-        fields: dict[str, Any],
-        layout: FlatSpace,
-        rows: int,
-        *,
-        reset: bool,
-        placed: dict[int, np.ndarray] | None = None,
-    ) -> Steps:
-        """Check the fields of a peer's reply.
-
-        Args:
-            placed: The rows of a slot that the peer may have written, by the number of their leaf.
-        """
-        obs = layout.read(fields.get("obs"), rows, "obs", exact=True, placed=placed)
-        if reset:
-            steps = cls.blank(obs, rows)
-        else:
-            steps = cls(
-                obs,
-                _vector(fields, "rewards", _FLOAT, rows),
-                _vector(fields, "terminations", _BOOL, rows),
-                _vector(fields, "truncations", _BOOL, rows),
-                {},
-            )
-        steps.read_extras(fields)
-        return steps
-
-    def read_extras(self, fields: dict[str, Any]) -> None:
-        if (infos := fields.get("infos")) is not None:
-            self.infos = info_forms.read(infos, len(self.rewards))
-        if fields.get("digests") is not None:
-            self.digests = _vector(fields, "digests", _DIGEST, len(self.rewards))
-
-    def any_ended(self) -> bool:
-        return bool(self.terminations.any() or self.truncations.any())
-
-    def take(self, rows: list[int]) -> Steps:
-        infos = info_forms.to_list(self.infos, len(self.rewards))
+    def only(self, span: Span) -> Steps:
+        """Return the results of some of these envs."""
+        rows = np.arange(len(self.span))[self.span.locate(span)]
+        infos = info_forms.parts_to_list(self.infos, len(self.span))
+        new_rows = {row: new for new, row in enumerate(rows.tolist())}
+        numbers = [*members(self.span.batches)]
         return Steps(
+            span,
             [take(column, rows) for column in self.obs],
             self.rewards[rows],
             self.terminations[rows],
             self.truncations[rows],
-            info_forms.to_columns([infos[row] for row in rows]),
+            [(info_forms.to_columns([infos[row] for row in rows]), range(len(rows)))],
+            np.broadcast_to(self.seconds, len(numbers))[[numbers.index(n) for n in members(span.batches)]],
+            None if self.digests is None else self.digests[rows],
+            [(new_rows[row], start) for row, start in self.starts if row in new_rows],
         )
 
+    def batched(self, space: FlatSpace, *, infos_as_list: bool) -> tuple[Any, ...]:
+        """Return what a vector env's `step` does."""
+        infos: Any
+        if infos_as_list:
+            infos = info_forms.parts_to_list(self.infos, len(self.rewards))
+        else:
+            infos = info_forms.to_batched(self.infos, len(self.rewards)) if self.infos else {}
+        return space.batched(self.obs), self.rewards, self.terminations, self.truncations, infos
 
-def _vector(fields: dict[str, Any], name: str, dtype: np.dtype, rows: int) -> np.ndarray:
+
+def read_steps(
+    fields: dict[str, Any], space: FlatSpace, span: Span, *, reset: bool, placed: dict[int, Column] | None
+) -> Steps:
+    """Check one batch's reply to a `reset` or a `step`.
+
+    Args:
+        placed: The columns that a runner may have written into shared memory, by the number of their leaf.
+    """
+    rows = len(span)
+    steps = Steps.blank(span, space.read(fields.get("obs"), rows, "obs", exact=True, placed=placed))
+    if not reset:
+        steps.rewards = read_rewards(fields, rows)
+        steps.terminations = _vector(fields, "terminations", [_BOOL], rows)
+        steps.truncations = _vector(fields, "truncations", [_BOOL], rows)
+    if (infos := fields.get("infos")) is not None:
+        steps.infos = [(info_forms.read(infos, rows), range(rows))]
+    if fields.get("digests") is not None:
+        steps.digests = _vector(fields, "digests", [np.dtype(np.uint32), np.dtype(np.uint64)], rows)
+    steps.starts = read_starts(fields, rows)
+    steps.seconds = fields["seconds"] if type(fields.get("seconds")) is float else 0.0
+    return steps
+
+
+def read_rewards(fields: dict[str, Any], rows: int) -> np.ndarray:
+    """Check a reply's rewards, which may be arrays of any one shape."""
+    shape = fields["rewards"].shape[1:] if type(fields.get("rewards")) is np.ndarray else ()
+    return _vector(fields, "rewards", [_FLOAT], rows, shape)
+
+
+def read_starts(fields: dict[str, Any], rows: int) -> list[Any]:
+    starts = field(fields, "starts", list, [])
+    for pair in starts:
+        if type(pair) is not list or len(pair) != 2 or type(pair[0]) is not int or not 0 <= pair[0] < rows:
+            raise ProtocolError("each of `starts` must be a row and a start")
+    return starts
+
+
+def _vector(
+    fields: dict[str, Any], name: str, dtypes: list[np.dtype], rows: int, shape: tuple[int, ...] = ()
+) -> np.ndarray:
     array = fields.get(name)
-    if type(array) is not np.ndarray or array.dtype != dtype or array.shape != (rows,):
+    if type(array) is not np.ndarray or array.dtype not in dtypes or array.shape != (rows, *shape):
         got = f"{array.dtype} {array.shape}" if isinstance(array, np.ndarray) else type(array).__name__
-        raise ProtocolError(f"`{name}` must be a {dtype} array of shape ({rows},), got {got}")
+        raise ProtocolError(f"`{name}` must be a {dtypes[0]} array of {rows} rows, got {got}")
     return array
 
 
-def join(columns: Sequence[Column], order: np.ndarray | None = None) -> Column:
-    """Return a new column of the given ones, end to end, then rearranged by `order`."""
-    if type(columns[0]) is list:
-        joined: Column = [value for column in columns for value in column]
-    else:
-        joined = np.concatenate(columns)
-    return joined if order is None else take(joined, order)
+def shaped_rewards(rewards: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Return rewards whose rows have `shape`. A batch that has seen no real reward yet gives plain zeros."""
+    if rewards.shape[1:] == shape:
+        return rewards
+    if rewards.any():
+        raise RefusedError(f"the envs' rewards must have one shape, got {rewards.shape[1:]} beside {shape}")
+    return np.zeros((len(rewards), *shape))
 
 
-def merge(
+def join(
+    span: Span,
     parts: Sequence[Steps],
-    positions: Sequence[Sequence[int]],
-    layout: FlatSpace,
-    *,
-    as_list: bool,
-    in_order: bool,
-    placed: dict[int, np.ndarray] | None = None,
-) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, Any]:
-    """Return what a vector env's `step` does.
+    empty_obs: Callable[[int], list[Column]],
+    reward_shape: tuple[int, ...],
+) -> Steps:
+    """Return the results of `span`, in its order, from parts that together hold each of its envs once.
 
     Args:
-        positions: Where each part's rows go.
-        as_list: Give a list of infos, not Gymnasium's dict.
-        in_order: The positions count up from 0, so nothing need be rearranged.
-        placed: Observation columns that are whole already, by the number of their leaf.
+        empty_obs: Returns columns of that many rows, to copy observations into.
     """
-    order = None if in_order else np.argsort(np.concatenate([np.asarray(where) for where in positions]))
-    obs = [
-        placed[leaf] if placed and leaf in placed else join([part.obs[leaf] for part in parts], order)
-        for leaf in range(len(layout.leaves))
-    ]
-    rewards = join([part.rewards for part in parts], order)
-    infos: Any
-    if as_list:
-        infos = join([info_forms.to_list(part.infos, len(part.rewards)) for part in parts], order)
-    else:
-        reported = [(part.infos, where) for part, where in zip(parts, positions, strict=True) if part.infos]
-        infos = info_forms.to_batched(reported, len(rewards)) if reported else {}
-    return (
-        layout.batched(obs),
-        rewards,
-        join([part.terminations for part in parts], order),
-        join([part.truncations for part in parts], order),
-        infos,
-    )
+    if len(parts) == 1 and parts[0].span is span:
+        parts[0].rewards = shaped_rewards(parts[0].rewards, reward_shape)
+        return parts[0]
+    joined = Steps.blank(span, empty_obs(len(span)))
+    joined.rewards = shaped_rewards(joined.rewards, reward_shape)
+    for part in parts:
+        where = span.locate(part.span)
+        positions = range(where.start, where.stop) if type(where) is slice else where.tolist()
+        for column, own in zip(joined.obs, part.obs, strict=True):
+            if type(column) is list:
+                for position, value in zip(positions, own, strict=True):
+                    column[position] = value
+            else:
+                column[where] = own
+        joined.rewards[where] = shaped_rewards(part.rewards, reward_shape)
+        joined.terminations[where], joined.truncations[where] = part.terminations, part.truncations
+        for columns, rows in part.infos:
+            whole = len(rows) == len(positions)
+            joined.infos.append((columns, positions if whole else [positions[row] for row in rows]))
+    joined.infos.sort(key=lambda each: each[1][0])  # Gymnasium's keys are in the order of the envs.
+    return joined

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 import struct
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +12,6 @@ import zmq
 
 from zmqvec.transport.addresses import Address
 from zmqvec.transport.keys import ClientKeys
-from zmqvec.transport.poller import waiter
 
 ZERO_COPY_BYTES = 1 << 16  # From this size up, ZeroMQ sends from our buffer and keeps a reference to it.
 FRAME_SLACK = 1 << 20  # A frame this little over the limit is still read, so that it can be refused in words.
@@ -92,7 +90,6 @@ class Dealer:
 
     def __init__(self, address: Address, keys: ClientKeys | None, max_bytes: int) -> None:
         self.socket = dealer_socket(address, keys, max_bytes)
-        self._changed = waiter(self.socket.fileno())
         endpoint = f"inproc://monitor-{os.urandom(8).hex()}"
         self.socket.monitor(endpoint, CONNECTED | DISCONNECTED | KEY_REFUSED | HANDSHAKE_FAILED)
         self.monitor = self.socket.context.socket(zmq.PAIR)
@@ -106,22 +103,6 @@ class Dealer:
         if not readable(self.socket):
             return None
         # One frame more than is allowed is kept, so that the decoder sees the excess.
-        return as_message(receive_frames(self.socket, max_frames + 2))
-
-    def write(self, header: bytes) -> bool:
-        try:
-            _send(self.socket, header, _NOBLOCK)
-        except zmq.Again:
-            return False
-        return True
-
-    def wait(self, max_frames: int, milliseconds: float) -> list[Any] | None:
-        """As `receive`, but waits that long. ZeroMQ's own timeouts would start again at every signal."""
-        deadline = time.monotonic() + milliseconds / 1000
-        while not readable(self.socket):
-            if (left := deadline - time.monotonic()) <= 0:
-                return None
-            self._changed(1000 * left)
         return as_message(receive_frames(self.socket, max_frames + 2))
 
     def events(self) -> list[int]:

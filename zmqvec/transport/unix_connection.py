@@ -1,20 +1,18 @@
-"""The local link: the protocol's messages over a Unix socket, with large arrays in shared memory.
+"""The protocol's messages over a Unix socket, between a runner and its worker or an attached client.
 
-A message is a prefix, a table with one entry per raw frame, the header, and the raw frames that are not in
-shared memory. The prefix's tag is a slot number, NO_SLOT, or CONTROL for a plain map that the two ends
-address to each other. In a request, a slot number says where the reply's observations may be written.
-
-Each end has one request and a few control messages under way at most, which bounds the queues here.
+A message is a prefix, the length of each raw frame, the header, and the raw frames. The prefix has a tag,
+which says what kind of message it is. Each end has one request and a few control messages under way at most,
+which bounds the queues here.
 """
 
 from __future__ import annotations
 
-import contextlib
+import errno
 import os
 import re
 import socket
 import struct
-import sys
+import time
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -23,15 +21,22 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from zmqvec.table.buffers import Slot, address
-from zmqvec.transport.poller import Callback, Poller, waiter
+from zmqvec.protocol.features import HAS_DIRECT
+from zmqvec.transport.poller import Callback, Poller
 
-LINK_VERSION = 1  # Raise this with any change to the framing or to the `attach` message.
-NO_SLOT, CONTROL = -1, -2
-CAN_ATTACH = sys.platform == "linux"  # The direct path needs abstract socket names.
+LINK_VERSION = 2  # Raise this with any change to the framing, the control messages or the table.
+
+# Tags. One from 0 up is a PLAIN request, whose reply's large observations go in that buffer of the table.
+PLAIN = -1  # A request or its reply.
+CONTROL = -2  # A plain map that the two ends address to each other.
+RING = -3  # Look at the table. It has no content.
+EXTRAS = -4  # What a step in the table had no column for.
+REPLY_FOR_ROWS = -5  # A whole reply to such a step, whose rows are not to be used.
 
 _PREFIX = struct.Struct("<QIiI")  # Bytes after the prefix, header bytes, tag, raw frames.
-_ENTRY = struct.Struct("<qQ")  # A raw frame's offset in the slot, or -1 if it follows; its length.
+_LENGTH = struct.Struct("<Q")
+_RING = _PREFIX.pack(0, 0, RING, 0)
+_FDS_IN_FLIGHT_SECONDS = 2.0
 _CHUNK = 1 << 16
 _FD_BYTES = 64  # Capacity for the descriptors of one message.
 _SOCKET_BUFFER = 4 << 20
@@ -41,7 +46,7 @@ Message = tuple[int, Any]  # The tag, and the frames or the control map.
 
 
 class UnixConnection:
-    """One end of a local link. Its methods raise EOFError when the other end is gone or talks nonsense.
+    """One end of a connection. Its methods raise EOFError when the other end is gone or talks nonsense.
 
     Args:
         max_bytes: The largest message to accept.
@@ -53,7 +58,6 @@ class UnixConnection:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
         self.socket = sock
         self.fds: deque[int] = deque()
-        self.slot: Slot | None = None  # What the other end may be writing. Holding it keeps it taken.
         self.closed = False
         self._max_bytes = max_bytes + _CHUNK
         self._takes_fds = takes_fds
@@ -70,53 +74,30 @@ class UnixConnection:
         """From now on, never block: `callback` is to call `receive`, which also sends what is left over."""
         self.socket.setblocking(False)
         self._poller = poller
-        self._ready = waiter(self.socket.fileno())
         poller.add(self.socket.fileno(), callback)
-
-    def request(self, frames: Sequence[Any], slot: Slot | None) -> None:
-        self.slot = slot
-        self.send(frames, NO_SLOT if slot is None else slot.number)
-
-    @staticmethod
-    def prefix(header_bytes: int, tag: int) -> bytes:
-        """Return what goes before a message that has no raw frames."""
-        return _PREFIX.pack(header_bytes, header_bytes, tag, 0)
-
-    def write_ahead(self, data: bytes) -> bool:
-        """Send a small message, with its `prefix`, on an idle link. False leaves it unsent."""
-        try:
-            sent = self.socket.send(data)
-        except OSError:
-            return False
-        if sent < len(data):
-            with contextlib.suppress(EOFError):  # Reading from it reports that.
-                self._queue([data[sent:]])
-        return True
-
-    def read_ahead(self, milliseconds: float) -> bytes | None:
-        """Wait that long to read once. Unless that is one whole message, it must be passed to `receive`."""
-        if not self._ready(milliseconds):
-            return None
-        try:
-            return self.socket.recv(_CHUNK)
-        except OSError:
-            return b""
 
     def control(self, fields: dict[str, Any], fds: Sequence[int] = ()) -> None:
         header = msgpack.packb(fields, unicode_errors="surrogateescape")
-        self._queue([self.prefix(len(header), CONTROL) + header], fds)
+        self._queue([_PREFIX.pack(len(header), len(header), CONTROL, 0) + header], fds)
 
-    def send(self, frames: Sequence[Any], tag: int = NO_SLOT, shared: np.ndarray | None = None) -> None:
-        """Send a message. Raw frames that lie within `shared`, a slot, are sent as references."""
-        header = frames[0]
-        if len(frames) == 1:
-            data = self.prefix(len(header), tag) + header
+    def ring(self) -> None:
+        """Have the other end look at the table. If it is gone, reading reports that."""
+        try:
+            self._write(_RING)
+        except EOFError:
+            return
+
+    def send(self, frames: Sequence[Any], tag: int = PLAIN) -> None:
+        header, *raw = frames
+        start = b"".join([*map(_LENGTH.pack, map(len, raw)), header])
+        size = len(start) + sum(map(len, raw))
+        parts = [_PREFIX.pack(size, len(header), tag, len(raw)), start, *raw]
+        if size > _CHUNK:
+            self._queue(parts)
         else:
-            parts = _with_table(frames, tag, shared)
-            if sum(map(len, parts)) > _CHUNK:
-                self._queue(parts)
-                return
-            data = b"".join(parts)  # Each write would wake the other end.
+            self._write(b"".join(parts))  # Each write would wake the other end.
+
+    def _write(self, data: bytes) -> None:
         if not self._outbox:
             try:
                 data = data[self.socket.send(data) :]
@@ -128,6 +109,8 @@ class UnixConnection:
             self._queue([data])
 
     def _queue(self, parts: list[Any], fds: Sequence[int] = ()) -> None:
+        if self.closed:
+            raise EOFError
         self._outbox.append((memoryview(parts[0]), [os.dup(fd) for fd in fds]))
         self._outbox.extend((memoryview(part), []) for part in parts[1:])
         self._flush()
@@ -137,7 +120,7 @@ class UnixConnection:
         try:
             while outbox:
                 data, fds = outbox[0]
-                sent = socket.send_fds(self.socket, [data], fds) if fds else self.socket.send(data)
+                sent = self._send_fds(data, fds) if fds else self.socket.send(data)
                 while fds:
                     os.close(fds.pop())
                 if sent < len(data):
@@ -152,29 +135,32 @@ class UnixConnection:
             self._watching_writes = bool(outbox)
             self._poller.watch_writes(self.socket.fileno(), self._watching_writes)
 
-    def receive(self, data: bytes | None = None) -> list[Message]:
-        """Read once, unless the caller has read `data` itself. Return the messages that this completes."""
+    def _send_fds(self, data: memoryview, fds: list[int]) -> int:
+        """Linux limits the descriptors that a user has sent and no one has received, so wait for readers."""
+        deadline = time.monotonic() + _FDS_IN_FLIGHT_SECONDS
+        while True:
+            try:
+                return socket.send_fds(self.socket, [data], fds)
+            except OSError as error:
+                if error.errno != errno.ETOOMANYREFS or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.001)
+
+    def receive(self) -> list[Message]:
+        """Read once, and return the messages that this completes."""
         try:
             if self._outbox:
                 self._flush()
             if self._body is not None:
                 return self._fill_body(self._body)
-            if data is None:
-                data = self._read_with_fds() if self._takes_fds else self.socket.recv(_CHUNK)
+            data = self._read_with_fds() if self._takes_fds else self.socket.recv(_CHUNK)
         except BlockingIOError:
             return []
         except OSError as error:
             raise EOFError from error
         if not data:
             raise EOFError
-        if not self._unparsed and len(data) > _PREFIX.size:
-            size, _, tag, count = self._prefix = _PREFIX.unpack_from(data)
-            if len(data) - _PREFIX.size == size:
-                if count or tag == CONTROL:
-                    return [self._message(memoryview(data)[_PREFIX.size :])]
-                self.slot = None
-                return [(tag, [data[_PREFIX.size :]])]
-        return self._parse(self._unparsed + data)
+        return [(RING, None)] if data == _RING and not self._unparsed else self._parse(self._unparsed + data)
 
     def _read_with_fds(self) -> bytes:
         data, extras, _, _ = self.socket.recvmsg(_CHUNK, _FD_BYTES)
@@ -213,7 +199,7 @@ class UnixConnection:
 
     def _message(self, body: memoryview) -> Message:
         _, header_bytes, tag, count = self._prefix
-        start = count * _ENTRY.size
+        start = count * _LENGTH.size
         end = start + header_bytes
         if end > len(body):
             raise EOFError
@@ -224,15 +210,10 @@ class UnixConnection:
             except (msgpack.UnpackException, TypeError, ValueError) as error:
                 raise EOFError from error
         frames: list[Any] = [header]
-        for offset, length in _ENTRY.iter_unpack(body[:start]):
-            if offset < 0:
-                frames.append(body[end : end + length])
-                end += length
-            elif self.slot is not None:
-                frames.append(self.slot.root[offset : offset + length])
-            else:
-                raise EOFError
-        self.slot = None
+        for (length,) in _LENGTH.iter_unpack(body[:start]):
+            frame, end = body[end : end + length], end + length
+            # A view would keep the whole message alive for a caller who keeps one of its arrays.
+            frames.append(frame if 2 * length > len(body) else bytearray(frame))
         return tag, frames
 
     def close(self) -> None:
@@ -246,21 +227,7 @@ class UnixConnection:
             os.close(fd)
         self.fds.clear()
         self._outbox.clear()
-        self.slot = self._body = None
-
-
-def _with_table(frames: Sequence[Any], tag: int, shared: np.ndarray | None) -> list[Any]:
-    """Return what to write for a message that has raw frames."""
-    header, table, inline = frames[0], [], []
-    for frame in frames[1:]:
-        offset = address(frame) - address(shared) if shared is not None and type(frame) is np.ndarray else -1
-        if shared is None or not 0 <= offset <= len(shared) - len(frame):
-            offset = -1
-            inline.append(frame)
-        table.append(_ENTRY.pack(offset, len(frame)))
-    start = b"".join([*table, header])
-    size = len(start) + sum(map(len, inline))
-    return [_PREFIX.pack(size, len(header), tag, len(table)) + start, *inline]
+        self._body = None
 
 
 def listen(name: str) -> socket.socket:
@@ -275,7 +242,7 @@ def listen(name: str) -> socket.socket:
 def dial(name: object) -> socket.socket | None:
     """Connect to the socket that a worker offered, or return None if it is not on this host."""
     # A worker must not be able to point us at any other local service.
-    if not CAN_ATTACH or not isinstance(name, str) or not _SOCKET_NAME.fullmatch(name):
+    if not HAS_DIRECT or not isinstance(name, str) or not _SOCKET_NAME.fullmatch(name):
         return None
     try:
         sock = socket.socket(socket.AF_UNIX)

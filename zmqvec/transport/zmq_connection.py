@@ -1,4 +1,4 @@
-"""The ZeroMQ link: one DEALER for all of a worker's batches, which heals itself by resending."""
+"""The connection to one worker: one DEALER for all of a worker's batches, which heals itself by resending."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ _LEAST_PATIENCE = 1.0
 _MOST_PATIENCE = 20.0
 _MAX_DEALERS = 3
 _READ_AT_ONCE = 1024  # A peer that never stops sending must not keep us from our deadlines.
+
+Frames = list[Any] | Callable[[], list[Any]]  # A message, or what makes it anew each time that it is sent.
 
 
 class ZmqConnection:
@@ -50,11 +52,10 @@ class ZmqConnection:
         self._keys, self._limits, self._poller = keys, limits, poller
         self._resends, self._grace = resends, grace
         self._on_message, self._on_lost = on_message, on_lost
-        self._unanswered: dict[Hashable, tuple[list[Any], float, float]] = {}  # Frames, sent at, timeout.
+        self._unanswered: dict[Hashable, tuple[Frames, float, float]] = {}  # Frames, sent at, timeout.
         self._slowest = 0.0
         self._tries = 0
         self._suspects: set[Hashable] = set()  # Requests whose reply may yet come on an older socket.
-        self._set_aside: list[Any] | None = None
         self._dealers: list[Dealer] = []
         self._dial()
 
@@ -74,36 +75,11 @@ class ZmqConnection:
             self._poller.remove(socket.getsockopt(zmq.FD))  # type: ignore[arg-type]
         dealer.close()
 
-    def send(self, key: Hashable, frames: list[Any], now: float, timeout: float) -> None:
+    def send(self, key: Hashable, frames: Frames, now: float, timeout: float) -> None:
         """Send a request, and again as needed until `settle(key)`."""
-        self.expect(key, frames, now, timeout)
-        send_frames(self._dealers[-1].socket, frames)
-
-    def expect(self, key: Hashable, frames: list[Any], now: float, timeout: float) -> None:
-        """As `send`, for a request that was written ahead."""
         self._unanswered[key] = (frames, now, timeout)
         self.unchecked = True
-
-    @property
-    def calm(self) -> bool:
-        return len(self._dealers) == 1 and self.down_since is None and not self._unanswered
-
-    @staticmethod
-    def prefix(header_bytes: int, tag: int) -> bytes:
-        """This and the next two mirror those of UnixConnection, for a link that is `calm`."""
-        return b""
-
-    def write_ahead(self, header: bytes) -> bool:
-        self.unchecked = True
-        return self._dealers[0].write(header)
-
-    def read_ahead(self, milliseconds: float) -> bytes | None:
-        """Return a message that has no raw frames. Any other waits for `drain`."""
-        frames = self._dealers[0].wait(self._limits.max_frames, milliseconds)
-        if frames and len(frames) == 1:
-            return frames[0]
-        self._set_aside = frames
-        return None
+        send_frames(self._dealers[-1].socket, frames() if callable(frames) else frames)
 
     def settle(self, key: Hashable, now: float | None = None) -> None:
         """Forget a request. `now` says that it was answered."""
@@ -126,10 +102,7 @@ class ZmqConnection:
 
     def drain(self) -> bool:
         """Handle the messages that have come, and tell whether there were any."""
-        self.unchecked, found = False, self._set_aside is not None
-        if frames := self._set_aside:
-            self._set_aside = None
-            self._on_message(frames)
+        self.unchecked, found = False, False
         for dealer in self._dealers[:]:
             for _ in range(_READ_AT_ONCE):
                 if dealer.socket.closed or (frames := dealer.receive(self._limits.max_frames)) is None:

@@ -19,12 +19,12 @@ _MAX_VISITORS = 512
 
 class AttachListener:
     """Args:
-    on_attach: Gets a visitor's message and the descriptors of its socket and its pool, to pass on.
+    on_attach: Gets a visitor's message and the descriptor of its socket, to pass on.
     own_user_only: Turn away other users' processes.
     """
 
     def __init__(
-        self, poller: Poller, on_attach: Callable[[dict[str, Any], list[int]], None], *, own_user_only: bool
+        self, poller: Poller, on_attach: Callable[[dict[str, Any], int], None], *, own_user_only: bool
     ) -> None:
         self._poller, self._on_attach, self._own_user_only = poller, on_attach, own_user_only
         self._name = f"zmqvec-{os.urandom(16).hex()}"
@@ -44,16 +44,16 @@ class AttachListener:
         if len(self._visitors) >= _MAX_VISITORS or (self._own_user_only and user != os.geteuid()):
             sock.close()
             return
-        link = UnixConnection(sock, 0, takes_fds=True)
+        link = UnixConnection(sock, 0)
         self._visitors[link] = time.monotonic() + _TOKEN_SECONDS
         link.watch(self._poller, partial(self._read, link))
 
     def _read(self, link: UnixConnection) -> None:
         try:
-            if link.closed or (not (messages := link.receive()) and len(link.fds) <= 1):
+            if link.closed or not (messages := link.receive()):
                 return
-            if len(link.fds) <= 1 and messages[0][0] == CONTROL:
-                self._on_attach(messages[0][1], [link.socket.fileno(), *link.fds])
+            if messages[0][0] == CONTROL:
+                self._on_attach(messages[0][1], link.socket.fileno())
         except EOFError:
             pass
         self._dismiss(link)

@@ -17,21 +17,22 @@ import cloudpickle
 
 from zmqvec.errors import printable
 from zmqvec.protocol.decode import Decoder
+from zmqvec.protocol.features import HAS_DIRECT
 from zmqvec.protocol.messages import ID_BYTES, VERSION, extend, pack
 from zmqvec.runner.counters import Counts
 from zmqvec.runner.output import Echo
 from zmqvec.runner.supervisor import Process, Supervisor
-from zmqvec.table.buffers import SlotPool
+from zmqvec.table.layout import read_layout
 from zmqvec.transport.poller import Poller
 from zmqvec.transport.sockets import ZERO_COPY_BYTES
-from zmqvec.transport.unix_connection import CAN_ATTACH, CONTROL
+from zmqvec.transport.unix_connection import CONTROL, PLAIN
 from zmqvec.worker.attach import AttachListener
 from zmqvec.worker.capacity import Capacity, Claim, left
 from zmqvec.worker.hosted_batch import HostedBatch
 from zmqvec.worker.listener import Listener, Route
+from zmqvec.worker.relay import Relay
 from zmqvec.worker.settings import Settings
 
-_SLOTS = 4  # The stored reply, the one being written, and two that ZeroMQ may still be sending.
 _REMEMBERED = 4096
 
 logger = logging.getLogger("zmqvec.worker")
@@ -67,18 +68,22 @@ class Batches:
             each.name: cloudpickle.dumps((each.target, dict(each.kwargs))) for each in settings.envs
         }
         self._batch_of: dict[Process, HostedBatch] = {}
+        self.relay = Relay(poller, listener, self.find)
         self.supervisor = Supervisor(
             poller, settings.limits, self._on_message, self._on_exit, echo=echo, forkserver=forkserver
         )
         self._attach_listener = (
-            AttachListener(poller, self._attach, own_user_only=settings.private) if CAN_ATTACH else None
+            AttachListener(poller, self._attach, own_user_only=settings.private) if HAS_DIRECT else None
         )
+
+    def find(self, batch_id: bytes) -> HostedBatch | None:
+        return self.live.get(batch_id) or self.ended.get(batch_id)
 
     def held(self, now: float) -> list[Claim]:
         return [batch.claim for batch in self.live.values() if not (batch.ending or self.expired(batch, now))]
 
     def expired(self, batch: HostedBatch, now: float) -> bool:
-        return not self._settings.private and now - batch.renewed_at > self._settings.lease
+        return not self._settings.private and now - batch.contact.time > self._settings.lease
 
     def counts(self, batch: HostedBatch) -> Counts:
         return self.supervisor.counters.read(batch.process.slot) if batch.process else Counts()
@@ -91,7 +96,7 @@ class Batches:
 
     def make_room(self, client: str, now: float) -> None:
         """Close as few expired batches as the admitted ones and the reservations need."""
-        for batch in sorted(self.live.values(), key=lambda batch: batch.renewed_at):
+        for batch in sorted(self.live.values(), key=lambda batch: batch.contact.time):
             if batch.ending or not self.expired(batch, now):
                 continue
             claims = [each.claim for each in self.live.values() if not each.ending] + self.capacity.reserved(
@@ -147,29 +152,23 @@ class Batches:
     def forward(self, batch: HostedBatch, frames: list[Any]) -> None:
         """Pass the latest request to the runner. If the runner is dying, its end will answer it."""
         process = batch.process
-        if process is None or process.link.closed:
-            return
-        if batch.leaves and batch.pool is None:
-            with contextlib.suppress(OSError):  # Observations then go through the socket.
-                batch.pool = SlotPool(batch.leaves, batch.size, _SLOTS, shared=True)
-                self.supervisor.tell(
-                    process, {"op": "memory", "window": batch.pool.window(0)}, [batch.pool.fd]
-                )
-        try:  # At every step, so without the three calls of `suppress`.
-            process.link.request(frames, batch.pool.take() if batch.pool else None)
-        except EOFError:
-            return
+        if process and not process.link.closed:
+            with contextlib.suppress(EOFError):
+                process.link.send(frames)
 
     def answer(self, batch: HostedBatch) -> None:
-        if frames := batch.outgoing():
+        if batch.reply and (frames := batch.unsent.admit(batch.route, batch.reply)):
             self._listener.send(batch.route, frames)
 
     def _on_message(self, process: Process, tag: int, message: Any) -> None:
         batch = self._batch_of.get(process)
         if batch is None:
             return
-        if tag == CONTROL:
+        if tag == CONTROL and message["op"] != "wish":
             self._on_report(batch, process, message)
+            return
+        if tag != PLAIN:
+            self.relay.on_message(batch, tag, message)
             return
         batch.busy, batch.reply = False, message
         if batch.request["op"] == "open":
@@ -177,7 +176,7 @@ class Batches:
         self.answer(batch)
 
     def _on_open_reply(self, batch: HostedBatch, frames: list[Any]) -> None:
-        batch.renewed_at = time.monotonic()
+        batch.contact.time = time.monotonic()
         if not batch.opened:
             error = Decoder(self._settings.limits, opaque=True).decode(frames)["error"]
             why = printable(f"{error.get('type', '')} {error.get('message', '')}".strip(), 300)
@@ -188,7 +187,9 @@ class Batches:
 
     def _on_report(self, batch: HostedBatch, process: Process, report: dict[str, Any]) -> None:
         if report["op"] == "opened":
-            batch.opened, batch.leaves = True, dict(report["leaves"])
+            batch.opened, batch.contact.time = True, time.monotonic()
+            if batch.table and not batch.ending:
+                self.relay.join(batch, process.link, read_layout(report["layout"]))
             self.opened += 1
             self._log(
                 batch,
@@ -205,15 +206,13 @@ class Batches:
             else:
                 self.supervisor.stop(process, self._settings.grace)
 
-    def _attach(self, message: dict[str, Any], fds: list[int]) -> None:
+    def _attach(self, message: dict[str, Any], fd: int) -> None:
         token = message.get("token")
         batch = next((each for each in self.live.values() if each.token and each.token == token), None)
         if batch and batch.process and not batch.busy and not batch.ending:
             batch.token, batch.direct = None, True
-            window = message.get("window") if len(fds) > 1 else None
-            self.supervisor.tell(
-                batch.process, {"op": "attach", "window": window}, fds[: 1 if window is None else 2]
-            )
+            self.relay.leave(batch, gone("its client has attached to its runner"))
+            self.supervisor.tell(batch.process, {"op": "attach"}, [fd])
 
     def end(self, batch: HostedBatch, error: dict[str, Any], *, force: bool = False) -> None:
         """Begin to end a batch. `error` is for any request that it will not run."""
@@ -249,20 +248,20 @@ class Batches:
         self._start_waiting()
 
     def _finish(self, batch: HostedBatch) -> None:
+        self.relay.leave(batch, batch.ending or {})
         name = batch.served.name
         self.past[name] = self.past[name].plus(self.counts(batch))
         if batch.process:
             self.supervisor.counters.writer(batch.process.slot)(0, 0, 0)
             del self._batch_of[batch.process]
-        if batch.pool:
-            batch.pool.close()
         if batch.closer:
             self._listener.send(batch.closer[0], pack(batch.closer[1]))
         elif batch.busy:
             self._listener.send(batch.route, pack(batch.request | {"error": batch.ending}))
         elif batch.notify and self.draining:
             self._listener.send(
-                batch.route, pack({"v": VERSION, "op": "notice", "batch": batch.id, "error": batch.ending})
+                batch.contact.route,
+                pack({"v": VERSION, "op": "notice", "batch": batch.id, "error": batch.ending}),
             )
         # A small last reply stays, for a client that lost it.
         if (
@@ -273,7 +272,7 @@ class Batches:
             or len(batch.reply[0]) > ZERO_COPY_BYTES // 4
         ):
             batch.reply = None
-        batch.process = batch.pool = batch.signature = None
+        batch.process = batch.signature = None
         batch.busy, batch.opening = False, []
         self.ended[batch.id] = self.live.pop(batch.id)
         if len(self.ended) > _REMEMBERED:
@@ -299,8 +298,8 @@ class Batches:
                 continue
             if batch.owner is not None and batch.owner not in self._listener.names:
                 self.end(batch, gone("its client's key was revoked", "unauthorized"))
-            elif now - batch.renewed_at > self._settings.longest_silence:
-                self.end(batch, gone(f"its client was silent for {now - batch.renewed_at:.0f} s"))
+            elif now - batch.contact.time > self._settings.longest_silence:
+                self.end(batch, gone(f"its client was silent for {now - batch.contact.time:.0f} s"))
 
     def _log(self, batch: HostedBatch, level: int, what: str) -> None:
         slot = batch.process.slot if batch.process else None
@@ -319,4 +318,5 @@ class Batches:
     def close_all(self) -> None:
         if self._attach_listener:
             self._attach_listener.close()
+        self.relay.close()
         self.supervisor.close()

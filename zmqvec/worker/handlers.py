@@ -10,11 +10,11 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
-from zmqvec.envs import session
 from zmqvec.envs.opening import MAX_BATCH_ENVS, Opening
 from zmqvec.errors import ProtocolError, printable
+from zmqvec.protocol import features
 from zmqvec.protocol.decode import Decoder, check_frames
-from zmqvec.protocol.forms import step_envelope
+from zmqvec.protocol.limits import SMALL
 from zmqvec.protocol.messages import (
     BATCH_OPS,
     VERSION,
@@ -27,12 +27,13 @@ from zmqvec.protocol.messages import (
     pack,
     peek,
 )
-from zmqvec.transport.unix_connection import CAN_ATTACH
+from zmqvec.protocol.step_batches import MAX_PLACES
 from zmqvec.worker.batches import Batches
 from zmqvec.worker.capacity import Claim
 from zmqvec.worker.cores import count_cores
-from zmqvec.worker.hosted_batch import HostedBatch
+from zmqvec.worker.hosted_batch import Contact, HostedBatch
 from zmqvec.worker.listener import Incoming, Listener
+from zmqvec.worker.relay import UNKNOWN_BATCH
 from zmqvec.worker.settings import Served, Settings
 from zmqvec.worker.status import Status
 
@@ -50,8 +51,7 @@ class Handlers:
         self.cores = settings.cores or count_cores()
         self._identity = {"worker": os.urandom(8).hex(), "software": _software(), "cores": self.cores}
         self.status = Status(settings, batches, self._identity)
-        self._features = [*session.FEATURES, "resend", "notify", "reserve", "status"]
-        self._features += ["direct"] * CAN_ATTACH + ["lease"] * (not settings.private)
+        self._features = features.of_worker(private=settings.private)
         self._ops: dict[str, Callable[[Incoming, Fields, Fields], Fields | None]] = {
             "hello": self._hello,
             "open": self._open,
@@ -65,13 +65,12 @@ class Handlers:
         head: Fields = {"v": VERSION}
         try:
             try:
-                usual = step_envelope(incoming.frames[0])
-                request = usual or peek(incoming.frames[0])
-                head = usual or envelope(request)
+                request = peek(incoming.frames[0])
+                head = envelope(request)
                 check_frames(incoming.frames, self._limits)
             except ProtocolError as error:
                 raise Refusal("bad_message", str(error)) from error
-            reply = self._dispatch(incoming, request.get("v"), head)
+            reply = self._dispatch(incoming, request, head)
         except Refusal as refusal:
             reply = {"error": refusal.error}
         except ProtocolError as error:
@@ -79,7 +78,8 @@ class Handlers:
         if reply is not None:
             self._listener.send(incoming.route, pack(head | reply))
 
-    def _dispatch(self, incoming: Incoming, version: object, head: Fields) -> Fields | None:
+    def _dispatch(self, incoming: Incoming, request: Fields, head: Fields) -> Fields | None:
+        version = request.get("v")
         if type(version) is int and version != VERSION:
             raise Refusal(
                 "bad_version", f"this worker speaks version {VERSION}, got {version}", versions=[VERSION]
@@ -89,21 +89,24 @@ class Handlers:
         if incoming.key is not None and incoming.key not in self._listener.names:
             raise Refusal("unauthorized", "this client's key was revoked")
         op = head["op"]
+        if op == "step_batches":
+            whole = len(incoming.frames[0]) <= SMALL  # Then `peek` has read all of its fields.
+            self._batches.relay.step(
+                incoming, head["id"], request if whole else self._decoder.decode(incoming.frames)
+            )
+            return None
         if "batch" not in head and (op in BATCH_OPS or op in ("open", "close")):
             raise Refusal("bad_message", f"`{op}` needs `batch`: 16 bytes of msgpack binary")
-        if op in BATCH_OPS or (op == "open" and self._known(head["batch"])):
+        if op in BATCH_OPS or (op == "open" and self._batches.find(head["batch"])):
             return self._to_batch(incoming, head)
         if op not in self._ops:
             raise Refusal("unknown_op", f"there is no request {printable(op, 40)!r}")
         return self._ops[op](incoming, self._decoder.decode(incoming.frames), head)
 
-    def _known(self, batch_id: bytes) -> HostedBatch | None:
-        return self._batches.live.get(batch_id) or self._batches.ended.get(batch_id)
-
     def _to_batch(self, incoming: Incoming, head: Fields) -> Fields | None:
-        batch = self._known(head["batch"])
+        batch = self._batches.find(head["batch"])
         if batch is None or batch.owner != incoming.key:
-            raise Refusal("unknown_batch", "the worker does not have this batch; it may have been restarted")
+            return {"error": UNKNOWN_BATCH}
         repeat = head["id"] == batch.request["id"]
         if batch.ending and not (repeat and (batch.busy or batch.reply) and not batch.closer):
             return {"error": batch.ending}
@@ -112,7 +115,8 @@ class Handlers:
             batch.route, batch.request, batch.busy, batch.reply = incoming.route, head, True, None
             return None
         repeat = batch.repeats(head)
-        batch.route, batch.renewed_at = incoming.route, time.monotonic()
+        batch.route = batch.contact.route = incoming.route
+        batch.contact.time = time.monotonic()
         if not repeat:
             batch.request, batch.busy, batch.reply, batch.token = head, True, None, None
             self._batches.forward(batch, incoming.frames)
@@ -179,7 +183,9 @@ class Handlers:
                     raise Refusal(
                         "not_allowed", f"the argument `{shown}` needs `--allow-kwarg {shown}` on the worker"
                     )
-        now = time.monotonic()
+        table, now = request.get("table"), time.monotonic()
+        if table is not None and (not is_id(table) or opening.numpy_maps):
+            raise ProtocolError("`table` must be 16 bytes of msgpack binary, and cannot go with `encoding`")
         reusable = served.keep_warm and len(incoming.frames) == 1
         batch = HostedBatch(
             id=head["batch"],
@@ -194,7 +200,11 @@ class Handlers:
             notify=field(request, "notify", bool, False),
             wants_direct=field(request, "direct", bool, False),
             opened_at=now,
-            renewed_at=now,
+            contact=Contact(incoming.route, now),
+            table=table,
+            place=count_field(request, "place", 0, MAX_PLACES - 1, 0),
+            compression=None if self._settings.private else opening.compression,
+            max_message_bytes=min(opening.max_message_bytes, self._limits.max_message_bytes),
         )
         replaces = field(request, "restart", bool, False)
         self._batches.capacity.admit(
@@ -215,7 +225,7 @@ class Handlers:
         for batch_id in list_field(request, "batches", None, [bytes]):
             batch = self._batches.live.get(batch_id)
             if batch and batch.owner == incoming.key and not batch.ending:
-                batch.renewed_at = now
+                batch.contact.time = now
             else:
                 unknown.append(batch_id)
         return {"unknown": unknown}

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from zmqvec.protocol.messages import Refusal
 from zmqvec.runner.supervisor import Process
-from zmqvec.table.buffers import SlotPool
-from zmqvec.transport.sockets import ZERO_COPY_BYTES
 from zmqvec.worker.capacity import Claim
-from zmqvec.worker.listener import Route
+from zmqvec.worker.listener import Route, Unsent
 from zmqvec.worker.settings import Served
 
-_MAX_UNSENT = 4
+
+@dataclass(slots=True)
+class Contact:
+    """Where and when a client was last heard from. Batches that step together share one."""
+
+    route: Route
+    time: float
 
 
 @dataclass(eq=False)
@@ -26,25 +27,27 @@ class HostedBatch:
     client: str
     served: Served
     size: int
-    route: Route
+    route: Route  # Of the latest request.
     request: dict[str, Any]  # The envelope of the latest request.
     opening: list[Any]  # The frames of `open`, until a runner has them.
     signature: object  # Equal for batches that could use the same warm envs; None if none could.
     notify: bool
     wants_direct: bool
     opened_at: float
-    renewed_at: float
+    contact: Contact
+    table: bytes | None  # These four are from `open`, for `step_batches`.
+    place: int
+    compression: str | None
+    max_message_bytes: int
     busy: bool = True
     reply: list[Any] | None = None
     process: Process | None = None
     opened: bool = False
-    leaves: dict[int, int] = field(default_factory=dict)
-    pool: SlotPool | None = None
     token: bytes | None = None
     direct: bool = False
     ending: dict[str, Any] | None = None  # The error for later requests, from when its end is decided.
     closer: tuple[Route, dict[str, Any]] | None = None  # The `close` to answer when it has ended.
-    _unsent: list[tuple[Route, weakref.ref]] = field(default_factory=list)
+    unsent: Unsent = field(default_factory=Unsent)
 
     @property
     def claim(self) -> Claim:
@@ -61,16 +64,6 @@ class HostedBatch:
             raise Refusal("busy", f"request {latest} is still running; a batch takes one at a time")
         return False
 
-    def outgoing(self) -> list[Any] | None:
-        """Return the stored reply to send, or None if this connection left several large ones unread."""
-        frames = self.reply
-        if frames is None or max(map(len, frames)) < ZERO_COPY_BYTES:
-            return frames
-        self._unsent = unsent = [each for each in self._unsent[-4 * _MAX_UNSENT :] if each[1]() is not None]
-        if len(unsent) >= _MAX_UNSENT and sum(route == self.route for route, _ in unsent) >= _MAX_UNSENT:
-            return None
-        # ZeroMQ holds on to a large frame until it has left, so a new view of it lives exactly that long.
-        largest = (sizes := [*map(len, frames)]).index(max(sizes))
-        view = np.frombuffer(frames[largest], np.uint8)
-        self._unsent.append((self.route, weakref.ref(view)))
-        return [*frames[:largest], view, *frames[largest + 1 :]]
+    def share(self, contact: Contact) -> None:
+        """From now on, word from the client about any batch that has this contact counts for this one too."""
+        contact.route, contact.time, self.contact = self.contact.route, self.contact.time, contact

@@ -9,18 +9,28 @@ import os
 import socket
 import stat
 import time
+import weakref
 from typing import Any, NamedTuple
 
+import numpy as np
 import zmq
 from zmq.utils import z85
 
 from zmqvec.errors import RefusedError, printable
 from zmqvec.transport import addresses, keys
 from zmqvec.transport.poller import Poller
-from zmqvec.transport.sockets import FRAME_SLACK, as_message, readable, receive_frames, send_frames
+from zmqvec.transport.sockets import (
+    FRAME_SLACK,
+    ZERO_COPY_BYTES,
+    as_message,
+    readable,
+    receive_frames,
+    send_frames,
+)
 from zmqvec.worker.settings import Settings
 
 _BACKLOG = 1024
+_UNSENT_REPLIES = 4
 _FLUSH_MS = 500  # For the last replies to leave, at shutdown.
 _QUEUED_REQUESTS = 64  # For each connection. A client with more is slowed, and loses none.
 
@@ -33,6 +43,28 @@ class Incoming(NamedTuple):
     route: Route
     key: bytes | None
     frames: list[Any]
+
+
+class Unsent:
+    """Counts the large replies in ZeroMQ's queues, so that a client that does not read cannot fill memory."""
+
+    def __init__(self) -> None:
+        self._replies: list[tuple[Route, weakref.ref[np.ndarray]]] = []
+
+    def admit(self, route: Route, frames: list[Any], batches: int = 1) -> list[Any] | None:
+        """Return the frames to send, or None if this connection has left several unread for each batch."""
+        sizes = [*map(len, frames)]
+        if max(sizes) < ZERO_COPY_BYTES:
+            return frames
+        most = _UNSENT_REPLIES * batches
+        self._replies = unsent = [each for each in self._replies[-4 * most :] if each[1]() is not None]
+        if len(unsent) >= most and sum(own == route for own, _ in unsent) >= most:
+            return None
+        # ZeroMQ holds on to a large frame until it has left, so a new view of it lives exactly that long.
+        largest = sizes.index(max(sizes))
+        view = np.frombuffer(frames[largest], np.uint8)
+        unsent.append((route, weakref.ref(view)))
+        return [*frames[:largest], view, *frames[largest + 1 :]]
 
 
 class Listener:

@@ -84,9 +84,9 @@ class Worker:
                 signal.signal(number, handler)
 
     def run(self) -> None:
-        batches, next_tick, give_up, backlog = self.batches, 0.0, math.inf, True
+        batches, next_tick, give_up, pause = self.batches, 0.0, math.inf, 0.0
         while True:
-            callbacks = self.poller.wait(0 if backlog else _TICK_SECONDS)
+            callbacks = self.poller.wait(pause)
             with self._lock:
                 for callback in callbacks:
                     callback()
@@ -106,8 +106,10 @@ class Worker:
                     batches.tick(now)
                     batches.supervisor.counters.crowded = len(batches.live) > self._spinners
                     self.handlers.status.tick(now)
+                if now >= batches.relay.due:
+                    batches.relay.tick(now)
                 # Last, since any send can swallow the signal that a request has come.
-                backlog = self._serve_requests()
+                pause = 0 if self._serve_requests() else min(max(batches.relay.due - now, 0), _TICK_SECONDS)
                 if batches.draining and (
                     not batches.supervisor.processes or now > give_up or self._stops > 1
                 ):

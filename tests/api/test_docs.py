@@ -1,0 +1,32 @@
+"""The snippets of the README and the API page run, and every link in the docs leads somewhere."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.workers import ROOT, Worker
+
+PAGES = sorted(page for folder in ("docs", "client", "server") for page in (ROOT / folder).glob("*.md"))
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+def test_snippets_run(page, tmp_path, monkeypatch):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert len(blocks) > 1
+    with Worker("CartPole-v1") as first, Worker("CartPole-v1") as second:
+        workers = f"{first.address},{second.address}"
+        script = tmp_path / "snippets.py"
+        script.write_text("\n".join(blocks).replace("127.0.0.1:5555,127.0.0.1:5556", workers))
+        monkeypatch.setenv("ZMQVEC_WORKERS", workers)
+        done = subprocess.run([sys.executable, script], capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        assert "opened in" in first.log
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *PAGES], ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    targets = re.findall(r"\]\((?!https?:)([^)#\s]+)[^)]*\)", prose)
+    assert [target for target in targets if not (page.parent / target).exists()] == []

@@ -1,0 +1,62 @@
+"""What the fuzzer has found, and proof that its seeds reach the code that they are meant for."""
+
+import struct
+
+import msgpack
+import numpy as np
+import pytest
+
+from tests.fuzz import targets
+from tests.fuzz.targets import ADDRESS, LIMITS, TARGETS, Client, ask_worker, check_reply, encode, split
+from zmqvec import EnvError, ProtocolError
+from zmqvec.client.worker_info import WorkerInfo, exception
+from zmqvec.protocol.decode import Decoder
+
+PAIR = np.arange(2)  # Comparing it, or asking for its truth, raises ValueError.
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_a_target_takes_its_seeds(name):
+    target, seeds, _ = TARGETS[name]
+    for seed in seeds():
+        target(seed)
+
+
+def test_the_workers_seeds_are_valid_requests():
+    opening = encode(op="open", id=0, env="plain", num_envs=2)
+    for situation, frames in map(split, targets.worker_seeds()):
+        assert "error" not in check_reply(ask_worker(*[opening] * situation, frames)[-1])
+
+
+def test_the_clients_seeds_answer_its_requests():
+    for situation, frames in map(split, targets.client_seeds()):
+        client, reply = Client(situation), Decoder(LIMITS).decode(frames)
+        if not {"error", "observation_space"} & reply.keys():
+            assert client.take(reply) is None
+            assert client.request.done
+
+
+def test_a_hello_that_gets_a_batchs_error_is_a_protocol_error():
+    with pytest.raises(ProtocolError):
+        WorkerInfo.read(ADDRESS, {"error": {"code": "needs_reset", "message": ""}})
+
+
+def test_a_reply_with_an_array_for_its_op_and_no_id_is_passed_over():
+    client = Client(0)
+    assert client.take({"op": PAIR}) is None
+    assert client.lane.flight is client.request
+
+
+@pytest.mark.parametrize("name", ["type", "traceback", "message", "bases", "class"])
+def test_an_env_error_may_hold_an_array_in_any_field(name):
+    assert isinstance(exception({"code": "env_error", "message": "", name: PAIR}), EnvError)
+
+
+def test_an_empty_array_too_large_to_stack_is_refused():
+    def decode(*shape):
+        array = msgpack.ExtType(1, b"f\2\3" + struct.pack("<3I", *shape))
+        return Decoder(LIMITS).decode([msgpack.packb({"a": array})])["a"]
+
+    assert decode(0, 1 << 16, 1 << 16).shape == (0, 1 << 16, 1 << 16)
+    with pytest.raises(ProtocolError, match="empty shape"):
+        decode(0, (1 << 32) - 1, 1 << 30)

@@ -1,0 +1,203 @@
+"""`zmqvec check` passes our workers, and catches broken ones."""
+
+import functools
+import json
+import re
+import struct
+import sys
+import time
+
+import pytest
+import typer
+import zmq
+from typer.testing import CliRunner
+
+from tests.support.broken_workers import FAULTS, Silence, Tampered, replied, serving
+from tests.support.worker_programs import MINIMAL_WORKER, ROOT, ZMQVEC, listening
+from zmqvec.cli.check import check
+from zmqvec.conformance import run_checks
+from zmqvec.conformance.registry import CHECKS
+from zmqvec.transport import keys
+
+EVERY_SPACE = "tests.support.protocol_envs:every_space"
+PROTOCOL = (ROOT / "docs" / "protocol.md").read_text()
+FEATURES = re.findall(r"`(\w+)`", " ".join(re.findall(r"^### 7\.\d+ (.*)", PROTOCOL, re.MULTILINE)))
+
+
+def outcomes(address, **options):
+    results = list(run_checks(address, **options))
+    return {status: [r for r in results if r.status == status] for status in ("passed", "failed", "skipped")}
+
+
+def command(*arguments):
+    app = typer.Typer()
+    app.command()(check)
+    return CliRunner().invoke(app, list(map(str, arguments)))
+
+
+def test_every_feature_has_a_check_and_every_check_cites_a_section():
+    assert {name for check in CHECKS for name in check.features} == set(FEATURES)
+    assert {check.section for check in CHECKS} <= set(
+        re.findall(r"^#+ (\d+(?:\.\d+)?)", PROTOCOL, re.MULTILINE)
+    )
+    assert len({check.name for check in CHECKS}) == len(CHECKS)
+
+
+@pytest.fixture(scope="module")
+def python_worker(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("keys")
+    keys.generate(folder)
+    with listening(
+        *ZMQVEC, "serve", "CartPole-v1", EVERY_SPACE, "--keys", folder, "--max-envs", "8"
+    ) as address:
+        yield functools.partial(outcomes, address, keys=folder)
+
+
+def test_python_worker_passes_the_checks_of_every_feature(python_worker):
+    results = python_worker(env="CartPole-v1")
+    assert results["failed"] == []
+    passed = {result.name for result in results["passed"]}
+    assert "unknown_key_fails_the_handshake" in passed
+    assert {name for check in CHECKS if check.name in passed for name in check.features} == set(FEATURES)
+
+
+def test_python_worker_passes_with_every_kind_of_space(python_worker):
+    only = [
+        "step_gives_*",
+        "records_*",
+        "same_step_*",
+        "lz4_in_replies_*",
+        "msgpack_numpy_*",
+        "replay_*",
+        "render_gives_*",
+    ]
+    results = python_worker(env=EVERY_SPACE, only=only)
+    assert results["failed"] == results["skipped"] == []
+
+
+def test_minimal_worker_passes():
+    with listening(sys.executable, MINIMAL_WORKER, "tests.support.protocol_envs:nested") as address:
+        results = outcomes(address)
+    assert results["failed"] == []
+    assert len(results["passed"]) >= 70
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "Blackjack-v1", "Pendulum-v1"])
+def test_worker_with_no_features_passes_and_is_left_empty(env):
+    worker = Tampered(env=env)
+    with serving(worker) as address:
+        results = outcomes(address, only=["[!r]*", "re[!n]*"])  # All but rendering, which is slow.
+    assert results["failed"] == []
+    assert len(results["passed"]) >= 70
+    assert worker.batches == {}
+
+
+@pytest.mark.parametrize(("name", "section", "fault"), FAULTS, ids=[fault[0] for fault in FAULTS])
+def test_fault_is_caught_by_its_check(name, section, fault):
+    with serving(Tampered(**fault)) as address:
+        failed = outcomes(address, only=[name], timeout=10)["failed"]
+    assert [(result.name, result.section) for result in failed] == [(name, section)]
+
+
+# Ignoring `notify` shows only at shutdown, and ignoring `native` or `records` only in speed.
+@pytest.mark.parametrize("feature", sorted(set(FEATURES) - {"notify", "native", "records"}))
+def test_feature_that_is_listed_but_missing_is_caught(feature):
+    own = [check for check in CHECKS if check.features[-1:] == (feature,)]
+    with serving(Tampered(features=own[0].features, env="tests.support.protocol_envs:nested")) as address:
+        assert outcomes(address, only=[check.name for check in own], timeout=10)["failed"]
+
+
+@pytest.mark.parametrize(("layout", "caught"), [("<4fd??", False), ("<4f??d", True), ("<4ff??", True)])
+def test_records_are_checked(layout, caught):
+    wanted = set()
+
+    def before(worker, request):
+        if request.get("records"):
+            wanted.add(request["batch"])
+
+    def after(reply):
+        if reply["op"] == "step" and reply["batch"] in wanted:
+            rows = zip(*map(reply.pop, ("obs", "rewards", "terminations", "truncations")), strict=True)
+            reply["records"] = b"".join(struct.pack(layout, *obs, *outcome) for obs, *outcome in rows)
+
+    with serving(Tampered(before, after, features=["records"])) as address:
+        found = outcomes(address, only=["records_*"], timeout=10)
+    assert [result.name for result in found["failed"]] == ["records_hold_the_same_values"] * caught
+    assert not found["skipped"]
+
+
+def test_worker_that_admits_any_key_is_caught(tmp_path):
+    keys.generate(tmp_path)
+
+    def use_curve(socket):
+        socket.curve_publickey, socket.curve_secretkey = keys.server_keys(tmp_path)
+        socket.curve_server = True
+
+    with serving(Tampered(), use_curve) as address:
+        [failure] = outcomes(address, keys=tmp_path, only=["unknown_key_*"])["failed"]
+        assert failure.received == "a reply"
+        without_keys = command(address)
+    assert without_keys.exit_code == 2
+    assert "--keys" in without_keys.output
+
+
+@pytest.mark.parametrize(("silent_on", "failures"), [("step", 3), ("everything", 1)])
+def test_worker_that_falls_silent_ends_the_run(silent_on, failures):
+    def before(worker, request):
+        if request["op"] == "step" or (silent_on == "everything" and worker.batches):
+            raise Silence
+
+    started = time.monotonic()
+    with serving(Tampered(before)) as address:
+        results = outcomes(address, timeout=0.7, only=["*_id*", "step_*"])
+    assert [result.received for result in results["failed"]] == ["nothing in 0.7 s"] * failures
+    assert results["skipped"][-1].reason == "the worker stopped answering"
+    assert time.monotonic() - started < 20
+
+
+def test_failure_shows_the_section_and_both_sides_with_peer_text_escaped():
+    error = {"code": "odd\x1b[2J", "message": "line\nbreak\x07" + "x" * 10_000}
+    with serving(Tampered(**replied("reset", error=lambda _: error))) as address:
+        result = command(address, "--only", "reset_gives_*")
+    assert result.exit_code == 1
+    assert "docs/protocol.md, section 5.3" in result.output
+    assert "expected: a good reply to `reset`" in result.output
+    assert r"received: the error 'odd\x1b[2J': 'line\nbreak\x07xxx" in result.output
+    assert len(result.output) < 1500
+
+
+@pytest.mark.parametrize(("fault", "status"), [({}, 0), (replied("reset", obs=lambda _: None), 1)])
+def test_json_and_exit_status_agree(fault, status):
+    with serving(Tampered(**fault)) as address:
+        result = command(address, "--json", "--only", "reset_gives_*", "--only", "lease_is_a_time")
+    report = json.loads(result.stdout)
+    assert result.exit_code == status
+    assert [report[key] for key in ("ok", "passed", "failed", "skipped")] == [
+        not status,
+        2 - status,
+        status,
+        1,
+    ]
+    assert report["checks"][1]["received"] == ("nil" if status else None)
+
+
+def test_mistakes_in_the_command_are_explained():
+    with serving(Tampered()) as address:
+        cases = {
+            "It has: CartPole-v1": [address, "--env", "Pong"],
+            "no check has a name like": [address, "--only", "nothing"],
+            "above 0": [address, "--timeout", "0"],
+            "cannot read the key": [address, "--keys", ROOT / "docs"],
+            "invalid address": ["http://127.0.0.1"],
+        }
+        for message, arguments in cases.items():
+            result = command(*arguments)
+            assert (result.exit_code, message in result.output) == (2, True), result.output
+
+
+def test_peer_that_never_answers_is_an_error():
+    with zmq.Context() as context, context.socket(zmq.ROUTER) as mute:
+        mute.bind("tcp://127.0.0.1:*")
+        result = command(mute.last_endpoint.decode(), "--timeout", "0.2", "--json")
+    assert result.exit_code == 2
+    assert "no reply to hello" in json.loads(result.stdout)["error"]

@@ -1,0 +1,92 @@
+"""Real workers for tests: `zmqvec serve` in a process of its own, on a port that the OS chooses."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def wait_until(condition, what="the condition", timeout=30.0):
+    """Return the first true value of `condition()`."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.01)
+    return value
+
+
+class Worker:
+    """A context manager. `address` is where it listens, and `log` is what it has written so far."""
+
+    def __init__(self, *arguments, bind="tcp://127.0.0.1:0", env=None, **popen):
+        self._arguments = [str(argument) for argument in arguments]
+        self._popen = {"cwd": ROOT, "env": {**os.environ, **(env or {})}, **popen}
+        self.address = bind
+        self.start()
+
+    def start(self):
+        """Start it; after the first time, on the address that it had."""
+        bind = ["--bind", self.address] if self.address else []
+        command = [sys.executable, "-m", "zmqvec", "serve", *self._arguments, *bind]
+        self.process = process = subprocess.Popen(
+            command,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            **self._popen,
+        )
+        self._lines = lines = []
+
+        def read():
+            with process.stdout:
+                for line in process.stdout:
+                    lines.append(line)  # noqa: PERF402, RUF100
+
+        self._reader = threading.Thread(target=read, daemon=True)
+        self._reader.start()
+        try:
+            wait_until(
+                lambda: "listening on" in self.log or not self._reader.is_alive(), "the worker to listen", 60
+            )
+            found = re.search(r'listening on ([^\s"]+)', self.log)
+            assert found, f"the worker ended with status {process.wait()}:\n{self.log}"
+        except BaseException:
+            self.kill()
+            raise
+        self.address = found[1]
+
+    @property
+    def log(self):
+        return "".join(self._lines)
+
+    @property
+    def pid(self):
+        return self.process.pid
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait(30)
+
+    def stop(self):
+        """Send SIGTERM, and return the exit status."""
+        self.process.send_signal(signal.SIGCONT)
+        self.process.terminate()
+        try:
+            self.process.wait(30)
+        finally:
+            self.kill()
+        self._reader.join(10)
+        return self.process.returncode
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()

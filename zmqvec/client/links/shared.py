@@ -1,0 +1,169 @@
+"""The direct link: one table in shared memory for all batches on this host, and a socket to each runner."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from zmqvec.client.batch_state import BatchState
+from zmqvec.client.links.link import PATIENCE_SECONDS, Link, Vector
+from zmqvec.client.requests import Request
+from zmqvec.errors import ProtocolError, RefusedError
+from zmqvec.protocol.messages import is_id
+from zmqvec.table.layout import Layout, find_leaves, table_leaves
+from zmqvec.table.leaves import Column
+from zmqvec.table.reader import Reader
+from zmqvec.table.spans import members
+from zmqvec.transport.table_owner import Rows, TableOwner
+from zmqvec.transport.unix_connection import LINK_VERSION, PLAIN, UnixConnection, dial
+
+_LAST_READS = 256  # Enough to empty a socket's buffer.
+
+
+class SharedLink(Link):
+    """Made once the spaces are known.
+
+    Args:
+        on_attach: Gets a batch, and whether its runner has taken the connection.
+        on_severed: Gets a batch whose runner has hung up. Only its worker can say why.
+    """
+
+    path = "direct"
+
+    def __init__(
+        self,
+        vector: Vector,
+        on_attach: Callable[[BatchState, bool], None],
+        on_severed: Callable[[BatchState], None],
+    ) -> None:
+        self._vector, self._on_attach, self._on_severed = vector, on_attach, on_severed
+        spec = vector.spec
+        leaves = tuple(table_leaves(spec.observations).values())
+        layout = Layout(leaves, reward_shape=spec.reward_shape, digests=spec.options.replays)
+        self._owner = TableOwner(
+            vector.poller,
+            layout,
+            vector.partition,
+            self._on_rows,
+            lambda _, number, frames: self._deliver(vector.batches[number], frames, for_rows=True),
+            lambda _, number, error: vector.batches[number].fail(error, time.monotonic()),
+            spares=spec.options.recovers,
+        )
+        self._connections: dict[BatchState, UnixConnection] = {}
+        self._placed: dict[BatchState, dict[int, Column]] = {}  # Where a message's large leaves will be.
+        self._reader: Reader | None = None
+
+    def start_step(self, request: Request, now: float, *, first_ready: bool) -> None:
+        awaits = 1 if first_ready else request.waiting.bit_count()
+        try:
+            self._owner.start(
+                request, request.span, request.form, request.actions[0], awaits, now + PATIENCE_SECONDS
+            )
+        except OSError:  # There is no memory or no descriptor for a table just now.
+            for number in members(request.waiting):
+                self._vector.batches[number].send_again(now)
+
+    def _on_rows(self, request: Request, rows: Rows) -> None:
+        vector, reader = self._vector, self._reader
+        try:
+            if reader is None or reader.layout is not rows.layout:
+                self._reader = reader = vector.reader(rows.layout)
+            extras = [vector.extras(*each) for each in rows.extras.items()] if rows.extras else ()
+            steps = reader.steps(rows.span, rows.columns, rows.large, rows.seconds, extras)
+        except (ProtocolError, RefusedError) as error:
+            self._blame(request, rows, error)
+            return
+        if rows.spare:
+            steps.spare_obs = dict(zip(reader.large, rows.spare, strict=True))
+        vector.on_steps(request, steps)
+
+    def _blame(self, request: Request, rows: Rows, error: Exception) -> None:
+        """Fail only the batches whose own rows cannot be read."""
+        if len(rows.seconds) == 1:
+            self._vector.batches[rows.span.batches.bit_length() - 1].fail(error, time.monotonic())
+            return
+        for half in rows.halves():
+            self._on_rows(request, half)
+
+    def send(self, batch: BatchState, frames: list[Any], request: Request, now: float) -> None:
+        tag = PLAIN
+        if request.op in ("step", "reset") and (lent := self._owner.lend(batch.number)):
+            tag, layout, columns = lent
+            numbers = find_leaves(self._vector.spec.observations, layout.large)
+            self._placed[batch] = {
+                n: each[: len(request.span)] for n, each in zip(numbers, columns, strict=True)
+            }
+        with contextlib.suppress(EOFError):  # Reading from it reports that.
+            self._connections[batch].send(frames, tag)
+
+    def attach(self, batch: BatchState, offer: Any) -> bool:
+        """Present the token that the reply to `open` offered, and tell whether `on_attach` will follow."""
+        if type(offer) is not dict or not is_id(offer.get("token")) or type(offer.get("link")) is not int:
+            return False
+        if offer["link"] != LINK_VERSION or not (sock := dial(offer.get("socket"))):
+            return False
+        connection = UnixConnection(sock, self._vector.spec.options.limits.max_message_bytes)
+        self._connections[batch] = connection
+        connection.watch(self._vector.poller, partial(self._read, batch, connection))
+        with contextlib.suppress(EOFError):  # Reading from it reports that.
+            connection.control({"token": offer["token"]})
+        return True
+
+    def _read(self, batch: BatchState, connection: UnixConnection) -> None:
+        attached = self.with_table >> batch.number & 1
+        try:
+            messages = [] if connection.closed else connection.receive()
+        except EOFError:
+            self._owner.collect(now_or_never=True)  # It may have finished its step first.
+            if not connection.closed:
+                self.abandon(batch, force=True)
+                self._on_severed(batch) if attached else self._on_attach(batch, False)
+            return
+        if messages and not attached:
+            self._owner.join(batch.number, connection)
+            self.with_table = self._owner.members
+            self._on_attach(batch, True)
+            return
+        for tag, message in messages:
+            if connection.closed:
+                break
+            if tag == PLAIN:
+                self._deliver(batch, message, for_rows=False)
+            else:
+                self._owner.on_message(batch.number, tag, message)
+
+    def _deliver(self, batch: BatchState, frames: list[Any], *, for_rows: bool) -> None:
+        now = time.monotonic()
+        try:
+            reply = self._vector.spec.decoder.decode(frames)
+        except ProtocolError as error:
+            batch.fail(error, now)
+            return
+        if for_rows:
+            batch.on_reply_for_rows(reply, now)
+        else:
+            batch.on_reply(reply, now, self._placed.pop(batch, None))
+
+    def catch_up(self, batch: BatchState) -> None:
+        """Take all that a runner has done, so that word from its worker does not overtake that."""
+        if connection := self._connections.get(batch):
+            for _ in range(_LAST_READS):
+                self._read(batch, connection)
+            self._owner.collect(now_or_never=True)
+
+    def abandon(self, batch: BatchState, *, force: bool) -> None:
+        if self.with_table >> batch.number & 1:
+            self._owner.leave(batch.number)
+            self.with_table = self._owner.members
+        self._placed.pop(batch, None)
+        if connection := self._connections.pop(batch, None):
+            connection.close()
+
+    def tick(self, now: float) -> None:
+        self._owner.tick(now)
+
+    def close(self) -> None:
+        self._owner.close()

@@ -1,0 +1,90 @@
+"""From the results that a call has collected to what the caller gets."""
+
+from __future__ import annotations
+
+import mmap
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from zmqvec.client.requests import Call
+from zmqvec.client.spec import Spec
+from zmqvec.table.buffers import BUFFERS, Buffers
+from zmqvec.table.layout import LARGE_BYTES
+from zmqvec.table.leaves import Column
+from zmqvec.table.spans import Span
+from zmqvec.table.steps import Steps, join, shaped_rewards
+from zmqvec.table.table import buffer_offsets
+
+
+class Results:
+    def __init__(self, spec: Spec, num_envs: int) -> None:
+        self._spec, self._space = spec, spec.observations
+        self._as_list = spec.options.infos == "list"
+        # Copying into a buffer is several times faster than into new memory, whose pages must be faulted in.
+        leaves = {
+            n: leaf for n, leaf in enumerate(self._space.leaves) if leaf.row_bytes * num_envs >= LARGE_BYTES
+        }
+        starts, self._buffer_bytes = buffer_offsets([*leaves.values()], num_envs)
+        self._large_starts = dict(zip(leaves, starts, strict=True))
+        self._buffers: Buffers | None = None
+
+    def of(self, call: Call) -> Any:
+        """Return the results of a call that all its batches have answered."""
+        if call.op in ("step", "reset"):
+            return self.steps(call.span, [steps for _, steps in call.results])
+        if call.op == "step_many":
+            return self._stacked(call)
+        values: list[Any] = [None] * len(call.span)
+        for span, own in call.results:
+            for position, value in zip(np.arange(len(values))[call.span.locate(span)], own, strict=True):
+                values[position] = value
+        return tuple(values)
+
+    def steps(self, span: Span, parts: Sequence[Steps]) -> Any:
+        """Return what `step` does, for parts that together hold each env of `span` once."""
+        spec = self._spec
+        while spec.warnings:  # Shown only now, since a filter may turn one into an exception.
+            warnings.warn(spec.warnings.pop(), stacklevel=5)
+        for part in parts:
+            if part.rewards.shape[1:] != spec.reward_shape:
+                spec.note_rewards(part.rewards)
+        steps = join(span, parts, self._empty_obs, spec.reward_shape)
+        return steps.batched(self._space, infos_as_list=self._as_list)
+
+    def _empty_obs(self, rows: int) -> list[Column]:
+        if self._buffers is None and (size := self._buffer_bytes):
+            memory = mmap.mmap(-1, size * BUFFERS, access=mmap.ACCESS_COPY)
+            self._buffers = Buffers(
+                memory, [slice(n * size, (n + 1) * size) for n in range(BUFFERS)], shared=False
+            )
+        loan = self._buffers.lend(1) if self._buffers and rows else None
+        starts = self._large_starts
+        return [
+            leaf.view(loan.root, starts[number], rows) if loan and number in starts else leaf.empty(rows)
+            for number, leaf in enumerate(self._space.leaves)
+        ]
+
+    def _stacked(self, call: Call) -> tuple[Any, ...]:
+        turns = [
+            self.steps(call.span, [each[turn] for _, each in call.results]) for turn in range(call.turns)
+        ]
+        obs, rewards, terminations, truncations, infos = zip(*turns, strict=True)
+        stacked = [
+            (tuple if leaf.dtype is None else _stack)([leaf.pick(each) for each in obs])
+            for leaf in self._space.leaves
+        ]
+        shaped = [shaped_rewards(each, self._spec.reward_shape) for each in rewards]
+        return (
+            self._space.nest(stacked),
+            np.stack(shaped),
+            np.stack(terminations),
+            np.stack(truncations),
+            list(infos),
+        )
+
+
+def _stack(arrays: list[np.ndarray]) -> np.ndarray:
+    return np.array(arrays, arrays[0].dtype)  # `np.stack` would change the byte order.

@@ -1,0 +1,25 @@
+"""The protocol's optional features (section 7): which of them we have, and which a client can do without."""
+
+from __future__ import annotations
+
+import sys
+
+# A batch has these wherever it runs, also in the caller's process.
+OF_BATCH = (
+    *("frames", "lz4", "msgpack_numpy", "raw_actions", "big_seeds", "vector_rewards"),
+    *("same_step", "disabled", "freeze", "info_steps", "subsets", "reset_mask", "step_many"),
+    *("invoke", "restore", "replay", "xxh3", "threads", "native"),
+)
+HAS_DIRECT = sys.platform == "linux"  # The direct link needs abstract socket names.
+
+# A client asks for these of each worker apart, so a lost batch may move to a worker that lacks them.
+# `records` is an older worker's, which no client of ours asks for.
+DISPENSABLE = frozenset(
+    {"direct", "lease", "notify", "records", "reserve", "status", "step_batches", "vector_rewards", "xxh3"}
+)
+
+
+def of_worker(*, private: bool) -> list[str]:
+    """Return what a worker lists in `hello`. A private one ends with its client, so it needs no leases."""
+    own = ["resend", "notify", "reserve", "status", "step_batches"]
+    return [*OF_BATCH, *own, *["direct"] * HAS_DIRECT, *["lease"] * (not private)]

@@ -1,0 +1,331 @@
+"""The request `step_batches` (section 7.15): one message in, a step of many runners, and one message out.
+
+The worker only moves bytes between messages and a table. It reads neither rows nor extras.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import time
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from zmqvec.errors import ProtocolError
+from zmqvec.protocol import messages
+from zmqvec.protocol.messages import VERSION, Draft, Refusal, pack
+from zmqvec.protocol.step_batches import OVERHEAD_BYTES, read_batches, write_batches
+from zmqvec.table.layout import ActionForm, Layout, read_layout
+from zmqvec.table.spans import BatchSet, Partition, Span, members
+from zmqvec.transport.poller import Poller
+from zmqvec.transport.table_owner import Rows, TableOwner
+from zmqvec.transport.unix_connection import UnixConnection
+from zmqvec.worker.hosted_batch import Contact, HostedBatch
+from zmqvec.worker.listener import Incoming, Listener, Route, Unsent
+
+_MAX_KNOWN_BYTES = 1 << 20
+_MAX_PATIENCE = 3600.0
+_OVERDUE_POLL_SECONDS = 0.01
+
+Fields = dict[str, Any]
+
+
+@dataclass(slots=True, eq=False)
+class _Request:
+    """A `step_batches`, for as long as it is the latest of any of its batches."""
+
+    id: int
+    route: Route
+    batches: BatchSet  # Those whose latest it is.
+    running: BatchSet
+    replies: list[tuple[BatchSet, list[Any]]] = field(default_factory=list)
+
+
+class _Group:
+    """The batches that one client opened with one `table`. A batch's number here is its `place`."""
+
+    def __init__(self, poller: Poller, listener: Listener, first: HostedBatch, layout: Layout) -> None:
+        self.key, self.contact = first.owner, Contact(first.route, first.contact.time)
+        self.batches: dict[int, HostedBatch] = {}
+        self._listener, self._unsent, self._limit = listener, Unsent(), first.max_message_bytes
+        sending = {"compression": first.compression, "room": self._limit - 2 * OVERHEAD_BYTES}
+        self.owner = TableOwner(
+            poller, layout, Partition([]), self._on_rows, self._on_reply, self._on_fault, sending=sending
+        )
+        self._requests: list[_Request] = []
+        self._names: dict[BatchSet, bytes] = {}
+
+    def join(self, batch: HostedBatch, connection: UnixConnection) -> None:
+        self.batches[batch.place] = batch
+        sizes = [0] * (max(self.batches) + 1)
+        for place, each in self.batches.items():
+            sizes[place] = each.size
+        self.owner.join(batch.place, connection, Partition(sizes))
+        self._names.clear()
+
+    def leave(self, batch: HostedBatch, error: Fields) -> None:
+        self.owner.collect(now_or_never=True)
+        self.owner.leave(batch.place)
+        for request in self._requests:
+            if request.running >> batch.place & 1:
+                self._answer_one(request, batch.place, [error_reply(request.id, batch.id, error)])
+        self._supersede(1 << batch.place)
+        del self.batches[batch.place]
+
+    def step(
+        self, route: Route, request_id: int, span: Span, form: ActionForm, actions: list[Any], fields: Fields
+    ) -> None:
+        now, batches = time.monotonic(), span.batches
+        awaits = messages.field(fields, "awaits", int, batches.bit_count())
+        patience = messages.field(fields, "patience", float, _MAX_PATIENCE)
+        if not patience >= 0:
+            raise ProtocolError(f"`patience` must not be negative, got {patience}")
+        for earlier in self._requests:
+            if earlier.batches & batches and earlier.id > request_id:
+                raise Refusal("bad_id", f"a batch has been in step {earlier.id}, so {request_id} is too low")
+        self.contact.route, self.contact.time = route, now
+        for earlier in self._requests:
+            if earlier.id == request_id and earlier.batches & batches:
+                earlier.route = route
+                for own, frames in earlier.replies:
+                    if own & batches:
+                        self._send(route, frames)
+                return
+            if earlier.running & batches:
+                raise Refusal("busy", f"step {earlier.id} is still running; a batch takes one at a time")
+        self._supersede(batches)  # First, which frees the buffer of their stored reply.
+        request = _Request(request_id, route, batches, batches)
+        try:
+            self.owner.start(request, span, form, actions, awaits, now + min(patience, _MAX_PATIENCE))
+        except OSError as error:  # The refusal is stored, since a later copy of this request must not run.
+            refusal = {"code": "no_table", "message": f"the worker cannot make a table: {error}"}
+            self._answer(request, batches, [error_reply(request_id, None, refusal)])
+        self._requests.append(request)
+
+    def _supersede(self, batches: BatchSet) -> None:
+        for request in self._requests[:]:
+            if request.batches & batches:
+                request.batches &= ~batches
+                if request.batches:
+                    request.replies = [each for each in request.replies if each[0] & request.batches]
+                else:
+                    self._requests.remove(request)
+
+    def _on_rows(self, request: _Request, rows: Rows) -> None:
+        span, layout = rows.span, rows.layout
+        size = len(layout.packed) + len(span) * layout.row_bytes + OVERHEAD_BYTES * (len(rows.seconds) + 1)
+        for frames in rows.extras.values():
+            size += sum(map(len, frames))
+        if size > self._limit and len(rows.seconds) > 1:
+            for half in rows.halves():
+                self._on_rows(request, half)
+            return
+        if (names := self._names.get(span.batches)) is None:
+            if len(self._names) * len(self.batches) * OVERHEAD_BYTES > _MAX_KNOWN_BYTES:
+                self._names.clear()
+            named = (self.batches[place] for place in members(span.batches))
+            names = self._names[span.batches] = write_batches((each.id, each.size) for each in named)
+        reply = {
+            "v": VERSION,
+            "op": "step_batches",
+            "id": request.id,
+            "batches": names,
+            "layout": layout.packed,
+        }
+        reply["rows"], reply["seconds"] = b"".join(rows.columns), rows.seconds.tobytes()
+        if rows.extras:
+            before = span.batches  # A batch's position in the reply is the number of those before it.
+            reply["extras"] = [
+                [(before & (1 << place) - 1).bit_count(), *[memoryview(each) for each in frames]]
+                for place, frames in rows.extras.items()
+            ]
+        frames = [column.reshape(-1).view(np.uint8) for column in rows.large]
+        if rows.compressed_bytes is not None and rows.compressed_bytes.any():
+            reply["blocks"] = _join_blocks(frames, rows)
+        self._answer(request, span.batches, pack(reply) + frames)
+
+    def _on_reply(self, request: _Request, place: int, frames: list[Any]) -> None:
+        self._answer_one(request, place, Draft.of(frames).seal(self.batches[place].id, request.id))
+
+    def _on_fault(self, request: _Request, place: int, error: ProtocolError) -> None:
+        fault = {"code": "runner_died", "message": f"the runner spoilt its table: {error}"}
+        self._answer_one(request, place, [error_reply(request.id, self.batches[place].id, fault)])
+
+    def _answer_one(self, request: _Request, place: int, frames: list[Any]) -> None:
+        self._answer(request, 1 << place, frames)
+
+    def _answer(self, request: _Request, batches: BatchSet, frames: list[Any]) -> None:
+        request.running &= ~batches
+        request.replies.append((batches, frames))
+        self._send(request.route, frames)
+
+    def _send(self, route: Route, frames: list[Any]) -> None:
+        if admitted := self._unsent.admit(route, frames, len(self.batches)):
+            self._listener.send(route, admitted)
+
+
+def _join_blocks(frames: list[Any], rows: Rows) -> list[bytes | None]:
+    """Cut each frame down to its batches' blocks, and return the field `blocks`."""
+    assert rows.compressed_bytes is not None
+    blocks: list[bytes | None] = []
+    for number, (leaf, sizes) in enumerate(zip(rows.layout.large, rows.compressed_bytes, strict=True)):
+        full = rows.batch_sizes * leaf.row_bytes
+        sizes, starts = np.where((sizes > 0) & (sizes < full), sizes, full), full.cumsum() - full
+        if (sizes == full).all():
+            blocks.append(None)
+            continue
+        cuts = map(slice, starts.tolist(), (starts + sizes).tolist())
+        frames[number] = b"".join(map(frames[number].data.__getitem__, cuts))
+        blocks.append(sizes.astype("<u4").tobytes())
+    return blocks
+
+
+def error_reply(request_id: int, batch_id: bytes | None, error: Fields) -> bytes:
+    return pack({"v": VERSION, "op": "step_batches", "id": request_id, "batch": batch_id, "error": error})[0]
+
+
+class Relay:
+    """Keeps the batches that can step together in groups, and hands each `step_batches` to its group.
+
+    Args:
+        find: Returns the batch with an id, live or ended.
+    """
+
+    def __init__(
+        self, poller: Poller, listener: Listener, find: Callable[[bytes], HostedBatch | None]
+    ) -> None:
+        self._poller, self._listener, self._find = poller, listener, find
+        self._groups: dict[Hashable, _Group] = {}
+        self._key_of: dict[HostedBatch, Hashable] = {}
+        self._known: dict[bytes, tuple[_Group, Span]] = {}  # By the field `batches`.
+        self._known_bytes = 0
+        self.due = math.inf  # When `tick` must be called.
+
+    def join(self, batch: HostedBatch, connection: UnixConnection, layout: Layout) -> None:
+        """Add a batch that has opened with a `table`. It ousts any other that had its `place`."""
+        key = (batch.owner, batch.table, frozenset(layout.small), layout.digests, batch.max_message_bytes)
+        if key in self._groups and (old := self._groups[key].batches.get(batch.place)):
+            self.leave(old, {"code": "unknown_batch", "message": "another batch has taken its place"})
+        if key not in self._groups:
+            self._groups[key] = _Group(self._poller, self._listener, batch, layout)
+        group, self._key_of[batch] = self._groups[key], key
+        group.join(batch, connection)
+        batch.share(group.contact)
+        self._known.clear()
+
+    def leave(self, batch: HostedBatch, error: Fields) -> None:
+        """Take a batch out of its group, if it has one. `error` answers a step that it has not finished."""
+        if (key := self._key_of.pop(batch, None)) is not None:
+            self._groups[key].leave(batch, error)
+            self._known.clear()
+            if not self._groups[key].batches:
+                self._groups.pop(key).owner.close()
+
+    def on_message(self, batch: HostedBatch, tag: int, message: Any) -> None:
+        if (key := self._key_of.get(batch)) is not None:
+            self._groups[key].owner.on_message(batch.place, tag, message)
+
+    def step(self, incoming: Incoming, request_id: int, fields: Fields) -> None:
+        """Run a `step_batches`. Raises Refusal or ProtocolError, and then no batch has stepped."""
+        names, data = messages.field(fields, "batches", bytes), messages.field(fields, "actions", bytes)
+        form = _action_form(messages.field(fields, "layout", bytes))
+        known = self._known.get(names)
+        if known and known[0].key == incoming.key:
+            group, span = known
+            group.step(incoming.route, request_id, span, form, _split(data, form, len(span)), fields)
+            self._watch(group, time.monotonic())
+            return
+        named = read_batches(names)
+        actions = _split(data, form, sum(size for _, size in named))
+        errors = [self._obstacle(batch_id, size, incoming.key) for batch_id, size in named]
+        usable = [self._find(name) for (name, _), error in zip(named, errors, strict=True) if not error]
+        keys, places = (
+            {self._key_of[each] for each in usable if each},
+            [each.place for each in usable if each],
+        )
+        if len(keys) > 1 or places != sorted(set(places)):
+            raise ProtocolError(
+                "the batches must share a table and their spaces, and be in the order of `place`"
+            )
+        if keys:
+            group = self._groups[keys.pop()]
+            span = group.owner.partition.span(sum(1 << place for place in places))
+            if any(errors):
+                rows = np.repeat([not error for error in errors], [size for _, size in named])
+                actions = [column[rows] for column in actions]
+            else:
+                self._remember(names, group, span)
+            group.step(incoming.route, request_id, span, form, actions, fields)
+            self._watch(group, time.monotonic())
+        for (batch_id, _), error in zip(named, errors, strict=True):
+            if error:
+                self._listener.send(incoming.route, [error_reply(request_id, batch_id, error)])
+
+    def _obstacle(self, batch_id: bytes, size: int, key: bytes | None) -> Fields | None:
+        batch = self._find(batch_id)
+        if batch is None or batch.owner != key:
+            return UNKNOWN_BATCH
+        if batch not in self._key_of and batch.ending:
+            return batch.ending
+        if batch not in self._key_of or batch.size != size:
+            return {
+                "code": "bad_request",
+                "message": f"it is not an open batch of {size} envs with a `table`",
+            }
+        return None
+
+    def _remember(self, names: bytes, group: _Group, span: Span) -> None:
+        self._known_bytes += len(names) + span.ids.nbytes
+        if self._known_bytes > _MAX_KNOWN_BYTES:
+            self._known.clear()
+            self._known_bytes = 0
+        self._known[names] = group, span
+
+    def tick(self, now: float) -> None:
+        """Send the rows that have waited long enough for the other batches of their step."""
+        self.due = math.inf
+        for group in self._groups.values():
+            group.owner.tick(now)
+            self._watch(group, now)
+
+    def _watch(self, group: _Group, now: float) -> None:
+        for step in group.owner.steps:
+            if (
+                step.counted or step.patient_until > now
+            ):  # No runner may ring when such a step has rows to send.
+                self.due = min(self.due, max(step.patient_until, now + _OVERDUE_POLL_SECONDS))
+
+    def close(self) -> None:
+        for group in self._groups.values():
+            group.owner.close()
+
+
+UNKNOWN_BATCH = {
+    "code": "unknown_batch",
+    "message": "the worker does not have this batch; it may have been restarted",
+}
+
+
+@functools.lru_cache(maxsize=64)
+def _action_form(packed: bytes) -> ActionForm:
+    forms = read_layout(packed).actions
+    if len(forms) != 1:
+        raise ProtocolError("the `layout` of a request must have one form of `actions`")
+    return forms[0]
+
+
+def _split(data: bytes, form: ActionForm, rows: int) -> list[np.ndarray]:
+    columns, start = [], 0
+    for leaf in form:
+        end = start + rows * leaf.row_bytes
+        if end <= len(data):
+            columns.append(np.ndarray((rows, *leaf.shape), leaf.dtype, data, start))
+        start = end
+    if start != len(data):
+        raise ProtocolError(
+            f"`actions` must have {start} bytes for {rows} rows of its layout, got {len(data)}"
+        )
+    return columns
