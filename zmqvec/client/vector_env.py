@@ -134,7 +134,7 @@ class ZmqVectorEnv(VectorEnv):
             self._troubled = True
             raise
         inbox.drop(span.envs)
-        return (*results, span.ids.copy())
+        return (*results, span.ids.copy())  # type: ignore[return-value]
 
     def render(self, *, env_ids: EnvIds = None) -> tuple[Any, ...]:
         """Return each env's frame."""
