@@ -61,8 +61,9 @@ class World:
 
     inline, with_table = None, 0
 
-    def link_of(self, number):
-        return self
+    @property
+    def link_of(self):
+        return [self]
 
     def send(self, batch, frames, request, now):
         assert self._unanswered is None, "two requests are in flight"
@@ -71,7 +72,7 @@ class World:
         assert self.open_batches == {batch.id}, "an old batch was never closed"
         self._transmit(frames)
 
-    def start_step(self, request, now, *, first_ready):
+    def start_step(self, request, first_ready):
         """A step in a table has no message to lose, but its runner can hang or die."""
         assert self._unanswered is None, "two requests are in flight"
         head = {"op": "step", "id": 0, "batch": self.batch.id}
@@ -186,7 +187,7 @@ class World:
         if error := call.errors[0][0] if call.errors else call.stall:
             raise error
         self.may_strike = True
-        ((_, result),) = call.results  # A request is finished once.
+        (result,) = call.results.values()  # A request is finished once.
         return result
 
     def reset(self):

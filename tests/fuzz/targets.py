@@ -404,7 +404,7 @@ class Client:
         elif call and call.answered == call.span.envs:
             Results(spec, 2).of(call)
             if call.op in ("reset", "step"):
-                steps, partition = call.results[0][1], self.vector.scheduler.envs.partition
+                steps, partition = call.results[call.span], self.vector.scheduler.envs.partition
                 parts = [steps.only(partition.of_envs(1 << env)) for env in (1, 0)]
                 Results(spec, 2).steps(call.span, parts)
         return call.errors[0][0] if call and call.errors else batch.error

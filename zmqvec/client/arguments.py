@@ -13,6 +13,7 @@ from zmqvec.client.requests import Call, Request
 from zmqvec.client.spec import Spec
 from zmqvec.envs.attributes import STEPPING_METHODS
 from zmqvec.envs.copies import own_copy
+from zmqvec.table.layout import ActionForm
 from zmqvec.table.leaves import Column, FlatSpace, Leaf, take
 from zmqvec.table.spans import Partition, Span, members
 
@@ -29,6 +30,7 @@ class Arguments:
 
     def __init__(self, spec: Spec, partition: Partition, first_seeds: Sequence[int | None]) -> None:
         self._spec, self._partition, self._first_seeds = spec, partition, list(first_seeds)
+        self._checked: dict[object, ActionForm] = {}  # Arrays like these need no second look.
         self.everyone = partition.span((1 << partition.num_batches) - 1)
 
     def span(self, env_ids: EnvIds) -> Span:
@@ -41,14 +43,23 @@ class Arguments:
             )
         return self._partition.select(ids)
 
-    def actions(self, actions: Any, count: int) -> list[Column]:
-        """Return a column for each leaf of the actions of `count` envs. As in Gymnasium, none is cast."""
+    def actions(self, actions: Any, count: int) -> tuple[list[Column], ActionForm | None]:
+        """Return a column for each leaf of the actions of `count` envs, and their form if a table takes it.
+
+        As in Gymnasium, they are not cast.
+        """
+        like = (actions.dtype, actions.shape, count) if type(actions) is np.ndarray else None
+        if form := self._checked.get(like):
+            return [actions], form
         space, raw = self._spec.actions, "raw_actions" in self._spec.features
-        return [_column(leaf, _pick(space, leaf, actions), count, raw) for leaf in space.leaves]
+        columns = [_column(leaf, _pick(space, leaf, actions), count, raw) for leaf in space.leaves]
+        if (form := self._spec.action_form(columns)) and columns[0] is actions and like:
+            self._checked[like] = form
+        return columns, form
 
     def step_many(self, call: Call, actions: Any) -> list[Request]:
         self._spec.require("step_many", "step_many")
-        if self._spec.options.mode.refuses_done:
+        if self._spec.mode.refuses_done:
             raise ValueError(
                 "step_many cannot go on past the end of an episode without autoreset; use 'freeze'"
             )
@@ -59,7 +70,7 @@ class Arguments:
         }
         if len(lengths) != 1 or 0 in lengths:
             raise ValueError("step_many takes actions of shape [T, num_envs, ...], with one T of at least 1")
-        turns = [self.actions(space.nest(turn), len(call.span)) for turn in zip(*leaves, strict=True)]
+        turns = [self.actions(space.nest(turn), len(call.span))[0] for turn in zip(*leaves, strict=True)]
         call.turns = len(turns)
         return self.step_messages(call, call.span.batches, turns)
 

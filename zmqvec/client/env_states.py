@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
+from operator import itemgetter
 
 import numpy as np
 
@@ -17,14 +19,35 @@ from zmqvec.table.leaves import Column
 from zmqvec.table.spans import EnvSet, Partition, Span, members
 from zmqvec.table.steps import Steps
 
+_RECENT_STEPS = 256
+
 
 class Tally:
-    """The figures of `stats()`, with an item for each batch, and in `steps` for each env."""
+    """The figures of `stats()`, for each batch. Steps are added up only now and then, which is cheaper."""
 
     def __init__(self, partition: Partition) -> None:
         self.restarts, self.replayed, self.truncated = np.zeros((3, partition.num_batches), np.int64)
-        self.env_seconds, self.total_seconds = np.zeros((2, partition.num_batches))
-        self.steps = np.zeros(partition.num_envs, np.int64)
+        self._sizes = partition.sizes
+        self._sums = np.zeros((3, partition.num_batches))  # Env steps, seconds in the envs, and in all.
+        self._recent: list[tuple[Span, bool, bytes, float]] = []
+
+    def add(self, steps: Steps, stepped: bool, seconds: float) -> None:
+        """Count a step, or else a reset, that took `seconds` from its request to its reply."""
+        self._recent.append((steps.span, stepped, steps.seconds, seconds))
+        if len(self._recent) >= _RECENT_STEPS:
+            self._sums, self._recent = self.sums(), []
+
+    def sums(self) -> np.ndarray:
+        """Return each batch's env steps, its seconds in the envs, and its seconds in all."""
+        sums = self._sums.copy()
+        for span, run in itertools.groupby(sorted(self._recent, key=lambda each: id(each[0])), itemgetter(0)):
+            _, stepped, in_envs, in_all = zip(*run, strict=True)
+            rows = self._sizes[span.batch_index] if span.whole else len(span)
+            sums[0, span.batch_index] += sum(stepped) * rows
+            with np.errstate(all="ignore"):  # A worker measured these.
+                sums[1, span.batch_index] += np.frombuffer(b"".join(in_envs)).reshape(len(in_all), -1).sum(0)
+            sums[2, span.batch_index] += sum(in_all)
+        return sums
 
 
 class EnvStates:
@@ -35,7 +58,7 @@ class EnvStates:
     def __init__(self, spec: Spec, partition: Partition, timeouts: Sequence[Timeouts]) -> None:
         self.partition, self.tally = partition, Tally(partition)
         self.new: EnvSet = (1 << partition.num_envs) - 1  # They need a reset.
-        self._spec, self._mode = spec, spec.options.mode
+        self._spec, self._mode = spec, spec.mode
         self._done = np.zeros(partition.num_envs, bool)  # Kept up only where something depends on it.
         self._tracks_done = not self._mode.resets_at_once and (
             spec.options.recovers or self._mode.refuses_done or any(t.reset != t.request for t in timeouts)
@@ -64,12 +87,10 @@ class EnvStates:
 
     def record_step(self, steps: Steps, actions: list[Column], seconds: float) -> None:
         """Note a step that took `seconds` from its request to its reply. Raises ProtocolError."""
-        span, tally, journal = steps.span, self.tally, self._journal
-        tally.steps[span.index] += 1
-        tally.env_seconds[span.batch_index] += steps.seconds
-        tally.total_seconds[span.batch_index] += seconds
+        span, journal = steps.span, self._journal
+        self.tally.add(steps, True, seconds)
         if journal:
-            journal.record(steps, actions, None, tally.env_seconds)
+            journal.record(steps, actions, None)
             self._unflagged &= ~span.envs
         if self._tracks_done:
             ended = steps.terminations | steps.truncations
@@ -81,10 +102,9 @@ class EnvStates:
 
     def record_reset(self, request: Request, steps: Steps, seconds: float) -> None:
         span = steps.span
-        self.tally.env_seconds[span.batch_index] += steps.seconds
-        self.tally.total_seconds[span.batch_index] += seconds
+        self.tally.add(steps, False, seconds)
         if self._journal:
-            self._journal.record(steps, None, request.options, self.tally.env_seconds)
+            self._journal.record(steps, None, request.options)
         fresh = span if request.mask is None else self.partition.select(span.ids[request.mask])
         self.new &= ~fresh.envs
         self._unflagged &= ~fresh.envs
@@ -110,7 +130,7 @@ class EnvStates:
     def forget(self, span: Span) -> None:
         """Note that these envs' current episodes can no longer be replayed."""
         if self._journal:
-            self._journal.forget(span.index)
+            self._journal.forget(span.ids.tolist())
 
     def start_over(self, span: Span) -> None:
         """Note that these envs are new. Only the attributes that were set are kept."""
@@ -131,9 +151,9 @@ class EnvStates:
         try:
             draft = self._spec.draft({"op": "restore", **journal.restore_fields(batch, states)})
         except ValueError:  # The episodes do not fit into one message.
-            journal.forget(slice(envs.start, envs.stop))
+            journal.forget(envs)
             draft = self._spec.draft({"op": "restore", **journal.restore_fields(batch, states)})
-        return draft, journal.replay_seconds(batch, float(self.tally.env_seconds[batch]))
+        return draft, journal.replay_seconds(batch)
 
     def record_restoration(self, batch: int, replayed: list[bool]) -> str:
         """Note which of a batch's envs were replayed, and return that in words."""

@@ -52,7 +52,7 @@ class Inbox:
         for call, own in [*self._calls.items()]:
             if own & envs:
                 self._calls[call] = own = own & ~envs
-                call.results = [each for each in call.results if each[0].envs & own]
+                call.results = {span: steps for span, steps in call.results.items() if span.envs & own}
                 if call.errors:
                     call.errors = [each for each in call.errors if each[1] & own]
                 if not own:
@@ -82,7 +82,7 @@ class Inbox:
         """Return the results that have come. They stay until they are dropped."""
         parts = []
         for call, own in self._calls.items():
-            for span, steps in call.results:
+            for span, steps in call.results.items():
                 if not span.envs & ~own:
                     parts.append(steps)
                 elif span.envs & own:

@@ -10,7 +10,8 @@ from __future__ import annotations
 import itertools
 import operator
 import secrets
-from collections.abc import Iterator
+import struct
+from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -31,7 +32,16 @@ class _Entry(NamedTuple):
     position: int
     span: Span
     actions: list[Column]
+    seconds: bytes
     size: int
+
+
+@dataclass(slots=True)
+class _Start:
+    token: Any  # What the worker needs in order to begin the episode again.
+    options: Any  # Of the reset.
+    first: int  # The position of the episode's first step in the log,
+    stop: int = _NEVER  # and the one after its last, if ignored actions may follow that.
 
 
 @dataclass(slots=True)
@@ -57,26 +67,12 @@ class Journal:
         self._log: list[_Entry] = []
         self._position = self._bytes = 0
         self._trim_at: float = _TRIM_BYTES
-        self._spent = np.zeros(partition.num_batches)  # The bytes that each batch has ever logged.
-        # For each env's episode:
         self._digests = np.zeros(envs, np.uint64)
-        self._starts: list[tuple[Any, Any, float]] = [
-            (None, None, 0.0)
-        ] * envs  # Start, options, env seconds.
-        self._first = np.full(
-            envs, _NEVER
-        )  # The position of its first step; never, if it cannot be replayed.
-        self._stop = np.full(envs, _NEVER)  # The position after its last, if later steps may follow its end.
-        self._spent_before = np.zeros(envs)
+        # For each env, how its episode began, unless it cannot be replayed.
+        self._starts: list[_Start | None] = [None] * envs
 
-    def record(
-        self, steps: Steps, actions: list[Column] | None, options: list[Any] | None, seconds: np.ndarray
-    ) -> None:
-        """Note a step with its `actions`, or else a reset with its `options`.
-
-        Args:
-            seconds: The time that each batch has spent in its envs so far.
-        """
+    def record(self, steps: Steps, actions: list[Column] | None, options: list[Any] | None) -> None:
+        """Note a step with its `actions`, or else a reset with its `options`."""
         span = steps.span
         if self._cap is not None and steps.digests is None:
             raise ProtocolError("a reply lacks its `digests`")
@@ -86,19 +82,11 @@ class Journal:
         self._digests[span.index] = steps.digests
         if actions is not None:
             size = _ENTRY_BYTES + sum(map(_size, actions))
-            self._log.append(_Entry(self._position, span, actions, size))
+            self._log.append(_Entry(self._position, span, actions, steps.seconds, size))
             self._position += 1
             self._bytes += size
-            self._spent[span.batch_index] += _ENTRY_BYTES + (size - _ENTRY_BYTES) / span.batches.bit_count()
         for row, start in steps.starts:
-            env = span.ids[row]
-            batch = self._partition.batch_of[env]
-            self._starts[env] = (start, options and options[row], float(seconds[batch]))
-            self._first[env], self._stop[env], self._spent_before[env] = (
-                self._position,
-                _NEVER,
-                self._spent[batch],
-            )
+            self._starts[span.ids[row]] = _Start(start, options and options[row], self._position)
         if self._bytes > self._trim_at:
             self._trim(self._cap)
 
@@ -126,39 +114,54 @@ class Journal:
 
     def end(self, envs: np.ndarray) -> None:
         """Note that the episodes of these envs have just ended, so that their later actions were ignored."""
-        self._stop[envs] = self._position
+        for env in envs.tolist():
+            if start := self._starts[env]:
+                start.stop = self._position
 
-    def forget(self, envs: Any) -> None:
-        """Give up replaying the current episodes of the envs that this index picks."""
-        self._first[envs] = _NEVER
+    def forget(self, envs: Iterable[int]) -> None:
+        """Give up replaying the current episodes of these envs."""
+        for env in envs:
+            self._starts[env] = None
 
     def _trim(self, cap: int) -> None:
         """Give up the episodes that are over the cap, and drop the steps that no other episode needs."""
-        partition = self._partition
-        self.forget(self._spent[partition.batch_of] - self._spent_before > cap)
-        oldest = np.minimum.reduceat(self._first, partition.starts[:-1])
+        first = np.array([start.first if start else _NEVER for start in self._starts])
+        if self._bytes > cap:
+            too_old = first < self._oldest_within(cap)[self._partition.batch_of]
+            self.forget(np.flatnonzero(too_old).tolist())
+            first[too_old] = _NEVER
+        oldest = np.minimum.reduceat(first, self._partition.starts[:-1])
         order = oldest.argsort()
         # A step is needed by the first few batches of `order`: those with an episode older than it.
         needing = [0, *itertools.accumulate(map((1).__lshift__, order.tolist()), operator.or_)]
         counts = oldest[order].searchsorted([entry.position for entry in self._log], "right").tolist()
-        self._log = [
-            entry
-            for entry, count in zip(self._log, counts, strict=True)
-            if entry.span.batches & needing[count]
-        ]
+        kept = zip(self._log, counts, strict=True)
+        self._log = [entry for entry, count in kept if entry.span.batches & needing[count]]
         self._bytes = sum([entry.size for entry in self._log])
         self._trim_at = self._bytes * _TRIM_GROWTH + _TRIM_BYTES
 
-    def replay_seconds(self, batch: int, seconds: float) -> float:
-        """Return how long a batch's episodes took, given the time that it has spent in its envs so far."""
-        envs = [env for env in self._partition.envs_of(batch) if self._first[env] != _NEVER]
-        taken = seconds - min((self._starts[env][2] for env in envs), default=seconds)
-        return taken if 0 < taken < 1e6 else 0.0  # A worker measured it.
+    def _oldest_within(self, cap: int) -> np.ndarray:
+        """Return for each batch the position from which its steps take no more than `cap` bytes."""
+        spent, oldest = np.zeros((2, self._partition.num_batches))
+        for position, span, _, _, size in reversed(self._log):
+            spent[span.batch_index] += _ENTRY_BYTES + (size - _ENTRY_BYTES) / span.batches.bit_count()
+            oldest[(spent > cap) & (oldest == 0)] = position + 1
+        return oldest
+
+    def replay_seconds(self, batch: int) -> float:
+        """Return how long the steps that the log holds for a batch took."""
+        bit = 1 << batch
+        taken = (
+            struct.unpack_from("<d", entry.seconds, 8 * (entry.span.batches & bit - 1).bit_count())[0]
+            for entry in self._log
+            if entry.span.batches & bit
+        )
+        return sum(seconds for seconds in taken if 0 < seconds < 1e6)  # A worker measured them.
 
     def restore_fields(self, batch: int, states: list[str]) -> dict[str, Any]:
         """Return the fields of a `restore` request."""
         self._copy_spare(batch)
-        index = self._partition.span(1 << batch).index
+        index = slice(*self._partition.starts[batch : batch + 2])
         fields = {
             "states": states,
             "seeds": [secrets.randbits(31) for _ in states],  # Some simulators take no more bits.
@@ -166,7 +169,7 @@ class Journal:
         }
         if self._cap is not None:
             self._trim(self._cap)
-            if (self._first[index] != _NEVER).any():
+            if any(self._starts[index]):
                 runs = [*self._runs(batch)]
                 fields["episodes"] = [self._episode(env, runs) for env in self._partition.envs_of(batch)]
         return fields
@@ -185,13 +188,13 @@ class Journal:
             yield np.array(positions), part.ids.tolist(), columns
 
     def _episode(self, env: int, runs: list[tuple[np.ndarray, list[int], list[Any]]]) -> Any:
-        if self._first[env] == _NEVER:
+        if (start := self._starts[env]) is None:
             return None
         pieces = []
         for positions, envs, columns in runs:
-            if env in envs and positions[-1] >= self._first[env] and positions[0] < self._stop[env]:
+            if env in envs and positions[-1] >= start.first and positions[0] < start.stop:
                 steps, row = (
-                    slice(*positions.searchsorted([self._first[env], self._stop[env]])),
+                    slice(*positions.searchsorted([start.first, start.stop])),
                     envs.index(env),
                 )
                 pieces.append(
@@ -205,8 +208,12 @@ class Journal:
             self._actions.as_field([_join(column) for column in zip(*run, strict=True)])
             for _, run in itertools.groupby(pieces, lambda piece: [*map(_form, piece)])
         ]
-        start, options, _ = self._starts[env]
-        return {"start": start, "options": options, "digest": int(self._digests[env]), "actions": chunks}
+        return {
+            "start": start.token,
+            "options": start.options,
+            "digest": int(self._digests[env]),
+            "actions": chunks,
+        }
 
 
 def _size(column: Column) -> int:

@@ -16,7 +16,7 @@ from gymnasium import Space
 from gymnasium.vector import AutoresetMode
 
 from zmqvec.client.seeds import check_seed
-from zmqvec.envs.autoreset import MODES, Mode
+from zmqvec.envs.autoreset import MODES
 from zmqvec.envs.opening import MAX_THREADS
 from zmqvec.protocol.limits import MIB, Limits
 from zmqvec.transport import addresses
@@ -148,10 +148,6 @@ class Options:
                 )
         elif not all(isinstance(space, Space) for space in spaces):
             raise TypeError(f"both items of observation_mode must be spaces, got {spaces!r}")
-
-    @property
-    def mode(self) -> Mode:
-        return MODES[self.autoreset_mode]
 
     @property
     def recovers(self) -> bool:

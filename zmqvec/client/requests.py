@@ -14,7 +14,7 @@ class Call:
     """Collects what its requests bring, until the caller takes it.
 
     Attributes:
-        results: For some of its envs each: their span, and Steps, a list of Steps for `step_many`, or a value
+        results: By the span of some of its envs: their Steps, a list of Steps for `step_many`, or a value
             for each env.
         errors: Each with the envs that it left without a result.
         stall: The error for a deadline that has passed, though the request may still be answered.
@@ -26,19 +26,19 @@ class Call:
         self.name, self.op, self.span = name, op, span
         self.waiting: BatchSet = span.batches
         self.answered: EnvSet = 0
-        self.results: list[tuple[Span, Any]] = []
+        self.results: dict[Span, Any] = {}
         self.errors: list[tuple[Exception, EnvSet]] = []
         self.stall: Exception | None = None
         self.turns = 1  # How many steps it takes.
 
-    def settled(self) -> bool:
+    def settled(self) -> object:
         """Tell whether there is something to return or to raise."""
-        return not self.waiting or bool(self.errors) or self.stall is not None
+        return not self.waiting or self.errors or self.stall
 
     def add_result(self, span: Span, result: Any) -> None:
         self.waiting &= ~span.batches
         self.answered |= span.envs
-        self.results.append((span, result))
+        self.results[span] = result
 
     def add_error(self, span: Span, error: Exception) -> None:
         self.waiting &= ~span.batches

@@ -12,6 +12,7 @@ import numpy as np
 from zmqvec.client.requests import Call
 from zmqvec.client.spec import Spec
 from zmqvec.table.buffers import BUFFERS, Buffers
+from zmqvec.table.infos import parts_to_list, to_batched
 from zmqvec.table.layout import LARGE_BYTES
 from zmqvec.table.leaves import Column
 from zmqvec.table.spans import Span
@@ -34,11 +35,11 @@ class Results:
     def of(self, call: Call) -> Any:
         """Return the results of a call that all its batches have answered."""
         if call.op in ("step", "reset"):
-            return self.steps(call.span, [steps for _, steps in call.results])
+            return self.steps(call.span, [*call.results.values()])
         if call.op == "step_many":
             return self._stacked(call)
         values: list[Any] = [None] * len(call.span)
-        for span, own in call.results:
+        for span, own in call.results.items():
             for position, value in zip(np.arange(len(values))[call.span.locate(span)], own, strict=True):
                 values[position] = value
         return tuple(values)
@@ -48,11 +49,19 @@ class Results:
         spec = self._spec
         while spec.warnings:  # Shown only now, since a filter may turn one into an exception.
             warnings.warn(spec.warnings.pop(), stacklevel=5)
-        for part in parts:
-            if part.rewards.shape[1:] != spec.reward_shape:
-                spec.note_rewards(part.rewards)
-        steps = join(span, parts, self._empty_obs, spec.reward_shape)
-        return steps.batched(self._space, infos_as_list=self._as_list)
+        if len(parts) == 1 and parts[0].span is span and parts[0].rewards.shape[1:] == spec.reward_shape:
+            steps = parts[0]
+        else:
+            for part in parts:
+                if part.rewards.shape[1:] != spec.reward_shape:
+                    spec.note_rewards(part.rewards)
+            steps = join(span, parts, self._empty_obs, spec.reward_shape)
+        infos: Any
+        if self._as_list:
+            infos = parts_to_list(steps.infos, len(span))
+        else:
+            infos = to_batched(steps.infos, len(span)) if steps.infos else {}
+        return self._space.batched(steps.obs), steps.rewards, steps.terminations, steps.truncations, infos
 
     def _empty_obs(self, rows: int) -> list[Column]:
         if self._buffers is None and (size := self._buffer_bytes):
@@ -69,7 +78,8 @@ class Results:
 
     def _stacked(self, call: Call) -> tuple[Any, ...]:
         turns = [
-            self.steps(call.span, [each[turn] for _, each in call.results]) for turn in range(call.turns)
+            self.steps(call.span, [each[turn] for each in call.results.values()])
+            for turn in range(call.turns)
         ]
         obs, rewards, terminations, truncations, infos = zip(*turns, strict=True)
         stacked = [

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from gymnasium.error import ResetNeeded
 
 from zmqvec.client.arguments import Arguments
@@ -27,7 +28,6 @@ from zmqvec.client.spec import Spec
 from zmqvec.client.worker_info import WorkerInfo, locate, name_envs
 from zmqvec.errors import WorkerTimeoutError, ZmqVecError
 from zmqvec.protocol.messages import Draft
-from zmqvec.table.leaves import Column
 from zmqvec.table.spans import BatchSet, members
 from zmqvec.table.steps import Steps
 
@@ -87,22 +87,23 @@ class Scheduler:
 
     # Submitting. If anything is amiss, these raise before a single request is sent.
 
-    def submit_step(self, call: Call, name: str, actions: list[Column], *, first_ready: bool) -> None:
+    def submit_step(self, call: Call, name: str, given: Any, first_ready: bool) -> None:
         """Start a step. `first_ready` asks for each batch's results as soon as it has them."""
-        span, table_steps, form = call.span, self.table_steps, self.spec.action_form(actions)
+        span, table_steps = call.span, self.table_steps
+        actions, form = self.arguments.actions(given, len(span.ids))
         in_tables = span.whole & table_steps.plain & ~table_steps.busy & self.router.with_table if form else 0
-        others = span.batches & ~in_tables
-        messages = self.arguments.step_messages(call, others, [actions]) if others else []
-        self.submit(call, name, messages)
-        now = time.monotonic()
+        others = span.batches ^ in_tables
+        if others or self.inbox.owed or self.spec.mode.refuses_done:  # A plain batch needs no other check.
+            self.submit(call, name, self.arguments.step_messages(call, others, [actions]))
         while form and in_tables:
-            link = self.router.link_of(in_tables.bit_length() - 1)
-            request = Request("step", self.envs.partition.span(in_tables & link.with_table), call)
-            rows = span.locate(request.span)
-            request.form, request.actions = form, [[column[rows].copy() for column in actions]]
-            in_tables &= ~request.waiting
-            table_steps.start(request, now)
-            link.start_step(request, now, first_ready=first_ready)
+            link = self.router.link_of[in_tables.bit_length() - 1]
+            own = self.envs.partition.span(in_tables & link.with_table)
+            in_tables ^= own.batches
+            request = Request("step", own, call)
+            columns = actions if own is span else [column[span.locate(own)] for column in actions]
+            request.form, request.actions = form, [[*map(np.ndarray.copy, columns)]]
+            table_steps.start(request, time.monotonic())
+            link.start_step(request, first_ready)
 
     def submit(self, call: Call, name: str, messages: Sequence[Request], *, overtakes: bool = False) -> None:
         """Check that a call's envs can take it, and queue its messages.
@@ -155,7 +156,7 @@ class Scheduler:
                 if now >= deadline:
                     return
                 continue
-            self.router.poll(min(_TICK_SECONDS, deadline - now))
+            self.router.poll(_TICK_SECONDS if deadline - now > _TICK_SECONDS else deadline - now)
             if self.interrupts.pending:
                 self.interrupts.deliver()
 

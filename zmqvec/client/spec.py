@@ -15,6 +15,7 @@ from gymnasium.vector.utils import batch_differing_spaces, batch_space
 from zmqvec.client.options import Options
 from zmqvec.client.requests import Call, Request
 from zmqvec.client.worker_info import WorkerInfo
+from zmqvec.envs.autoreset import MODES
 from zmqvec.envs.copies import own_copy
 from zmqvec.errors import ProtocolError, RefusedError, printable
 from zmqvec.protocol import spaces
@@ -43,7 +44,7 @@ class Spec:
     actions: FlatSpace
 
     def __init__(self, options: Options, features: frozenset[str], limits: Limits, *, private: bool) -> None:
-        self.options, self.features = options, features
+        self.options, self.features, self.mode = options, features, MODES[options.autoreset_mode]
         self.decoder = Decoder(options.limits, pickle=private)
         smaller = min(limits.max_message_bytes, options.limits.max_message_bytes)
         self._encoder = Encoder(

@@ -194,8 +194,10 @@ class ZmqVectorEnv(VectorEnv):
     def stats(self) -> list[dict[str, Any]]:
         """Return one dict per batch; docs/api.md lists the keys."""
         tally, rows = self._scheduler.envs.tally, []
-        for number, batch in enumerate(self._scheduler.batches):
-            env_seconds = float(tally.env_seconds[number])
+        for batch, (steps, env_seconds, seconds) in zip(
+            self._scheduler.batches, tally.sums().T.tolist(), strict=True
+        ):
+            number = batch.number
             rows.append(
                 {
                     "worker": batch.address,
@@ -205,9 +207,9 @@ class ZmqVectorEnv(VectorEnv):
                     "restarts": int(tally.restarts[number]),
                     "replayed": int(tally.replayed[number]),
                     "truncated": int(tally.truncated[number]),
-                    "steps": int(tally.steps[batch.span.index].sum()),
+                    "steps": int(steps),
                     "env_seconds": env_seconds,
-                    "other_seconds": max(float(tally.total_seconds[number]) - env_seconds, 0.0),
+                    "other_seconds": max(seconds - env_seconds, 0.0),
                 }
             )
         return rows
@@ -241,8 +243,7 @@ class ZmqVectorEnv(VectorEnv):
     def _submit_step(self, name: str, actions: Any, env_ids: EnvIds, *, first_ready: bool = False) -> Call:
         self._check_free(name)
         call = Call("step", "step", self._arguments.span(env_ids))
-        columns = self._arguments.actions(actions, len(call.span.ids))
-        self._scheduler.submit_step(call, name, columns, first_ready=first_ready)
+        self._scheduler.submit_step(call, name, actions, first_ready)
         return call
 
     def _submit_many(self, actions: Any, env_ids: EnvIds) -> Call:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 import struct
 import zlib
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from zmqvec.table.leaves import Column
 DIGESTS: dict[str, Callable[[Any, int], int]] = {"crc32": zlib.crc32, "xxh3": xxhash.xxh3_64_intdigest}
 
 _OUTCOME = struct.Struct("<d??")
+_NO_REWARD = np.zeros(())
 
 
 class Episode(NamedTuple):
@@ -49,7 +51,7 @@ class Digests:
     def start(self, env: int, obs: list[Column], row: int) -> None:
         """Begin an episode with the observation in this row."""
         self.values[env] = 0
-        self.add(env, obs, row, np.zeros(()), False, False)
+        self.add(env, obs, row, _NO_REWARD, False, False)
 
     def add(
         self, env: int, obs: list[Column], row: int, reward: np.ndarray, terminated: Any, truncated: Any
@@ -63,8 +65,7 @@ class Digests:
         after = self._after(before, out.obs, rewards, out.terminations.tolist(), out.truncations.tolist())
         for row in unstepped:
             after[row] = before[row]
-        for env, digest in zip(envs, after, strict=True):
-            self.values[env] = digest
+        deque(map(self.values.__setitem__, envs, after), 0)  # Runs the assignments without a Python loop.
         assert out.digests is not None
         out.digests[:] = after
 

@@ -104,16 +104,15 @@ class Results:
         """Return the infos as a reply has them."""
         if self.odd_columns:
             return self.odd_columns
-        named = [] if odd_only else schemas_named(self._layout, self._numbers)
-        if not named and not self.odd_infos:
-            return {}
-        stored = [column for number in named for column in self._infos[number - 1]]
-        infos = parts_to_list(
-            read_infos(self._layout, self._numbers, stored) if named else [], len(self.rewards)
+        infos = self.odd_infos
+        if not odd_only and (named := schemas_named(self._layout, self._numbers)):
+            stored = [column for number in named for column in self._infos[number - 1]]
+            rows = parts_to_list(read_infos(self._layout, self._numbers, stored), len(self.rewards))
+            infos = dict(enumerate(rows)) | infos
+        rows_with_info = sorted(infos)
+        return (
+            to_columns([*map(infos.get, rows_with_info)], rows_with_info, len(self.rewards)) if infos else {}
         )
-        for row, info in self.odd_infos.items():
-            infos[row] = info
-        return to_columns(infos)
 
     def shaped_rewards(self, shape: tuple[int, ...] | None) -> np.ndarray:
         """Return the rewards, whose rows have `shape` if that is known."""

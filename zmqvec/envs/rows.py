@@ -39,7 +39,7 @@ class BatchRows:
         self._rows = slice(first, first + batch.size)
         self._small, self._large = find_leaves(space, layout.small), find_leaves(space, layout.large)
         self.tabled = {*self._small, *self._large}  # The numbers of the leaves that have a column.
-        self.room = None if room is None else room - batch.size * layout.row_bytes - len(layout.packed)
+        self._room = None if room is None else room - batch.size * layout.row_bytes - len(layout.packed)
         self._compressor = Compressor(compression) if compression and layout.large else None
         self._results: dict[int, Results] = {}
         self._actions: dict[int, list[np.ndarray]] = {}
@@ -80,8 +80,12 @@ class BatchRows:
         memory = np.frombuffer(self._table.memory, np.uint8)[self._table.buffer_places[buffer]]
         return dict(zip(self._large, self._table.large(memory, self._rows), strict=True))
 
-    def finish(self, out: Results, spare: int, seconds: float) -> None:
-        """Complete a step's rows. A compressed leaf takes the place of its own rows, from their start."""
+    def finish(self, out: Results, spare: int, seconds: float, extras: list[Any] | None = None) -> bool:
+        """Complete a step's rows, unless they do not fit. A compressed leaf overwrites its own rows."""
+        if self._room is not None and sum(map(len, extras or ())) >= self._room:
+            return False
+        if extras and not self._table.write_extras(range(self._rows.start, self._rows.stop), extras):
+            return False
         self._table.seconds[self._number] = seconds
         if spare != NO_BUFFER:
             copies = self.results(spare).obs
@@ -93,10 +97,13 @@ class BatchRows:
                 if block := len(data) >= FRAME_MIN_BYTES and self._compressor.compress(data):
                     data.data[: len(block)] = block
                 sizes[self._number] = len(block or b"")
+        return True
 
     def wish(self, out: Results) -> dict[str, Any] | None:
         """Return a message that asks the owner for columns that this step lacked, the first time only."""
-        schema = schema_of(out.first_odd_info())
+        schema = schema_of(out.first_odd_info()) if out.odd_infos or out.odd_columns else None
+        if schema is None and not out.odd_rewards:
+            return None
         wish = Layout(reward_shape=self._batch.rewards.shape or (), schemas=(schema,) if schema else ())
         before, self._wished = self._wished, self._wished.extended(wish)
         if self._wished == before:

@@ -93,8 +93,8 @@ class Session:
         """Run the step that the table orders.
 
         Returns:
-            The batch's new status; its extras, or with the status IDLE a whole reply in place of its rows;
-            and a wish for more columns.
+            The batch's new status; with the status IDLE, a whole reply in place of its rows; and a wish
+            for more columns.
         """
         batch, (_, form, buffer, spare, _) = self.batch, rows.order
         assert batch is not None
@@ -103,13 +103,13 @@ class Session:
             out.clear()
             seconds = self._advance(batch, rows.envs, rows.actions(form), out)
             if not out.failures:
-                frames, fits = None, rows.room is None or rows.room > 0
-                if extras := extra_fields(batch, out, rows.tabled):
-                    frames, fits = self._replies.encode({}, extras, batch.size)
-                    fits = fits and (rows.room is None or self._replies.encoder.last_size < rows.room)
-                if fits:
-                    rows.finish(out, spare, seconds)
-                    return (DONE_WITH_EXTRAS, frames, rows.wish(out)) if frames else (DONE, None, None)
+                if not (extras := extra_fields(batch, out, rows.tabled)):
+                    if rows.finish(out, spare, seconds):
+                        return DONE, None, None
+                else:
+                    frames, sendable = self._replies.encode({}, extras, batch.size)
+                    if sendable and rows.finish(out, spare, seconds, frames):
+                        return DONE_WITH_EXTRAS, None, rows.wish(out)
             reply = self._fields(batch, out, seconds, {}, reset=False)
         except (Refusal, ProtocolError, EnvFailures) as error:
             reply = self._error_reply(error)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from typing import Any
 
 from zmqvec.envs.autoreset import DONE, LOST, NEW, RUNNING, require_reset
@@ -19,6 +18,7 @@ from zmqvec.envs.shortcuts import add_shortcuts, remove_shortcuts
 from zmqvec.envs.threads import EnvThreads, Job
 from zmqvec.protocol.decode import generator
 from zmqvec.table.leaves import Column, FlatSpace
+from zmqvec.table.places import Places
 
 _SHORTCUT_AFTER = 3  # Steps; Gymnasium checks the first two.
 _SHORTCUT_EVERY = 1024  # For envs that a subset left out.
@@ -77,10 +77,9 @@ class EnvBatch(Batch):
         if self.rewards.shape != ():
             places = places._replace(rewards=None)
         if rules.done_infos_only:
-            places = places._replace(schemas=None)
-        writer = _Writer(state, out)
-        loop = partial(step_envs, self._envs, state.states, state.last_obs, places, writer)
-        self._threads.run(loop, envs, self.actions.values(actions, len(envs)))
+            places = Places(places.obs, places.rewards, None, places.schema_numbers)
+        writer, values = _Writer(state, out), self.actions.values(actions, len(envs))
+        self._threads.run(step_envs, envs, values, self._envs, state.states, state.last_obs, places, writer)
         if state.digests:
             state.digests.add_steps(envs, out, out.shaped_rewards(self.rewards.shape), writer.unstepped)
         self._until_shortcuts -= 1
@@ -224,7 +223,8 @@ class _Writer:
             seed_globals(seed)
         start = capture_start(state.envs[env], seed) if state.digests else None
         obs, info = state.envs[env].reset(seed=seed, options=options)
-        self.write_obs(row, obs)
+        if not store_obs(self.out.places.obs, row, obs):
+            self.write_obs(row, obs)
         state.last_obs[env], state.states[env] = obs, RUNNING
         if state.digests:
             self.out.starts.append([row, start])
@@ -233,10 +233,9 @@ class _Writer:
         return info
 
     def write_obs(self, row: int, obs: Any) -> None:
-        if not store_obs(self.out.places.obs, row, obs):
-            for leaf, column in zip(self._state.observations.leaves, self.out.obs, strict=True):
-                value = leaf.pick(obs)
-                leaf.write(column, row, own_copy(value) if leaf.dtype is None else value)
+        for leaf, column in zip(self._state.observations.leaves, self.out.obs, strict=True):
+            value = leaf.pick(obs)
+            leaf.write(column, row, own_copy(value) if leaf.dtype is None else value)
 
     def write_reward(self, row: int, reward: Any) -> None:
         reward = self._state.rewards.check(reward)

@@ -18,18 +18,20 @@ class EnvThreads:
         ]
 
     def run(
-        self, work: Callable[[Iterable[Job]], None], envs: Sequence[int], arguments: Iterable[Any]
+        self, work: Callable[..., None], envs: Sequence[int], arguments: Iterable[Any], *first: Any
     ) -> None:
-        """Have each thread call `work` with the jobs of its own envs, and wait for all."""
-        jobs = zip(range(len(envs)), envs, arguments, strict=False)
+        """Have each thread call `work(*first, jobs)` with the jobs of its own envs, and wait for all."""
+        jobs = zip(range(len(envs)), envs, arguments)  # noqa: B905
         if not self._threads:
-            work(jobs)
+            work(*first, jobs)
             return
         shares: list[list[Job]] = [[] for _ in self._threads]
         for job in jobs:
             shares[job[1] % len(shares)].append(job)
         futures = [
-            thread.submit(work, share) for thread, share in zip(self._threads, shares, strict=True) if share
+            thread.submit(work, *first, share)
+            for thread, share in zip(self._threads, shares, strict=True)
+            if share
         ]
         wait(futures)
         for future in futures:

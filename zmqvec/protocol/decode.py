@@ -23,6 +23,7 @@ from zmqvec.protocol.limits import (
     measure,
     reader,
     scan,
+    surely_within,
     too_deep,
     too_large,
 )
@@ -86,7 +87,8 @@ class Decoder:
             self._wrappers.clear()
         if type(fields) is not dict:
             raise ProtocolError(f"the header must be a map, got {type(fields).__name__}")
-        measure(fields, limits)
+        if not surely_within(header, limits):
+            measure(fields, limits)
         return fields
 
     def _unpack(self, data: bytes) -> Any:
@@ -111,6 +113,10 @@ class Decoder:
             if len(data) - start != size:
                 raise wrong_size(dtype, shape, len(data) - start)
             return np.ndarray(shape, dtype, data, start).copy()
+        if code == ext.BIG_INT:
+            if not 1 <= len(data) <= ext.MAX_INT_BYTES:
+                raise ProtocolError(f"a big integer has 1 to {ext.MAX_INT_BYTES} bytes, got {len(data)}")
+            return int.from_bytes(data, "little", signed=True)
         if code == ext.FRAMED_ARRAY:
             return self._framed_array(data)
         if code == ext.SCALAR:
@@ -119,10 +125,6 @@ class Decoder:
             return np.frombuffer(data, DTYPES[data[:2]], 1, 2)[0]
         if code == ext.TUPLE:
             return tuple(self._nested(data, list))
-        if code == ext.BIG_INT:
-            if not 1 <= len(data) <= ext.MAX_INT_BYTES:
-                raise ProtocolError(f"a big integer has 1 to {ext.MAX_INT_BYTES} bytes, got {len(data)}")
-            return int.from_bytes(data, "little", signed=True)
         if code == ext.OBJECT_ARRAY:
             kind, sizes, items = self._nested(data, list)
             return self._wrapper(self._object_array(kind, sizes, items), items)

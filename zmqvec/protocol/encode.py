@@ -14,7 +14,7 @@ from gymnasium.spaces import GraphInstance, Space
 from zmqvec.protocol import extensions as ext
 from zmqvec.protocol.arrays import CODES, write_head
 from zmqvec.protocol.compression import LZ4, RAW, Compressor
-from zmqvec.protocol.limits import Limits, measure, too_deep, too_large, too_many_values
+from zmqvec.protocol.limits import Limits, measure, surely_within, too_deep, too_large, too_many_values
 from zmqvec.protocol.spaces import describe
 
 _ENVELOPE_BYTES = 64  # Capacity for what `Draft.seal` adds.
@@ -47,7 +47,6 @@ class Encoder:
         pickle: bool = False,
     ) -> None:
         self.limits = limits
-        self.last_size = 0  # Of the latest message, as the limit counts it.
         self._max_frames = limits.max_frames if frames else 0
         self._copy_frames = copy_frames
         self._compressor = Compressor(compression) if compression else None
@@ -60,9 +59,8 @@ class Encoder:
     def encode(self, fields: dict[str, Any]) -> list[Any]:
         """Return the header and the raw frames. Raises UnencodableError or LimitError."""
         limits = self.limits
-        if measure(fields, limits) > limits.max_values:
-            raise too_many_values(limits)
         self._frame_bytes = self._depth = 0
+        header = None
         try:
             header = self._packer.pack(fields)
             frames = [header, *self._frames]
@@ -70,7 +68,10 @@ class Encoder:
             raise UnencodableError(f"a value cannot be sent: {error}") from error
         finally:
             self._frames.clear()
-        self.last_size = size = len(header) + self._frame_bytes + _ENVELOPE_BYTES
+            # Also after a failure, whose cause may be a value that is nested without end.
+            if not (header and surely_within(header, limits)) and measure(fields, limits) > limits.max_values:
+                raise too_many_values(limits)
+        size = len(header) + self._frame_bytes + _ENVELOPE_BYTES
         if size > limits.max_message_bytes:
             raise too_large(size, limits.max_message_bytes)
         return frames
@@ -86,14 +87,14 @@ class Encoder:
             if value.nbytes < ext.FRAME_MIN_BYTES or len(self._frames) >= self._max_frames:
                 return _new(_Ext, (ext.ARRAY, write_head(value.dtype, value.shape) + value.tobytes()))
             return self._add_frame(value)
+        if kind is int and (bits := value.bit_length()) < 8 * ext.MAX_INT_BYTES:
+            return _new(_Ext, (ext.BIG_INT, value.to_bytes(bits // 8 + 1, "little", signed=True)))
         if isinstance(value, np.generic) and value.dtype in CODES:
             return _new(_Ext, (ext.SCALAR, CODES[value.dtype] + value.tobytes()))
         if kind is tuple:
             return self._nest(ext.TUPLE, list(value))
         if kind is GraphInstance:
             return self._nest(ext.GRAPH, list(value))
-        if kind is int and value.bit_length() < 8 * ext.MAX_INT_BYTES:
-            return _Ext(ext.BIG_INT, value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True))
         if self._pickle:
             try:
                 return _Ext(ext.PICKLE, cloudpickle.dumps(value))

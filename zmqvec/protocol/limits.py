@@ -15,6 +15,7 @@ SMALL = 8192  # Data up to this size cannot make msgpack allocate much, whatever
 _CONTAINERS = frozenset({list, dict, tuple})
 _LISTS = frozenset({*range(0x90, 0xA0), 0xDC, 0xDD})
 _MAPS = frozenset({*range(0x80, 0x90), 0xDE, 0xDF})
+_NOT_CONTAINERS = bytes({*range(256)} - _LISTS - _MAPS)
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,12 @@ def too_many_values(limits: Limits) -> LimitError:
 
 def too_deep(limits: Limits) -> LimitError:
     return LimitError(f"a value is nested deeper than the limit of {limits.max_depth} levels")
+
+
+def surely_within(header: bytes, limits: Limits) -> bool:
+    """Tell cheaply whether a short header has too few bytes that could open a list or map to pass a limit."""
+    short = len(header) <= SMALL and len(header) <= limits.max_values
+    return short and len(header.translate(None, _NOT_CONTAINERS)) <= limits.max_depth
 
 
 def measure(container: Any, limits: Limits, depth: int = 1) -> int:

@@ -72,14 +72,16 @@ def _skip_extension(code: int, data: bytes) -> tuple[()]:
     return ()
 
 
+_PEEKING = {"ext_hook": _skip_extension, "strict_map_key": False, "unicode_errors": "replace"}
+
+
 def peek(header: bytes) -> dict[Any, Any]:
     """Return at least the envelope of a header, at a cost that does not grow with the values in it."""
-    options = {"ext_hook": _skip_extension, "strict_map_key": False, "unicode_errors": "replace"}
     try:
         if len(header) <= SMALL:
-            fields = msgpack.unpackb(header, **options)
+            fields = msgpack.unpackb(header, **_PEEKING)
         else:
-            fields = _peek_long(reader(header, max_array_len=0, max_map_len=0, **options), len(header))
+            fields = _peek_long(reader(header, max_array_len=0, max_map_len=0, **_PEEKING), len(header))
     except MALFORMED as error:
         raise malformed(error) from error
     if type(fields) is not dict:
@@ -137,6 +139,12 @@ def field(fields: dict[str, Any], name: str, kind: type[T], default: Any = REQUI
         expected, got = (_TYPE_NAMES.get(cls, cls.__name__) for cls in (kind, type(value)))
         raise ProtocolError(f"`{name}` must be of type {expected}, got {got}")
     return value
+
+
+def binary_fields(fields: dict[str, Any], names: Sequence[str]) -> list[Any]:
+    """Return several fields that must be binary."""
+    values = [*map(fields.get, names)]
+    return values if {*map(type, values)} == {bytes} else [field(fields, name, bytes) for name in names]
 
 
 def count_field(fields: dict[str, Any], name: str, least: int, most: int, default: Any = REQUIRED) -> int:

@@ -24,10 +24,10 @@ from zmqvec.protocol.messages import count_field, field, list_field
 from zmqvec.runner.counters import Counters
 from zmqvec.runner.spin import Spinner
 from zmqvec.table.layout import Layout, read_layout, table_leaves
-from zmqvec.table.table import IDLE, ORDERED, Table
-from zmqvec.transport.doorbell import Doorbell, memory_fence
+from zmqvec.table.table import ORDERED, Table
+from zmqvec.transport.doorbell import NEEDS_FENCE, Doorbell, memory_fence
 from zmqvec.transport.poller import Poller
-from zmqvec.transport.unix_connection import CONTROL, EXTRAS, REPLY_FOR_ROWS, RING, UnixConnection
+from zmqvec.transport.unix_connection import CONTROL, REPLY_FOR_ROWS, RING, UnixConnection
 
 
 class Runner:
@@ -63,21 +63,21 @@ class Runner:
         if rows is None or rows.order[0] != ORDERED:
             return
         counted = bool(rows.order[4])
-        memory_fence()
+        if NEEDS_FENCE:
+            memory_fence()
         status, frames, wish = session.step_rows(rows)
         self._count(session.steps, session.requests, session.seconds)
         try:
             if wish:
                 owner.control(wish)
-            if frames and status != IDLE:
-                owner.send(frames, EXTRAS)
-            memory_fence()
+            if NEEDS_FENCE:
+                memory_fence()
             rows.order[0] = status
             if self._doorbell:
                 self._doorbell.ring_owner(counted=counted)
             else:
                 owner.ring()
-            if frames and status == IDLE:  # Last, since the owner may answer it with the next order.
+            if frames:  # Last, since the owner may answer it with the next order.
                 owner.send(frames, REPLY_FOR_ROWS)
         except EOFError:
             pass  # Reading from it reports that.

@@ -6,8 +6,9 @@ dict is made, from all envs at once, so the result does not depend on how the en
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
-from itertools import chain, pairwise
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ Columns = dict[Any, Any]
 
 _MAX_NESTING = 16  # Deeper dicts, and so those that hold themselves, stay whole.
 PYTHON_NUMBERS = {int: np.dtype(np.int64), float: np.dtype(float), bool: np.dtype(bool)}
+_VALUES = operator.methodcaller("values")
 _EXACT_INTEGERS = 1 << 53
 
 InfoParts = list[tuple[Columns, Sequence[int]]]  # Columns, each time with the positions of their rows.
@@ -29,22 +31,25 @@ class PythonNumbers(NamedTuple):
     array: np.ndarray
 
 
-def to_columns(infos: Sequence[dict[Any, Any]], depth: int = 0) -> Columns:
-    """Return the columns of one dict per env."""
-    first = infos[0]
-    keys = list(first)
-    if keys and list(map(list, infos)).count(keys) == len(infos):
-        gathered = zip(keys, zip(*[info.values() for info in infos], strict=True), strict=True)
-        return {key: _column(key, list(values), depth) for key, values in gathered}
-    rows_of: dict[Any, list[int]] = {}
-    for row, info in enumerate(infos):
-        for key in info:
-            rows_of.setdefault(key, []).append(row)
+def to_columns(infos: Sequence[Any], rows: Sequence[int] = (), total: int = 0, depth: int = 0) -> Columns:
+    """Return the columns of one dict per env, or of the dicts of some ascending `rows` out of `total`."""
+    rows, total = rows or range(len(infos)), total or len(infos)
+    keys = list(infos[0])
+    found: dict[Any, tuple[Any, Any]] = {}  # For each key, its rows and their values.
+    if list(map(list, infos)).count(keys) == len(infos):
+        for key, values in zip(keys, zip(*map(_VALUES, infos), strict=True), strict=True):
+            found[key] = rows, values
+    else:
+        for row, info in zip(rows, infos, strict=True):
+            for key, value in info.items():
+                own_rows, values = found.setdefault(key, ([], []))
+                own_rows.append(row)
+                values.append(value)
     columns = {}
-    for key, rows in rows_of.items():
-        column = _column(key, [infos[row][key] for row in rows], depth)
-        if len(rows) < len(infos):
-            column = {"rows": rows, **(column if type(column) is dict else {"array": column})}
+    for key, (own_rows, values) in found.items():
+        column = _column(key, list(values), depth)
+        if len(own_rows) < total:
+            column = {"rows": list(own_rows), **(column if type(column) is dict else {"array": column})}
         columns[key] = column
     return columns
 
@@ -58,7 +63,7 @@ def _column(key: Any, values: list[Any], depth: int) -> Any:
             return np.fromiter(values, first.dtype, len(values))
     elif isinstance(first, dict):
         if depth < _MAX_NESTING and all(isinstance(value, dict) for value in values):
-            return {"columns": to_columns(values, depth + 1)}
+            return {"columns": to_columns(values, depth=depth + 1)}
     elif _stackable(values) and first.ndim and first.dtype.kind in "biufc":
         return np.array(values)
     return {"values": values}
@@ -91,9 +96,9 @@ def read(infos: Any, count: int) -> Columns:
 def _read_column(column: dict[str, Any], count: int) -> bool:
     rows = column.get("rows")
     if rows is not None:
-        if type(rows) is not list or not all(type(row) is int for row in rows):
+        if type(rows) is not list or not {*map(type, rows)} <= {int} or rows != sorted({*rows}):
             return False
-        if not all(a < b for a, b in pairwise([-1, *rows, count])):
+        if rows and not 0 <= rows[0] <= rows[-1] < count:
             return False
         count = len(rows)
     if (values := column.get("values")) is not None:
@@ -165,48 +170,38 @@ def to_batched(parts: InfoParts, total: int) -> dict[Any, Any]:
     pieces: dict[Any, list[tuple[Sequence[int], Any]]] = {}
     for columns, positions in parts:
         for key, column in columns.items():
-            if type(column) is not np.ndarray:
-                rows, column = _split(column, len(positions))
-                where = positions if type(rows) is range else [positions[row] for row in rows]
-                listed = type(column) is list and column and key != "final_obs"
-                if listed and type(column[0]) is dict and all(type(value) is dict for value in column):
-                    column = to_columns(column)  # A worker may send maps as they are.
-            else:
-                where = positions
-            if where:
-                pieces.setdefault(key, []).append((where, column))
+            rows, content = _split(column, len(positions))
+            if not rows:
+                continue
+            if key != "final_obs" and type(content) is list and {*map(type, content)} == {dict}:
+                content = to_columns(content)  # A worker may send maps as they are.
+            where = positions if type(rows) is range else [*map(positions.__getitem__, rows)]
+            pieces.setdefault(key, []).append((where, content))
     batched: dict[Any, Any] = {}
-    everywhere = np.ones(total, bool)
     for key, found in pieces.items():
-        index = None if _in_order(found, total) else [p for where, _ in found for p in where]
-        if key != "final_obs" and all(type(content) is dict for _, content in found):
-            batched[key] = to_batched([(content, where) for where, content in found], total)
+        wheres, contents = zip(*found, strict=True)
+        index = np.array([*chain(*wheres)])
+        if key != "final_obs" and {*map(type, contents)} == {dict}:
+            batched[key] = to_batched([*zip(contents, wheres, strict=True)], total) if any(contents) else {}
         else:
             merged = _merge(found, as_objects=key == "final_obs")
-            if index is not None:
-                blank = (
-                    np.empty if merged.dtype == object and merged.ndim == 1 else np.zeros
-                )  # Nones or zeros.
-                merged, present = blank((total, *merged.shape[1:]), merged.dtype), merged
-                merged[index] = present
-            batched[key] = merged
-        if index is None:
-            batched[f"_{key}"] = everywhere.copy()
-        else:
-            batched[f"_{key}"] = mask = np.zeros(total, bool)
-            mask[index] = True
+            blank = np.empty if merged.dtype == object and merged.ndim == 1 else np.zeros  # Nones or zeros.
+            batched[key] = blank((total, *merged.shape[1:]), merged.dtype)
+            batched[key][index] = merged
+        batched[f"_{key}"] = mask = np.zeros(total, bool)
+        mask[index] = True
     return batched
 
 
 def _batch_uniform(parts: InfoParts, total: int) -> dict[Any, Any] | None:
     """Return `to_batched`'s result if the parts are in order and have the same arrays, and otherwise None."""
-    if not parts or "final_obs" in parts[0][0] or not _in_order([(where, None) for _, where in parts], total):
+    if not parts or "final_obs" in parts[0][0] or not _in_order(parts, total):
         return None
     (first, _), *others = parts
     if others and any(columns.keys() != first.keys() for columns, _ in others):
         return None
-    batched, masks = {}, np.ones((len(first), total), bool)
-    for (key, column), mask in zip(first.items(), masks, strict=True):
+    batched, everywhere = {}, np.frombuffer(b"\1" * total, bool)
+    for key, column in first.items():
         if (kind := type(column)) is not np.ndarray and kind is not PythonNumbers:
             return None
         array = column.array if kind is PythonNumbers else column
@@ -218,13 +213,13 @@ def _batch_uniform(parts: InfoParts, total: int) -> dict[Any, Any] | None:
                 array = np.concatenate([*chain(*found)] if kind is PythonNumbers else found, casting="no")
             except (TypeError, ValueError):  # They differ in dtype or shape.
                 return None
-        batched[key], batched[f"_{key}"] = array, mask
+        batched[key], batched[f"_{key}"] = array, everywhere.copy()
     return batched
 
 
-def _in_order(found: list[tuple[Sequence[int], Any]], total: int) -> bool:
+def _in_order(parts: InfoParts, total: int) -> bool:
     end = 0
-    for where, _ in found:
+    for _, where in parts:
         if type(where) is not range or where.start != end:
             return False
         end = where.stop

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +18,8 @@ from zmqvec.table.spans import Span
 from zmqvec.table.steps import Steps, read_rewards, read_starts, shaped_rewards
 from zmqvec.table.table import schemas_named
 
+_MAX_SCRATCHES, _MAX_SCRATCH_BYTES = 64, 1 << 16
+
 Extras = Sequence[
     tuple[Span, dict[str, Any]]
 ]  # Each is one batch, and the fields that it sent beside its rows.
@@ -29,23 +32,33 @@ class Reader:
         self.layout, self._space = layout, space
         self._small, self.large = find_leaves(space, layout.small), find_leaves(space, layout.large)
         self._apart = sorted({*range(len(space.leaves))} - {*self._small, *self.large})
-        self._first_obs = len(layout.columns) - len(layout.small)
+        self._fixed = len(layout.columns)
+        # Where each leaf is among the fixed columns after the first, followed by the large ones.
+        at = {
+            number: self._fixed - 1 - len(layout.small) + n
+            for n, number in enumerate(self._small + self.large)
+        }
+        self._leaf_places = [at.get(number, 0) for number in range(len(space.leaves))]
+        self._scratch: dict[tuple[int, ...], tuple[memoryview, list[np.ndarray]]] = {}
 
     def split(self, data: bytes, rows: int) -> list[np.ndarray]:
-        """Return what `Table.results` did, from those columns' bytes end to end."""
+        """Return what `Table.results` did, from those columns' bytes. It lasts until the next call.
+
+        Copying a few bytes under views that exist is faster than making views of them.
+        """
         layout = self.layout
-        forms = [*layout.columns]
-        if layout.schemas:
-            for number in schemas_named(layout, np.frombuffer(data[:rows], np.uint8)):
-                forms += [(info.dtype, info.shape) for info in layout.schemas[number - 1]]
-        columns, start = [], 0
-        for dtype, shape in forms:
-            end = start + rows * dtype.itemsize * math.prod(shape)
-            if end <= len(data):
-                columns.append(np.ndarray((rows, *shape), dtype, data, start).copy())
-            start = end
-        if start != len(data):
-            raise ProtocolError(f"`rows` must have {start} bytes for its layout, got {len(data)}")
+        named = schemas_named(layout, np.frombuffer(data[:rows], np.uint8)) if layout.schemas else ()
+        if (scratch := self._scratch.get(key := (len(data), rows, *named))) is not None:
+            scratch[0][:] = data
+            return scratch[1]
+        forms = layout.columns + [(info.dtype, info.shape) for n in named for info in layout.schemas[n - 1]]
+        *starts, end = itertools.accumulate((rows * d.itemsize * math.prod(s) for d, s in forms), initial=0)
+        if end != len(data):
+            raise ProtocolError(f"`rows` must have {end} bytes for its layout, got {len(data)}")
+        memory = bytearray(data)
+        columns = [np.ndarray((rows, *s), d, memory, at) for (d, s), at in zip(forms, starts, strict=True)]
+        if end <= _MAX_SCRATCH_BYTES and len(self._scratch) < _MAX_SCRATCHES:
+            self._scratch[key] = memoryview(memory), columns
         return columns
 
     def steps(
@@ -53,17 +66,16 @@ class Reader:
         span: Span,
         columns: list[np.ndarray],
         large: Sequence[np.ndarray],
-        seconds: np.ndarray,
+        seconds: bytes,
         extras: Extras,
     ) -> Steps:
-        """Take over `columns`, from `Table.results` or `split`, and those of the `large` leaves."""
-        layout, first_info = self.layout, len(self.layout.columns)
-        obs: list[Any] = [None] * len(self._space.leaves)
-        for number, column in zip(self._small + self.large, (*columns[self._first_obs : first_info], *large)):  # noqa: B905
-            obs[number] = column
-        infos = read_infos(layout, columns[0], columns[first_info:]) if len(columns) > first_info else []
-        digests = columns[4] if layout.digests else None
-        steps = Steps(span, obs, columns[1], columns[2], columns[3], infos, seconds, digests)
+        """Copy `columns`, from `Table.results` or `split`, and take over those of the `large` leaves."""
+        own = [*map(np.ndarray.copy, columns[1 : self._fixed]), *large]
+        steps = Steps(span, [*map(own.__getitem__, self._leaf_places)], own[0], own[1], own[2], [], seconds)
+        if len(columns) > self._fixed:
+            steps.infos = read_infos(self.layout, columns[0], [*map(np.ndarray.copy, columns[self._fixed :])])
+        if self.layout.digests:
+            steps.digests = own[3]
         if extras or self._apart:
             self._add_extras(steps, extras)
         return steps

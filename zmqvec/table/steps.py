@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,7 +29,7 @@ class Steps:
     terminations: np.ndarray
     truncations: np.ndarray
     infos: InfoParts
-    seconds: np.ndarray | float = 0.0  # That each batch spent in its envs.
+    seconds: bytes = b""  # For each batch a float64: the time that it spent in its envs.
     # For recovery:
     digests: np.ndarray | None = None  # Of each row's episode so far.
     starts: Sequence[tuple[int, Any]] = ()  # The rows that were reset, each with how to do that again.
@@ -52,19 +53,10 @@ class Steps:
             self.terminations[rows],
             self.truncations[rows],
             [(info_forms.to_columns([infos[row] for row in rows]), range(len(rows)))],
-            np.broadcast_to(self.seconds, len(numbers))[[numbers.index(n) for n in members(span.batches)]],
+            np.frombuffer(self.seconds)[[numbers.index(n) for n in members(span.batches)]].tobytes(),
             None if self.digests is None else self.digests[rows],
             [(new_rows[row], start) for row, start in self.starts if row in new_rows],
         )
-
-    def batched(self, space: FlatSpace, *, infos_as_list: bool) -> tuple[Any, ...]:
-        """Return what a vector env's `step` does."""
-        infos: Any
-        if infos_as_list:
-            infos = info_forms.parts_to_list(self.infos, len(self.rewards))
-        else:
-            infos = info_forms.to_batched(self.infos, len(self.rewards)) if self.infos else {}
-        return space.batched(self.obs), self.rewards, self.terminations, self.truncations, infos
 
 
 def read_steps(
@@ -86,7 +78,7 @@ def read_steps(
     if fields.get("digests") is not None:
         steps.digests = _vector(fields, "digests", [np.dtype(np.uint32), np.dtype(np.uint64)], rows)
     steps.starts = read_starts(fields, rows)
-    steps.seconds = fields["seconds"] if type(fields.get("seconds")) is float else 0.0
+    steps.seconds = struct.pack("<d", fields["seconds"] if type(fields.get("seconds")) is float else 0.0)
     return steps
 
 
@@ -134,9 +126,6 @@ def join(
     Args:
         empty_obs: Returns columns of that many rows, to copy observations into.
     """
-    if len(parts) == 1 and parts[0].span is span:
-        parts[0].rewards = shaped_rewards(parts[0].rewards, reward_shape)
-        return parts[0]
     joined = Steps.blank(span, empty_obs(len(span)))
     joined.rewards = shaped_rewards(joined.rewards, reward_shape)
     for part in parts:

@@ -4,6 +4,7 @@
                       the sizes of its compressed leaves
     for each env      actions, in each form; the layout's columns; the columns of each schema of infos
     buffers           several copies of the large leaves' columns, so that one is lent while the next fills
+    extras            for each batch, a message with whatever its last step had no column for
 
 A table never changes its layout or its rows; its owner makes another. Runners are not trusted to write sense,
 so the owner checks every number that it reads here.
@@ -15,12 +16,16 @@ import itertools
 import math
 import mmap
 import os
+import struct
 from collections.abc import Sequence
 from typing import Any
 
+import msgpack
 import numpy as np
 
 from zmqvec.errors import ProtocolError
+from zmqvec.protocol.decode import MALFORMED, malformed
+from zmqvec.protocol.limits import Limits
 from zmqvec.table.buffers import BUFFERS, shared_file
 from zmqvec.table.layout import Layout
 from zmqvec.table.leaves import Leaf
@@ -32,7 +37,10 @@ NO_BUFFER = 255
 
 _ORDER_BYTES = 8
 _ALIGNMENT = 64
-_IS_DONE = bytes(b"01"[status in (DONE, DONE_WITH_EXTRAS)] for status in range(256))
+_MAX_VIEWS = 1024
+_EXTRAS_ROW_BYTES = 1 << 15  # Pages take memory only once they are written.
+_LENGTH = struct.Struct("<Q")
+_IS_DONE = bytes(b"01"[status == DONE] for status in range(256))
 _HAS_EXTRAS = bytes(b"01"[status == DONE_WITH_EXTRAS] for status in range(256))
 
 
@@ -51,7 +59,9 @@ class Table:
         *starts, end = _offsets(sizes, _ALIGNMENT)
         first_buffer = _offsets([end], mmap.PAGESIZE)[-1]
         self._large_starts, buffer_bytes = buffer_offsets(layout.large, num_envs)
-        size = first_buffer + BUFFERS * buffer_bytes
+        self._first_extras = first_buffer + BUFFERS * buffer_bytes
+        self._extras_row_bytes = _EXTRAS_ROW_BYTES + layout.row_bytes  # A final observation always fits.
+        size = self._first_extras + num_envs * self._extras_row_bytes
         self.fd = shared_file(size) if fd is None else fd
         try:
             self.memory = mmap.mmap(self.fd, size)
@@ -64,8 +74,10 @@ class Table:
         (self._orders, self.seconds, self.compressed_bytes), self.columns = arrays[:2]
         self.infos, self.actions = arrays[2 : 2 + len(layout.schemas)], arrays[2 + len(layout.schemas) :]
         self.buffer_places = [
-            slice(start, start + buffer_bytes) for start in range(first_buffer, size, buffer_bytes or 1)
+            slice(start, start + buffer_bytes)
+            for start in range(first_buffer, self._first_extras, buffer_bytes or 1)
         ]
+        self._views: dict[Span, tuple[list[list[np.ndarray]], np.ndarray]] = {}
         self._statuses = slice(_ORDER_BYTES * (num_batches - 1), None, -_ORDER_BYTES)  # The last batch first.
 
     def order(self, span: Span, form: int, buffer: int, spare: int, counted: bool) -> None:
@@ -84,18 +96,50 @@ class Table:
         return memoryview(self.memory)[batch * _ORDER_BYTES :][:5]
 
     def finished(self) -> tuple[BatchSet, BatchSet]:
-        """Return the batches whose rows are ready, and those of them that have also sent extras."""
+        """Return the batches whose rows are ready, and those of them that also have extras."""
         statuses = self.memory[self._statuses]
-        return int(statuses.translate(_IS_DONE), 2), int(statuses.translate(_HAS_EXTRAS), 2)
+        with_extras = int(statuses.translate(_HAS_EXTRAS), 2) if DONE_WITH_EXTRAS in statuses else 0
+        return int(statuses.translate(_IS_DONE), 2) | with_extras, with_extras
 
-    def results(self, span: Span) -> list[np.ndarray]:
-        """Return copies of these rows: the layout's columns, then those of each schema that a row names."""
-        columns = [*self.columns]
+    def write_extras(self, envs: range, frames: list[Any]) -> bool:
+        """Store a message for the batch of these envs, and tell whether there was room."""
+        data = msgpack.packb([*map(memoryview, frames)])
+        if _LENGTH.size + len(data) > len(envs) * self._extras_row_bytes:
+            return False
+        start = self._first_extras + envs.start * self._extras_row_bytes
+        self.memory[start : start + _LENGTH.size + len(data)] = _LENGTH.pack(len(data)) + data
+        return True
+
+    def read_extras(self, envs: range) -> list[bytes]:
+        """Return the frames that `write_extras` stored. Raises ProtocolError."""
+        start = self._first_extras + envs.start * self._extras_row_bytes + _LENGTH.size
+        size = min(
+            _LENGTH.unpack_from(self.memory, start - _LENGTH.size)[0], len(envs) * self._extras_row_bytes
+        )
+        try:
+            frames = msgpack.unpackb(self.memory[start : start + size], max_array_len=Limits.max_frames + 1)
+        except MALFORMED as error:
+            raise malformed(error) from error
+        if type(frames) is not list or {*map(type, frames)} != {bytes}:
+            raise ProtocolError("a batch's extras must be the frames of a message")
+        return frames
+
+    def results(self, span: Span) -> tuple[list[np.ndarray], bytes]:
+        """Return these batches' rows, which the next step will overwrite, and their seconds.
+
+        The rows are the layout's columns, and then those of each schema that any of them names.
+        """
+        if (views := self._views.get(span)) is None:
+            columns = [[column[span.index] for column in each] for each in (self.columns, *self.infos)]
+            views = columns, self.seconds[span.batch_index]
+            if type(span.index) is type(span.batch_index) is slice and len(self._views) < _MAX_VIEWS:
+                self._views[span] = views
+        groups, seconds = views
+        rows = groups[0]
         if self.infos:
-            for number in schemas_named(self.layout, columns[0][span.index]):
-                columns += self.infos[number - 1]
-        index = span.index
-        return [column[index].copy() for column in columns]
+            for number in schemas_named(self.layout, rows[0]):
+                rows = rows + groups[number]
+        return rows, seconds.tobytes()
 
     def large(self, buffer: np.ndarray, index: slice | np.ndarray) -> list[np.ndarray]:
         """Return these rows of each large leaf in a buffer. They are views if `index` is a slice."""

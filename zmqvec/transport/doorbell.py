@@ -6,14 +6,16 @@ A ring is only a hint to look at the table: a dead runner never counts down, and
 from __future__ import annotations
 
 import os
+import platform
 import threading
 from collections.abc import Sequence
 
 HAS_DOORBELL = hasattr(os, "eventfd")
+NEEDS_FENCE = platform.machine().lower() not in ("x86_64", "amd64")  # Those keep writes, and reads, in order.
 
 
 def memory_fence() -> None:
-    """Keep this thread's earlier use of shared memory ahead of its later use, on any processor."""
+    """Keep this thread's earlier use of shared memory ahead of its later use, if `NEEDS_FENCE`."""
     lock = threading.Lock()  # Releasing a lock and then taking it orders both.
     lock.acquire()
     lock.release()
@@ -38,8 +40,8 @@ class Doorbell:
         self.start, self._countdown, self.finish = self.fds
 
     def expect(self, runners: int) -> None:
-        if runners > 1:
-            os.eventfd_write(self._countdown, runners - 1)
+        """Have only the last of two or more runners ring."""
+        os.eventfd_write(self._countdown, runners - 1)
 
     def ring_runners(self) -> None:
         os.eventfd_write(self.start, 1)

@@ -18,22 +18,22 @@ FRAME_SLACK = 1 << 20  # A frame this little over the limit is still read, so th
 
 # pyzmq's enums and Python wrappers cost more than the calls beneath them, on a path taken at every step.
 _NOBLOCK, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
-_EVENTS, _POLLIN = zmq.EVENTS, int(zmq.POLLIN)
+_POLLIN = int(zmq.POLLIN)
 _Base: Any = zmq.backend.Socket
-_send, _recv, _get = _Base.send, _Base.recv, _Base.get
+_send, _recv = _Base.send, _Base.recv
 
 CONNECTED, DISCONNECTED = int(zmq.EVENT_HANDSHAKE_SUCCEEDED), int(zmq.EVENT_DISCONNECTED)
 KEY_REFUSED = int(zmq.EVENT_HANDSHAKE_FAILED_AUTH)
 HANDSHAKE_FAILED = int(zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL)
 
 
-def readable(socket: zmq.Socket) -> bool:
+def readable(socket: zmq.Socket) -> object:
     """Tell whether a message waits.
 
     The socket's descriptor signals only changes, and any send can swallow that signal. So call this until it
     is false, after the last send and before waiting on the descriptor.
     """
-    return bool(_get(socket, _EVENTS) & _POLLIN)
+    return zmq.zmq_poll([(socket, _POLLIN)], 0)
 
 
 def send_frames(socket: zmq.Socket, frames: Sequence[Any]) -> bool:

@@ -12,7 +12,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -22,9 +22,9 @@ from zmqvec.table.buffers import BUFFERS, Buffers, Loan
 from zmqvec.table.layout import MAX_ACTION_FORMS, ActionForm, Layout, read_layout
 from zmqvec.table.spans import BatchSet, Partition, Span, members
 from zmqvec.table.table import NO_BUFFER, Table, only_rows
-from zmqvec.transport.doorbell import HAS_DOORBELL, Doorbell, memory_fence
+from zmqvec.transport.doorbell import HAS_DOORBELL, NEEDS_FENCE, Doorbell, memory_fence
 from zmqvec.transport.poller import Poller
-from zmqvec.transport.unix_connection import CONTROL, EXTRAS, RING, UnixConnection
+from zmqvec.transport.unix_connection import CONTROL, RING, UnixConnection
 
 # The last buffer is never lent. When a caller keeps all the others, steps go there and are copied out.
 _LAST_RESORT = BUFFERS - 1
@@ -50,6 +50,7 @@ class Step:
 
     context: Any  # Whatever the caller of `start` knows it by.
     shared: _Shared
+    span: Span
     waiting: BatchSet
     awaits: int  # How many must have finished before any is reported.
     patient_until: float  # After this time, each is reported as it finishes.
@@ -58,18 +59,19 @@ class Step:
     spare: Loan | None
 
 
-class Rows(NamedTuple):
-    """What some batches made of a step. No one will write these arrays again."""
+@dataclass(slots=True)
+class Rows:
+    """What some batches made of a step. Only `large` and `spare` stay as they are after their next step."""
 
     span: Span
+    partition: Partition
     layout: Layout
     columns: list[Any]  # See `Table.results`.
-    large: list[np.ndarray]
-    spare: list[np.ndarray] | None  # A second copy of `large`, if one was asked for and there was room.
-    seconds: np.ndarray  # For each batch.
-    compressed_bytes: np.ndarray | None  # For each large leaf and batch; 0 for rows that are plain.
+    seconds: bytes  # A float64 for each batch.
     extras: dict[int, list[Any]]  # By batch, the frames of a message.
-    partition: Partition
+    large: Sequence[np.ndarray] = ()
+    spare: Sequence[np.ndarray] = ()  # A second copy of `large`, if one was asked for and there was room.
+    compressed_bytes: np.ndarray | None = None  # For each large leaf and batch; 0 for rows that are plain.
 
     @property
     def batch_sizes(self) -> np.ndarray:
@@ -81,11 +83,13 @@ class Rows(NamedTuple):
         for batches in (slice(len(numbers) // 2), slice(len(numbers) // 2, None)):
             span = self.partition.span(sum(1 << number for number in numbers[batches]))
             rows, compressed = self.span.locate(span), self.compressed_bytes
-            yield self._replace(
+            yield replace(
+                self,
                 span=span,
                 columns=only_rows(self.layout, self.columns, rows),
                 large=[column[rows] for column in self.large],
-                seconds=self.seconds[batches],
+                spare=[column[rows] for column in self.spare],
+                seconds=np.frombuffer(self.seconds)[batches].tobytes(),
                 compressed_bytes=None if compressed is None else compressed[:, batches],
                 extras={batch: frames for batch, frames in self.extras.items() if span.batches >> batch & 1},
             )
@@ -121,8 +125,6 @@ class TableOwner:
         self._connections: dict[int, UnixConnection] = {}
         self._current: _Shared | None = None
         self._tables: list[_Shared] = []
-        self._extras: dict[int, list[Any]] = {}
-        self._with_extras: BatchSet = 0
         self._now = 0.0
 
     def join(self, batch: int, connection: UnixConnection, partition: Partition | None = None) -> None:
@@ -140,8 +142,6 @@ class TableOwner:
         self._stop_waiting(batch)
 
     def _stop_waiting(self, batch: int) -> Step | None:
-        self._extras.pop(batch, None)
-        self._with_extras &= ~(1 << batch)
         for step in self.steps:
             if step.waiting >> batch & 1:
                 step.waiting &= ~(1 << batch)
@@ -165,14 +165,17 @@ class TableOwner:
             actions: A column for each leaf of `form`, with a row for each env of `span`.
             awaits: Report none until this many have finished, or until the time `patient_until`.
         """
+        batches, shared = span.batches, self._current
         if form not in self._layout.actions:
             if len(self._layout.actions) == MAX_ACTION_FORMS:
                 raise ProtocolError(f"a table takes actions in at most {MAX_ACTION_FORMS} forms")
-            self._layout, self._current = replace(self._layout, actions=(*self._layout.actions, form)), None
-        batches, number = span.batches, self._layout.actions.index(form)
-        shared = self._table_for(batches)
+            self._layout = replace(self._layout, actions=(*self._layout.actions, form))
+            self._current = shared = None
+        if shared is None or batches & ~shared.told:
+            shared = self._table_for(batches)
         table, doorbell, count = shared.table, shared.doorbell, batches.bit_count()
-        for column, given in zip(table.actions[number], actions, strict=True):
+        number = self._layout.actions.index(form)
+        for column, given in zip(table.actions[number], actions):  # noqa: B905
             column[span.index] = given
         loan = spare = None
         if table.layout.large:
@@ -180,10 +183,11 @@ class TableOwner:
             spare = shared.buffers.lend(batches) if self._spares else None
         # The countdown can serve one step at a time.
         counted = doorbell is not None and awaits >= count > 1 and not self.steps
-        self.steps.append(Step(context, shared, batches, awaits, patient_until, counted, loan, spare))
+        self.steps.append(Step(context, shared, span, batches, awaits, patient_until, counted, loan, spare))
         if doorbell and counted:
             doorbell.expect(count)
-        memory_fence()
+        if NEEDS_FENCE:
+            memory_fence()
         table.order(
             span, number, loan.number if loan else _LAST_RESORT, spare.number if spare else NO_BUFFER, counted
         )
@@ -210,33 +214,25 @@ class TableOwner:
             self._tables.append(shared)
             if shared.doorbell:
                 self._poller.add(shared.doorbell.finish, self.collect, edges=True)
-        if batches & ~shared.told:
-            table = shared.table
-            fields = {
-                "op": "table",
-                "layout": table.layout.packed,
-                "size": [table.num_batches, table.num_envs],
-            }
-            fds = [table.fd, *(shared.doorbell.fds if shared.doorbell else ())]
-            for batch in members(batches & ~shared.told):
-                rows = {"batch": batch, "first": self.partition.starts[batch]}
-                with contextlib.suppress(EOFError):  # Reading from it reports that.
-                    self._connections[batch].control(fields | rows | self._sending, fds)
-                shared.told |= 1 << batch
+        table = shared.table
+        fields = {"op": "table", "layout": table.layout.packed, "size": [table.num_batches, table.num_envs]}
+        fds = [table.fd, *(shared.doorbell.fds if shared.doorbell else ())]
+        for batch in members(batches & ~shared.told):
+            rows = {"batch": batch, "first": self.partition.starts[batch]}
+            with contextlib.suppress(EOFError):  # Reading from it reports that.
+                self._connections[batch].control(fields | rows | self._sending, fds)
+            shared.told |= 1 << batch
         return shared
 
     def on_message(self, batch: int, tag: int, message: Any) -> None:
-        """Take a runner's wish for columns, its ring, its extras, or its reply in place of rows."""
+        """Take a runner's wish for columns, its ring, or its reply in place of rows."""
         if tag == CONTROL:
             with contextlib.suppress(ProtocolError):  # Its infos then stay extras.
                 layout = self._layout.extended(read_layout(field(message, "layout", bytes)))
                 if layout != self._layout:
                     self._layout, self._current = layout, None
             return
-        if tag == EXTRAS:
-            self._extras[batch] = message
-            self._with_extras |= 1 << batch
-        elif tag != RING and (step := self._stop_waiting(batch)):
+        if tag != RING and (step := self._stop_waiting(batch)):
             step.patient_until = -math.inf
             self._on_reply(step.context, batch, message)
         self.collect()
@@ -255,44 +251,41 @@ class TableOwner:
             if step.shared is not shared:
                 shared = step.shared
                 done, with_extras = shared.table.finished()
-                done &= ~(with_extras & ~self._with_extras)
-            if (ready := done & step.waiting) and (
-                ready == step.waiting
-                or ready.bit_count() >= step.awaits
-                or self._now >= step.patient_until
-                or now_or_never
-            ):
-                step.waiting, step.awaits, done = step.waiting & ~ready, 1, done & ~ready
-                if not step.waiting:
-                    self.steps.remove(step)
-                self._report(step, ready)
+            if not (ready := done & step.waiting):
+                continue
+            if ready == step.waiting:
+                self.steps.remove(step)
+            elif not (ready.bit_count() >= step.awaits or self._now >= step.patient_until or now_or_never):
+                continue
+            step.waiting ^= ready
+            step.awaits = 1
+            self._report(
+                step,
+                step.span if ready == step.span.batches else shared.partition.span(ready),
+                with_extras & ready,
+            )
 
-    def _report(self, step: Step, ready: BatchSet) -> None:
-        table, span = step.shared.table, step.shared.partition.span(ready)
-        extras = {}
-        if with_extras := ready & self._with_extras:
-            extras = {batch: self._extras.pop(batch) for batch in members(with_extras)}
-            self._with_extras &= ~ready
-        memory_fence()
+    def _report(self, step: Step, span: Span, with_extras: BatchSet) -> None:
+        table, partition, extras = step.shared.table, step.shared.partition, {}
+        if NEEDS_FENCE:
+            memory_fence()
         try:
-            columns = table.results(span)
+            for batch in members(with_extras) if with_extras else ():
+                extras[batch] = table.read_extras(partition.envs_of(batch))
+            rows = Rows(span, partition, table.layout, *table.results(span), extras)
         except ProtocolError as error:
-            for batch in members(ready):
+            for batch in members(span.batches):
                 self._on_fault(step.context, batch, error)
             return
-        large, spare, compressed = [], None, None
-        if table.layout.large:
-            if step.loan:
-                large = table.large(step.loan.root, span.index)
-            else:
-                buffer = np.frombuffer(table.memory, np.uint8)[table.buffer_places[_LAST_RESORT]]
-                large = [column.copy() for column in table.large(buffer, span.index)]
-            spare = table.large(step.spare.root, span.index) if step.spare else None
-            compressed = table.compressed_bytes[:, span.batch_index].copy() if self._sending else None
-        seconds = table.seconds[span.batch_index].copy()
-        rows = Rows(
-            span, table.layout, columns, large, spare, seconds, compressed, extras, step.shared.partition
-        )
+        if step.loan:
+            rows.large = table.large(step.loan.root, span.index)
+        elif table.layout.large:
+            buffer = np.frombuffer(table.memory, np.uint8)[table.buffer_places[_LAST_RESORT]]
+            rows.large = [column.copy() for column in table.large(buffer, span.index)]
+        if step.spare:
+            rows.spare = table.large(step.spare.root, span.index)
+        if rows.large and self._sending:
+            rows.compressed_bytes = table.compressed_bytes[:, span.batch_index]
         self._on_rows(step.context, rows)
 
     def _close_unused(self) -> None:

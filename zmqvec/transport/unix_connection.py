@@ -30,8 +30,7 @@ LINK_VERSION = 2  # Raise this with any change to the framing, the control messa
 PLAIN = -1  # A request or its reply.
 CONTROL = -2  # A plain map that the two ends address to each other.
 RING = -3  # Look at the table. It has no content.
-EXTRAS = -4  # What a step in the table had no column for.
-REPLY_FOR_ROWS = -5  # A whole reply to such a step, whose rows are not to be used.
+REPLY_FOR_ROWS = -4  # A whole reply to a step in the table, whose rows are not to be used.
 
 _PREFIX = struct.Struct("<QIiI")  # Bytes after the prefix, header bytes, tag, raw frames.
 _LENGTH = struct.Struct("<Q")

@@ -6,12 +6,14 @@ The worker only moves bytes between messages and a table. It reads neither rows 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import time
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
+import msgpack
 import numpy as np
 
 from zmqvec.errors import ProtocolError
@@ -41,7 +43,7 @@ class _Request:
     route: Route
     batches: BatchSet  # Those whose latest it is.
     running: BatchSet
-    replies: list[tuple[BatchSet, list[Any]]] = field(default_factory=list)
+    replies: list[tuple[BatchSet, list[Any]]]
 
 
 class _Group:
@@ -57,6 +59,7 @@ class _Group:
         )
         self._requests: list[_Request] = []
         self._names: dict[BatchSet, bytes] = {}
+        self._pack = msgpack.Packer(buf_size=1024).pack
 
     def join(self, batch: HostedBatch, connection: UnixConnection) -> None:
         self.batches[batch.place] = batch
@@ -71,39 +74,51 @@ class _Group:
         self.owner.leave(batch.place)
         for request in self._requests:
             if request.running >> batch.place & 1:
-                self._answer_one(request, batch.place, [error_reply(request.id, batch.id, error)])
+                self._answer(request, 1 << batch.place, [error_reply(request.id, batch.id, error)])
         self._supersede(1 << batch.place)
         del self.batches[batch.place]
 
     def step(
         self, route: Route, request_id: int, span: Span, form: ActionForm, actions: list[Any], fields: Fields
-    ) -> None:
-        now, batches = time.monotonic(), span.batches
-        awaits = messages.field(fields, "awaits", int, batches.bit_count())
-        patience = messages.field(fields, "patience", float, _MAX_PATIENCE)
-        if not patience >= 0:
-            raise ProtocolError(f"`patience` must not be negative, got {patience}")
+    ) -> float:
+        """Start a step, or answer a copy of one. Return the time by which the relay must tick."""
+        now, batches, awaits, patience = (
+            time.monotonic(),
+            span.batches,
+            fields.get("awaits"),
+            fields.get("patience"),
+        )
+        if type(awaits) is not int or type(patience) is not float or not 0 <= patience <= _MAX_PATIENCE:
+            awaits = messages.field(fields, "awaits", int, batches.bit_count())
+            patience = min(messages.field(fields, "patience", float, math.inf), _MAX_PATIENCE)
+            if not patience >= 0:
+                raise ProtocolError(f"`patience` must not be negative, got {patience}")
+        repeated = None
         for earlier in self._requests:
-            if earlier.batches & batches and earlier.id > request_id:
+            if not earlier.batches & batches:
+                continue
+            if earlier.id > request_id:
                 raise Refusal("bad_id", f"a batch has been in step {earlier.id}, so {request_id} is too low")
-        self.contact.route, self.contact.time = route, now
-        for earlier in self._requests:
-            if earlier.id == request_id and earlier.batches & batches:
-                earlier.route = route
-                for own, frames in earlier.replies:
-                    if own & batches:
-                        self._send(route, frames)
-                return
-            if earlier.running & batches:
+            if earlier.id == request_id:
+                repeated = earlier
+            elif earlier.running & batches:
                 raise Refusal("busy", f"step {earlier.id} is still running; a batch takes one at a time")
+        self.contact.route, self.contact.time = route, now
+        if repeated:
+            repeated.route = route
+            for own, frames in repeated.replies:
+                if own & batches:
+                    self._send(route, frames)
+            return math.inf
         self._supersede(batches)  # First, which frees the buffer of their stored reply.
-        request = _Request(request_id, route, batches, batches)
+        request = _Request(request_id, route, batches, batches, [])
         try:
-            self.owner.start(request, span, form, actions, awaits, now + min(patience, _MAX_PATIENCE))
+            self.owner.start(request, span, form, actions, awaits, now + patience)
         except OSError as error:  # The refusal is stored, since a later copy of this request must not run.
             refusal = {"code": "no_table", "message": f"the worker cannot make a table: {error}"}
             self._answer(request, batches, [error_reply(request_id, None, refusal)])
         self._requests.append(request)
+        return now + patience
 
     def _supersede(self, batches: BatchSet) -> None:
         for request in self._requests[:]:
@@ -116,10 +131,11 @@ class _Group:
 
     def _on_rows(self, request: _Request, rows: Rows) -> None:
         span, layout = rows.span, rows.layout
-        size = len(layout.packed) + len(span) * layout.row_bytes + OVERHEAD_BYTES * (len(rows.seconds) + 1)
+        count = len(rows.seconds) // 8
+        size = len(layout.packed) + len(span.ids) * layout.row_bytes + OVERHEAD_BYTES * (count + 1)
         for frames in rows.extras.values():
             size += sum(map(len, frames))
-        if size > self._limit and len(rows.seconds) > 1:
+        if size > self._limit and count > 1:
             for half in rows.halves():
                 self._on_rows(request, half)
             return
@@ -135,27 +151,26 @@ class _Group:
             "batches": names,
             "layout": layout.packed,
         }
-        reply["rows"], reply["seconds"] = b"".join(rows.columns), rows.seconds.tobytes()
+        reply["rows"], reply["seconds"] = b"".join(rows.columns), rows.seconds
         if rows.extras:
             before = span.batches  # A batch's position in the reply is the number of those before it.
             reply["extras"] = [
                 [(before & (1 << place) - 1).bit_count(), *[memoryview(each) for each in frames]]
                 for place, frames in rows.extras.items()
             ]
-        frames = [column.reshape(-1).view(np.uint8) for column in rows.large]
-        if rows.compressed_bytes is not None and rows.compressed_bytes.any():
+        frames = []
+        for column in rows.large:
+            frames.append(column.reshape(-1).view(np.uint8))
+        if rows.compressed_bytes is not None and rows.compressed_bytes.tobytes().strip(b"\0"):
             reply["blocks"] = _join_blocks(frames, rows)
-        self._answer(request, span.batches, pack(reply) + frames)
+        self._answer(request, span.batches, [self._pack(reply), *frames])
 
     def _on_reply(self, request: _Request, place: int, frames: list[Any]) -> None:
-        self._answer_one(request, place, Draft.of(frames).seal(self.batches[place].id, request.id))
+        self._answer(request, 1 << place, Draft.of(frames).seal(self.batches[place].id, request.id))
 
     def _on_fault(self, request: _Request, place: int, error: ProtocolError) -> None:
         fault = {"code": "runner_died", "message": f"the runner spoilt its table: {error}"}
-        self._answer_one(request, place, [error_reply(request.id, self.batches[place].id, fault)])
-
-    def _answer_one(self, request: _Request, place: int, frames: list[Any]) -> None:
-        self._answer(request, 1 << place, frames)
+        self._answer(request, 1 << place, [error_reply(request.id, self.batches[place].id, fault)])
 
     def _answer(self, request: _Request, batches: BatchSet, frames: list[Any]) -> None:
         request.running &= ~batches
@@ -230,16 +245,17 @@ class Relay:
 
     def step(self, incoming: Incoming, request_id: int, fields: Fields) -> None:
         """Run a `step_batches`. Raises Refusal or ProtocolError, and then no batch has stepped."""
-        names, data = messages.field(fields, "batches", bytes), messages.field(fields, "actions", bytes)
-        form = _action_form(messages.field(fields, "layout", bytes))
-        known = self._known.get(names)
+        names, layout, data = messages.binary_fields(fields, ("batches", "layout", "actions"))
+        form, known = _action_form(layout), self._known.get(names)
         if known and known[0].key == incoming.key:
             group, span = known
-            group.step(incoming.route, request_id, span, form, _split(data, form, len(span)), fields)
-            self._watch(group, time.monotonic())
+            due = group.step(
+                incoming.route, request_id, span, form, _split(data, layout, len(span.ids)), fields
+            )
+            self.due = min(self.due, due)
             return
         named = read_batches(names)
-        actions = _split(data, form, sum(size for _, size in named))
+        actions = _split(data, layout, sum(size for _, size in named))
         errors = [self._obstacle(batch_id, size, incoming.key) for batch_id, size in named]
         usable = [self._find(name) for (name, _), error in zip(named, errors, strict=True) if not error]
         keys, places = (
@@ -258,8 +274,7 @@ class Relay:
                 actions = [column[rows] for column in actions]
             else:
                 self._remember(names, group, span)
-            group.step(incoming.route, request_id, span, form, actions, fields)
-            self._watch(group, time.monotonic())
+            self.due = min(self.due, group.step(incoming.route, request_id, span, form, actions, fields))
         for (batch_id, _), error in zip(named, errors, strict=True):
             if error:
                 self._listener.send(incoming.route, [error_reply(request_id, batch_id, error)])
@@ -289,14 +304,9 @@ class Relay:
         self.due = math.inf
         for group in self._groups.values():
             group.owner.tick(now)
-            self._watch(group, now)
-
-    def _watch(self, group: _Group, now: float) -> None:
-        for step in group.owner.steps:
-            if (
-                step.counted or step.patient_until > now
-            ):  # No runner may ring when such a step has rows to send.
-                self.due = min(self.due, max(step.patient_until, now + _OVERDUE_POLL_SECONDS))
+            for step in group.owner.steps:
+                if step.counted or step.patient_until > now:  # No runner may ring when it has rows to send.
+                    self.due = min(self.due, max(step.patient_until, now + _OVERDUE_POLL_SECONDS))
 
     def close(self) -> None:
         for group in self._groups.values():
@@ -317,15 +327,18 @@ def _action_form(packed: bytes) -> ActionForm:
     return forms[0]
 
 
-def _split(data: bytes, form: ActionForm, rows: int) -> list[np.ndarray]:
-    columns, start = [], 0
-    for leaf in form:
-        end = start + rows * leaf.row_bytes
-        if end <= len(data):
-            columns.append(np.ndarray((rows, *leaf.shape), leaf.dtype, data, start))
-        start = end
-    if start != len(data):
+def _split(data: bytes, layout: bytes, rows: int) -> list[np.ndarray]:
+    """Return a column for each leaf of a request's actions."""
+    places, size = _action_places(layout, rows)
+    if size != len(data):
         raise ProtocolError(
-            f"`actions` must have {start} bytes for {rows} rows of its layout, got {len(data)}"
+            f"`actions` must have {size} bytes for {rows} rows of its layout, got {len(data)}"
         )
-    return columns
+    return [np.ndarray(shape, dtype, data, start) for shape, dtype, start in places]
+
+
+@functools.lru_cache(maxsize=64)
+def _action_places(layout: bytes, rows: int) -> tuple[list[Any], int]:
+    form = _action_form(layout)
+    *starts, size = itertools.accumulate((rows * leaf.row_bytes for leaf in form), initial=0)
+    return [((rows, *leaf.shape), leaf.dtype, start) for leaf, start in zip(form, starts, strict=True)], size

@@ -7,6 +7,7 @@ import itertools
 import time
 from typing import Any
 
+import msgpack
 import numpy as np
 
 from zmqvec.client.batch_state import BatchState
@@ -17,7 +18,7 @@ from zmqvec.errors import ProtocolError, RefusedError
 from zmqvec.protocol.arrays import from_frame
 from zmqvec.protocol.compression import RAW, decompress_blocks
 from zmqvec.protocol.limits import too_large
-from zmqvec.protocol.messages import VERSION, field, is_id, list_field, pack
+from zmqvec.protocol.messages import VERSION, binary_fields, is_id, list_field
 from zmqvec.protocol.step_batches import MAX_PLACES, read_batches, write_batches
 from zmqvec.table.layout import ActionForm, Layout, read_layout
 from zmqvec.table.reader import Reader
@@ -25,6 +26,7 @@ from zmqvec.table.spans import BatchSet, Span, members
 from zmqvec.table.steps import Steps
 
 _REMEMBERED = 1024
+_REPLY_FIELDS = ("batches", "layout", "rows", "seconds")
 _step_ids = itertools.count(1)  # They only have to rise.
 
 
@@ -32,7 +34,7 @@ class RemoteLink(PerBatchLink):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._steps: dict[int, Request] = {}  # Under way, by id.
-        self._timeout = 0.0
+        self._timeout, self._pack = 0.0, msgpack.Packer().pack
         # The field `batches`, by the batches that it names and the other way round.
         self._names: dict[BatchSet, bytes] = {}
         self._spans: dict[bytes, Span] = {}
@@ -44,10 +46,10 @@ class RemoteLink(PerBatchLink):
             self.with_table |= 1 << batch.number
             self._timeout = min(self._timeout or batch.timeouts.request, batch.timeouts.request)
 
-    def start_step(self, request: Request, now: float, *, first_ready: bool) -> None:
+    def start_step(self, request: Request, first_ready: bool) -> None:
         self._steps[step_id := next(_step_ids)] = request
         message = functools.partial(self._message, step_id, request, first_ready)
-        self._connection.send(step_id, message, now, self._timeout)
+        self._connection.send(step_id, message, request.sent_at, self._timeout)
 
     def _message(self, step_id: int, request: Request, first_ready: bool) -> list[Any]:
         """Return the request for those batches of a step that have not answered yet."""
@@ -64,7 +66,7 @@ class RemoteLink(PerBatchLink):
         fields = {"v": VERSION, "op": "step_batches", "id": step_id, "batches": names}
         fields["layout"], fields["actions"] = _packed(request.form), b"".join(actions)
         fields["awaits"], fields["patience"] = 1 if first_ready else batches.bit_count(), PATIENCE_SECONDS
-        return pack(fields)
+        return [self._pack(fields)]
 
     def _on_reply(self, reply: dict[str, Any], frames: list[Any], problem: ProtocolError | None) -> None:
         if type(op := reply.get("op")) is not str or op != "step_batches":
@@ -101,20 +103,19 @@ class RemoteLink(PerBatchLink):
 
     def _read_steps(self, request: Request, reply: dict[str, Any], frames: list[Any]) -> Steps | None:
         """Return those rows of a reply that the step still awaits."""
-        vector, names, packed = self._vector, field(reply, "batches", bytes), field(reply, "layout", bytes)
+        vector, (names, packed, rows, seconds) = self._vector, binary_fields(reply, _REPLY_FIELDS)
         if (reader := self._readers.get(packed)) is None:
             self._readers = {packed: (reader := vector.reader(read_layout(packed)))}
         if (span := self._spans.get(names)) is None:
             span = self._span_of(names)
         if not span.batches & request.waiting:
             return None
-        count, seconds = span.batches.bit_count(), field(reply, "seconds", bytes)
-        if len(seconds) != 8 * count:
+        if len(seconds) != 8 * (count := span.batches.bit_count()):
             raise ProtocolError(f"`seconds` must hold {count} numbers of 8 bytes")
-        columns = reader.split(field(reply, "rows", bytes), len(span))
+        columns = reader.split(rows, len(span.ids))
         large = self._large(reader.layout, span, reply, frames) if reader.large else ()
         extras = self._extras(span, reply) if "extras" in reply else ()
-        steps = reader.steps(span, columns, large, np.frombuffer(seconds), extras)
+        steps = reader.steps(span, columns, large, seconds, extras)
         if span.batches & ~request.waiting:  # A batch that we gave up has answered with the others.
             steps = steps.only(vector.partition.span(span.batches & request.waiting))
         return steps

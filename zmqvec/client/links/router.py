@@ -53,24 +53,21 @@ class Router:
         self._workers: dict[Address, PerBatchLink] = {}
         self._polled: list[Link] = [self.inline] if self.inline else []  # Those that can be `unchecked`.
         self._home: dict[int, Link] = {}  # By batch, the link that opened it,
-        self._link: dict[int, Link] = {}  # and the one that its requests take.
-
-    def link_of(self, batch: int) -> Link:
-        return self._link[batch]
+        self.link_of: dict[int, Link] = {}  # and the one that its requests take.
 
     def path(self, batch: BatchState) -> str:
-        link = self._link.get(batch.number) or self.inline
+        link = self.link_of.get(batch.number) or self.inline
         return link.path if link else "ipc" if batch.worker.address.path else "tcp"
 
     def _use(self, batch: BatchState, link: Link) -> None:
-        self._link[batch.number], bit = link, 1 << batch.number
+        self.link_of[batch.number], bit = link, 1 << batch.number
         self.with_table = self.with_table & ~bit | link.with_table & bit
 
     def send(self, batch: BatchState, frames: list[Any], request: Request, now: float) -> None:
         if request.op == "open":
             self._home[batch.number] = self.inline or self._link_to_worker(batch)
             self._use(batch, self._home[batch.number])
-        self._link[batch.number].send(batch, frames, request, now)
+        self.link_of[batch.number].send(batch, frames, request, now)
 
     def _link_to_worker(self, batch: BatchState) -> PerBatchLink:
         if (link := self._workers.get(batch.worker.address)) is None:
@@ -80,7 +77,7 @@ class Router:
         return link
 
     def answered(self, batch: BatchState, now: float) -> None:
-        self._link[batch.number].answered(batch, now)
+        self.link_of[batch.number].answered(batch, now)
 
     def attach(self, batch: BatchState, reply: dict[str, Any]) -> bool:
         if batch.id and batch.worker.lease is not None:
@@ -113,7 +110,7 @@ class Router:
     def abandon(self, batch: BatchState, *, force: bool) -> None:
         self._leases.drop(batch.id or b"")
         self.with_table &= ~(1 << batch.number)
-        del self._link[batch.number]
+        del self.link_of[batch.number]
         if self._shared:
             self._shared.abandon(batch, force=force)
         self._home.pop(batch.number).abandon(batch, force=force)

@@ -56,7 +56,8 @@ class SharedLink(Link):
         self._placed: dict[BatchState, dict[int, Column]] = {}  # Where a message's large leaves will be.
         self._reader: Reader | None = None
 
-    def start_step(self, request: Request, now: float, *, first_ready: bool) -> None:
+    def start_step(self, request: Request, first_ready: bool) -> None:
+        now = request.sent_at
         awaits = 1 if first_ready else request.waiting.bit_count()
         try:
             self._owner.start(
@@ -82,7 +83,7 @@ class SharedLink(Link):
 
     def _blame(self, request: Request, rows: Rows, error: Exception) -> None:
         """Fail only the batches whose own rows cannot be read."""
-        if len(rows.seconds) == 1:
+        if rows.span.batches.bit_count() == 1:
             self._vector.batches[rows.span.batches.bit_length() - 1].fail(error, time.monotonic())
             return
         for half in rows.halves():
