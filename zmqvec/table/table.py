@@ -103,7 +103,7 @@ class Table:
 
     def write_extras(self, envs: range, frames: list[Any]) -> bool:
         """Store a message for the batch of these envs, and tell whether there was room."""
-        data = msgpack.packb([*map(memoryview, frames)])
+        data = msgpack.packb([memoryview(frame) for frame in frames])
         if _LENGTH.size + len(data) > len(envs) * self._extras_row_bytes:
             return False
         start = self._first_extras + envs.start * self._extras_row_bytes
