@@ -207,8 +207,9 @@ def tcp(workload: Workload) -> Iterator[Run]:
         frames = dealer.recv_multipart(copy=False)
         if len(frames[0]) == table.obs[0].nbytes:
             return np.ndarray(shape, dtype, frames[0]), results
-        parts = [decompress(frame.buffer, table.blocks.shape[1]) for frame in frames]
-        return np.ndarray(shape, dtype, b"".join(parts)), results
+        full_sizes = [table.obs[0, rows].nbytes for rows in table.batches]
+        data = decompress(b"".join(frames), [*map(len, frames)], full_sizes)
+        return np.ndarray(shape, dtype, data), results
 
     with contextlib.ExitStack() as stack:
         table = _start_runners(stack, workload, remote=True)

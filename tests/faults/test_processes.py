@@ -74,7 +74,7 @@ def test_a_constructor_that_fails_gives_its_error_and_leaves_nothing_running(wor
         zmqvec.connect(
             worker.address, env_kwargs=[{"children": True}, {"children": True, "trap": trap.path}], **options
         )
-    wait_until(lambda: len(descendants(worker.pid)) == 1, "all but the nursery to end")
+    wait_until(lambda: len(descendants(worker.pid)) == 1, "all but the forkserver to end")
 
 
 def test_a_private_worker_ends_with_a_constructor_that_raises(trap):

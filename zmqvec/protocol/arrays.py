@@ -65,7 +65,7 @@ def wrong_size(dtype: np.dtype, shape: tuple[int, ...], got: int) -> ProtocolErr
 def from_frame(frame: Any, codec: int, dtype: np.dtype, shape: tuple[int, ...], size: int) -> np.ndarray:
     """Return a writable array of `size` bytes, which shares the frame's memory where it can."""
     if codec == LZ4 and size:
-        frame = decompress(memoryview(frame), size)
+        frame = decompress(frame, [len(frame)], [size])
     elif codec != RAW:
         raise ProtocolError(f"unknown codec {codec}, or an empty frame")
     if len(frame) != size or not size:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import itertools
+from collections.abc import Sequence
+from typing import Any
 
+import cramjam
 import lz4.block
 import numpy as np
 
@@ -18,7 +18,6 @@ _AUTO_RATIO = 10
 _SAMPLE_BYTES = 32 * 1024
 _AUTO_PAUSE = 64  # Frames of one size to pass over after one of them did not shrink.
 _LARGEST_BLOCK = 0x7E000000  # That LZ4 takes.
-_LARGEST_KEPT_BYTES = 31 << 20  # glibc takes no notice of blocks over 32 MiB.
 
 
 class Compressor:
@@ -50,34 +49,28 @@ class Compressor:
         return None
 
 
-def decompress_blocks(frame: memoryview, sizes: list[int], full_sizes: list[int]) -> bytearray:
-    """Return the data of blocks that lie end to end. A block that has its full size is plain data."""
-    _keep_freed_memory(sum(full_sizes).bit_length())
-    ends = [*itertools.accumulate(sizes)]
-    blocks = [
-        frame[end - size : end] if size == full else decompress(frame[end - size : end], full)
-        for end, size, full in zip(ends, sizes, full_sizes, strict=True)
-    ]
-    if ends[-1] != len(frame) or [*map(len, blocks)] != full_sizes:
-        raise ProtocolError("a frame's blocks do not have the sizes of their rows")
-    return blocks[0] if len(blocks) == 1 and type(blocks[0]) is bytearray else bytearray().join(blocks)
+def decompress(
+    frame: Any, sizes: Sequence[int], full_sizes: Sequence[int], *, plain: bool = False
+) -> np.ndarray:
+    """Return the bytes of LZ4 blocks that lie end to end in `frame`. Raises ProtocolError.
 
-
-def decompress(block: memoryview, size: int) -> bytearray:
-    """Return at most `size` bytes."""
-    _keep_freed_memory(size.bit_length())
-    try:
-        return lz4.block.decompress(block, uncompressed_size=size, return_bytearray=True)
-    except (lz4.block.LZ4BlockError, OverflowError) as error:
-        raise ProtocolError(f"a frame is not an LZ4 block of {size} bytes") from error
-
-
-@functools.cache
-def _keep_freed_memory(bits: int) -> None:
-    """Spare each frame of that many bits of size the cost of faulting its pages in anew.
-
-    The lz4 package holds two copies of a frame at once. glibc gives free memory back to the system when there
-    is twice as much of it as in the largest block yet freed, which those two are. So we free a larger one.
+    Args:
+        sizes: Of each block.
+        full_sizes: Of each block's data.
+        plain: A block that has its full size is plain data.
     """
-    with contextlib.suppress(MemoryError):
-        np.empty(min(4 << bits, _LARGEST_KEPT_BYTES), np.uint8)
+    data, blocks, start = np.empty(sum(full_sizes), np.uint8), memoryview(frame), 0
+    if sum(sizes) != len(blocks):
+        raise ProtocolError(f"a frame of {len(blocks)} bytes does not hold blocks of {sum(sizes)}")
+    for size, full in zip(sizes, full_sizes, strict=True):
+        block, blocks, place = blocks[:size], blocks[size:], data.data[start : (start := start + full)]
+        if plain and size == full:
+            place[:] = block
+            continue
+        try:  # The lz4 package can only decompress into memory of its own, which costs two more copies.
+            written = cramjam.lz4.decompress_block_into(block, place, output_len=full) if size else 0
+        except (cramjam.DecompressionError, OverflowError):
+            written = -1
+        if written != full:
+            raise ProtocolError(f"a frame is not an LZ4 block of {full} bytes")
+    return data

@@ -52,8 +52,8 @@ class Spinner:
     def wait(self, *, may_spin: bool) -> list[Callback]:
         """Return what is ready."""
         now = time.monotonic()
-        # Batches drift apart in proportion to their work, so the spin may be half as long as the last piece.
-        end = now + min(max((now - self._woke_at) / 2, _LEAST_SECONDS), _MOST_SECONDS)
+        # Batches drift apart in proportion to their work, and then their results have to travel.
+        end = now + min(_LEAST_SECONDS + now - self._woke_at, _MOST_SECONDS)
         if may_spin and now > self._look_at:
             self._contended, self._look_at = self._contention.look(), now + _LOOK_SECONDS
         ready = None

@@ -73,10 +73,6 @@ class Rows:
     spare: Sequence[np.ndarray] = ()  # A second copy of `large`, if one was asked for and there was room.
     compressed_bytes: np.ndarray | None = None  # For each large leaf and batch; 0 for rows that are plain.
 
-    @property
-    def batch_sizes(self) -> np.ndarray:
-        return self.partition.sizes[self.span.batch_index]
-
     def halves(self) -> Iterator[Rows]:
         """Yield the first half of the batches, and then the rest."""
         numbers = [*members(self.span.batches)]

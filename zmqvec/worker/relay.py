@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import struct
 import time
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -186,15 +187,20 @@ def _join_blocks(frames: list[Any], rows: Rows) -> list[bytes | None]:
     """Cut each frame down to its batches' blocks, and return the field `blocks`."""
     assert rows.compressed_bytes is not None
     blocks: list[bytes | None] = []
-    for number, (leaf, sizes) in enumerate(zip(rows.layout.large, rows.compressed_bytes, strict=True)):
-        full = rows.batch_sizes * leaf.row_bytes
-        sizes, starts = np.where((sizes > 0) & (sizes < full), sizes, full), full.cumsum() - full
-        if (sizes == full).all():
+    counts = rows.partition.sizes[rows.span.batch_index].tolist()
+    for number, (leaf, claimed) in enumerate(
+        zip(rows.layout.large, rows.compressed_bytes.tolist(), strict=True)
+    ):
+        full = [count * leaf.row_bytes for count in counts]
+        sizes = [size if 0 < size < whole else whole for size, whole in zip(claimed, full, strict=True)]
+        if sizes == full:
             blocks.append(None)
             continue
-        cuts = map(slice, starts.tolist(), (starts + sizes).tolist())
-        frames[number] = b"".join(map(frames[number].data.__getitem__, cuts))
-        blocks.append(sizes.astype("<u4").tobytes())
+        data, starts = frames[number].data, itertools.accumulate(full, initial=0)
+        frames[number] = b"".join(
+            [data[start : start + size] for size, start in zip(sizes, starts, strict=False)]
+        )
+        blocks.append(struct.pack(f"<{len(sizes)}I", *sizes))
     return blocks
 
 

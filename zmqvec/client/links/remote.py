@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import struct
 import time
 from typing import Any
 
@@ -16,7 +17,7 @@ from zmqvec.client.links.per_batch import PerBatchLink
 from zmqvec.client.requests import Request
 from zmqvec.errors import ProtocolError, RefusedError
 from zmqvec.protocol.arrays import from_frame
-from zmqvec.protocol.compression import RAW, decompress_blocks
+from zmqvec.protocol.compression import RAW, decompress
 from zmqvec.protocol.limits import too_large
 from zmqvec.protocol.messages import VERSION, binary_fields, is_id, list_field
 from zmqvec.protocol.step_batches import MAX_PLACES, read_batches, write_batches
@@ -155,7 +156,7 @@ class RemoteLink(PerBatchLink):
                 full = (self._vector.partition.sizes[span.batch_index] * leaf.row_bytes).tolist()
                 if len(sizes) != 4 * len(full):
                     raise ProtocolError(f"each of `blocks` must hold {len(full)} numbers of 4 bytes")
-                frame = decompress_blocks(memoryview(frame), np.frombuffer(sizes, "<u4").tolist(), full)
+                frame = decompress(frame, struct.unpack(f"<{len(full)}I", sizes), full, plain=True)
             columns.append(
                 from_frame(frame, RAW, leaf.dtype, (len(span), *leaf.shape), len(span) * leaf.row_bytes)
             )
