@@ -31,7 +31,7 @@ from zmqvec.protocol.messages import Draft
 from zmqvec.table.spans import BatchSet, members
 from zmqvec.table.steps import Steps
 
-_TICK_SECONDS = 0.02
+_TICK_SECONDS = 0.05
 _AWAY_SECONDS = 0.5
 _STRAGGLER_SECONDS = 0.25  # After one batch fails, for the others to answer or to fail with it.
 _FINISH_SECONDS = 1.0  # At close, for requests in flight.
