@@ -16,7 +16,7 @@ from tests.support.broken_workers import FAULTS, Silence, Tampered, replied, ser
 from tests.support.worker_programs import MINIMAL_WORKER, ROOT, ZMQVEC, listening
 from zmqvec.cli.check import check
 from zmqvec.conformance import run_checks
-from zmqvec.conformance.registry import CHECKS
+from zmqvec.conformance.probe import CHECKS
 from zmqvec.transport import keys
 
 EVERY_SPACE = "tests.support.protocol_envs:every_space"

@@ -27,7 +27,7 @@ class Reply:
 
     header: dict[Any, Any]
     delimited: bool
-    raw_frames: int
+    raw_frames: list[bytes]
     codes: set[int]
     codecs: set[int]
 
@@ -106,9 +106,7 @@ class Connection:
         delimited = len(frames) > 1 and not frames[0]
         reader = Reader(frames[delimited:], self.numpy_maps)
         header = reader.read()
-        reply = Reply(
-            header, delimited, len(frames) - delimited - 1, reader.codes, set(reader.codecs.values())
-        )
+        reply = Reply(header, delimited, frames[delimited + 1 :], reader.codes, {*reader.codecs.values()})
         expect(all(type(key) is str for key in header), "a header with string keys", header, "1.2")
         expect(type(reply["v"]) is int and reply["v"] == 1, "`v` 1 in every reply", reply["v"], "1.2")
         if (error := reply["error"]) is not None:
@@ -122,15 +120,9 @@ class Connection:
         """Send a request that has a valid envelope, and return its reply."""
         self.send(*[b""] * delimited, pack(request), *frames)
         reply = self.receive(f"`{request['op']}`")
-        for name in _ENVELOPE[1:]:
-            if name in request:
-                repeated = type(reply[name]) is type(request[name]) and reply[name] == request[name]
-                expect(
-                    repeated,
-                    f"the request's `{name}`, {show(request[name])}, in its reply",
-                    reply[name],
-                    "1.2",
-                )
+        for name in filter(request.__contains__, _ENVELOPE[1:]):
+            repeated = type(reply[name]) is type(request[name]) and reply[name] == request[name]
+            expect(repeated, f"the request's `{name}`, {show(request[name])}, back", reply[name], "1.2")
         rule = "an empty first frame in the reply if, and only if, the request had one"
         expect(reply.delimited == delimited, rule, Words("one" if reply.delimited else "none"), "1.1")
         return reply

@@ -1,9 +1,9 @@
-"""What a check works with: connections, batches, and a rollout to compare others with."""
+"""The list of checks, and what each works with: connections, batches, and a rollout to compare with."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,13 +13,28 @@ import zmq
 from zmqvec.conformance import spaces
 from zmqvec.conformance.connection import Connection, Reply
 from zmqvec.conformance.values import pack, same
-from zmqvec.conformance.verdicts import Failure, Skip, expect, is_array, show
+from zmqvec.conformance.verdicts import Skip, expect, is_array, show
 from zmqvec.transport.addresses import Address
 from zmqvec.transport.keys import ClientKeys
 
 SEEDS = [11, 22, 33]
 EPISODE_STEPS = 3
 ROLLOUT_STEPS = 9  # Crosses two autoresets.
+
+
+class Check(NamedTuple):
+    name: str
+    section: str
+    features: tuple[str, ...]
+    body: Callable[[Probe], None]
+
+
+CHECKS: list[Check] = []
+
+
+def check(section: str, *features: str) -> Callable[[Callable[[Probe], None]], None]:
+    """Register a check of a section of the protocol, for workers that list all of `features`."""
+    return lambda body: CHECKS.append(Check(body.__name__, section, features, body))
 
 
 class Row(NamedTuple):
@@ -119,14 +134,22 @@ class Probe:
         batch.reset()
         return batch
 
+    def refuses_open(self, code: str, name: str, *values: Any) -> None:
+        """Expect that error for an `open` with each of these values of a field."""
+        for value in values:
+            self.new_batch().open(**{name: value}).refused(code, to=f"`{name}` {value!r}")
+
     def reference(self) -> list[list[Row]]:
         """Return the rows of a plain batch's reset and steps. Call it before opening another batch."""
         if self.target.reference is None:
-            batch = self.open()
-            rollout = [batch.reset(), *(batch.step() for _ in range(ROLLOUT_STEPS))]
-            batch.close()
-            self.target.reference = rollout
+            self.target.reference = self.rollout()
         return self.target.reference
+
+    def rollout(self, **fields: Any) -> list[list[Row]]:
+        batch = self.open(**fields)
+        rollout = [batch.reset(), *(batch.step() for _ in range(ROLLOUT_STEPS))]
+        batch.close()
+        return rollout
 
     def follow(self, why: str, **fields: Any) -> Batch:
         """Open a batch with `fields`, and expect the reference rollout of it."""
@@ -158,11 +181,8 @@ class Batch:
     """
 
     def __init__(self, probe: Probe, first_id: int) -> None:
-        self.id = os.urandom(16)
-        self.link = probe.link
-        self.next_id = first_id
-        self.t = 0
-        self._probe = probe
+        self.id, self.next_id, self.t = os.urandom(16), first_id, 0
+        self.link, self._probe = probe.link, probe
         self._asked: dict[str, Any] = {}
 
     def request(self, op: str, **fields: Any) -> dict[str, Any]:
@@ -182,6 +202,11 @@ class Batch:
     def ask_with_id(self, op: str, request_id: int, /, **fields: Any) -> Reply:
         """Send a request that should leave the next id unused."""
         return self.link.ask(request(op, request_id, batch=self.id, **fields))
+
+    def refuses(self, op: str, name: str, *values: Any, **fields: Any) -> None:
+        """Expect `bad_request` for a request with each of these values of a field."""
+        for value in values:
+            self.ask(op, **fields | {name: value}).refused("bad_request", to=f"`{name}` {show(value)}")
 
     def open(self, **fields: Any) -> Reply:
         self._asked = {"env": self._probe.entry["name"], "num_envs": self._probe.n, **fields}
@@ -234,6 +259,6 @@ class Batch:
     def finish_episodes(self) -> list[Row]:
         """Take the one step that ends every episode of a batch whose limit is 1."""
         rows = self.step()
-        if not all(row.done for row in rows):
-            raise Failure("every episode to end at `max_episode_steps`", [row.result for row in rows], "5.2")
+        ended = all(row.done for row in rows)
+        expect(ended, "every episode to end at `max_episode_steps`", [row.result for row in rows], "5.2")
         return rows

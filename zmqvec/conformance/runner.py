@@ -12,8 +12,7 @@ import zmq
 
 import zmqvec.conformance.checks  # noqa: F401
 from zmqvec.conformance.checks.hello import describes_the_worker
-from zmqvec.conformance.probe import Probe, Target
-from zmqvec.conformance.registry import CHECKS, Check
+from zmqvec.conformance.probe import CHECKS, Check, Probe, Target
 from zmqvec.conformance.verdicts import Failure, NoReply, Skip
 from zmqvec.errors import WorkerLostError, printable
 from zmqvec.transport import addresses
@@ -73,9 +72,8 @@ def run_checks(
         first, silent = _run(_HELLO, target)
         if silent:
             advice = "Is a worker listening there, and does it need these keys or other ones (--keys)?"
-            raise WorkerLostError(
-                f"no reply to hello from {parsed}: {first.received}. {advice}", worker=str(parsed)
-            )
+            message = f"no reply to hello from {parsed}: {first.received}. {advice}"
+            raise WorkerLostError(message, worker=str(parsed))
         stopped = "the reply to hello is not usable" if first.status == "failed" else None
         if not stopped:
             target.entry = _entry(target, env)
@@ -112,25 +110,23 @@ def _entry(target: Target, env: str | None) -> dict:
 
 def _run(check: Check, target: Target) -> tuple[Result, bool]:
     """Return the result, and whether it was for want of a reply."""
-    probe = Probe(target)
-    patience = min(target.timeout, 1.0)  # For a check that ends in silence or Ctrl-C.
+    probe, result = Probe(target), None
     try:
-        try:
-            check.body(probe)
-            result = Result(check.name, check.section, "passed")
-        except NoReply as failure:
-            return _failed(check, failure), True
-        except Failure as failure:
-            result = _failed(check, failure)
-        except Skip as skip:
-            result = Result(check.name, check.section, "skipped", reason=printable(str(skip), 300))
-        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-            # A field so far from its type that the check could not even compare it.
-            result = _failed(check, Failure("fields of the types that the protocol gives", error))
-        patience = target.timeout
-        return result, False
+        check.body(probe)
+        result = Result(check.name, check.section, "passed")
+    except NoReply as failure:
+        return _failed(check, failure), True
+    except Failure as failure:
+        result = _failed(check, failure)
+    except Skip as skip:
+        result = Result(check.name, check.section, "skipped", reason=printable(str(skip), 300))
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        # A field so far from its type that the check could not even compare it.
+        result = _failed(check, Failure("fields of the types that the protocol gives", error))
     finally:
-        probe.close(patience)
+        # After silence or Ctrl-C there is no result here, and the worker gets little time.
+        probe.close(target.timeout if result else min(target.timeout, 1.0))
+    return result, False
 
 
 def _failed(check: Check, failure: Failure) -> Result:

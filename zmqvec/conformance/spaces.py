@@ -13,6 +13,7 @@ from zmqvec.conformance.values import DTYPES, GRAPH, MAX_BYTES, pack
 from zmqvec.conformance.verdicts import Failure, Skip, expect, is_array, is_int, is_list
 
 Space = dict[str, Any]
+Path = tuple[Any, ...]  # The keys and indexes that lead to a part of a space.
 
 _ARRAY_SPACES = ("Box", "Discrete", "MultiDiscrete", "MultiBinary")
 _DTYPE_NAMES = [dtype.name for dtype in DTYPES.values()]
@@ -37,11 +38,9 @@ def validate(space: Any) -> None:
             require(is_int(get("n"), 1) and type(get("start") or 0) is int, "integers `n` and `start`")
             require(get("dtype") in (None, *_DTYPE_NAMES), "a dtype name")
         case "MultiDiscrete":
-            nvec = get("nvec")
+            nvec, start = get("nvec"), get("start")
             require(isinstance(nvec, np.ndarray) and nvec.dtype.kind in "iu", "`nvec` as an integer array")
-            require(
-                get("start") is None or is_array(get("start"), nvec.dtype, *nvec.shape), "`start` like `nvec`"
-            )
+            require(start is None or is_array(start, nvec.dtype, *nvec.shape), "`start` like `nvec`")
         case "MultiBinary":
             require(is_int(get("n"), 1) or _is_shape(get("n")), "`n` as an integer or a list")
         case "Text":
@@ -51,9 +50,7 @@ def validate(space: Any) -> None:
             require(type(get("spaces")) is list, "`spaces` as a list")
         case "Dict":
             pairs = get("spaces")
-            require(
-                is_list(pairs, list) and all(len(pair) == 2 for pair in pairs), "`spaces` as a list of pairs"
-            )
+            require(is_list(pairs, list) and {*map(len, pairs)} <= {2}, "`spaces` as a list of pairs")
         case "Sequence":
             validate(get("space"))
         case "Graph":
@@ -132,9 +129,7 @@ def _sample_array(space: Space, rng: np.random.Generator) -> np.ndarray:
 def stack(space: Space, rows: Sequence[Any], sequence: type = list) -> Any:
     """Return one value per row as columns."""
     if space["type"] in ("Dict", "Tuple"):
-        return _each_part(
-            space, lambda key, part: stack(part, [row[key] for row in rows], sequence), sequence
-        )
+        return _each_part(space, lambda key, part: stack(part, [r[key] for r in rows], sequence), sequence)
     if space["type"] in _ARRAY_SPACES:
         dtype, shape = _layout(space)
         return np.array(rows, dtype).reshape(len(rows), *shape)
@@ -146,9 +141,7 @@ def split(space: Space, columns: Any, n: int) -> list[Any]:
     kind = space["type"]
     if kind in _ARRAY_SPACES:
         dtype, shape = _layout(space)
-        expect(
-            is_array(columns, dtype, n, *shape), f"a {kind} column of {dtype}{[n, *shape]}", columns, "3.2"
-        )
+        expect(is_array(columns, dtype, n, *shape), f"a column of {dtype}{[n, *shape]}", columns, "3.2")
         return list(columns)
     if kind not in ("Dict", "Tuple"):
         expect(type(columns) is list and len(columns) == n, f"a list of {n} {kind} values", columns, "3.2")
@@ -161,28 +154,21 @@ def split(space: Space, columns: Any, n: int) -> list[Any]:
         fits = type(columns) is list and len(columns) == len(parts)
         expect(fits, f"a list of {len(parts)} columns", columns, "3.2")
     rows = {key: split(part, columns[key], n) for key, part in parts.items()}
-
-    def row(i: int) -> Any:
-        return _each_part(space, lambda key, _: rows[key][i])
-
-    return [row(i) for i in range(n)]
+    return [_each_part(space, lambda key, _: rows[key][i]) for i in range(n)]  # noqa: B023
 
 
-def record_type(space: Space) -> np.dtype:
-    """Return one value of `space` as a packed record, whose fields are named by their position."""
-    if space["type"] in _ARRAY_SPACES:
-        return np.dtype(_layout(space))
-    expect(
-        space["type"] in ("Dict", "Tuple"), "`obs` beside `records`, as it is not all arrays", space, "7.14"
-    )
-    return np.dtype([(str(at), record_type(part)) for at, part in enumerate(_parts(space).values())])
+def leaves(space: Space, path: Path = ()) -> dict[Path, tuple[np.dtype, tuple[int, ...]] | None]:
+    """Return the dtype and shape of each column of a space by its path, or None if it is no array."""
+    if space["type"] not in ("Dict", "Tuple"):
+        return {path: _layout(space) if space["type"] in _ARRAY_SPACES else None}
+    return dict(each for key, part in _parts(space).items() for each in leaves(part, (*path, key)).items())
 
 
-def record_columns(space: Space, records: np.ndarray) -> Any:
-    if space["type"] in _ARRAY_SPACES:
-        return records
-    names = {key: str(at) for at, key in enumerate(_parts(space))}
-    return _each_part(space, lambda key, part: record_columns(part, records[names[key]]), list)
+def nest(space: Space, columns: dict[Path, Any], path: Path = ()) -> Any:
+    """Return columns, given by their paths, in the shape of their space."""
+    if space["type"] not in ("Dict", "Tuple"):
+        return columns.get(path)
+    return _each_part(space, lambda key, part: nest(part, columns, (*path, key)), list)
 
 
 def map_arrays(columns: Any, function: Callable[[np.ndarray], Any]) -> Any:
@@ -207,12 +193,7 @@ def map_arrays(columns: Any, function: Callable[[np.ndarray], Any]) -> Any:
 def split_infos(infos: Any, n: int) -> list[dict[Any, Any]]:
     """Check either form of `infos`, and return one map per row."""
     if not isinstance(infos, dict):
-        expect(
-            infos is None or is_list(infos, dict, n),
-            f"`infos` as {n} maps, or a map of columns",
-            infos,
-            "3.3",
-        )
+        expect(infos is None or is_list(infos, dict, n), f"`infos` as {n} maps, or as columns", infos, "3.3")
         return infos or [{} for _ in range(n)]
     result: list[dict[Any, Any]] = [{} for _ in range(n)]
     for key, column in infos.items():

@@ -78,7 +78,7 @@ class Reader:
         if isinstance(value, dict):
             if self._numpy_maps and b"nd" in value:
                 dtype = DTYPES[value[b"type"][1], int(value[b"type"][2:])]
-                return _array(dtype, value[b"shape"] if value[b"nd"] else (), value[b"data"])
+                return read_array(dtype, value[b"shape"] if value[b"nd"] else (), value[b"data"])
             return {key: self._walk(item, level + 1) for key, item in value.items()}
         expect(not isinstance(value, msgpack.Timestamp), "no timestamp extension", value, "2")
         return value
@@ -89,10 +89,10 @@ class Reader:
             if dtype is None:
                 raise Failure("a kind and item size from the table", [chr(data[0]), data[1]], "2.1")
             if code == SCALAR:
-                return _array(dtype, (), data[2:])[()]
+                return read_array(dtype, (), data[2:])[()]
             shape, rest = struct.unpack_from(f"<{data[2]}I", data, 3), data[3 + 4 * data[2] :]
             size = math.prod(shape) * dtype.itemsize
-            return _array(dtype, shape, rest if code == ARRAY else self._frame(rest, size))
+            return read_array(dtype, shape, rest if code == ARRAY else self._frame(rest, size))
         if code == BIG_INT:
             return int.from_bytes(data, "little", signed=True)
         expect(TUPLE <= code <= GENERATOR, "an extension code from 1 to 9", code, "2")
@@ -102,21 +102,17 @@ class Reader:
     def _frame(self, reference: bytes, size: int) -> bytes:
         index, codec = struct.unpack("<IB", reference)
         usable = index < len(self._frames) and index not in self.codecs and self._frames[index]
-        expect(
-            usable, "a raw frame that is not empty and belongs to one array", Words(f"frame {index}"), "7.1"
-        )
+        expect(usable, "a raw frame that is not empty and has one array", Words(f"frame {index}"), "7.1")
         expect(codec in (0, 1) and size <= MAX_BYTES, "codec 0 or 1, within the limits", [codec, size], "7.1")
         self.codecs[index] = codec
         frame = self._frames[index]
         return lz4.block.decompress(frame, uncompressed_size=size) if codec else frame
 
 
-def _array(dtype: np.dtype, shape: Sequence[int], data: bytes) -> np.ndarray:
+def read_array(dtype: np.dtype, shape: Sequence[int], data: bytes) -> np.ndarray:
     expect(is_list(list(shape), int) and len(shape) <= 32, "at most 32 sizes", shape, "2.1")
     needed = math.prod(shape) * dtype.itemsize
-    expect(
-        len(data) == needed, f"{needed} bytes for {dtype}{list(shape)}", Words(f"{len(data)} bytes"), "2.1"
-    )
+    expect(len(data) == needed, f"{needed} bytes for {dtype}{list(shape)}", data, "2.1")
     expect(dtype.kind != "b" or not data.strip(b"\0\1"), "bools of 0 or 1", list(data[:20]), "2.1")
     return np.frombuffer(data, dtype).reshape(shape)
 

@@ -3,17 +3,10 @@
 from __future__ import annotations
 
 import os
-from typing import Any
 
 from zmqvec.conformance import spaces
-from zmqvec.conformance.probe import Probe
-from zmqvec.conformance.registry import check
-from zmqvec.conformance.verdicts import Failure, Skip, Words, expect, is_list
-
-
-def _expect_open_refused(probe: Probe, code: str, name: str, *values: Any) -> None:
-    for value in values:
-        probe.new_batch().open(**{name: value}).refused(code, to=f"`{name}` {value!r}")
+from zmqvec.conformance.probe import Probe, check
+from zmqvec.conformance.verdicts import Skip, Words, expect, is_list
 
 
 @check("5.2")
@@ -35,7 +28,7 @@ def open_takes_one_env(probe: Probe) -> None:
 @check("5.2")
 def open_needs_a_name_only_if_there_are_several(probe: Probe) -> None:
     if len(probe.hello["envs"]) > 1:
-        _expect_open_refused(probe, "bad_request", "env", None)
+        probe.refuses_open("bad_request", "env", None)
     else:
         probe.open(env=None)
 
@@ -44,28 +37,24 @@ def open_needs_a_name_only_if_there_are_several(probe: Probe) -> None:
 def open_matches_names_exactly(probe: Probe) -> None:
     name, known = probe.entry["name"], [entry["name"] for entry in probe.hello["envs"]]
     near = ("no-such-env", name + " ", name.swapcase(), name[:-1])
-    _expect_open_refused(
-        probe, "unknown_env", "env", *(other for other in near if other and other not in known)
-    )
+    probe.refuses_open("unknown_env", "env", *(other for other in near if other and other not in known))
 
 
 @check("5.2")
 def open_refuses_num_envs_out_of_range(probe: Probe) -> None:
-    _expect_open_refused(
-        probe, "bad_request", "num_envs", 0, -1, probe.entry["max_batch_envs"] + 1, 2**32 + 1
-    )
+    probe.refuses_open("bad_request", "num_envs", 0, -1, probe.entry["max_batch_envs"] + 1, 2**32 + 1)
 
 
 @check("5.2")
 def open_refuses_fields_of_the_wrong_type(probe: Probe) -> None:
-    _expect_open_refused(probe, "bad_request", "num_envs", None, "1", 1.5, True)
-    _expect_open_refused(probe, "bad_request", "env", 7)
-    _expect_open_refused(probe, "bad_request", "kwargs", "x", [7] * probe.n)
+    probe.refuses_open("bad_request", "num_envs", None, "1", 1.5, True)
+    probe.refuses_open("bad_request", "env", 7)
+    probe.refuses_open("bad_request", "kwargs", "x", [7] * probe.n)
 
 
 @check("5.2")
 def open_refuses_a_kwargs_list_of_the_wrong_length(probe: Probe) -> None:
-    _expect_open_refused(probe, "bad_request", "kwargs", [{}] * (probe.n + 1), [{}] * (probe.n - 1))
+    probe.refuses_open("bad_request", "kwargs", [{}] * (probe.n + 1), [{}] * (probe.n - 1))
 
 
 @check("5.2")
@@ -174,8 +163,7 @@ def close_frees_room_on_a_full_worker(probe: Probe) -> None:
     batches = []
     while (batch := probe.new_batch()).open(num_envs=size).code is None:
         batches.append(batch)
-        if len(batches) > fitting:
-            raise Failure("the error full", Words(f"{len(batches)} open batches of {size} envs"), "5.2")
+        expect(len(batches) <= fitting, "the error full", Words(f"{len(batches)} batches of {size}"), "5.2")
     batch.opened.refused("full")
     if not batches:
         raise Skip("other clients hold the room")

@@ -9,8 +9,7 @@ import lz4.block
 import numpy as np
 
 from zmqvec.conformance import spaces
-from zmqvec.conformance.probe import Batch, Probe, expect_rows
-from zmqvec.conformance.registry import check
+from zmqvec.conformance.probe import Batch, Probe, check, expect_rows
 from zmqvec.conformance.values import in_frame, pack
 from zmqvec.conformance.verdicts import Skip, Words, expect
 
@@ -39,22 +38,13 @@ def _expect_framed_steps(probe: Probe, codec: int) -> None:
 
 
 def _expect_refused(batch: Batch, what: str, actions: Any, frames: list[bytes]) -> None:
-    if (
-        batch.ask("step", frames, actions=actions).refused("bad_request", "bad_message", to=what).code
-        == "bad_message"
-    ):
-        batch.next_id -= 1
+    reply = batch.ask("step", frames, actions=actions).refused("bad_request", "bad_message", to=what)
+    batch.next_id -= reply.code == "bad_message"
 
 
-def _numpy_map(array: np.ndarray, changes: dict[bytes, Any] | None = None) -> dict[bytes, Any]:
-    fields = {
-        "nd": True,
-        "type": array.dtype.str,
-        "kind": b"",
-        "shape": list(array.shape),
-        "data": array.tobytes(),
-    }
-    return {key.encode(): value for key, value in fields.items()} | (changes or {})
+def _numpy_map(array: np.ndarray, **changes: Any) -> dict[bytes, Any]:
+    fields = {"nd": True, "type": array.dtype.str, "kind": b"", "shape": [*array.shape]}
+    return {key.encode(): value for key, value in (fields | {"data": array.tobytes()} | changes).items()}
 
 
 @check("7.1", "frames")
@@ -144,7 +134,7 @@ def big_seeds_repeat(probe: Probe) -> None:
     seeds = [2**127 + env for env in range(batch.n)]
     first = batch.reset(seeds=seeds)
     expect_rows(batch.reset(seeds=seeds), first, "what that seed gave before")
-    batch.ask("reset", seeds=[-(2**70)] * batch.n).refused("bad_request", to="a seed of -2^70")
+    batch.refuses("reset", "seeds", [-(2**70)] * batch.n)
 
 
 @check("7.7", "msgpack_numpy")
@@ -160,21 +150,15 @@ def msgpack_numpy_replies_need_no_extensions(probe: Probe) -> None:
     batch = probe.follow(_PLAIN, encoding="msgpack-numpy", frames=probe.has("frames"))
     for reply in (batch.opened, batch.last_reply):
         forms = reply.codes & {1, 2, 3, 4, 6, 7}
-        received = Words(f"the extensions {sorted(forms)} and {reply.raw_frames} raw frames")
+        received = Words(f"the extensions {sorted(forms)} and {len(reply.raw_frames)} raw frames")
         expect(not forms and not reply.raw_frames, "msgpack-numpy's maps and plain lists only", received)
 
 
 @check("7.7", "msgpack_numpy")
 def msgpack_numpy_that_is_malformed_is_refused(probe: Probe) -> None:
     batch = probe.start()
-    changes: dict[str, dict[bytes, Any]] = {
-        "an array of objects": {b"type": "|O", b"kind": b"O", b"data": b"\x80\4N."},
-        "an array with nil for data": {b"data": None},
-        "an array with no data": {b"data": b""},
-    }
-    for what, change in changes.items():
-        actions = spaces.map_arrays(batch.actions(), partial(_numpy_map, changes=change))
-        batch.ask("step", actions=actions).refused("bad_request", to=what)
+    for changes in ({"type": "|O", "kind": b"O", "data": b"\x80\4N."}, {"data": None}, {"data": b""}):
+        batch.refuses("step", "actions", spaces.map_arrays(batch.actions(), partial(_numpy_map, **changes)))
 
 
 def _unpacked(batch: Batch, step: dict[str, Any]) -> dict[str, Any]:
@@ -182,18 +166,16 @@ def _unpacked(batch: Batch, step: dict[str, Any]) -> dict[str, Any]:
     infos, data = step.get("record_infos") or {}, step["records"]
     known = type(infos) is dict and all(type(name) is str and name in _INFO_TYPES for name in infos.values())
     expect(known, "`record_infos` as a map from keys to the names of types", infos)
-    parts: list[Any] = [] if "obs" in step else [("obs", spaces.record_type(batch.observation_space))]
-    parts += [("rewards", "<f8"), ("terminations", "?"), ("truncations", "?")]
-    row = np.dtype(parts + [(str(at), _INFO_TYPES[name]) for at, name in enumerate(infos.values())])
+    obs = {} if "obs" in step else spaces.leaves(batch.observation_space)
+    expect(None not in obs.values(), "`obs` beside `records`, as it is not all arrays", step)
+    parts = [*obs.values(), "<f8", "?", "?", *map(_INFO_TYPES.get, infos.values())]
+    row = np.dtype([("", part) for part in parts])
     size = batch.n * row.itemsize
     expect(type(data) is bytes and len(data) == size, f"`records` as {size} bytes", data)
-    records = np.frombuffer(data, row)
-    fields = step | {name: records[name] for name in ("rewards", "terminations", "truncations")}
-    if "obs" not in step:
-        fields["obs"] = spaces.record_columns(batch.observation_space, records["obs"])
-    if infos:
-        fields["infos"] = {key: records[str(at)] for at, key in enumerate(infos)}
-    return fields
+    columns = map(np.frombuffer(data, row).__getitem__, row.names or ())
+    fields = {"obs": spaces.nest(batch.observation_space, {path: next(columns) for path in obs})} | step
+    fields |= {name: next(columns) for name in ("rewards", "terminations", "truncations")}
+    return fields | ({"infos": dict(zip(infos, columns, strict=True))} if infos else {})
 
 
 @check("7.14", "records")

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from zmqvec.conformance.probe import Probe, request
-from zmqvec.conformance.registry import check
+from zmqvec.conformance.probe import Probe, check, request
 from zmqvec.conformance.verdicts import Skip, expect, is_int, is_list
 
 _LIMITS = ("max_message_bytes", "max_depth", "max_values", "max_envs", "max_batches")
@@ -16,9 +15,7 @@ def describes_the_worker(probe: Probe) -> None:
         expect(type(hello[name]) is str, f"`{name}` as a string", hello[name])
     expect(is_list(hello["features"], str), "`features` as a list of strings", hello["features"])
     expect(is_int(hello["cores"], 1), "`cores` as an integer of at least 1", hello["cores"])
-    expect(
-        is_list(hello["envs"], dict) and hello["envs"], "`envs` as a list of one or more maps", hello["envs"]
-    )
+    expect(is_list(hello["envs"], dict) and hello["envs"], "`envs` as one or more maps", hello["envs"])
     for entry in hello["envs"]:
         counts = is_int(entry.get("num_envs"), 1) and is_int(entry.get("max_batch_envs"), 1)
         expect(type(entry.get("name")) is str and counts, "`name`, `num_envs` and `max_batch_envs`", entry)
@@ -47,9 +44,7 @@ def hello_optional_fields_have_their_types(probe: Probe) -> None:
 @check("1.4")
 def hello_max_frames_agrees_with_features(probe: Probe) -> None:
     most = probe.hello["limits"]["max_frames"]
-    expect(
-        (most > 0) == probe.has("frames"), "`max_frames` above 0 with the feature `frames`, and else 0", most
-    )
+    expect((most > 0) == probe.has("frames"), "`max_frames` above 0 with `frames`, and else 0", most)
 
 
 @check("7")
@@ -68,12 +63,11 @@ def unlisted_requests_get_unknown_op(probe: Probe) -> None:
 
 @check("7")
 def unlisted_autoreset_gets_unsupported(probe: Probe) -> None:
-    for mode in ("same_step", "disabled", "freeze", "no_such_mode"):
-        if not probe.has(mode):
-            probe.new_batch().open(autoreset=mode).refused("unsupported", to=f"the autoreset {mode}")
+    modes = ("same_step", "disabled", "freeze", "no_such_mode")
+    probe.refuses_open("unsupported", "autoreset", *(mode for mode in modes if not probe.has(mode)))
 
 
 @check("7")
 def unlisted_encoding_gets_unsupported(probe: Probe) -> None:
-    for encoding in ["no-such-encoding"] + ["msgpack-numpy"] * (not probe.has("msgpack_numpy")):
-        probe.new_batch().open(encoding=encoding).refused("unsupported", to=f"the encoding {encoding}")
+    unlisted = ["msgpack-numpy"] * (not probe.has("msgpack_numpy"))
+    probe.refuses_open("unsupported", "encoding", "no-such-encoding", *unlisted)

@@ -6,8 +6,7 @@ import os
 
 import zmq
 
-from zmqvec.conformance.probe import Probe, request
-from zmqvec.conformance.registry import check
+from zmqvec.conformance.probe import Probe, check, request
 from zmqvec.conformance.values import pack
 from zmqvec.conformance.verdicts import Skip, Words, expect, is_list
 from zmqvec.transport.keys import ClientKeys
@@ -192,9 +191,7 @@ def too_many_bytes_are_refused(probe: Probe) -> None:
         raise Skip("max_message_bytes is over 16 MiB")
     probe.link.send(pack(request("hello", x=bytes(most))))
     if probe.link.wait(min(probe.target.timeout, 2.0)):
-        probe.link.receive("`hello`").refused(
-            "bad_message", "bad_request", to=f"a header of over {most} bytes"
-        )
+        probe.link.receive("`hello`").refused("bad_message", "bad_request", to=f"over {most} bytes")
     probe.connect().ask(request("hello")).ok()
 
 

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from zmqvec.conformance import spaces
-from zmqvec.conformance.probe import Probe, Row, expect_rows
-from zmqvec.conformance.registry import check
+from zmqvec.conformance.probe import Probe, Row, check, expect_rows
 from zmqvec.conformance.values import same
 from zmqvec.conformance.verdicts import Skip, expect, is_list, show
 
@@ -31,19 +30,11 @@ def same_step_keeps_the_final_observation(probe: Probe) -> None:
     ends = _one_step_episode(probe)[0]
     batch = probe.start(limit=1, autoreset="same_step")
     for row, end in zip(batch.step(), ends, strict=True):
-        final_info = row.info.get("final_info")
-        fits = (
-            "final_obs" in row.info and isinstance(final_info, dict) and final_info.keys() >= end.info.keys()
-        )
+        final_obs, final_info = row.info.get("final_obs"), row.info.get("final_info")
+        fits = final_obs is not None and isinstance(final_info, dict) and final_info.keys() >= end.info.keys()
         expect(fits, "an info with `final_obs`, and the ending step's info as `final_info`", row.info)
-        final, expected = (
-            spaces.stack(batch.observation_space, [obs]) for obs in (row.info["final_obs"], end.obs)
-        )
-        expect(
-            same(final, expected),
-            f"the last observation as `final_obs`: {show(end.obs)}",
-            row.info["final_obs"],
-        )
+        final, expected = (spaces.stack(batch.observation_space, [obs]) for obs in (final_obs, end.obs))
+        expect(same(final, expected), f"the last observation as `final_obs`: {show(end.obs)}", final_obs)
 
 
 @check("7.3", "disabled")
@@ -82,7 +73,7 @@ def info_steps_done_keeps_only_ending_infos(probe: Probe) -> None:
 @check("7.11", "threads")
 def threads_give_the_same_rollout(probe: Probe) -> None:
     probe.follow("what one thread gives", threads=2).close()
-    probe.new_batch().open(threads=0).refused("bad_request", to="`threads` 0")
+    probe.refuses_open("bad_request", "threads", 0)
 
 
 @check("7.11", "native")

@@ -6,8 +6,7 @@ from typing import Any
 
 from zmqvec.conformance import spaces
 from zmqvec.conformance.connection import Reply
-from zmqvec.conformance.probe import SEEDS, Batch, Probe, Row, expect_rows
-from zmqvec.conformance.registry import check
+from zmqvec.conformance.probe import SEEDS, Batch, Probe, Row, check, expect_rows
 from zmqvec.conformance.values import pack, same
 from zmqvec.conformance.verdicts import Skip, expect, is_array, is_list
 
@@ -117,14 +116,9 @@ def restore_refuses_bad_fields(probe: Probe) -> None:
     old, batch = probe.reference()[1], probe.open()
     obs = spaces.stack(batch.observation_space, [row.obs for row in old])
     good = {"states": ["running"] * batch.n, "seeds": SEEDS[: batch.n], "obs": obs}
-    changes: list[dict[str, Any]] = [
-        {"states": ["asleep"] * batch.n},
-        {"states": []},
-        {"seeds": [-1] * batch.n},
-        {"obs": None},
-    ]
-    for change in changes:
-        batch.ask("restore", **{**good, **change}).refused("bad_request", to=str(change))
+    batch.refuses("restore", "states", ["asleep"] * batch.n, [], **good)
+    batch.refuses("restore", "seeds", [-1] * batch.n, **good)
+    batch.refuses("restore", "obs", None, **good)
 
 
 def _record_episode(probe: Probe) -> dict[str, Any]:

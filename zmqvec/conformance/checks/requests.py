@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from zmqvec.conformance.probe import Probe, expect_rows
-from zmqvec.conformance.registry import check
+from zmqvec.conformance.probe import Probe, check, expect_rows
 from zmqvec.conformance.values import same
 from zmqvec.conformance.verdicts import expect, is_list
 
@@ -38,10 +35,7 @@ def subsets_leave_other_envs_alone(probe: Probe) -> None:
 
 @check("7.4", "subsets")
 def subsets_that_are_invalid_are_refused(probe: Probe) -> None:
-    batch = probe.start()
-    cases: tuple[Any, ...] = ([], [0, 0], [batch.n], [-1], ["0"], 0)
-    for envs in cases:
-        batch.ask("reset", envs=envs).refused("bad_request", to=f"`envs` {envs!r}")
+    probe.start().refuses("reset", "envs", [], [0, 0], [probe.n], [-1], ["0"], 0)
 
 
 @check("7.4", "reset_mask")
@@ -79,9 +73,7 @@ def step_many_equals_single_steps(probe: Probe) -> None:
 @check("7.5", "step_many")
 def step_many_checks_every_step_first(probe: Probe) -> None:
     reference, batch = probe.reference(), probe.start()
-    batch.ask("step_many", actions=[]).refused("bad_request", to="no steps")
-    actions = [batch.actions(), batch.actions(range(batch.n + 1))]
-    batch.ask("step_many", actions=actions).refused("bad_request", to="a second step with a row too many")
+    batch.refuses("step_many", "actions", [], [batch.actions(), batch.actions(range(batch.n + 1))])
     batch.follow(reference, "what it gives with no bad request before it")
 
 
@@ -104,13 +96,9 @@ def invoke_gives_one_result_per_row(probe: Probe) -> None:
 @check("7.6", "invoke")
 def invoke_error_leaves_the_envs_running(probe: Probe) -> None:
     reference, batch = probe.reference(), probe.start()
-    error = batch.ask("invoke", kind="get", name=_MISSING).refused("env_error", to="a missing attribute")[
-        "error"
-    ]
-    envs = error.get("envs")
-    expect(
-        is_list(envs, int) and envs and set(envs) <= set(range(batch.n)), "`envs` in the error", error, "6"
-    )
+    reply = batch.ask("invoke", kind="get", name=_MISSING).refused("env_error", to="a missing attribute")
+    envs = reply["error"].get("envs")
+    expect(is_list(envs, int) and envs and {*envs} <= {*range(batch.n)}, "`envs` in the error", envs, "6")
     batch.follow(reference, "what it gives with no error before it")
 
 
@@ -124,7 +112,6 @@ def invoke_refuses_private_names(probe: Probe) -> None:
 @check("7.6", "invoke")
 def invoke_refuses_bad_requests(probe: Probe) -> None:
     batch = probe.start()
-    batch.ask("invoke", kind="no_such_kind", name="x").refused("bad_request", to="an unknown `kind`")
-    batch.ask("invoke", kind="get").refused("bad_request", to="a missing `name`")
-    for name in ("reset", "step", "close"):
-        batch.ask("invoke", kind="call", name=name).refused("bad_request", to=f"a call of {name}")
+    batch.refuses("invoke", "kind", "no_such_kind", name="x")
+    batch.refuses("invoke", "kind", "get")  # With no `name`.
+    batch.refuses("invoke", "name", "reset", "step", "close", kind="call")

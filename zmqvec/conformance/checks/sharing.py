@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 
-from zmqvec.conformance.probe import Probe
-from zmqvec.conformance.registry import check
+from zmqvec.conformance.probe import Probe, check
 from zmqvec.conformance.values import same
 from zmqvec.conformance.verdicts import Skip, expect
 
@@ -39,10 +38,8 @@ def notify_sends_nothing_while_all_is_well(probe: Probe) -> None:
 @check("7.10", "reserve")
 def reserve_holds_room_for_its_ticket(probe: Probe) -> None:
     limits, ticket = probe.hello["limits"], probe.new_ticket()
-    if (
-        probe.ask("reserve", ticket=ticket, envs=limits["max_envs"], batches=limits["max_batches"]).code
-        == "full"
-    ):
+    reply = probe.ask("reserve", ticket=ticket, envs=limits["max_envs"], batches=limits["max_batches"])
+    if reply.code == "full":
         probe.ask("reserve", ticket=ticket, envs=1, batches=1).ok()
         raise Skip("other clients hold some of the room")
     probe.new_batch().open(num_envs=1).refused("full", to="an `open` while a ticket holds all the room")
@@ -63,8 +60,7 @@ def status_is_a_map_without_batch_ids(probe: Probe) -> None:
     batch = probe.open()
     status = probe.ask("status").ok()["status"]
     expect(isinstance(status, dict), "`status` as a map", status)
-    text = repr(status)
-    shown = batch.id.hex() in text or repr(batch.id) in text
+    shown = batch.id.hex() in repr(status) or repr(batch.id) in repr(status)
     expect(not shown, "no batch id, as whoever knows one can use the batch", status, "4.1")
 
 
@@ -72,8 +68,6 @@ def status_is_a_map_without_batch_ids(probe: Probe) -> None:
 def direct_offer_may_be_left_unused(probe: Probe) -> None:
     batch = probe.start(direct=True)
     offer = batch.opened["direct"]
-    fits = isinstance(offer, dict) and all(
-        offer.get(name) is not None for name in ("link", "socket", "token")
-    )
+    fits = isinstance(offer, dict) and None not in map(offer.get, ("link", "socket", "token"))
     expect(fits, "`direct` as a map with `link`, `socket` and `token`", offer)
     batch.step()

@@ -2,35 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
 
 import msgpack
 import numpy as np
 
 from zmqvec.conformance import spaces
-from zmqvec.conformance.probe import EPISODE_STEPS, SEEDS, Probe, expect_rows
-from zmqvec.conformance.registry import check
+from zmqvec.conformance.probe import EPISODE_STEPS, SEEDS, Probe, check, expect_rows
 from zmqvec.conformance.values import ARRAY, array_head, same
 from zmqvec.conformance.verdicts import Skip, expect
-
-
-def _expect_bad_requests(probe: Probe, op: str, name: str, values: Iterable[Any]) -> None:
-    batch = probe.start()
-    for value in values:
-        batch.ask(op, **{name: value}).refused("bad_request", to=f"`{name}` {value!r}")
-
-
-def _array_extension(payload: Callable[[np.ndarray], bytes], array: np.ndarray) -> Any:
-    return msgpack.ExtType(ARRAY, payload(array))
-
-
-def _need_random_starts(probe: Probe) -> None:
-    probe.need_rows()
-    first, *others = probe.reference()[0]
-    if all(same(first.obs, other.obs) for other in others):
-        raise Skip("the env starts the same for every seed")
 
 
 @check("5.3")
@@ -43,9 +23,7 @@ def step_gives_observations_rewards_and_flags(probe: Probe) -> None:
     batch = probe.start()
     batch.step()
     seconds = batch.last_reply["seconds"]
-    expect(
-        seconds is None or (type(seconds) in (int, float) and seconds >= 0), "`seconds` as a time", seconds
-    )
+    expect(seconds is None or (type(seconds) in (int, float) and seconds >= 0), "valid `seconds`", seconds)
 
 
 @check("5.3")
@@ -105,7 +83,10 @@ def nil_seed_goes_on_with_the_stream(probe: Probe) -> None:
 
 @check("5.3")
 def nil_seed_does_not_seed_again(probe: Probe) -> None:
-    _need_random_starts(probe)
+    probe.need_rows()
+    first, *others = probe.reference()[0]
+    if all(same(first.obs, other.obs) for other in others):
+        raise Skip("the env starts the same for every seed")
     batch = probe.start()
     # An env with few start states may repeat one, but not in every row eight times over.
     starts = [[row.obs for row in batch.reset(seeds=None)] for _ in range(8)]
@@ -130,14 +111,12 @@ def reset_takes_options_for_each_row(probe: Probe) -> None:
 @check("5.3")
 def reset_refuses_bad_seeds(probe: Probe) -> None:
     n = probe.n
-    _expect_bad_requests(
-        probe, "reset", "seeds", (7, [1] * (n + 1), [1] * (n - 1), [-1] * n, ["1"] * n, [0.5] * n)
-    )
+    probe.start().refuses("reset", "seeds", 7, [1] * (n + 1), [1] * (n - 1), [-1] * n, ["1"] * n, [0.5] * n)
 
 
 @check("5.3")
 def reset_refuses_bad_options(probe: Probe) -> None:
-    _expect_bad_requests(probe, "reset", "options", ({}, [None] * (probe.n + 1), [7] * probe.n))
+    probe.start().refuses("reset", "options", {}, [None] * (probe.n + 1), [7] * probe.n)
 
 
 @check("4.3")
@@ -181,9 +160,7 @@ def autoreset_gives_reward_0_and_no_flags(probe: Probe) -> None:
     for _ in range(2):
         batch.finish_episodes()
         for row in batch.step():
-            expect(
-                row.reward == 0 and not row.done, "reward 0 and no flags after an episode's end", row.result
-            )
+            expect(row.reward == 0 and not row.done, "reward 0 and no flags after an episode", row.result)
 
 
 @check("4.3")
@@ -216,15 +193,13 @@ def reset_cancels_a_pending_autoreset(probe: Probe) -> None:
 
 @check("5.4")
 def step_refuses_missing_actions(probe: Probe) -> None:
-    _expect_bad_requests(probe, "step", "actions", (None, "left", 1))
+    probe.start().refuses("step", "actions", None, "left", 1)
 
 
 @check("5.4")
 def step_refuses_the_wrong_number_of_rows(probe: Probe) -> None:
     batch = probe.start()
-    for count in (batch.n + 1, batch.n - 1):
-        actions = batch.actions(range(count))
-        batch.ask("step", actions=actions).refused("bad_request", to=f"{count} actions for {batch.n} envs")
+    batch.refuses("step", "actions", batch.actions(range(batch.n + 1)), batch.actions(range(batch.n - 1)))
 
 
 @check("5.4")
@@ -232,14 +207,9 @@ def step_refuses_the_wrong_dtype_or_shape(probe: Probe) -> None:
     if probe.has("raw_actions"):
         raise Skip("the worker lists raw_actions")
     batch = probe.start()
-    changes = {
-        "another dtype": lambda array: array.astype("float64" if array.dtype != "float64" else "int64"),
-        "one more dimension": lambda array: array[..., None],
-        "lists for arrays": lambda array: array.tolist(),
-    }
-    for what, change in changes.items():
-        actions = spaces.map_arrays(batch.actions(), change)
-        batch.ask("step", actions=actions).refused("bad_request", to=f"actions with {what}")
+    changed = partial(spaces.map_arrays, batch.actions())
+    batch.refuses("step", "actions", changed(lambda each: each.astype("i8" if each.dtype == "f8" else "f8")))
+    batch.refuses("step", "actions", changed(lambda array: array[..., None]), changed(np.ndarray.tolist))
 
 
 @check("2.1")
@@ -253,7 +223,7 @@ def step_refuses_malformed_arrays(probe: Probe) -> None:
         "sizes whose product is 2^64": lambda array: b"u\1\4" + b"\0\0\1\0" * 4,
     }
     for what, payload in payloads.items():
-        actions = spaces.map_arrays(batch.actions(), partial(_array_extension, payload))
+        actions = spaces.map_arrays(batch.actions(), lambda a: msgpack.ExtType(ARRAY, payload(a)))  # noqa: B023
         batch.ask("step", actions=actions).refused("bad_request", to=f"an array with {what}")
 
 
