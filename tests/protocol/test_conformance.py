@@ -7,12 +7,13 @@ import struct
 import sys
 import time
 
+import msgpack
 import pytest
 import typer
 import zmq
 from typer.testing import CliRunner
 
-from tests.support.broken_workers import FAULTS, Silence, Tampered, replied, serving
+from tests.support.broken_workers import FAULTS, TABLE_FAULTS, Silence, Tampered, replied, serving, tampering
 from tests.support.worker_programs import MINIMAL_WORKER, ROOT, ZMQVEC, listening
 from zmqvec.cli.check import check
 from zmqvec.conformance import run_checks
@@ -20,6 +21,7 @@ from zmqvec.conformance.probe import CHECKS
 from zmqvec.transport import keys
 
 EVERY_SPACE = "tests.support.protocol_envs:every_space"
+MIXED, VECTORS = "tests.support.protocol_envs:Mixed", "tests.support.protocol_envs:mixed_vectors"
 PROTOCOL = (ROOT / "docs" / "protocol.md").read_text()
 FEATURES = re.findall(r"`(\w+)`", " ".join(re.findall(r"^### 7\.\d+ (.*)", PROTOCOL, re.MULTILINE)))
 
@@ -58,13 +60,14 @@ def test_python_worker_passes_the_checks_of_every_feature(python_worker):
     assert results["failed"] == []
     passed = {result.name for result in results["passed"]}
     assert "unknown_key_fails_the_handshake" in passed
-    assert {name for check in CHECKS if check.name in passed for name in check.features} == set(FEATURES)
+    tested = {name for check in CHECKS if check.name in passed for name in check.features}
+    assert tested == set(FEATURES) - {"records"}  # Only released workers have that.
 
 
 def test_python_worker_passes_with_every_kind_of_space(python_worker):
     only = [
         "step_gives_*",
-        "records_*",
+        "xxh3_*",
         "same_step_*",
         "lz4_in_replies_*",
         "msgpack_numpy_*",
@@ -73,6 +76,43 @@ def test_python_worker_passes_with_every_kind_of_space(python_worker):
     ]
     results = python_worker(env=EVERY_SPACE, only=only)
     assert results["failed"] == results["skipped"] == []
+
+
+@pytest.fixture(scope="module")
+def table_worker():
+    with listening(*ZMQVEC, "serve", MIXED, VECTORS, "--max-envs", "8") as address:
+        yield address
+
+
+@pytest.mark.parametrize("env", [MIXED, VECTORS])
+def test_python_worker_passes_with_every_part_of_a_table(table_worker, env):
+    seen = set()
+
+    def after(reply, frames):
+        if "rows" in reply:
+            seen.update(reply, msgpack.unpackb(reply["layout"]))
+
+    with tampering(table_worker, after=after) as address:
+        results = outcomes(address, env=env, only=["step_batches_*", "vector_rewards_*"])
+    assert results["failed"] == results["skipped"] == []
+    assert seen >= {"small", "large", "blocks", "schemas", "digests", "extras"}
+    assert ("reward_shape" in seen) == (env == VECTORS)
+
+
+@pytest.mark.parametrize("case", TABLE_FAULTS)
+def test_fault_in_a_table_is_caught_by_its_check(table_worker, case):
+    name, fault = TABLE_FAULTS[case]
+    with tampering(table_worker, **fault) as address:
+        failed = outcomes(address, env=MIXED, only=[name], timeout=3)["failed"]
+    assert [result.name for result in failed] == [name]
+    assert failed[0].received.startswith("nothing in") == (case == "only the first")
+
+
+@pytest.mark.parametrize("forced", [True, False])
+def test_worker_that_ignores_the_field_vector_rewards_is_caught(table_worker, forced):
+    with tampering(table_worker, lambda request: request.update(vector_rewards=forced)) as address:
+        failed = outcomes(address, env=VECTORS, only=["vector_rewards_*"])["failed"]
+    assert [result.name for result in failed] == ["vector_rewards_come_only_when_asked_for"]
 
 
 def test_minimal_worker_passes():
@@ -99,11 +139,13 @@ def test_fault_is_caught_by_its_check(name, section, fault):
     assert [(result.name, result.section) for result in failed] == [(name, section)]
 
 
-# Ignoring `notify` shows only at shutdown, and ignoring `native` or `records` only in speed.
-@pytest.mark.parametrize("feature", sorted(set(FEATURES) - {"notify", "native", "records"}))
+# Ignoring `notify` shows only at shutdown, `native` or `records` only in speed, and `vector_rewards` only
+# with an env that has them.
+@pytest.mark.parametrize("feature", sorted(set(FEATURES) - {"notify", "native", "records", "vector_rewards"}))
 def test_feature_that_is_listed_but_missing_is_caught(feature):
     own = [check for check in CHECKS if check.features[-1:] == (feature,)]
-    with serving(Tampered(features=own[0].features, env="tests.support.protocol_envs:nested")) as address:
+    env = MIXED if feature == "step_batches" else "tests.support.protocol_envs:nested"
+    with serving(Tampered(features=own[0].features, env=env)) as address:
         assert outcomes(address, only=[check.name for check in own], timeout=10)["failed"]
 
 

@@ -1,6 +1,7 @@
 """The minimal worker in a thread, and ways to break it."""
 
 import contextlib
+import itertools
 import os
 import threading
 
@@ -31,6 +32,50 @@ def serving(worker, prepare=lambda socket: None):
         thread.start()
         try:
             yield address
+        finally:
+            stop.set()
+            thread.join(10)
+
+
+@contextlib.contextmanager
+def tampering(address, before=None, after=None):
+    """Give the address of a proxy for a worker, in which `before` changes requests and `after` replies.
+
+    Both get the header, whose extensions are left as they are. `after` also gets the list of raw frames.
+    """
+    stop = threading.Event()
+
+    def passed_on(frames, change):
+        header, raw = msgpack.unpackb(frames[0], strict_map_key=False), frames[1:]
+        change(header, raw)
+        return [msgpack.packb(header), *raw]
+
+    def serve():
+        poller, dealers = zmq.Poller(), {}
+        poller.register(front, zmq.POLLIN)
+        while not stop.is_set():
+            for socket, _ in poller.poll(10):
+                if socket is not front:
+                    frames = passed_on(socket.recv_multipart(), after or (lambda *_: None))
+                    route = next(route for route, dealer in dealers.items() if dealer is socket)
+                    front.send_multipart([route, *frames])
+                    continue
+                route, *frames = front.recv_multipart()
+                if route not in dealers:
+                    dealer = dealers[route] = context.socket(zmq.DEALER)
+                    dealer.connect(address)
+                    poller.register(dealer, zmq.POLLIN)
+                dealers[route].send_multipart(passed_on(frames, lambda header, _: before and before(header)))
+        for dealer in dealers.values():
+            dealer.close(0)
+
+    with zmq.Context() as context, context.socket(zmq.ROUTER) as front:
+        front.linger = 0
+        front.bind("tcp://127.0.0.1:*")
+        own, thread = front.last_endpoint.decode(), threading.Thread(target=serve)
+        thread.start()
+        try:
+            yield own
         finally:
             stop.set()
             thread.join(10)
@@ -243,3 +288,94 @@ FAULTS = [
     ("render_with_no_mode_gives_nil", "5.5", replied("render", frames=lambda _: [])),
     ("render_gives_pictures_and_changes_nothing", "5.5", on_batch("render", _steps_when_rendering)),
 ]
+
+
+def _sent(op="step_batches", /, **changes):
+    """As `asked`, for `tampering`."""
+    return {"before": lambda request: asked(op, **changes)["before"](None, request)}
+
+
+def _rows(name, change):
+    """Change one field of each reply that has rows and that field."""
+
+    def after(reply, frames):
+        if "rows" in reply and name in reply:
+            reply[name] = change(reply[name])
+
+    return {"after": after}
+
+
+def _without(name):
+    """Drop a field from each batch's extras."""
+
+    def change(header):
+        return msgpack.packb(msgpack.unpackb(header, strict_map_key=False) | {name: None})
+
+    return _rows("extras", lambda extras: [[at, change(header), *rest] for at, header, *rest in extras])
+
+
+def _renumbered():
+    """Give each step a new id on its way in, so that the worker takes a repeat for another step."""
+    ids, originals = itertools.count(1000), {}
+
+    def before(request):
+        if request["op"] == "step_batches":
+            new = next(ids)
+            originals[new], request["id"] = request["id"], new
+
+    def after(reply, frames):
+        if reply["op"] == "step_batches":
+            reply["id"] = originals[reply["id"]]
+
+    return {"before": before, "after": after}
+
+
+def _swaps_batches(reply, frames):
+    if "rows" in reply:
+        reply["batches"] = reply["batches"][20:] + reply["batches"][:20]
+
+
+def _spoils_frames(reply, frames):
+    if "rows" in reply:
+        frames[:] = [frame[:-1] + bytes([frame[-1] ^ 1]) for frame in frames]
+
+
+def _halves_as_integers(layout):
+    return layout.replace(b"\xa7float32", b"\xa5int32")
+
+
+def _fails_all(reply, frames):
+    if reply["op"] == "step_batches" and "error" in reply:
+        reply["batch"] = None
+
+
+def _steps_only_those_awaited(request):
+    if request.get("awaits") == 1:
+        request["batches"], actions = request["batches"][:20], request["actions"]
+        request["actions"] = actions[:8] + actions[24:32]  # The first row of each of two leaves.
+
+
+_EQUALS, _INFOS = "step_batches_equals_single_steps", "step_batches_carries_infos"
+# A check, and a fault that it must catch, for `tampering` with the Python worker as it serves `Mixed`.
+TABLE_FAULTS = {
+    "no actions": (_EQUALS, _sent(actions=lambda old: bytes(len(old)))),
+    "batches swapped": (_EQUALS, {"after": _swaps_batches}),
+    "rows too long": (_EQUALS, _rows("rows", lambda old: old + b"\0")),
+    "no seconds": (_EQUALS, _rows("seconds", lambda old: b"")),
+    "a wrong pixel": (_EQUALS, {"after": _spoils_frames}),
+    "no text": (_EQUALS, _without("obs")),
+    "no starts": (_EQUALS, _without("starts")),
+    "blocks unasked": (_EQUALS, _sent("open", compression=lambda _: "lz4")),
+    "no odd infos": (_INFOS, _without("infos")),
+    "wrong columns of infos": (_INFOS, _rows("layout", _halves_as_integers)),
+    "blocks swapped": (
+        "step_batches_in_lz4_blocks_loses_nothing",
+        _rows("blocks", lambda old: [each[4:] + each[:4] for each in old]),
+    ),
+    "only the first": ("step_batches_answers_all_whatever_it_awaits", {"before": _steps_only_those_awaited}),
+    "a repeat runs": ("step_batches_never_runs_a_repeat", _renumbered()),
+    "a stale id runs": ("step_batches_refuses_a_stale_id", _renumbered()),
+    "one fails all": ("step_batches_goes_on_beside_an_unknown_batch", {"after": _fails_all}),
+    "any patience": ("step_batches_that_is_malformed_changes_nothing", _sent(patience=lambda _: None)),
+    "always crc32": ("xxh3_digests_have_64_bits", _sent("open", digest=lambda _: None)),
+}

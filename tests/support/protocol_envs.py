@@ -59,6 +59,39 @@ def every_space(render_mode=None):
     return Sampler(make_space, render_mode)
 
 
+class Mixed(gym.Env):
+    """Fills every part of a table: small, large and text leaves, three kinds of info, and vector rewards."""
+
+    action_space = spaces.Dict(pair=spaces.Tuple([spaces.Discrete(3), spaces.Box(-1, 1, (2,))]))
+
+    def __init__(self, render_mode=None, vectors=False):
+        self.observation_space = spaces.Dict(
+            count=spaces.Discrete(1000),
+            image=spaces.Box(0, 255, (128, 128), np.uint8),
+            word=spaces.Text(3, charset="a"),
+        )
+        self.vectors = vectors
+
+    def observe(self):
+        image = np.full((128, 128), self.count % 256, np.uint8)
+        return {"count": self.count, "image": image, "word": "a" * (1 + self.count % 3)}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.count = int(self.np_random.integers(500))
+        return self.observe(), {}
+
+    def step(self, action):
+        self.count = (self.count + 1 + int(np.sum(action["pair"][0]))) % 1000
+        infos = [{"count": self.count}, {"half": np.float32(0.5), "pair": np.full(2, self.count)}, {"a": "b"}]
+        reward = np.array([1.0, self.count]) if self.vectors else float(self.count)
+        return self.observe(), reward, False, False, infos[self.count % 3]
+
+
+def mixed_vectors(render_mode=None):
+    return Mixed(vectors=True)
+
+
 class OldCounter:
     """Has old Gym's API. Action 1 ends the episode, 2 hits a time limit, and 3 raises."""
 

@@ -41,10 +41,11 @@ class Row(NamedTuple):
     """One env's part of a reply. That of a reset has reward 0 and both flags false."""
 
     obs: Any
-    reward: float
+    reward: Any
     terminated: bool
     truncated: bool
     info: dict[Any, Any]
+    journal: tuple[int, bool] | None = None  # Of a step: its digest, and whether it has a start.
 
     @property
     def done(self) -> bool:
@@ -203,7 +204,7 @@ class Batch:
         """Send a request that should leave the next id unused."""
         return self.link.ask(request(op, request_id, batch=self.id, **fields))
 
-    def refuses(self, op: str, name: str, *values: Any, **fields: Any) -> None:
+    def refuses(self, op: str, name: str, /, *values: Any, **fields: Any) -> None:
         """Expect `bad_request` for a request with each of these values of a field."""
         for value in values:
             self.ask(op, **fields | {name: value}).refused("bad_request", to=f"`{name}` {show(value)}")
@@ -244,12 +245,18 @@ class Batch:
 
     def rows(self, step: dict[str, Any], n: int) -> list[Row]:
         """Check the fields of a step's reply, and return its rows."""
-        columns = {"rewards": "float64", "terminations": "bool", "truncations": "bool"}
-        for name, dtype in columns.items():
-            expect(is_array(step.get(name), dtype, n), f"`{name}` as {dtype}[{n}]", step.get(name), "5.4")
+        vectors, starts = self._asked.get("vector_rewards"), dict(step.get("starts") or ())
+        for name, dtype in {"rewards": "float64", "terminations": "bool", "truncations": "bool"}.items():
+            column: Any = step.get(name)
+            shape = [n, *np.shape(column)[1:]] if name == "rewards" and vectors else [n]
+            expect(is_array(column, dtype, *shape), f"`{name}` as {dtype}{shape}", column, "5.4")
         obs = spaces.split(self.observation_space, step.get("obs"), n)
         infos = spaces.split_infos(step.get("infos"), n)
-        return list(map(Row, obs, *(step[name].tolist() for name in columns), infos))
+        rewards = [each.tolist() if each.any() else 0.0 for each in step["rewards"]]  # Zeros have any shape.
+        digests = [0] * n if step.get("digests") is None else step["digests"].tolist()
+        journal = [(digests[row], row in starts) for row in range(n)]
+        flags = step["terminations"].tolist(), step["truncations"].tolist()
+        return [*map(Row, obs, rewards, *flags, infos, journal)]
 
     def follow(self, reference: list[list[Row]], why: str, steps: int = EPISODE_STEPS + 2) -> None:
         """Step on, and expect what the reference rollout gave."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import math
+import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -120,7 +121,7 @@ def _run(check: Check, target: Target) -> tuple[Result, bool]:
         result = _failed(check, failure)
     except Skip as skip:
         result = Result(check.name, check.section, "skipped", reason=printable(str(skip), 300))
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, struct.error) as error:
         # A field so far from its type that the check could not even compare it.
         result = _failed(check, Failure("fields of the types that the protocol gives", error))
     finally:

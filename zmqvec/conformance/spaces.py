@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -162,6 +164,11 @@ def leaves(space: Space, path: Path = ()) -> dict[Path, tuple[np.dtype, tuple[in
     if space["type"] not in ("Dict", "Tuple"):
         return {path: _layout(space) if space["type"] in _ARRAY_SPACES else None}
     return dict(each for key, part in _parts(space).items() for each in leaves(part, (*path, key)).items())
+
+
+def by_path(space: Space, columns: Any) -> dict[Path, Any]:
+    """The reverse of `nest`."""
+    return {path: functools.reduce(operator.getitem, path, columns) for path in leaves(space)}
 
 
 def nest(space: Space, columns: dict[Path, Any], path: Path = ()) -> Any:

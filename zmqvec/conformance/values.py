@@ -109,10 +109,10 @@ class Reader:
         return lz4.block.decompress(frame, uncompressed_size=size) if codec else frame
 
 
-def read_array(dtype: np.dtype, shape: Sequence[int], data: bytes) -> np.ndarray:
+def read_array(dtype: np.dtype, shape: Sequence[int], data: bytes, section: str = "2.1") -> np.ndarray:
     expect(is_list(list(shape), int) and len(shape) <= 32, "at most 32 sizes", shape, "2.1")
     needed = math.prod(shape) * dtype.itemsize
-    expect(len(data) == needed, f"{needed} bytes for {dtype}{list(shape)}", data, "2.1")
+    expect(len(data) == needed, f"{needed} bytes for {dtype}{list(shape)}", data, section)
     expect(dtype.kind != "b" or not data.strip(b"\0\1"), "bools of 0 or 1", list(data[:20]), "2.1")
     return np.frombuffer(data, dtype).reshape(shape)
 

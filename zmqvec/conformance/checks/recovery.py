@@ -1,4 +1,4 @@
-"""Features that let a client outlive a lost message or a lost batch (7.2, 7.9)."""
+"""Features that let a client outlive a lost message or a lost batch (7.2, 7.9, 7.16)."""
 
 from __future__ import annotations
 
@@ -121,9 +121,9 @@ def restore_refuses_bad_fields(probe: Probe) -> None:
     batch.refuses("restore", "obs", None, **good)
 
 
-def _record_episode(probe: Probe) -> dict[str, Any]:
+def _record_episode(probe: Probe, digest: str | None) -> dict[str, Any]:
     """Play one step of env 0 with a journal, and return its entry for `episodes`."""
-    batch = probe.start(num_envs=1, journal=True)
+    batch = probe.start(num_envs=1, journal=True, digest=digest)
     started = batch.last_reply
     starts = started["starts"]
     fits = is_list(starts, list, 1) and len(starts[0]) == 2 and same(starts[0][0], 0)
@@ -131,28 +131,40 @@ def _record_episode(probe: Probe) -> dict[str, Any]:
     actions = batch.actions()
     if batch.step()[0].done:
         raise Skip("the env's episodes end after one step")
-    for reply in (started, batch.last_reply):
-        expect(is_array(reply["digests"], "uint32", 1), "`digests` as uint32[1]", reply["digests"])
-    digest = int(batch.last_reply["digests"][0])
+    dtype = "uint64" if digest == "xxh3" else "uint32"
+    for digests in (started["digests"], batch.last_reply["digests"]):
+        expect(is_array(digests, dtype, 1), f"`digests` as {dtype}[1]", digests)
     batch.close()
-    return {"start": starts[0][1], "options": None, "digest": digest, "actions": [actions]}
+    return {"start": starts[0][1], "options": None, "digest": int(digests[0]), "actions": [actions]}
+
+
+def _expect_replay(probe: Probe, digest: str | None = None, *, flipped: int = 0) -> None:
+    """Restore an episode, with these bits of its digest flipped."""
+    reference, episode = [rows[:1] for rows in probe.reference()], _record_episode(probe, digest)
+    episode["digest"] ^= flipped
+    batch = probe.open(num_envs=1, journal=True, digest=digest)
+    replayed = _restore(batch, "running", reference[1], episodes=[episode])["replayed"]
+    expect(same(replayed, [not flipped]), f"`replayed` as {[not flipped]}", replayed)
+    batch.t = 1
+    if flipped:
+        _expect_lost(batch, reference[1])
+    else:
+        batch.follow(reference, "what the old batch would have given")
+    batch.close()
 
 
 @check("7.9", "restore", "replay")
 def replay_rebuilds_the_episode(probe: Probe) -> None:
-    reference = [rows[:1] for rows in probe.reference()]
-    episode, batch = _record_episode(probe), probe.open(num_envs=1, journal=True)
-    replayed = _restore(batch, "running", reference[1], episodes=[episode])["replayed"]
-    expect(same(replayed, [True]), "`replayed` as [True]", replayed)
-    batch.t = 1
-    batch.follow(reference, "what the old batch would have given")
+    _expect_replay(probe)
 
 
 @check("7.9", "restore", "replay")
 def replay_with_another_digest_truncates(probe: Probe) -> None:
-    old = probe.reference()[1][:1]
-    episode, batch = _record_episode(probe), probe.open(num_envs=1, journal=True)
-    episode["digest"] ^= 1
-    replayed = _restore(batch, "running", old, episodes=[episode])["replayed"]
-    expect(same(replayed, [False]), "`replayed` as [False]", replayed)
-    _expect_lost(batch, old)
+    _expect_replay(probe, flipped=1)
+
+
+@check("7.16", "restore", "replay", "xxh3")
+def xxh3_digests_have_64_bits(probe: Probe) -> None:
+    _expect_replay(probe, "xxh3")
+    _expect_replay(probe, "xxh3", flipped=1 << 63)
+    probe.refuses_open("unsupported", "digest", "no-such-digest")
