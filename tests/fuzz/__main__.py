@@ -1,4 +1,4 @@
-"""Fuzz the decoder, the request handlers and the client's reading of replies. Exits with 1 on a finding."""
+"""Fuzz whatever reads a peer's bytes: the decoder, worker, runner and client. Exits with 1 on a finding."""
 
 import argparse
 import math
@@ -44,7 +44,7 @@ def main():
     for name, share in shares.items():
         started = time.monotonic()
         count = fuzz(name, math.ceil(options.runs * share / sum(shares.values())), options.seed, findings)
-        print(f"{name:8} {count:>9,} inputs in {time.monotonic() - started:.0f} s", flush=True)
+        print(f"{name:12} {count:>9,} inputs in {time.monotonic() - started:.0f} s", flush=True)
         total += count
     reports = sorted(findings.glob("*.txt"))
     for report in reports:

@@ -3,6 +3,7 @@
 Arguments: the target, the folder for findings, the folder for the corpus, and libFuzzer's own options.
 """
 
+import contextlib
 import importlib
 import logging
 import random
@@ -15,6 +16,7 @@ import atheris
 import msgpack
 
 _TEXT = {"unicode_errors": "surrogatepass"}
+_NO_MSGPACK = (msgpack.UnpackException, TypeError, ValueError)
 _NESTING_CODES = (4, 6, 7, 8, 9)
 
 
@@ -24,6 +26,13 @@ def change(value, rng, spares):
         if value.code in _NESTING_CODES:
             return msgpack.ExtType(value.code, change_packed(value.data, rng, spares))
         return msgpack.ExtType(value.code, atheris.Mutate(value.data, len(value.data) + 8))
+    if type(value) is bytes and rng.random() < 0.9:
+        with contextlib.suppress(*_NO_MSGPACK):  # A layout, or a batch's extras, is a map inside binary.
+            if type(msgpack.unpackb(value, strict_map_key=False, **_TEXT)) is dict and rng.random() < 0.9:
+                return change_packed(value, rng, spares)
+        # Most binary fields are refused unless they keep their length.
+        changed = atheris.Mutate(value, len(value) + 8)
+        return (changed + value[len(changed) :])[: len(value)] if rng.random() < 0.8 else changed
     if type(value) not in (list, dict) or not value or rng.random() < 0.1:
         return rng.choice(spares)
     key, roll = rng.choice(list(value) if type(value) is dict else range(len(value))), rng.random()
@@ -58,10 +67,9 @@ def main(name, findings, corpus, *options):
             rng.seed(seed)
             situation, frames = targets.split(data)
             try:
-                return targets.join(situation, [change_packed(frames[0], rng, spares), *frames[1:]])[
-                    :max_size
-                ]
-            except (msgpack.UnpackException, TypeError, ValueError):
+                header = change_packed(frames[0], rng, spares)
+                return targets.join(situation, [header, *frames[1:]])[:max_size]
+            except _NO_MSGPACK:
                 pass
         return atheris.Mutate(data, max_size)
 

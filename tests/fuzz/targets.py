@@ -5,10 +5,14 @@ returns if the message was taken, or refused in the documented way; whatever it 
 """
 
 import contextlib
+import functools
 import itertools
+import os
+import socket
+import struct
 from collections import deque
+from dataclasses import replace
 from types import SimpleNamespace
-from unittest import mock
 
 import gymnasium as gym
 import msgpack
@@ -16,7 +20,9 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.error import ResetNeeded
 
+from tests.support import in_process
 from tests.support.envs import SPACES
+from tests.support.in_process import Worker, batch_id
 from tests.support.simulated import Vector
 from zmqvec.client.batch_state import State
 from zmqvec.client.options import Options
@@ -25,18 +31,21 @@ from zmqvec.client.results import Results
 from zmqvec.client.worker_info import WorkerInfo
 from zmqvec.envs.attributes import Access
 from zmqvec.envs.session import Session
-from zmqvec.errors import ProtocolError, ZmqVecError
+from zmqvec.errors import ProtocolError, WorkerTimeoutError, ZmqVecError
 from zmqvec.protocol.decode import Decoder
 from zmqvec.protocol.encode import Encoder, NumpyMapEncoder
 from zmqvec.protocol.limits import MIB, Limits
-from zmqvec.protocol.messages import peek
+from zmqvec.protocol.messages import envelope, field, list_field, pack, peek
 from zmqvec.protocol.spaces import describe
-from zmqvec.runner.counters import Counts
-from zmqvec.table.layout import Layout
+from zmqvec.protocol.step_batches import read_batches, write_batches
+from zmqvec.table.buffers import shared_file
+from zmqvec.table.layout import Layout, read_layout, schema_of, table_leaves
+from zmqvec.table.leaves import FlatSpace
+from zmqvec.table.reader import Reader
+from zmqvec.table.table import ORDERED
 from zmqvec.transport.addresses import Address
-from zmqvec.transport.unix_connection import CONTROL, PLAIN
-from zmqvec.worker import batches, handlers
-from zmqvec.worker.listener import Incoming
+from zmqvec.transport.doorbell import Doorbell
+from zmqvec.transport.unix_connection import CONTROL, EXTRAS, RING, UnixConnection
 from zmqvec.worker.settings import Served, Settings
 
 SEPARATOR = b"\xc1\xc1\xc1"  # The one byte that msgpack never uses.
@@ -45,7 +54,7 @@ BATCH, OTHER_BATCH = b"b" * 16, b"o" * 16
 ADDRESS = Address(path="fuzz")
 ERROR_CODES = {
     *("bad_message", "bad_version", "unknown_op", "unknown_batch", "bad_id", "busy", "unknown_env", "full"),
-    *("bad_request", "unsupported", "not_allowed", "needs_reset", "env_error", "too_large"),
+    *("bad_request", "unsupported", "not_allowed", "needs_reset", "env_error", "too_large", "no_table"),
 }
 
 
@@ -109,6 +118,22 @@ class Nested(Plain):
 
     def observe(self):
         return {"n": self.steps, "more": ("a",)}
+
+
+class Tabled(Plain):
+    """Has a leaf that is small, one that is large and one with no column, and rewards that are vectors."""
+
+    observation_space = spaces.Dict(
+        image=spaces.Box(0, 255, (12_000,), np.uint8), n=spaces.Discrete(3), word=spaces.Text(2, charset="a")
+    )
+
+    def step(self, action):
+        self.steps += 1
+        info = {"steps": self.steps, "pair": np.ones(2, np.float32)} if np.all(action) else {"flag": np.True_}
+        return self.observe(), np.ones(2), self.steps == 2, False, info
+
+    def observe(self):
+        return {"image": np.zeros(12_000, np.uint8), "n": self.steps, "word": "a"}
 
 
 def new_session(env):
@@ -214,49 +239,7 @@ def session_seeds():
         yield from (join(number, encode(id=2, **fields)) for fields in requests(env))
 
 
-# A whole worker, but for its sockets and processes.
-
-
-class Runner:
-    """Stands for a runner's process and for the link to it."""
-
-    slot, pid, size, leaving, closed = 0, None, 1, False, False
-
-    def __init__(self, supervisor, served):
-        self.link, self._supervisor, self._session = self, supervisor, new_session(served.target)
-
-    def send(self, frames):
-        self._supervisor.work.append(lambda: self._answer(frames))
-
-    def _answer(self, frames):
-        session, was_open = self._session, self._session.opened
-        reply = session.handle(frames)
-        if session.opened and not was_open:
-            self._supervisor.on_message(self, CONTROL, {"op": "opened", "layout": Layout().packed})
-        self._supervisor.on_message(self, PLAIN, reply)
-
-    def close(self):
-        if self._session.batch:
-            self._session.batch.close()
-
-
-class Supervisor:
-    counters = SimpleNamespace(read=lambda slot: Counts(), writer=lambda slot: lambda *_: None)
-
-    def __init__(self, poller, limits, on_message, on_exit, **_):
-        self.processes, self.work = {}, deque()
-        self.on_message, self._on_exit = on_message, on_exit
-
-    def start(self, environ, size):
-        runner = Runner(self, environ.__self__)
-        return self.processes.setdefault(runner, runner)
-
-    def tell(self, process, order):
-        pass
-
-    def stop(self, process, grace):
-        self.processes.pop(process).close()
-        self.work.append(lambda: self._on_exit(process, "exited", ""))
+# A whole worker, but for ZeroMQ and its processes.
 
 
 _SETTINGS = Settings(
@@ -270,23 +253,8 @@ _OPEN = encode(op="open", id=0, env="plain", num_envs=2)
 
 def ask_worker(*messages):
     """Return a new worker's replies to these messages."""
-    replies = []
-    listener = SimpleNamespace(names={}, send=lambda route, frames: replies.append(frames))
-    with (
-        mock.patch.object(batches, "Supervisor", Supervisor),
-        mock.patch.object(batches, "HAS_DIRECT", False),
-    ):
-        hosted = batches.Batches(_SETTINGS, None, listener, None, None)
-    front = handlers.Handlers(_SETTINGS, listener, hosted)
-    try:
-        for frames in messages:
-            front.handle(Incoming((b"client",), None, frames))
-            while hosted.supervisor.work:
-                hosted.supervisor.work.popleft()()
-    finally:
-        for runner in hosted.supervisor.processes:
-            runner.close()
-    return replies
+    with contextlib.closing(Worker(_SETTINGS)) as worker:
+        return [reply for frames in messages for reply in worker.ask(frames)]
 
 
 def fuzz_worker(data):
@@ -439,9 +407,300 @@ def client_seeds():
             yield from (join(situation, encode(**reply | {"error": error})) for error in _ERRORS)
 
 
+# Tables: their layouts, `step_batches` at both ends, and the direct link.
+
+TABLE_SETTINGS = replace(_SETTINGS, envs=[Served("tabled", Tabled, envs_per_process=2)], cores=2)
+_FORM = [[[], "int64", []]]
+STEP = {
+    "v": 1,
+    "op": "step_batches",
+    "id": 5,
+    "batches": write_batches([(BATCH, 2), (OTHER_BATCH, 1)]),
+    "layout": msgpack.packb({"actions": [_FORM]}),
+    "actions": np.array([0, 1, 1]).tobytes(),
+    "awaits": 2,
+    "patience": 1.0,
+}
+_LEAVES = tuple(table_leaves(FlatSpace(Tabled.observation_space)).values())
+_LAYOUT = Layout(
+    _LEAVES[1:],
+    _LEAVES[:1],
+    (2,),
+    True,
+    (schema_of({"a": 1, "b": np.ones(2)}),),
+    read_layout(STEP["layout"]).actions,
+)
+
+
+def fuzz_layout(data):
+    with contextlib.suppress(ProtocolError):
+        layout = read_layout(split(data)[1][0])
+        assert read_layout(layout.packed) == layout
+        assert Layout().extended(layout).sized_for(64).row_bytes >= 0
+        Reader(layout, FlatSpace(Tabled.observation_space))
+
+
+def layout_seeds():
+    yield from (join(0, [layout.packed]) for layout in (_LAYOUT, Layout(), Layout(_LEAVES)))
+
+
+@contextlib.contextmanager
+def worker_with_table(**fields):
+    """Give a worker that has two batches in a table, of two envs and of one, which have been reset."""
+    with contextlib.closing(Worker(TABLE_SETTINGS)) as worker:
+        for place, batch in enumerate((BATCH, OTHER_BATCH)):
+            opening = {"num_envs": 2 - place, "table": b"t" * 16, "place": place, "vector_rewards": True}
+            worker.ask(encode(op="open", id=0, batch=batch, **opening | fields))
+            assert "obs" in check_reply(*worker.ask(encode(op="reset", id=1, batch=batch)))
+        yield worker
+
+
+def answered(replies):
+    """Return the batches that these replies to a `step_batches` give rows for."""
+    named = [check_reply(frames).get("batches") for frames in replies]
+    return [batch for names in named if names for batch, _ in read_batches(names)]
+
+
+_TABLES = [
+    {},
+    {"journal": True, "autoreset": "same_step", "frames": True, "compression": "lz4"},
+    {"autoreset": "disabled", "max_message_bytes": 30_000},
+]
+
+
+def fuzz_step_batches(data):
+    situation, frames = split(data)
+    with worker_with_table(**_TABLES[situation % len(_TABLES)]) as worker:
+        if situation & 4:
+            worker.ask(pack(STEP | {"id": 4}))
+        if situation & 8:
+            worker.send(pack(STEP))  # It is still running when the input comes.
+        replies = worker.ask(frames)
+        assert replies, "each request gets a reply"
+        if len(stepped := answered(replies)) > len(set(stepped)):
+            assert situation & 8, "a step answers each batch once"
+        for reply in worker.ask(pack(STEP | {"id": (1 << 63) - 1})):
+            assert check_reply(reply)["op"] == "step_batches"
+
+
+def step_batches_seeds():
+    unknown = {"batches": write_batches([(BATCH, 2), (bytes(16), 1)])}
+    alone = {"batches": write_batches([(OTHER_BATCH, 1)]), "actions": bytes(8), "awaits": 1}
+    for situation, changes in itertools.product((0, 1, 2, 4, 5, 6, 8), ({}, unknown, alone)):
+        yield join(situation, pack(STEP | changes))
+
+
+_TABLE_OPTIONS = [
+    Options.read({"max_message_mb": LIMITS.max_message_bytes / MIB, **options}, least_processes=1)
+    for options in (
+        {"direct": False, "compression": "lz4"},
+        {"direct": False, "compression": "lz4", "on_failure": "replay", "autoreset_mode": "same_step"},
+        {"direct": False, "compression": "lz4", "on_failure": "restart", "infos": "list"},
+        {"direct": True},
+        {"direct": True, "on_failure": "replay", "autoreset_mode": "same_step"},
+    )
+]
+_ACTIONS = np.array([0, 1, 1])
+
+
+@functools.cache
+def _table_offer():
+    with contextlib.closing(Worker(TABLE_SETTINGS)) as worker:
+        offer = WorkerInfo.read(ADDRESS, check_reply(*worker.ask(encode(op="hello", id=0))))
+    return replace(offer, lease=None)
+
+
+def table_client(worker, number):
+    """Return a context with a vector env of three envs in two batches."""
+    return in_process.client(worker, _table_offer(), "tabled", 3, _TABLE_OPTIONS[number])
+
+
+def try_step(envs):
+    """Take a step without waiting, and return its results or the error that a caller may get."""
+    try:
+        envs.step_async(_ACTIONS)
+        for _ in range(3):  # Each turn takes one round of messages.
+            with contextlib.suppress(WorkerTimeoutError):
+                results = envs.step_wait(0)
+                assert results[0]["image"].shape == (3, 12_000) and {*map(len, results[1:4])} == {3}
+                return results
+    except (ZmqVecError, ResetNeeded) as error:
+        return error
+    return None
+
+
+class Script:
+    """Stands for a worker, and answers `step_batches` with `steps`, a list of messages for each in turn.
+
+    It notes the replies of a real `worker` in `known`, and later repeats those, which is much faster.
+    """
+
+    def __init__(self, known, steps=(), worker=None):
+        self._known, self._steps, self._worker, self._replies = known, deque(steps), worker, []
+
+    def send(self, frames):
+        head = envelope(peek(bytes(frames[0])))
+        key = head["op"], head.get("batch"), head["id"]
+        if self._worker:
+            self._known[key] = self._worker.ask(frames)
+        elif head["op"] == "step_batches":
+            self._replies += self._steps.popleft() if self._steps else []
+            return
+        self._replies += self._known.get(key) or [pack(head)]
+
+    def settle(self):
+        replies, self._replies = self._replies, []
+        return replies
+
+
+@functools.cache
+def _recording(number):
+    """Return a real worker's replies to a client that takes four steps, by their envelopes."""
+    known = {}
+    with (
+        contextlib.closing(Worker(TABLE_SETTINGS)) as worker,
+        table_client(Script(known, worker=worker), number) as envs,
+    ):
+        envs.reset()
+        for _ in range(4):
+            envs.step(_ACTIONS)
+    return known
+
+
+def take_rows(situation, frames):
+    """Return what a caller gets from a first step that is answered with this message."""
+    number = situation % 3
+    with table_client(Script(_recording(number), [[frames]]), number) as envs:
+        envs.reset()
+        return try_step(envs)
+
+
+def fuzz_rows(data):
+    str(take_rows(*split(data)))
+
+
+def rows_seeds():
+    head = {"v": 1, "op": "step_batches", "id": 1}
+    for number, step in itertools.product(range(3), range(1, 5)):
+        [(header, *raw)] = _recording(number)["step_batches", None, step]
+        yield join(number, [*pack(msgpack.unpackb(header) | head), *raw])
+    for error, batch in itertools.product(
+        [*_ERRORS, {"code": "no_table", "message": "m"}], (None, batch_id(0))
+    ):
+        yield join(0, pack(head | {"batch": batch, "error": error}))
+
+
+def fuzz_framing(data):
+    """The situation is how many bytes arrive at a time."""
+    situation, stream = data[0] if data else 0, data[1:]
+    outcomes = []
+    for size in (len(stream) or 1, situation % 64 + 8):
+        near, far = socket.socketpair()
+        with (
+            far,
+            contextlib.closing(UnixConnection(near, 1000, takes_fds=bool(situation & 64))) as connection,
+        ):
+            near.setblocking(False)
+            messages = []
+            try:
+                for start in range(0, len(stream), size):
+                    far.send(stream[start : start + size])
+                    messages += connection.receive() + connection.receive()
+            except EOFError:
+                return
+        assert all(type(message) is dict for tag, message in messages if tag == CONTROL)
+        frames = [[*map(bytes, each)] for tag, each in messages if tag not in (CONTROL, RING)]
+        outcomes.append(([tag for tag, _ in messages], frames))
+    assert outcomes[0] == outcomes[1], "how a stream is cut does not change its messages"
+
+
+def framing_seeds():
+    near, far = socket.socketpair()
+    with far, contextlib.closing(UnixConnection(near, 0)) as connection:
+        for _ in range(2):
+            connection.control({"op": "wish", "layout": _LAYOUT.packed})
+            connection.ring()
+            connection.send([encode(op="reset", id=1)[0], b"one", b"another"], EXTRAS)
+            yield b"\7" + far.recv(4096)
+
+
+_TABLE_BYTES = 1 << 20
+
+
+def fuzz_table(data):
+    """A direct client sends a `table` message, and orders a step there with the bytes of the raw frames."""
+    situation, (header, *raw) = split(data)
+    order = b"".join(raw)
+    with contextlib.closing(Worker(TABLE_SETTINGS)) as worker, contextlib.ExitStack() as stack:
+        worker.ask(encode(op="open", id=0, num_envs=2, journal=True, vector_rewards=True))
+        worker.ask(encode(op="reset", id=1))
+        [process], (near, far) = worker.processes, socket.socketpair()
+        with far:
+            process.link.control({"op": "attach"}, [far.fileno()])
+        worker.settle()
+        stack.enter_context(near)
+        stack.callback(os.close, memory := shared_file(_TABLE_BYTES))
+        os.pwrite(memory, order, 0)
+        doorbell = stack.enter_context(contextlib.closing(Doorbell()))
+        prefix = struct.pack("<QIiI", len(header), len(header), CONTROL, 0)
+        socket.send_fds(near, [prefix + header], [memory, *doorbell.fds][: (4, 1, 2, 0)[situation % 4]])
+        worker.settle()
+        status = os.pread(memory, 1, 0)
+        os.pwrite(memory, order, 0)
+        doorbell.ring_runners()
+        worker.settle()
+        return status
+
+
+def table_seeds():
+    fields = {"op": "table", "layout": _LAYOUT.packed, "size": [2, 3], "batch": 0, "first": 1}
+    for situation, more in itertools.product((0, 1), ({}, {"compression": "lz4", "room": 50_000})):
+        yield join(situation, [msgpack.packb(fields | more), bytes([ORDERED, 0, 0, 1, 1, 0, 0, 0])])
+
+
+def fuzz_scribbles(data):
+    """After a step, a runner writes `bytes` into the table from each of `at`, and sends other `extras`."""
+    situation, frames = split(data)
+    try:
+        fields = _DECODERS[2].decode(frames[:1])
+        starts, written = list_field(fields, "at", None, [int]), field(fields, "bytes", bytes)
+        extras = field(fields, "extras", bytes, None)
+    except ProtocolError:
+        return None
+    number = situation % len(_TABLE_OPTIONS)
+
+    def scribble():
+        process, worker.after_runners = worker.processes[0], lambda: None
+        for start in starts:
+            place = start % 4096
+            process.memory[place : place + len(written)] = written
+        if extras:
+            process.owner.send([extras], EXTRAS)
+
+    with (
+        contextlib.closing(Worker(TABLE_SETTINGS, direct=_TABLE_OPTIONS[number].direct)) as worker,
+        table_client(worker, number) as envs,
+    ):
+        envs.reset()
+        envs.step(_ACTIONS)
+        worker.after_runners = scribble
+        outcome = try_step(envs)
+        return try_step(envs) if type(outcome) is tuple else outcome
+
+
+def scribbles_seeds():
+    extras = Encoder(LIMITS).encode(
+        {"obs": {"image": None, "n": None, "word": ["a"] * 2}, "starts": [[0, 1]]}
+    )
+    for number, start in itertools.product(range(len(_TABLE_OPTIONS)), range(0, 512, 64)):
+        fields = {"at": [start], "bytes": b"\2\xff", "extras": None if start % 128 else extras[0]}
+        yield join(number, pack(fields))
+
+
 def spare_values():
     """Return msgpack values for the fuzzer to put in the place of others."""
     words = ["rows", "values", "array", "columns", "final_obs", "render_mode", "step", "env_error", "\ud800"]
+    words += ["typed", "plain", "bool", "uint8", "int64", "float64", "complex64", "image", "n", "no_table"]
     numbers = [0, 1, 2, 3, 65536, 1 << 31, (1 << 32) - 1, -(1 << 63), float("nan"), float("inf")]
     lists = [[each] * count for each, count in itertools.product((0, None, {}, [], (1 << 32) - 1), (1, 2))]
     header = encode(all=[*values(), *words, *numbers, *lists])[0]
@@ -450,9 +709,15 @@ def spare_values():
 
 # Each target, its seeds, and its share of the inputs. The slow ones get fewer.
 TARGETS = {
-    "client": (fuzz_client, client_seeds, 0.08),
-    "session": (fuzz_session, session_seeds, 0.08),
-    "worker": (fuzz_worker, worker_seeds, 0.08),
-    "hello": (fuzz_hello, hello_seeds, 0.04),
-    "decoder": (fuzz_decoder, decoder_seeds, 0.72),
+    "client": (fuzz_client, client_seeds, 70),
+    "session": (fuzz_session, session_seeds, 70),
+    "worker": (fuzz_worker, worker_seeds, 40),
+    "hello": (fuzz_hello, hello_seeds, 40),
+    "decoder": (fuzz_decoder, decoder_seeds, 540),
+    "layout": (fuzz_layout, layout_seeds, 100),
+    "step_batches": (fuzz_step_batches, step_batches_seeds, 20),
+    "rows": (fuzz_rows, rows_seeds, 30),
+    "framing": (fuzz_framing, framing_seeds, 60),
+    "table": (fuzz_table, table_seeds, 20),
+    "scribbles": (fuzz_scribbles, scribbles_seeds, 10),
 }

@@ -11,6 +11,7 @@ from tests.fuzz.targets import ADDRESS, LIMITS, TARGETS, Client, ask_worker, che
 from zmqvec import EnvError, ProtocolError
 from zmqvec.client.worker_info import WorkerInfo, exception
 from zmqvec.protocol.decode import Decoder
+from zmqvec.table.table import DONE_WITH_EXTRAS
 
 PAIR = np.arange(2)  # Comparing it, or asking for its truth, raises ValueError.
 
@@ -33,7 +34,28 @@ def test_the_clients_seeds_answer_its_requests():
         client, reply = Client(situation), Decoder(LIMITS).decode(frames)
         if not {"error", "observation_space"} & reply.keys():
             assert client.take(reply) is None
-            assert client.request.done
+            assert not client.call.waiting
+
+
+def test_the_seeds_of_step_batches_step():
+    for situation, frames in map(split, targets.step_batches_seeds()):
+        with targets.worker_with_table() as worker:
+            assert targets.answered(worker.ask(frames)), situation
+
+
+def test_the_seeds_of_rows_answer_a_step_unless_they_are_errors():
+    for situation, frames in map(split, targets.rows_seeds()):
+        if "error" not in msgpack.unpackb(frames[0]):
+            assert targets.take_rows(situation, frames)[1].shape[0] == 3
+
+
+def test_the_seeds_of_table_make_the_runner_step():
+    assert {targets.fuzz_table(seed)[0] for seed in targets.table_seeds()} == {DONE_WITH_EXTRAS}
+
+
+def test_the_seeds_of_scribbles_spoil_some_steps_and_not_others():
+    outcomes = {type(targets.fuzz_scribbles(seed)) for seed in targets.scribbles_seeds()}
+    assert outcomes >= {tuple, ProtocolError}
 
 
 def test_a_hello_that_gets_a_batchs_error_is_a_protocol_error():
@@ -44,7 +66,7 @@ def test_a_hello_that_gets_a_batchs_error_is_a_protocol_error():
 def test_a_reply_with_an_array_for_its_op_and_no_id_is_passed_over():
     client = Client(0)
     assert client.take({"op": PAIR}) is None
-    assert client.lane.flight is client.request
+    assert client.vector.batch.flight.op == "open"
 
 
 @pytest.mark.parametrize("name", ["type", "traceback", "message", "bases", "class"])
