@@ -212,6 +212,103 @@ def test_arguments_that_all_envs_share_are_checked_once(caller):
     assert error["code"] == "not_allowed"
 
 
+def actions_as(dtype="int64", shape=(), path=()):
+    return msgpack.packb({"actions": [[[path, dtype, shape]]]})
+
+
+class Stepper:
+    """Has two batches of one env in a table, and a third that is in none."""
+
+    def __init__(self, caller):
+        self.caller, self.id, table = caller, 0, os.urandom(16)
+        self.first, self.second, self.loner = (os.urandom(16) for _ in range(3))
+        for place, batch in enumerate((self.first, self.second, self.loner)):
+            caller.ask("open", batch=batch, id=0, num_envs=1, table=table if place < 2 else None, place=place)
+            caller.ask("reset", batch=batch, id=1)
+
+    def step(self, *args, **fields):
+        """Return the first reply to a step of both batches, with these fields changed."""
+        self.id += 1
+        good = {"id": self.id, "batches": named(self.first, self.second), "layout": actions_as()}
+        return self.caller.ask("step_batches", *args, batch=None, **good | {"actions": bytes(16)} | fields)
+
+    def next_reply(self):
+        assert self.caller.socket.poll(PATIENCE_MS)
+        return msgpack.unpackb(self.caller.socket.recv())
+
+
+def named(*batches, size=1):
+    return b"".join(batch + struct.pack("<I", size) for batch in batches)
+
+
+@pytest.fixture
+def stepper(caller):
+    yield (stepper := Stepper(caller))
+    for batch in (stepper.first, stepper.second, stepper.loner):
+        caller.ask("close", batch=batch, force=True)
+
+
+def test_a_bad_step_batches_is_refused_in_words_and_changes_nothing(stepper):
+    first, second, last = stepper.first, stepper.second, stepper.step()
+    cases = [
+        ({"batches": None}, "`batches` must be of type binary"),
+        ({"batches": b""}, "one or more batches"),
+        ({"batches": named(first)[:-1]}, "20 bytes for each"),
+        ({"batches": named(first) * 65537}, "20 bytes for each"),
+        ({"batches": named(second, first)}, "order of `place`"),
+        ({"batches": named(first, first)}, "order of `place`"),
+        ({"batches": named(first, size=(1 << 32) - 1)}, "must have 34359738360 bytes"),
+        ({"actions": bytes(15)}, "must have 16 bytes"),
+        ({"actions": bytes(17)}, "must have 16 bytes"),
+        ({"actions": [0, 0]}, "`actions` must be of type binary"),
+        ({"layout": b"\xc1"}, "malformed"),
+        ({"layout": b"\x80"}, "one form of `actions`"),
+        ({"layout": b"\x81\xa1x" + nested(64)}, DEPTH),
+        ({"layout": msgpack.packb({"x": bytes(MIB)})}, "limit of 1,048,576"),
+        ({"layout": actions_as("object")}, "cannot travel"),
+        ({"layout": actions_as(shape=[1 << 31, 1 << 31])}, "too wide"),
+        ({"layout": actions_as(shape=[-1])}, "a shape is"),
+        ({"layout": actions_as(path=[None])}, "a path in a layout"),
+        ({"awaits": 1.0}, "`awaits` must be"),
+        ({"patience": -1}, "must not be negative"),
+        ({"patience": float("nan")}, "must not be negative"),
+    ]
+    for fields, words in cases:
+        error = stepper.step(**fields)["error"]
+        assert (error["code"], words in error["message"]) == ("bad_request", True), (words, error)
+        assert stepper.step(id=last["id"]) == last
+    assert "rows" in stepper.step(id=last["id"] + 1)
+
+
+@pytest.mark.parametrize("case", ["unknown", "in no table", "of another size"])
+def test_a_batch_that_cannot_step_gets_its_own_error_beside_the_rows_of_others(stepper, case):
+    batch, size, code = {
+        "unknown": (os.urandom(16), 1, "unknown_batch"),
+        "in no table": (stepper.loner, 1, "bad_request"),
+        "of another size": (stepper.second, 2, "bad_request"),
+    }[case]
+    refused = stepper.step(
+        batches=named(stepper.first) + named(batch, size=size), actions=bytes(8 + 8 * size)
+    )
+    assert (refused["batch"], refused["error"]["code"]) == (batch, code)
+    assert stepper.next_reply()["batches"] == named(stepper.first)
+
+
+def test_actions_that_lack_a_leaf_of_their_space_are_refused_by_each_batch(stepper):
+    replies = [stepper.step(layout=actions_as(path=["other"])), stepper.next_reply()]
+    assert {reply["batch"] for reply in replies} == {stepper.first, stepper.second}
+    assert all("parts of their space" in reply["error"]["message"] for reply in replies)
+    assert "rows" in stepper.step()
+
+
+@pytest.mark.parametrize(
+    "fields", [{"table": b"short"}, {"place": -1}, {"place": 65536}, {"encoding": "msgpack-numpy"}]
+)
+def test_a_bad_place_in_a_table_is_refused(caller, fields):
+    reply = caller.ask("open", batch=os.urandom(16), num_envs=1, **{"table": bytes(16)} | fields)
+    assert reply["error"]["code"] == "bad_request"
+
+
 class Maker:
     """Makes a folder if it is ever unpickled."""
 
