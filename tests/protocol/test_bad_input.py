@@ -280,6 +280,13 @@ def test_a_bad_step_batches_is_refused_in_words_and_changes_nothing(stepper):
     assert "rows" in stepper.step(id=last["id"] + 1)
 
 
+@pytest.mark.parametrize("case", PAST_A_LIMIT)
+def test_a_step_batches_past_a_limit_is_refused_in_words(stepper, case):
+    make, words = PAST_A_LIMIT[case]
+    assert words in stepper.step(*make())["error"]["message"]
+    assert "rows" in stepper.step()
+
+
 @pytest.mark.parametrize("case", ["unknown", "in no table", "of another size"])
 def test_a_batch_that_cannot_step_gets_its_own_error_beside_the_rows_of_others(stepper, case):
     batch, size, code = {

@@ -38,6 +38,7 @@ from zmqvec.worker.settings import Served, Settings
 from zmqvec.worker.status import Status
 
 _ALWAYS_ALLOWED = {"render_mode", "max_episode_steps"}
+_STEP_FIELDS = {"v", "op", "id", "batches", "layout", "actions", "awaits", "patience"}
 
 Fields = dict[str, Any]
 
@@ -90,7 +91,8 @@ class Handlers:
             raise Refusal("unauthorized", "this client's key was revoked")
         op = head["op"]
         if op == "step_batches":
-            whole = len(incoming.frames[0]) <= SMALL  # Then `peek` has read all of its fields.
+            # `peek` reads all fields of a small header, but does not hold unknown ones to the limits.
+            whole = len(incoming.frames[0]) <= SMALL and request.keys() <= _STEP_FIELDS
             self._batches.relay.step(
                 incoming, head["id"], request if whole else self._decoder.decode(incoming.frames)
             )
