@@ -301,6 +301,15 @@ def test_a_batch_that_cannot_step_gets_its_own_error_beside_the_rows_of_others(s
     assert stepper.next_reply()["batches"] == named(stepper.first)
 
 
+def test_a_form_of_actions_too_many_leaves_the_latest_step_stored(stepper):
+    for size in range(8):
+        last = stepper.step(layout=actions_as(shape=[size]), actions=bytes(16 * size))
+    assert "at most 8 forms" in stepper.step()["error"]["message"]
+    seven = {"layout": actions_as(shape=[7]), "actions": bytes(16 * 7)}
+    assert stepper.step(id=last["id"], **seven) == last
+    assert stepper.step(id=last["id"] - 1, **seven)["error"]["code"] == "bad_id"
+
+
 def test_actions_that_lack_a_leaf_of_their_space_are_refused_by_each_batch(stepper):
     replies = [stepper.step(layout=actions_as(path=["other"])), stepper.next_reply()]
     assert {reply["batch"] for reply in replies} == {stepper.first, stepper.second}

@@ -146,6 +146,13 @@ class TableOwner:
                 return step
         return None
 
+    def allow(self, form: ActionForm) -> None:
+        """Give actions of this form columns in the next table. Raises ProtocolError if there are too many."""
+        if form not in self._layout.actions:
+            if len(self._layout.actions) == MAX_ACTION_FORMS:
+                raise ProtocolError(f"a table takes actions in at most {MAX_ACTION_FORMS} forms")
+            self._layout, self._current = replace(self._layout, actions=(*self._layout.actions, form)), None
+
     def start(
         self,
         context: Any,
@@ -161,12 +168,9 @@ class TableOwner:
             actions: A column for each leaf of `form`, with a row for each env of `span`.
             awaits: Report none until this many have finished, or until the time `patient_until`.
         """
-        batches, shared = span.batches, self._current
         if form not in self._layout.actions:
-            if len(self._layout.actions) == MAX_ACTION_FORMS:
-                raise ProtocolError(f"a table takes actions in at most {MAX_ACTION_FORMS} forms")
-            self._layout = replace(self._layout, actions=(*self._layout.actions, form))
-            self._current = shared = None
+            self.allow(form)
+        batches, shared = span.batches, self._current
         if shared is None or batches & ~shared.told:
             shared = self._table_for(batches)
         table, doorbell, count = shared.table, shared.doorbell, batches.bit_count()

@@ -111,6 +111,7 @@ class _Group:
                 if own & batches:
                     self._send(route, frames)
             return math.inf
+        self.owner.allow(form)  # A refusal must leave the stored replies as they are.
         self._supersede(batches)  # First, which frees the buffer of their stored reply.
         request = _Request(request_id, route, batches, batches, [])
         try:
