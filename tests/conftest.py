@@ -1,4 +1,4 @@
-"""Two workers that the tests share, and `open_envs`, which reaches the same envs by each path."""
+"""The workers that the tests share, and fixtures that reach the same envs by each path."""
 
 import contextlib
 import signal
@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import zmqvec
+from tests.support import links
 from tests.support.reference import CLIFF_WALKING
 from tests.support.workers import Worker
 
@@ -65,3 +66,21 @@ def open_envs(shared_workers):
 @pytest.fixture(params=["direct", "tcp", "inline"])
 def path(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def unlike_workers():
+    """The workers of tests/support/links.py, by name. Tests must leave them running."""
+    with links.running_workers() as workers:
+        yield workers
+
+
+@pytest.fixture
+def open_by(unlike_workers):
+    """Return a function that opens envs by a link of tests/support/links.py, and closes them later."""
+    with contextlib.ExitStack() as stack:
+
+        def open_by(link, env, num_envs=5, batches=3, **options):
+            return stack.enter_context(links.connect(unlike_workers, link, env, num_envs, batches, **options))
+
+        yield open_by

@@ -24,8 +24,8 @@ def wait_until(condition, what="the condition", timeout=30.0):
 class Worker:
     """A context manager. `address` is where it listens, and `log` is what it has written so far."""
 
-    def __init__(self, *arguments, bind="tcp://127.0.0.1:0", env=None, **popen):
-        self._arguments = [str(argument) for argument in arguments]
+    def __init__(self, *arguments, bind="tcp://127.0.0.1:0", env=None, module="zmqvec", **popen):
+        self._arguments = ["-m", module, "serve", *map(str, arguments)]
         self._popen = {"cwd": ROOT, "env": {**os.environ, **(env or {})}, **popen}
         self.address = bind
         self.start()
@@ -33,7 +33,7 @@ class Worker:
     def start(self):
         """Start it; after the first time, on the address that it had."""
         bind = ["--bind", self.address] if self.address else []
-        command = [sys.executable, "-m", "zmqvec", "serve", *self._arguments, *bind]
+        command = [sys.executable, *self._arguments, *bind]
         self.process = process = subprocess.Popen(
             command,
             stdout=subprocess.PIPE,
