@@ -51,6 +51,19 @@ def test_each_step_has_its_own_value_of_a_live_object(open_by, link, many):
         assert link != "inline" or type(infos[1]["deque"]) is collections.deque
 
 
+@every_link
+@pytest.mark.parametrize("many", [False, True], ids=["step", "step_many"])
+def test_each_step_has_its_own_value_of_a_native_env_s_live_objects(open_by, link, many):
+    envs = open_by(link, NativeTrail, native=True)
+    envs.reset()
+    steps = envs.step_many([ZEROS] * 3) if many else zip(*[envs.step(ZEROS) for _ in range(3)], strict=True)
+    obs, rewards, _, _, infos = steps
+    expected = [[step] * 5 for step in (1, 2, 3)]
+    assert np.array(obs)[..., 0].tolist() == np.array(rewards).tolist() == expected
+    assert [each["steps"].tolist() for each in infos] == expected
+    assert [[own[0] for own in each["list"]] for each in infos] == expected
+
+
 @pytest.mark.parametrize("link", ["direct", "inline"])
 @pytest.mark.parametrize("depth", [0, 1, 2], ids=["env", "passive_checker", "order_checker"])
 def test_an_env_or_a_checker_may_get_a_new_step(open_by, link, depth):

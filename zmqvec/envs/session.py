@@ -235,7 +235,9 @@ class Session:
         steps = []
         for actions in chunk:
             out = batch.blank(len(envs))
-            fields = self._fields(batch, out, self._advance(batch, envs, actions, out), {}, reset=False)
+            seconds = self._advance(batch, envs, actions, out)
+            out.odd_columns = own_copy(out.odd_columns)  # A native env's next step may write into them.
+            fields = self._fields(batch, out, seconds, {}, reset=False)
             if "error" in fields:
                 return {"error": fields["error"]}
             steps.append(fields)

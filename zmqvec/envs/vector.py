@@ -193,7 +193,7 @@ class NativeBatch(Batch):
             column = leaf.pick(obs)
             if leaf.dtype is None:
                 for row, env in enumerate(ids):
-                    last[env] = column[row if rows is None else env]
+                    last[env] = own_copy(column[row if rows is None else env])
                 continue
             column = np.asarray(column)
             if column.shape != (count, *leaf.shape):
