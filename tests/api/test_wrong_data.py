@@ -14,6 +14,21 @@ every_link = pytest.mark.parametrize("link", LINKS[:4])
 ZEROS = np.zeros(5, int)
 
 
+@pytest.mark.parametrize("link", LINKS)
+@pytest.mark.parametrize("size", [1, 1 << 12], ids=["small", "large"])
+def test_envs_may_list_their_keys_in_different_orders(open_by, link, size):
+    kwargs = [{"order": order, "size": size} for order in ("xy", "yx", "yx", "xy", "yx")]
+    envs = open_by(link, Keyed, env_kwargs=kwargs, autoreset_mode="same_step", on_failure="replay")
+    mirror = Mirror(envs, Keyed, kwargs, "same_step")
+    for way in WAYS:
+        getattr(mirror, way)()
+    if link != "inline":
+        kill_runner(envs, 1)
+    for way in WAYS:
+        getattr(mirror, way)()
+    assert list(envs.reset()[0]) == ["x", "y", "inner"]
+
+
 @every_link
 @pytest.mark.parametrize(("size", "dtype"), [(1, "<u2"), (1 << 14, ">u2")], ids=["small", "large"])
 def test_big_endian_values_keep_their_meaning(open_by, link, size, dtype):

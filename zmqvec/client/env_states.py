@@ -68,9 +68,9 @@ class EnvStates:
         self._journal: Journal | None = None
 
     def start_journal(self) -> None:
-        """Call this once the spaces are known."""
+        """Call this when a batch has opened. The spaces can be replaced until all have opened once."""
         spec, options = self._spec, self._spec.options
-        if options.recovers and self._journal is None:
+        if options.recovers and not (self._journal and self._journal.observations is spec.observations):
             cap = int(options.max_journal_mb * MIB) if options.replays else None
             self._journal = Journal(self.partition, spec.observations, spec.actions, cap)
 

@@ -60,7 +60,7 @@ class Journal:
     def __init__(
         self, partition: Partition, observations: FlatSpace, actions: FlatSpace, cap: int | None
     ) -> None:
-        self._partition, self._observations, self._actions, self._cap = partition, observations, actions, cap
+        self._partition, self.observations, self._actions, self._cap = partition, observations, actions, cap
         envs = partition.num_envs
         self._obs = observations.empty(envs)
         self._spares: np.ndarray | None = None  # For each batch, a _Spare that is newer than `_obs`, or None.
@@ -165,7 +165,7 @@ class Journal:
         fields = {
             "states": states,
             "seeds": [secrets.randbits(31) for _ in states],  # Some simulators take no more bits.
-            "obs": self._observations.as_field([column[index] for column in self._obs]),
+            "obs": self.observations.as_field([column[index] for column in self._obs]),
         }
         if self._cap is not None:
             self._trim(self._cap)

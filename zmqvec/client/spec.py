@@ -32,7 +32,7 @@ from zmqvec.table.spans import Span
 
 
 class Spec:
-    """The spaces are those of the first batch to open; every later one, and every replacement, must agree.
+    """The spaces are env 0's, once its batch is open. Every other batch, and every replacement, must agree.
 
     Args:
         features: Those that every worker has.
@@ -171,6 +171,8 @@ class Spec:
         for space in observed:
             self._compare("observation", space, self.observations.space, self._fits(space))
         if env_ids[0] == 0:
+            if 0 not in self._spaces:  # A Dict's keys have env 0's order, whichever batch opens first.
+                self.observations, self.actions = flat_spaces
             self.metadata = field(reply, "metadata", dict, {})
             self.render_mode = field(reply, "render_mode", str, None)
         self._spaces[env_ids[0]] = observed * (len(env_ids) // len(observed))
