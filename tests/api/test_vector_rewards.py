@@ -73,6 +73,18 @@ def test_a_declared_shape_holds_before_the_first_step(open_by):
     assert_same(envs.recv(5)[1], UNPAID)
 
 
+@pytest.mark.parametrize(
+    ("link", "wrapper"),
+    [("direct", "gymnasium"), ("table", "own"), *((link, "forwarding") for link in LINKS)],
+)
+def test_a_wrapper_may_turn_a_declared_vector_into_a_number(open_by, link, wrapper):
+    envs = open_by(link, summed, env_kwargs={"wrapper": wrapper})
+    envs.reset()
+    for way in WAYS:
+        for actions, paid in [(ZEROS, 0.0), (ACTIONS, 3.0), (ZEROS, 0.0), (ACTIONS, 0.0)]:
+            assert_same(rewards_by(way, envs, actions), paid * ACTIONS, way)
+
+
 @pytest.mark.parametrize("link", ["direct", "table", "per_batch"])
 @pytest.mark.parametrize("on_failure", ["replay", "restart"])
 @pytest.mark.parametrize("declared", [None, [2]], ids=["undeclared", "declared"])
@@ -100,6 +112,24 @@ def test_a_native_vector_env_may_pay_arrays(open_by, link, shape, paid):
         expected = paid.copy()
         expected[kill_runner(envs, 0)] = 0
         assert_same(envs.step(ACTIONS)[1], expected)
+
+
+@pytest.mark.parametrize("link", ["direct", "table", "per_batch"])
+@pytest.mark.parametrize(("way", "other"), [("step", ()), ("send_recv", ()), ("step_many", (3,))], ids=str)
+def test_batches_that_disagree_are_refused(open_by, link, way, other):
+    envs = open_by(link, Objectives, 5, 2, env_kwargs=[{"shape": (2,)}] * 3 + [{"shape": other}] * 2)
+    envs.reset()
+    with pytest.raises(zmqvec.RefusedError, match="rewards must have one shape"):
+        rewards_by(way, envs)
+
+
+@pytest.mark.parametrize("link", ["direct", "table", "per_batch"])
+def test_batches_that_disagree_are_refused_though_they_never_step_together(open_by, link):
+    envs = open_by(link, Objectives, 2, 2, env_kwargs=[{"shape": (2,)}, {"shape": (3,)}])
+    envs.reset()
+    envs.step(ACTIONS[:1], env_ids=[0])
+    with pytest.raises(zmqvec.RefusedError, match="rewards must have one shape"):
+        envs.step(ACTIONS[:1], env_ids=[1])
 
 
 @pytest.mark.parametrize("link", ["direct", "inline"])

@@ -88,6 +88,8 @@ class EnvStates:
     def record_step(self, steps: Steps, actions: list[Column], seconds: float) -> None:
         """Note a step that took `seconds` from its request to its reply. Raises ProtocolError."""
         span, journal = steps.span, self._journal
+        if not self._spec.rewards_settled:
+            self._spec.note_rewards(steps.rewards)
         self.tally.add(steps, True, seconds)
         if journal:
             journal.record(steps, actions, None)

@@ -52,9 +52,6 @@ class Results:
         if len(parts) == 1 and parts[0].span is span and parts[0].rewards.shape[1:] == spec.reward_shape:
             steps = parts[0]
         else:
-            for part in parts:
-                if part.rewards.shape[1:] != spec.reward_shape:
-                    spec.note_rewards(part.rewards)
             steps = join(span, parts, self._empty_obs, spec.reward_shape)
         infos: Any
         if self._as_list:

@@ -57,6 +57,8 @@ class Spec:
         self._forms: dict[object, ActionForm] = {}
         self._table_id = os.urandom(ID_BYTES)
         self.reward_shape: tuple[int, ...] = ()
+        self._declared_rewards: tuple[int, ...] = ()
+        self.rewards_settled = False
         self.metadata: dict[str, Any] = {}
         self.render_mode: str | None = None
         self.warnings: set[str] = set()  # From workers, and not yet shown.
@@ -105,8 +107,12 @@ class Spec:
             self.warnings.update(printable(text, 500) for text in field(reply, "warnings", list, [])[:100])
 
     def note_rewards(self, rewards: np.ndarray) -> None:
-        """Learn the shape of a reward. Plain zeros say nothing, as they come before the first real one."""
-        if rewards.ndim > 1 or rewards.any():
+        """Learn the shape of a reward from a step. The first that is not zero settles it for good.
+
+        Zeros of the declared shape say nothing: a batch gives those until it has seen a real reward.
+        """
+        self.rewards_settled = bool(rewards.any())
+        if self.rewards_settled or rewards.shape[1:] != self._declared_rewards:
             self.reward_shape = rewards.shape[1:]
 
     def open_request(self, fields: dict[str, Any], worker: WorkerInfo, place: int) -> Draft:
@@ -164,7 +170,7 @@ class Spec:
         if self._first is None:
             self._first = f"env {env_ids[0]} on {worker}"
             self.observations, self.actions = flat_spaces
-            self.reward_shape = checked_shape(field(reply, "reward_shape", list, []))
+            self.reward_shape = self._declared_rewards = checked_shape(field(reply, "reward_shape", list, []))
             if 8 * len(env_ids) * math.prod(self.reward_shape) > limit:
                 raise ProtocolError(f"rewards of shape {self.reward_shape} do not fit into a message")
         self._compare("action", acted, self.actions.space, acted == self.actions.space)

@@ -113,7 +113,7 @@ class Runner:
             self._batch = batch = session.batch
             if batch and session.opened:
                 leaves = tuple(table_leaves(batch.observations).values())
-                layout = Layout(leaves, digests=bool(batch.rules.digest))
+                layout = Layout(leaves, reward_shape=batch.rewards.expected, digests=bool(batch.rules.digest))
                 self._worker.control({"op": "opened", "layout": layout.packed})
         owner.send(reply)
 

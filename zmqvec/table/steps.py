@@ -107,7 +107,7 @@ def _vector(
 
 
 def shaped_rewards(rewards: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Return rewards whose rows have `shape`. A batch that has seen no real reward yet gives plain zeros."""
+    """Return rewards whose rows have `shape`. A batch that has seen no real reward yet gives zeros of any."""
     if rewards.shape[1:] == shape:
         return rewards
     if rewards.any():
