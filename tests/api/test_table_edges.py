@@ -170,6 +170,37 @@ def test_first_ready_results_of_many_batches_may_be_kept(open_by, link, on_failu
     assert all((obs == expected[:, None]).all() for obs, expected in kept)
 
 
+class Unreadable:
+    """Pickles, but raises when it is unpickled."""
+
+    def __reduce__(self):
+        return int, ("no number",)
+
+
+class Spoiler(gym.Wrapper):
+    """The action 99 gives it an info that the client cannot read."""
+
+    def __init__(self, **kwargs):
+        super().__init__(Steady(**kwargs))
+
+    def step(self, action):
+        *outcome, _ = self.env.step(action)
+        return *outcome, {"object": Unreadable()} if action == 99 else {}
+
+
+@pytest.mark.parametrize("direct", [True], ids=["direct"])
+def test_extras_that_cannot_be_read_cost_only_their_own_batch(direct):
+    options = {"env_kwargs": tagged(4, size=LARGE), "on_failure": "restart", "direct": direct}
+    with zmqvec.make_vec(Spoiler, processes=4, **options) as envs:
+        envs.reset()
+        envs.step(ones(4))
+        obs, _, _, truncations, _ = envs.step(np.array([99, 1, 1, 1]))
+        assert (obs[:, 0].tolist(), truncations.tolist()) == ([1, 3, 4, 5], [True, False, False, False])
+        kill_runner(envs, 3)
+        obs, _, _, truncations, _ = envs.step(ones(4))
+        assert (obs[:, 0].tolist(), truncations.tolist()) == ([0, 4, 5, 5], [False, False, False, True])
+
+
 @pytest.mark.parametrize("idle", [[0, 1], [0]], ids=["batch", "env"])
 def test_the_journal_stays_small_beside_envs_that_never_step(open_by, idle):
     options = {"env_kwargs": {"max_episode_steps": 5}, "on_failure": "replay", "max_journal_mb": 0.03}
