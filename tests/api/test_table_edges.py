@@ -188,7 +188,7 @@ class Spoiler(gym.Wrapper):
         return *outcome, {"object": Unreadable()} if action == 99 else {}
 
 
-@pytest.mark.parametrize("direct", [True], ids=["direct"])
+@pytest.mark.parametrize("direct", [True, False], ids=["direct", "zeromq"])
 def test_extras_that_cannot_be_read_cost_only_their_own_batch(direct):
     options = {"env_kwargs": tagged(4, size=LARGE), "on_failure": "restart", "direct": direct}
     with zmqvec.make_vec(Spoiler, processes=4, **options) as envs:

@@ -20,9 +20,8 @@ from zmqvec.table.table import schemas_named
 
 _MAX_SCRATCHES, _MAX_SCRATCH_BYTES = 64, 1 << 16
 
-Extras = Sequence[
-    tuple[Span, dict[str, Any]]
-]  # Each is one batch, and the fields that it sent beside its rows.
+# Each is one batch, and the fields that it sent beside its rows; None if its rows will be dropped.
+Extras = Sequence[tuple[Span, dict[str, Any] | None]]
 
 
 class Reader:
@@ -89,6 +88,8 @@ class Reader:
         for number in self._apart:
             steps.obs[number] = space.leaves[number].empty(len(span))
         for part, fields in extras:
+            if fields is None:
+                continue
             where = span.locate(part)
             first, count = int(where.start if type(where) is slice else where[0]), len(part)
             rows = slice(first, first + count)

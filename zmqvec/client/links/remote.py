@@ -115,7 +115,9 @@ class RemoteLink(PerBatchLink):
             raise ProtocolError(f"`seconds` must hold {count} numbers of 8 bytes")
         columns = reader.split(rows, len(span.ids))
         large = self._large(reader.layout, span, reply, frames) if reader.large else ()
-        extras = self._extras(span, reply) if "extras" in reply else ()
+        extras = self._extras(span, reply, request) if "extras" in reply else ()
+        if not span.batches & request.waiting:
+            return None
         steps = reader.steps(span, columns, large, seconds, extras)
         if span.batches & ~request.waiting:  # A batch that we gave up has answered with the others.
             steps = steps.only(vector.partition.span(span.batches & request.waiting))
@@ -162,13 +164,20 @@ class RemoteLink(PerBatchLink):
             )
         return columns
 
-    def _extras(self, span: Span, reply: dict[str, Any]) -> list[Any]:
+    def _extras(self, span: Span, reply: dict[str, Any], request: Request) -> list[Any]:
+        """Decode a reply's extras, and fail each batch whose own cannot be read."""
         numbers, extras = dict(enumerate(members(span.batches))), []
         for each in list_field(reply, "extras", None, [list], []):
             position, *frames = each or [None]
             if type(position) is not int or position not in numbers or {*map(type, frames)} != {bytes}:
                 raise ProtocolError("each of `extras` must be the position of a batch, once, and its frames")
-            extras.append(self._vector.extras(numbers.pop(position), frames))
+            number = numbers.pop(position)
+            try:
+                extras.append(self._vector.extras(number, frames))
+            except ProtocolError as error:
+                if request.waiting >> number & 1:
+                    self._vector.batches[number].fail(error, time.monotonic())
+                extras.append((self._vector.batches[number].span, None))
         return extras
 
     def _waiting(self) -> list[BatchState]:
