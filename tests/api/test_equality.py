@@ -82,6 +82,19 @@ def test_real_simulators(module, name):
                 assert assert_same_rollout(envs, reference, 30, custom_space=custom_space) >= 4
 
 
+@pytest.mark.parametrize(("module", "name"), [("mujoco", "HalfCheetah-v5"), ("ale_py", "ale_py:ALE/Pong-v5")])
+def test_real_simulators_through_make_vec_and_through_two_workers(module, name):
+    need_module(module)
+    options = {"env_kwargs": {"max_episode_steps": 12}}
+    with Worker(name) as first, Worker(name) as second:
+        for make in (
+            lambda: zmqvec.make_vec(name, 4, processes=2, **options),
+            lambda: zmqvec.connect([first.address, second.address], 4, processes=2, direct=False, **options),
+        ):
+            with make() as envs, contextlib.closing(sync(name, 4, **options)) as reference:
+                assert assert_same_rollout(envs, reference, 30) >= 8
+
+
 @pytest.mark.parametrize(
     "layout", [[(32, 1)], [(16, 2), (16, 2)], [(1, 1), (31, 3)]], ids=["1x32", "4x8", "uneven"]
 )

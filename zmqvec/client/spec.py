@@ -111,7 +111,7 @@ class Spec:
 
         Zeros of the declared shape say nothing: a batch gives those until it has seen a real reward.
         """
-        self.rewards_settled = bool(rewards.any())
+        self.rewards_settled = bool(rewards.tobytes().strip(b"\0"))  # Several times faster than `any`.
         if self.rewards_settled or rewards.shape[1:] != self._declared_rewards:
             self.reward_shape = rewards.shape[1:]
 
