@@ -76,7 +76,7 @@ class World:
         """A step in a table has no message to lose, but its runner can hang or die."""
         assert self._unanswered is None, "two requests are in flight"
         head = {"op": "step", "id": 0, "batch": self.batch.id}
-        frames = self.spec.draft({"op": "step", "actions": request.actions[0][0]}).seal(self.batch.id, 0)
+        frames = self.spec.draft({"op": "step", "actions": request.turns[0][0]}).seal(self.batch.id, 0)
         self.seen["step in a table"] += 1
         self._later(self.rng.random(), partial(self._finish_step, request, head, frames))
 
@@ -85,7 +85,7 @@ class World:
             return
         answer, fate = self._run(head, frames), self._fates.get(head["batch"])
         if fate and fate != "hang":
-            self.batch.send_again(self.now)  # As when a runner hangs up, and its worker is asked why.
+            self.batch.resend_as_message(self.now)  # As when a runner hangs up, and its worker is asked why.
         elif not fate and "error" in (reply := self.spec.decoder.decode(answer)):
             self.batch.on_reply_for_rows(reply, self.now)
         elif not fate:
@@ -105,7 +105,7 @@ class World:
         self.open_batches.remove(batch.id)
         self._unanswered = None
 
-    def place(self, batch):
+    def find_worker(self, batch):
         if self.has_worker:
             self._later(self.rng.random(), lambda: batch.open(batch.worker, self.now))
 

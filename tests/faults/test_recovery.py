@@ -21,7 +21,7 @@ from tests.support.faulty_envs import WALK, Trap, Walk, ended
 from tests.support.proxy import Proxy
 from tests.support.workers import Worker, wait_until
 from zmqvec import EnvError, WorkerLostError, WorkerTimeoutError
-from zmqvec.client.results import Results
+from zmqvec.client.results import ResultBuilder
 
 FLAGS = ("--allow-kwarg", "all", "--allow-attr", "all")
 ONES = np.ones(4, np.int64)
@@ -202,9 +202,11 @@ def test_a_step_in_a_table_meets_its_deadline_under_a_stream_of_signals(stepping
 
 
 def test_ctrl_c_at_the_very_end_of_a_step_in_a_table_loses_nothing(stepping, ctrl_c, monkeypatch):
-    (envs, reference), results_of = stepping(), Results.of
+    (envs, reference), results_of = stepping(), ResultBuilder.of
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("zmqvec.client.results.Results.of", lambda *args: (ctrl_c(), results_of(*args))[1])
+        patch.setattr(
+            "zmqvec.client.results.ResultBuilder.of", lambda *args: (ctrl_c(), results_of(*args))[1]
+        )
         envs.step(ONES)
     np.testing.assert_equal(envs.step_wait(), reference.step(ONES))
     agree(envs, reference)

@@ -27,7 +27,7 @@ from tests.support.simulated import Vector
 from zmqvec.client.batch_state import State
 from zmqvec.client.options import Options
 from zmqvec.client.placement import Share, divide
-from zmqvec.client.results import Results
+from zmqvec.client.results import ResultBuilder
 from zmqvec.client.worker_info import WorkerInfo
 from zmqvec.envs.attributes import Access
 from zmqvec.envs.session import Session
@@ -42,10 +42,10 @@ from zmqvec.table.buffers import shared_file
 from zmqvec.table.layout import Layout, read_layout, schema_of, table_leaves
 from zmqvec.table.leaves import FlatSpace
 from zmqvec.table.reader import Reader
-from zmqvec.table.table import ORDERED
+from zmqvec.table.table import DONE_WITH_EXTRAS, ORDERED
 from zmqvec.transport.addresses import Address
 from zmqvec.transport.doorbell import Doorbell
-from zmqvec.transport.unix_connection import CONTROL, EXTRAS, RING, UnixConnection
+from zmqvec.transport.unix_connection import CONTROL, REPLY_FOR_ROWS, RING, UnixConnection
 from zmqvec.worker.settings import Served, Settings
 
 SEPARATOR = b"\xc1\xc1\xc1"  # The one byte that msgpack never uses.
@@ -311,7 +311,7 @@ class Links:
     def answered(self, *_, **__):
         pass
 
-    abandon = place = answered
+    abandon = find_worker = answered
 
 
 _OPTIONS = [
@@ -370,11 +370,11 @@ class Client:
         if call is None and batch.state is State.READY:
             spec.vector_spaces()
         elif call and call.answered == call.span.envs:
-            Results(spec, 2).of(call)
+            ResultBuilder(spec, 2).of(call)
             if call.op in ("reset", "step"):
                 steps, partition = call.results[call.span], self.vector.scheduler.envs.partition
                 parts = [steps.only(partition.of_envs(1 << env)) for env in (1, 0)]
-                Results(spec, 2).steps(call.span, parts)
+                ResultBuilder(spec, 2).steps(call.span, parts)
         return call.errors[0][0] if call and call.errors else batch.error
 
 
@@ -620,7 +620,7 @@ def framing_seeds():
         for _ in range(2):
             connection.control({"op": "wish", "layout": _LAYOUT.packed})
             connection.ring()
-            connection.send([encode(op="reset", id=1)[0], b"one", b"another"], EXTRAS)
+            connection.send([encode(op="reset", id=1)[0], b"one", b"another"], REPLY_FOR_ROWS)
             yield b"\7" + far.recv(4096)
 
 
@@ -659,7 +659,7 @@ def table_seeds():
 
 
 def fuzz_scribbles(data):
-    """After a step, a runner writes `bytes` into the table from each of `at`, and sends other `extras`."""
+    """After a step, a runner writes `bytes` into the table from each of `at`, and perhaps other `extras`."""
     situation, frames = split(data)
     try:
         fields = _DECODERS[2].decode(frames[:1])
@@ -675,7 +675,8 @@ def fuzz_scribbles(data):
             place = start % 4096
             process.memory[place : place + len(written)] = written
         if extras:
-            process.owner.send([extras], EXTRAS)
+            process.table.write_extras(range(2), [extras])
+            process.memory[:1] = bytes([DONE_WITH_EXTRAS])
 
     with (
         contextlib.closing(Worker(TABLE_SETTINGS, direct=_TABLE_OPTIONS[number].direct)) as worker,

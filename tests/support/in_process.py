@@ -47,9 +47,8 @@ class Process:
         return self.runner._rows._table.memory
 
     @property
-    def owner(self):
-        """The runner's connection to whoever steps it."""
-        return self.runner._client or self._far
+    def table(self):
+        return self.runner._rows._table
 
     def run_ready(self):
         return _run_ready(self.runner._poller)

@@ -65,8 +65,8 @@ def assemble(
     partition = Partition([size for _, size in planned])
     timeouts = [options.timeouts(share.remote) for share, _ in planned]
     envs = EnvStates(spec, partition, timeouts)
-    links = partial(Router, spec, partition, discovery)
-    scheduler = Scheduler(spec, envs, Arguments(spec, partition, first_seeds), links, on_close)
+    make_router = partial(Router, spec, partition, discovery)
+    scheduler = Scheduler(spec, envs, Arguments(spec, partition, first_seeds), make_router, on_close)
     shared: dict[str, Any] = {"client": discovery.client if discovery else None}
     try:
         for number, (share, size) in enumerate(planned):

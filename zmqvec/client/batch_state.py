@@ -78,7 +78,7 @@ class Carrier(Protocol):
     def abandon(self, batch: BatchState, *, force: bool) -> None:
         """Close the batch, and deliver nothing more from it."""
 
-    def place(self, batch: BatchState) -> None:
+    def find_worker(self, batch: BatchState) -> None:
         """Look for a worker, and call `batch.open` with it."""
 
 
@@ -147,7 +147,7 @@ class BatchState:
     def _enter(self, state: State) -> None:
         assert state in (State.PLACING, State.BROKEN, _NEXT.get(self.state)), f"{self.state} to {state}"
         self.state = state
-        self._table_steps.mark(self.number, plain=False)
+        self._table_steps.mark(self.number, routine=False)
 
     # Sending.
 
@@ -192,24 +192,30 @@ class BatchState:
                 self._send(request := self._queue.popleft(), self._timeout_of(request), now)
         # After a failure, the first request to succeed must come by here, to be counted as one.
         apart = self._wait or self._queue or self._budget.in_a_row or self._envs.new & self.span.envs
-        self._table_steps.mark(self.number, plain=self.state is State.READY and not apart)
+        self._table_steps.mark(self.number, routine=self.state is State.READY and not apart)
+
+    def _resets(self, request: Request) -> bool:
+        """Tell whether a request is known to reset any of our envs."""
+        own = self._envs.partition.part(request.span, self.number)
+        return request.op == "reset" or (request.op in _STEPPING and self._envs.will_reset(own))
 
     def _timeout_of(self, request: Request) -> float:
-        own = request.span if request.span.batches == self.span.batches else self.span
-        resets = request.op == "reset" or (request.op in _STEPPING and self._envs.will_reset(own))
-        return self.timeouts.reset if resets else self.timeouts.request
+        return self.timeouts.reset if self._resets(request) else self.timeouts.request
 
     def _send(self, request: Request, timeout: float, now: float) -> None:
         self._message, self._wait, request.sent_at = request, _Wait(now, now + timeout), now
         self._request_id += 1
-        self.send_again(now)
+        self._transmit(now)
 
-    def send_again(self, now: float) -> None:
+    def _transmit(self, now: float) -> None:
+        if self._message and self.id:
+            self._carrier.send(self, self._message.draft.seal(self.id, self._request_id), self._message, now)
+
+    def resend_as_message(self, now: float) -> None:
         """Send the request in flight once more, as a message, because its link cannot carry it."""
         if self._leave_table():
             self._request_id += 1
-        if self._message and self.id:
-            self._carrier.send(self, self._message.draft.seal(self.id, self._request_id), self._message, now)
+        self._transmit(now)
 
     def _leave_table(self) -> bool:
         """Make our part of a step in a table the message in flight, and tell whether there was one."""
@@ -217,10 +223,7 @@ class BatchState:
             return False
         self._watch()
         self._table_steps.end(step, self.span.batches)
-        rows = step.span.locate(self.span)
-        self._message = self._spec.step_request(
-            self.span, step.call, [[each[rows] for each in step.actions[0]]]
-        )
+        self._message = self._spec.step_request(self.span, step.call, [step.actions_for(self.span)])
         self._message.sent_at = step.sent_at
         return True
 
@@ -267,7 +270,7 @@ class BatchState:
         if op in ("step", "reset"):
             return self._steps(request, reply, now - request.sent_at, placed)
         if op == "step_many":
-            turns = list_field(reply, "steps", len(request.actions), [dict])
+            turns = list_field(reply, "steps", len(request.turns), [dict])
             seconds = (now - request.sent_at) / len(turns)
             return [self._steps(request, fields, seconds, None, turn) for turn, fields in enumerate(turns)]
         if op == "render":
@@ -293,7 +296,7 @@ class BatchState:
         if reset:
             self._envs.record_reset(request, steps, seconds)
         else:
-            self._envs.record_step(steps, request.actions[turn], seconds)
+            self._envs.record_step(steps, request.turns[turn], seconds)
         return steps
 
     def _note_change(self, request: Request, reply: dict[str, Any]) -> None:
@@ -363,7 +366,7 @@ class BatchState:
         """Return the wait that is going on. A step in a table gets its own only now that it is asked for."""
         if self._wait is None and (step := self._table_steps.of(self.number)):
             self._wait = _Wait(step.sent_at, step.sent_at + self._timeout_of(step))
-            self._table_steps.mark(self.number, plain=False)
+            self._table_steps.mark(self.number, routine=False)
         return self._wait
 
     def _caller_s_wait(self) -> _Wait | None:
@@ -396,9 +399,9 @@ class BatchState:
             return
         request = self.flight
         op = request.op if request else "attach"
-        option = {"open": "open_timeout", "attach": "connect_timeout", "reset": "reset_timeout"}.get(
-            op, "timeout"
-        )
+        option = {"open": "open_timeout", "attach": "connect_timeout"}.get(op, "timeout")
+        if request and (op == "restore" or self._resets(request)):
+            option = "reset_timeout"
         error = WorkerTimeoutError(f"no reply to `{op}` in {now - wait.since:.3g} s; see the option {option}")
         if not (request and self._caller_s_wait()) or any(each.replaces for each in self._queue):
             self.fail(error, now)
@@ -445,7 +448,7 @@ class BatchState:
             envs_fault = code == "runner_died" or isinstance(error, EnvError | WorkerTimeoutError)
             if request and request.op != "open" and envs_fault:
                 self._strikes += 1
-                if self._strikes > 1:
+                if self._strikes > 1:  # Replay would only repeat the failure, so these episodes end here.
                     self._envs.forget(culprits)
             self._look_for_worker(now)
 
@@ -477,7 +480,7 @@ class BatchState:
         patience = self._spec.options.wait
         self._enter(State.PLACING)
         self._wait = _Wait(now, now + self.timeouts.connect + (math.inf if patience is None else patience))
-        self._carrier.place(self)
+        self._carrier.find_worker(self)
 
     def close(self, *, force: bool) -> None:
         self._abandon(force=force or self.flight is not None)

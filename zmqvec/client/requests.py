@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from zmqvec.protocol.messages import Draft
-from zmqvec.table.layout import ActionForm
 from zmqvec.table.leaves import Column
 from zmqvec.table.spans import BatchSet, EnvSet, Span
 
@@ -14,6 +13,8 @@ class Call:
     """Collects what its requests bring, until the caller takes it.
 
     Attributes:
+        name: The method that it came from, as in the `*_wait` that can resume it.
+        op: The protocol's name for its requests.
         results: By the span of some of its envs: their Steps, a list of Steps for `step_many`, or a value
             for each env.
         errors: Each with the envs that it left without a result.
@@ -53,8 +54,8 @@ class Request:
     """
 
     draft: Draft  # The message.
-    form: ActionForm  # Of the actions, for a table.
-    actions: list[list[Column]]  # For each step that it takes.
+    form: Any  # The ActionForm of the actions, for a table.
+    turns: list[list[Column]]  # The columns of its actions, for each step that it takes.
     options: list[Any] | None = None  # Of a reset, for each env.
     mask: list[bool] | None = None  # Which envs a reset is for, if not all.
     attribute: str | None = None  # The name that it sets.
@@ -65,22 +66,29 @@ class Request:
         self.op, self.span, self.call = op, span, call
         self.waiting: BatchSet = span.batches
 
+    def actions_for(self, span: Span) -> list[Column]:
+        """Return the actions of some of the envs of a step in a table."""
+        if span is self.span:
+            return self.turns[0]
+        rows = self.span.locate(span)
+        return [column[rows] for column in self.turns[0]]
+
 
 class TableSteps:
     """Which batches are in a step in a table, and which could begin one.
 
     Attributes:
-        plain: The batches that need no attention of their own: open, reset, with no message under way or
+        routine: The batches that need no attention of their own: open, reset, with no message under way or
             waiting, and with no deadline apart from their step's.
     """
 
     def __init__(self) -> None:
         self.requests: list[Request] = []
         self.busy: BatchSet = 0
-        self.plain: BatchSet = 0
+        self.routine: BatchSet = 0
 
-    def mark(self, batch: int, *, plain: bool) -> None:
-        self.plain = self.plain | 1 << batch if plain else self.plain & ~(1 << batch)
+    def mark(self, batch: int, *, routine: bool) -> None:
+        self.routine = self.routine | 1 << batch if routine else self.routine & ~(1 << batch)
 
     def start(self, request: Request, now: float) -> None:
         request.sent_at = now

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import mmap
+import traceback
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +22,7 @@ from zmqvec.table.steps import Steps, join, shaped_rewards
 from zmqvec.table.table import buffer_offsets
 
 
-class Results:
+class ResultBuilder:
     def __init__(self, spec: Spec, num_envs: int) -> None:
         self._spec, self._space = spec, spec.observations
         self._as_list = spec.options.infos == "list"
@@ -48,7 +50,7 @@ class Results:
         """Return what `step` does, for parts that together hold each env of `span` once."""
         spec = self._spec
         while spec.warnings:  # Shown only now, since a filter may turn one into an exception.
-            warnings.warn(spec.warnings.pop(), stacklevel=5)
+            warnings.warn(spec.warnings.pop(), stacklevel=_depth_in_package())
         if len(parts) == 1 and parts[0].span is span and parts[0].rewards.shape[1:] == spec.reward_shape:
             steps = parts[0]
         else:
@@ -91,6 +93,14 @@ class Results:
             np.stack(truncations),
             list(infos),
         )
+
+
+def _depth_in_package() -> int:
+    """Return the `stacklevel` at which a warning from our caller points at the user's own line."""
+    frames = [
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe())
+    ]
+    return next((depth for depth, name in enumerate(frames) if not name.startswith("zmqvec.")), 1)
 
 
 def _stack(arrays: list[np.ndarray]) -> np.ndarray:

@@ -28,7 +28,7 @@ from zmqvec.client.spec import Spec
 from zmqvec.client.worker_info import WorkerInfo, locate, name_envs
 from zmqvec.errors import WorkerTimeoutError, ZmqVecError
 from zmqvec.protocol.messages import Draft
-from zmqvec.table.spans import BatchSet, members
+from zmqvec.table.spans import BatchSet, last, members
 from zmqvec.table.steps import Steps
 
 _TICK_SECONDS = 0.05
@@ -39,7 +39,7 @@ _FINISH_SECONDS = 1.0  # At close, for requests in flight.
 
 class Scheduler:
     """Args:
-    links: Makes the router, given the scheduler's list of batches and its `on_steps`.
+    make_router: Gets the list of batches, which `add_batch` fills later, and `on_steps`.
     on_close: Called last, whatever happens.
     """
 
@@ -48,13 +48,13 @@ class Scheduler:
         spec: Spec,
         envs: EnvStates,
         arguments: Arguments,
-        links: Callable[[Sequence[BatchState], Callable[[Request, Steps], None]], Router],
+        make_router: Callable[[Sequence[BatchState], Callable[[Request, Steps], None]], Router],
         on_close: Callable[[], None],
     ) -> None:
         self.spec, self.envs, self.arguments = spec, envs, arguments
         self.batches: list[BatchState] = []
         self.table_steps = TableSteps()
-        self.router = links(self.batches, self._on_steps)
+        self.router = make_router(self.batches, self._on_steps)
         self.interrupts = Interrupts(enabled=not self.router.inline)
         self.inbox = Inbox(envs.partition)
         self.pid, self.closed = os.getpid(), False
@@ -91,17 +91,20 @@ class Scheduler:
         """Start a step. `first_ready` asks for each batch's results as soon as it has them."""
         span, table_steps = call.span, self.table_steps
         actions, form = self.arguments.actions(given, len(span.ids))
-        in_tables = span.whole & table_steps.plain & ~table_steps.busy & self.router.with_table if form else 0
+        # Whole, idle batches go by their link's table, if that can take the actions. Others get messages.
+        idle = table_steps.routine & ~table_steps.busy
+        in_tables = span.whole & idle & self.router.with_table if form else 0
         others = span.batches ^ in_tables
-        if others or self.inbox.owed or self.spec.mode.refuses_done:  # A plain batch needs no other check.
+        # `submit` also checks the call, which only `recv` and the mode can forbid to a routine batch.
+        if others or self.inbox.owed or self.spec.mode.refuses_done:
             self.submit(call, name, self.arguments.step_messages(call, others, [actions]))
-        while form and in_tables:
-            link = self.router.link_of[in_tables.bit_length() - 1]
+        while in_tables:
+            link = self.router.link_of[last(in_tables)]
             own = self.envs.partition.span(in_tables & link.with_table)
             in_tables ^= own.batches
             request = Request("step", own, call)
             columns = actions if own is span else [column[span.locate(own)] for column in actions]
-            request.form, request.actions = form, [[*map(np.ndarray.copy, columns)]]
+            request.form, request.turns = form, [[*map(np.ndarray.copy, columns)]]
             table_steps.start(request, time.monotonic())
             link.start_step(request, first_ready)
 
@@ -114,7 +117,7 @@ class Scheduler:
         """
         span, unready = call.span, []
         for request in messages:
-            batch = self.batches[request.span.batches.bit_length() - 1]
+            batch = self.batches[last(request.span.batches)]
             kept = request.span.ids[[not chosen for chosen in request.mask]].tolist() if request.mask else []
             if batch.error and (call.op != "reset" or kept):
                 raise batch.error.with_traceback(None)
@@ -129,20 +132,17 @@ class Scheduler:
             self.inbox.drop(owed)
         for request in messages:
             request.replaces = overtakes
-            self.batches[request.span.batches.bit_length() - 1].submit(request, time.monotonic())
+            self.batches[last(request.span.batches)].submit(request, time.monotonic())
 
     def _on_steps(self, request: Request, steps: Steps) -> None:
         """Take the rows that a link has read from a table."""
-        span, now, actions = steps.span, time.monotonic(), request.actions[0]
-        if span is not request.span:
-            rows = request.span.locate(span)
-            actions = [column[rows] for column in actions]
-        self.envs.record_step(steps, actions, now - request.sent_at)
+        span, now = steps.span, time.monotonic()
+        self.envs.record_step(steps, request.actions_for(span), now - request.sent_at)
         self.table_steps.end(request, span.batches)
         assert request.call is not None
         request.call.add_result(span, steps)
-        if apart := span.batches & ~self.table_steps.plain:
-            for number in members(apart):
+        if waited := span.batches & ~self.table_steps.routine:  # They have a message queued, or were late.
+            for number in members(waited):
                 self.batches[number].advance(now)
 
     # Waiting.
@@ -167,7 +167,7 @@ class Scheduler:
             self.batches[number].tick(now, was_away=was_away)
 
     def _needing_attention(self, now: float) -> BatchSet:
-        batches = self.arguments.everyone.batches & ~self.table_steps.plain
+        batches = self.arguments.everyone.batches & ~self.table_steps.routine
         for request in self.table_steps.requests:
             if now - request.sent_at > self._shortest_timeout:
                 batches |= request.waiting
@@ -203,7 +203,7 @@ class Scheduler:
     def wait_ready(self, min_envs: int, timeout: float | None) -> None:
         """Wait until the inbox has that many envs for `recv`, and raise any error that it has."""
         inbox, now = self.inbox, time.monotonic()
-        for number in members(self.arguments.everyone.batches & ~self.table_steps.plain):
+        for number in members(self.arguments.everyone.batches & ~self.table_steps.routine):
             if inbox.owed & self.batches[number].span.envs:
                 self.batches[number].resume(now)
         if inbox.has(min_envs):  # Others may have finished too, and a hung one must be noticed even so.

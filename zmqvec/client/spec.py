@@ -81,7 +81,7 @@ class Spec:
         actions = [self.actions.as_field(columns) for columns in turns]
         fields = {"op": request.op, "actions": actions if request.op == "step_many" else actions[0]}
         request.draft = self.draft(fields | (rows or {}))
-        request.actions = [[*map(own_copy, columns)] for columns in turns] if self.options.replays else turns
+        request.turns = [[*map(own_copy, columns)] for columns in turns] if self.options.replays else turns
         return request
 
     def action_form(self, columns: list[Column]) -> ActionForm | None:

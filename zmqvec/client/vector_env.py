@@ -15,12 +15,12 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from zmqvec.client.arguments import EnvIds, ResetOptions
 from zmqvec.client.options import Seed
 from zmqvec.client.requests import Call
-from zmqvec.client.results import Results
+from zmqvec.client.results import ResultBuilder
 from zmqvec.client.scheduler import Scheduler
 from zmqvec.client.tiles import tile
 from zmqvec.errors import ZmqVecError
 
-Step = tuple[Any, np.ndarray, np.ndarray, np.ndarray, Any]
+StepResult = tuple[Any, np.ndarray, np.ndarray, np.ndarray, Any]
 
 _MODES = {"next_step": AutoresetMode.NEXT_STEP, "same_step": AutoresetMode.SAME_STEP}
 
@@ -39,7 +39,7 @@ class ZmqVectorEnv(VectorEnv):
             raise TypeError("a ZmqVectorEnv comes from zmqvec.make_vec(env_fns) or zmqvec.connect(workers)")
         self._scheduler, spec = scheduler, scheduler.spec
         self.num_envs = scheduler.envs.partition.num_envs
-        self._arguments, self._results = scheduler.arguments, Results(spec, self.num_envs)
+        self._arguments, self._results = scheduler.arguments, ResultBuilder(spec, self.num_envs)
         self._pending: Call | None = None  # Submitted, and not yet returned.
         self._interrupted = False  # The wait for the pending call ended early, so a reset may take its place.
         self._troubled = False  # The caller has seen a failure or an interrupt since its last full reset.
@@ -68,7 +68,9 @@ class ZmqVectorEnv(VectorEnv):
                 `numpy.random.SeedSequence` gives streams that overlap with no other run's.
             options: A dict for every env, which may hold Gymnasium's `reset_mask`; or a list, one each.
         """
-        obs, *_, infos = self._finish("reset", None, self._submit_reset, "reset", seed, options, env_ids)
+        obs, *_, infos = self._submit_and_wait(
+            "reset", None, self._submit_reset, "reset", seed, options, env_ids
+        )
         return obs, infos
 
     def reset_async(self, seed: Seed = None, options: ResetOptions = None, *, env_ids: EnvIds = None) -> None:
@@ -76,26 +78,26 @@ class ZmqVectorEnv(VectorEnv):
             self._pending = self._submit_reset("reset_async", seed, options, env_ids)
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, Any]:
-        obs, *_, infos = self._finish("reset", timeout)
+        obs, *_, infos = self._submit_and_wait("reset", timeout)
         return obs, infos
 
-    def step(self, actions: Any, *, env_ids: EnvIds = None) -> Step:
+    def step(self, actions: Any, *, env_ids: EnvIds = None) -> StepResult:
         """Step the envs. After WorkerTimeoutError or Ctrl-C, `step_wait` resumes this same step."""
-        return self._finish("step", None, self._submit_step, "step", actions, env_ids)
+        return self._submit_and_wait("step", None, self._submit_step, "step", actions, env_ids)
 
     def step_async(self, actions: Any, *, env_ids: EnvIds = None) -> None:
         with self._scheduler.interrupts:
             self._pending = self._submit_step("step_async", actions, env_ids)
 
-    def step_wait(self, timeout: float | None = None) -> Step:
-        return self._finish("step", timeout)
+    def step_wait(self, timeout: float | None = None) -> StepResult:
+        return self._submit_and_wait("step", timeout)
 
-    def step_many(self, actions: Any, *, env_ids: EnvIds = None) -> Step:
+    def step_many(self, actions: Any, *, env_ids: EnvIds = None) -> StepResult:
         """Take T steps in one round trip, with actions of shape `[T, num_envs, ...]`.
 
         Observations, rewards and flags have a leading axis of T, and infos are a list of T.
         """
-        return self._finish("step", None, self._submit_many, actions, env_ids)
+        return self._submit_and_wait("step", None, self._submit_many, actions, env_ids)
 
     def send(self, actions: Any, env_ids: EnvIds = None) -> None:
         """Start a step of these envs, whose results come from `recv`."""
@@ -164,7 +166,7 @@ class ZmqVectorEnv(VectorEnv):
             self._pending = self._submit_question("invoke", "call", env_ids, shared, {})
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
-        return self._finish("call", timeout)
+        return self._submit_and_wait("call", timeout)
 
     def get_attr(self, name: str, *, env_ids: EnvIds = None) -> tuple[Any, ...]:
         """Return an attribute of each env. As in Gymnasium, a method is called."""
@@ -242,19 +244,19 @@ class ZmqVectorEnv(VectorEnv):
 
     def _submit_step(self, name: str, actions: Any, env_ids: EnvIds, *, first_ready: bool = False) -> Call:
         self._check_free(name)
-        call = Call("step", "step", self._arguments.span(env_ids))
+        call = Call(name="step", op="step", span=self._arguments.span(env_ids))
         self._scheduler.submit_step(call, name, actions, first_ready)
         return call
 
     def _submit_many(self, actions: Any, env_ids: EnvIds) -> Call:
         self._check_free("step_many")
-        call = Call("step", "step_many", self._arguments.span(env_ids))
+        call = Call(name="step", op="step_many", span=self._arguments.span(env_ids))
         self._scheduler.submit(call, "step", self._arguments.step_many(call, actions))
         return call
 
     def _submit_reset(self, name: str, seed: Seed, options: Any, env_ids: EnvIds) -> Call:
         self._check_free(name, may_overtake=True)
-        call = Call("reset", "reset", self._arguments.span(env_ids))
+        call = Call(name="reset", op="reset", span=self._arguments.span(env_ids))
         messages = self._arguments.reset(call, seed, options)
         self._set_pending_aside()
         # A call that raised for a broken batch before anything was sent has shown a failure too.
@@ -270,7 +272,7 @@ class ZmqVectorEnv(VectorEnv):
         self._scheduler.submit(call, name, self._arguments.question(call, shared, columns))
         return call
 
-    def _finish(
+    def _submit_and_wait(
         self, name: str, timeout: float | None, submit: Callable[..., Call] | None = None, *args: Any
     ) -> Any:
         """Submit a call if told how, then wait for it. It stays pending until it returns or fails."""

@@ -24,7 +24,7 @@ from zmqvec.protocol.messages import count_field, field, list_field
 from zmqvec.runner.counters import Counters
 from zmqvec.runner.spin import Spinner
 from zmqvec.table.layout import Layout, read_layout, table_leaves
-from zmqvec.table.table import ORDERED, Table
+from zmqvec.table.table import COUNTED, ORDERED, STATUS, Table
 from zmqvec.transport.doorbell import NEEDS_FENCE, Doorbell, memory_fence
 from zmqvec.transport.poller import Poller
 from zmqvec.transport.unix_connection import CONTROL, REPLY_FOR_ROWS, RING, UnixConnection
@@ -60,9 +60,9 @@ class Runner:
     def _step(self) -> None:
         """Take the step that the table orders, if it orders one."""
         rows, session, owner = self._rows, self._session, self._client or self._worker
-        if rows is None or rows.order[0] != ORDERED:
+        if rows is None or rows.order[STATUS] != ORDERED:
             return
-        counted = bool(rows.order[4])
+        counted = bool(rows.order[COUNTED])
         if NEEDS_FENCE:
             memory_fence()
         status, frames, wish = session.step_rows(rows)
@@ -72,7 +72,7 @@ class Runner:
                 owner.control(wish)
             if NEEDS_FENCE:
                 memory_fence()
-            rows.order[0] = status
+            rows.order[STATUS] = status
             if self._doorbell:
                 self._doorbell.ring_owner(counted=counted)
             else:

@@ -85,7 +85,8 @@ class Layout:
             size = sum(info.row_bytes for each in (*schemas, schema) for info in each)
             if schema not in schemas and len(schemas) < _MAX_SCHEMAS and size <= _MAX_INFO_ROW_BYTES:
                 schemas += (schema,)
-        return replace(self, schemas=schemas, reward_shape=self.reward_shape or wish.reward_shape)
+        fits = not self.reward_shape and 8 * math.prod(wish.reward_shape) <= _MAX_INFO_ROW_BYTES
+        return replace(self, schemas=schemas, reward_shape=wish.reward_shape if fits else self.reward_shape)
 
     @functools.cached_property
     def columns(self) -> list[Any]:

@@ -30,7 +30,7 @@ class Reader:
     def __init__(self, layout: Layout, space: FlatSpace) -> None:
         self.layout, self._space = layout, space
         self._small, self.large = find_leaves(space, layout.small), find_leaves(space, layout.large)
-        self._apart = sorted({*range(len(space.leaves))} - {*self._small, *self.large})
+        self._untabled = sorted({*range(len(space.leaves))} - {*self._small, *self.large})
         self._fixed = len(layout.columns)
         # Where each leaf is among the fixed columns after the first, followed by the large ones.
         at = {
@@ -69,23 +69,24 @@ class Reader:
         extras: Extras,
     ) -> Steps:
         """Copy `columns`, from `Table.results` or `split`, and take over those of the `large` leaves."""
+        # After the schema numbers come rewards, terminations, truncations, perhaps digests, and leaves.
         own = [*map(np.ndarray.copy, columns[1 : self._fixed]), *large]
         steps = Steps(span, [*map(own.__getitem__, self._leaf_places)], own[0], own[1], own[2], [], seconds)
         if len(columns) > self._fixed:
             steps.infos = read_infos(self.layout, columns[0], [*map(np.ndarray.copy, columns[self._fixed :])])
         if self.layout.digests:
             steps.digests = own[3]
-        if extras or self._apart:
+        if extras or self._untabled:
             self._add_extras(steps, extras)
         return steps
 
     def _add_extras(self, steps: Steps, extras: Extras) -> None:
         span, space, starts = steps.span, self._space, []
-        if self._apart and len(extras) < span.batches.bit_count():
+        if self._untabled and len(extras) < span.batches.bit_count():
             raise ProtocolError(
                 "a batch sent no extras, though its layout leaves out part of its observation"
             )
-        for number in self._apart:
+        for number in self._untabled:
             steps.obs[number] = space.leaves[number].empty(len(span))
         for part, fields in extras:
             if fields is None:
@@ -93,10 +94,10 @@ class Reader:
             where = span.locate(part)
             first, count = int(where.start if type(where) is slice else where[0]), len(part)
             rows = slice(first, first + count)
-            if self._apart:
+            if self._untabled:
                 placed = {number: steps.obs[number][rows] for number in self._small + self.large}
                 obs = space.read(fields.get("obs"), count, "obs", exact=True, placed=placed)
-                for number in self._apart:
+                for number in self._untabled:
                     steps.obs[number][rows] = obs[number]
             if fields.get("rewards") is not None:
                 rewards = read_rewards(fields, count)

@@ -24,6 +24,11 @@ def members(bits: int) -> Iterator[int]:
         bits ^= lowest
 
 
+def last(bits: int) -> int:
+    """Return the highest number in a set, which is often its only one."""
+    return bits.bit_length() - 1
+
+
 @dataclass(slots=True, eq=False)
 class Span:
     """Some envs, in an order. A `Partition` makes it, and it is shared, so nothing may change it."""

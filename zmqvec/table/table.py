@@ -34,6 +34,7 @@ from zmqvec.table.spans import BatchSet, Span
 # A batch's status.
 IDLE, ORDERED, DONE, DONE_WITH_EXTRAS = range(4)
 NO_BUFFER = 255
+STATUS, COUNTED = 0, 4  # Their places in `order_of`.
 
 _ORDER_BYTES = 8
 _ALIGNMENT = 64

@@ -20,7 +20,7 @@ from zmqvec.errors import ProtocolError
 from zmqvec.protocol.messages import field
 from zmqvec.table.buffers import BUFFERS, Buffers, Loan
 from zmqvec.table.layout import MAX_ACTION_FORMS, ActionForm, Layout, read_layout
-from zmqvec.table.spans import BatchSet, Partition, Span, members
+from zmqvec.table.spans import BatchSet, Partition, Span, last, members
 from zmqvec.table.table import NO_BUFFER, Table, only_rows
 from zmqvec.transport.doorbell import HAS_DOORBELL, NEEDS_FENCE, Doorbell, memory_fence
 from zmqvec.transport.poller import Poller
@@ -30,7 +30,7 @@ from zmqvec.transport.unix_connection import CONTROL, RING, UnixConnection
 _LAST_RESORT = BUFFERS - 1
 
 
-class _Shared:
+class _LiveTable:
     """A table, with its doorbell and buffers."""
 
     def __init__(self, layout: Layout, partition: Partition) -> None:
@@ -45,11 +45,11 @@ class _Shared:
 
 
 @dataclass(slots=True, eq=False)
-class Step:
+class Order:
     """One order to some batches, until all have finished or left."""
 
     context: Any  # Whatever the caller of `start` knows it by.
-    shared: _Shared
+    live: _LiveTable
     span: Span
     waiting: BatchSet
     awaits: int  # How many must have finished before any is reported.
@@ -61,7 +61,7 @@ class Step:
 
 @dataclass(slots=True)
 class Rows:
-    """What some batches made of a step. Only `large` and `spare` stay as they are after their next step."""
+    """What some batches made of a step. Only `large` and `spare` stay as they are after their next one."""
 
     span: Span
     partition: Partition
@@ -114,13 +114,13 @@ class TableOwner:
         spares: bool = False,
         sending: dict[str, Any] | None = None,
     ) -> None:
-        self.partition, self.steps = partition, list[Step]()
+        self.partition, self.orders = partition, list[Order]()
         self.members: BatchSet = 0
         self._poller, self._layout, self._spares, self._sending = poller, layout, spares, sending or {}
         self._on_rows, self._on_reply, self._on_fault = on_rows, on_reply, on_fault
         self._connections: dict[int, UnixConnection] = {}
-        self._current: _Shared | None = None
-        self._tables: list[_Shared] = []
+        self._current: _LiveTable | None = None
+        self._tables: list[_LiveTable] = []
         self._now = 0.0
 
     def join(self, batch: int, connection: UnixConnection, partition: Partition | None = None) -> None:
@@ -137,13 +137,13 @@ class TableOwner:
         self._current = None
         self._stop_waiting(batch)
 
-    def _stop_waiting(self, batch: int) -> Step | None:
-        for step in self.steps:
-            if step.waiting >> batch & 1:
-                step.waiting &= ~(1 << batch)
-                if not step.waiting:
-                    self.steps.remove(step)
-                return step
+    def _stop_waiting(self, batch: int) -> Order | None:
+        for order in self.orders:
+            if order.waiting >> batch & 1:
+                order.waiting &= ~(1 << batch)
+                if not order.waiting:
+                    self.orders.remove(order)
+                return order
         return None
 
     def allow(self, form: ActionForm) -> None:
@@ -170,20 +170,20 @@ class TableOwner:
         """
         if form not in self._layout.actions:
             self.allow(form)
-        batches, shared = span.batches, self._current
-        if shared is None or batches & ~shared.told:
-            shared = self._table_for(batches)
-        table, doorbell, count = shared.table, shared.doorbell, batches.bit_count()
+        batches, live = span.batches, self._current
+        if live is None or batches & ~live.told:
+            live = self._table_for(batches)
+        table, doorbell, count = live.table, live.doorbell, batches.bit_count()
         number = self._layout.actions.index(form)
         for column, given in zip(table.actions[number], actions):  # noqa: B905
             column[span.index] = given
         loan = spare = None
         if table.layout.large:
-            loan = shared.buffers.lend(batches)
-            spare = shared.buffers.lend(batches) if self._spares else None
+            loan = live.buffers.lend(batches)
+            spare = live.buffers.lend(batches) if self._spares else None
         # The countdown can serve one step at a time.
-        counted = doorbell is not None and awaits >= count > 1 and not self.steps
-        self.steps.append(Step(context, shared, span, batches, awaits, patient_until, counted, loan, spare))
+        counted = doorbell is not None and awaits >= count > 1 and not self.orders
+        self.orders.append(Order(context, live, span, batches, awaits, patient_until, counted, loan, spare))
         if doorbell and counted:
             doorbell.expect(count)
         if NEEDS_FENCE:
@@ -191,7 +191,7 @@ class TableOwner:
         table.order(
             span, number, loan.number if loan else _LAST_RESORT, spare.number if spare else NO_BUFFER, counted
         )
-        if doorbell and batches == shared.told:
+        if doorbell and batches == live.told:
             doorbell.ring_runners()
         else:
             for batch in members(batches):
@@ -201,28 +201,28 @@ class TableOwner:
         """Return a buffer for a batch's reply to a message: its number, layout and large columns."""
         if self._layout.sized_for(self.partition.num_envs).large:
             with contextlib.suppress(OSError):
-                shared = self._table_for(1 << batch)
-                if loan := shared.buffers.lend(1 << batch):
+                live = self._table_for(1 << batch)
+                if loan := live.buffers.lend(1 << batch):
                     index = self.partition.span(1 << batch).index
-                    return loan.number, shared.table.layout, shared.table.large(loan.root, index)
+                    return loan.number, live.table.layout, live.table.large(loan.root, index)
         return None
 
-    def _table_for(self, batches: BatchSet) -> _Shared:
-        if (shared := self._current) is None:
+    def _table_for(self, batches: BatchSet) -> _LiveTable:
+        if (live := self._current) is None:
             self._close_unused()
-            shared = self._current = _Shared(self._layout.sized_for(self.partition.num_envs), self.partition)
-            self._tables.append(shared)
-            if shared.doorbell:
-                self._poller.add(shared.doorbell.finish, self.collect, edges=True)
-        table = shared.table
+            live = self._current = _LiveTable(self._layout.sized_for(self.partition.num_envs), self.partition)
+            self._tables.append(live)
+            if live.doorbell:
+                self._poller.add(live.doorbell.finish, self.collect, edges=True)
+        table = live.table
         fields = {"op": "table", "layout": table.layout.packed, "size": [table.num_batches, table.num_envs]}
-        fds = [table.fd, *(shared.doorbell.fds if shared.doorbell else ())]
-        for batch in members(batches & ~shared.told):
+        fds = [table.fd, *(live.doorbell.fds if live.doorbell else ())]
+        for batch in members(batches & ~live.told):
             rows = {"batch": batch, "first": self.partition.starts[batch]}
             with contextlib.suppress(EOFError):  # Reading from it reports that.
                 self._connections[batch].control(fields | rows | self._sending, fds)
-            shared.told |= 1 << batch
-        return shared
+            live.told |= 1 << batch
+        return live
 
     def on_message(self, batch: int, tag: int, message: Any) -> None:
         """Take a runner's wish for columns, its ring, or its reply in place of rows."""
@@ -232,9 +232,9 @@ class TableOwner:
                 if layout != self._layout:
                     self._layout, self._current = layout, None
             return
-        if tag != RING and (step := self._stop_waiting(batch)):
-            step.patient_until = -math.inf
-            self._on_reply(step.context, batch, message)
+        if tag != RING and (order := self._stop_waiting(batch)):
+            order.patient_until = -math.inf
+            self._on_reply(order.context, batch, message)
         self.collect()
 
     def tick(self, now: float) -> None:
@@ -246,27 +246,27 @@ class TableOwner:
 
     def collect(self, *, now_or_never: bool = False) -> None:
         """Report the batches that have finished, as far as their steps allow or with `now_or_never` all."""
-        shared = None
-        for step in self.steps[:]:
-            if step.shared is not shared:
-                shared = step.shared
-                done, with_extras = shared.table.finished()
-            if not (ready := done & step.waiting):
+        live = None
+        for order in self.orders[:]:
+            if order.live is not live:
+                live = order.live
+                done, with_extras = live.table.finished()
+            if not (ready := done & order.waiting):
                 continue
-            if ready == step.waiting:
-                self.steps.remove(step)
-            elif not (ready.bit_count() >= step.awaits or self._now >= step.patient_until or now_or_never):
+            if ready == order.waiting:
+                self.orders.remove(order)
+            elif not (ready.bit_count() >= order.awaits or self._now >= order.patient_until or now_or_never):
                 continue
-            step.waiting ^= ready
-            step.awaits = 1
+            order.waiting ^= ready
+            order.awaits = 1
             self._report(
-                step,
-                step.span if ready == step.span.batches else shared.partition.span(ready),
+                order,
+                order.span if ready == order.span.batches else live.partition.span(ready),
                 with_extras & ready,
             )
 
-    def _report(self, step: Step, span: Span, with_extras: BatchSet) -> None:
-        table, partition, extras = step.shared.table, step.shared.partition, {}
+    def _report(self, order: Order, span: Span, with_extras: BatchSet) -> None:
+        table, partition, extras = order.live.table, order.live.partition, {}
         if NEEDS_FENCE:
             memory_fence()
         try:
@@ -274,31 +274,34 @@ class TableOwner:
                 extras[batch] = table.read_extras(partition.envs_of(batch))
             rows = Rows(span, partition, table.layout, *table.results(span), extras)
         except ProtocolError as error:
-            for batch in members(span.batches):
-                self._on_fault(step.context, batch, error)
+            if span.batches.bit_count() == 1:
+                self._on_fault(order.context, last(span.batches), error)
+                return
+            for batch in members(span.batches):  # One by one, so that only the culprit fails.
+                self._report(order, partition.span(1 << batch), with_extras & 1 << batch)
             return
-        if step.loan:
-            rows.large = table.large(step.loan.root, span.index)
+        if order.loan:
+            rows.large = table.large(order.loan.root, span.index)
         elif table.layout.large:
             buffer = np.frombuffer(table.memory, np.uint8)[table.buffer_places[_LAST_RESORT]]
             rows.large = [column.copy() for column in table.large(buffer, span.index)]
-        if step.spare:
-            rows.spare = table.large(step.spare.root, span.index)
+        if order.spare:
+            rows.spare = table.large(order.spare.root, span.index)
         if rows.large and self._sending:
             rows.compressed_bytes = table.compressed_bytes[:, span.batch_index]
-        self._on_rows(step.context, rows)
+        self._on_rows(order.context, rows)
 
     def _close_unused(self) -> None:
-        used = {self._current, *(step.shared for step in self.steps)}
-        for shared in [each for each in self._tables if each not in used]:
-            self._tables.remove(shared)
-            shared.buffers.close()
-            os.close(shared.table.fd)
-            if shared.doorbell:
-                self._poller.remove(shared.doorbell.finish)
-                shared.doorbell.close()
+        used = {self._current, *(order.live for order in self.orders)}
+        for live in [each for each in self._tables if each not in used]:
+            self._tables.remove(live)
+            live.buffers.close()
+            os.close(live.table.fd)
+            if live.doorbell:
+                self._poller.remove(live.doorbell.finish)
+                live.doorbell.close()
 
     def close(self) -> None:
         self._current = None
-        self.steps.clear()
+        self.orders.clear()
         self._close_unused()

@@ -192,7 +192,7 @@ def _join_blocks(frames: list[Any], rows: Rows) -> list[bytes | None]:
     for number, (leaf, claimed) in enumerate(
         zip(rows.layout.large, rows.compressed_bytes.tolist(), strict=True)
     ):
-        full = [count * leaf.row_bytes for count in counts]
+        full = [*map(leaf.row_bytes.__mul__, counts)]
         sizes = [size if 0 < size < whole else whole for size, whole in zip(claimed, full, strict=True)]
         if sizes == full:
             blocks.append(None)
@@ -228,7 +228,8 @@ class Relay:
 
     def join(self, batch: HostedBatch, connection: UnixConnection, layout: Layout) -> None:
         """Add a batch that has opened with a `table`. It ousts any other that had its `place`."""
-        key = (batch.owner, batch.table, frozenset(layout.small), layout.digests, batch.max_message_bytes)
+        sending = batch.compression, batch.max_message_bytes
+        key = (batch.owner, batch.table, frozenset(layout.small), layout.digests, sending)
         if key in self._groups and (old := self._groups[key].batches.get(batch.place)):
             self.leave(old, {"code": "unknown_batch", "message": "another batch has taken its place"})
         if key not in self._groups:
@@ -311,9 +312,9 @@ class Relay:
         self.due = math.inf
         for group in self._groups.values():
             group.owner.tick(now)
-            for step in group.owner.steps:
-                if step.counted or step.patient_until > now:  # No runner may ring when it has rows to send.
-                    self.due = min(self.due, max(step.patient_until, now + _OVERDUE_POLL_SECONDS))
+            for order in group.owner.orders:
+                if order.counted or order.patient_until > now:  # No runner may ring when it has rows to send.
+                    self.due = min(self.due, max(order.patient_until, now + _OVERDUE_POLL_SECONDS))
 
     def close(self) -> None:
         for group in self._groups.values():

@@ -7,7 +7,7 @@ from collections import deque
 from typing import Any
 
 from zmqvec.client.batch_state import BatchState
-from zmqvec.client.links.link import Link, Vector
+from zmqvec.client.links.link import Link, LinkContext
 from zmqvec.client.requests import Request
 from zmqvec.envs.attributes import Access
 from zmqvec.envs.session import Session
@@ -19,8 +19,8 @@ class InlineLink(Link):
 
     path = "inline"
 
-    def __init__(self, vector: Vector) -> None:
-        self._spec = vector.spec
+    def __init__(self, context: LinkContext) -> None:
+        self._spec = context.spec
         self._session: Session | None = None
         self._work: deque[tuple[BatchState, list[Any] | None]] = deque()
 

@@ -20,7 +20,7 @@ from zmqvec.transport.poller import Poller
 PATIENCE_SECONDS = 0.05
 
 
-class Vector(NamedTuple):
+class LinkContext(NamedTuple):
     """The vector env, as its links see it."""
 
     spec: Spec
@@ -43,7 +43,7 @@ class Vector(NamedTuple):
 
 
 class Link(abc.ABC):
-    """Carries the requests of some batches. It calls them back only from `drain`, `tick` or the poller.
+    """Carries the requests of some batches. Their results come only from `drain`, `tick` or the poller.
 
     Attributes:
         path: Its name in `stats()`.
@@ -69,7 +69,10 @@ class Link(abc.ABC):
         """The batch is open, and will be reached through this link."""
 
     def start_step(self, request: Request, first_ready: bool) -> None:
-        """Step whole batches that are `with_table`. Their rows go to `Vector.on_steps`."""
+        """Step whole batches that are `with_table`. Their rows go to `LinkContext.on_steps`.
+
+        If no table can be made just now, it has each batch send its part as a message.
+        """
         raise NotImplementedError
 
     @abc.abstractmethod

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from zmqvec.client.batch_state import BatchState
-from zmqvec.client.links.link import Link, Vector
+from zmqvec.client.links.link import Link, LinkContext
 from zmqvec.client.requests import Request
 from zmqvec.errors import ProtocolError, RefusedError, WorkerLostError, ZmqVecError
 from zmqvec.protocol.messages import VERSION, is_id, pack, peek
@@ -29,19 +29,19 @@ class PerBatchLink(Link):
 
     def __init__(
         self,
-        vector: Vector,
+        context: LinkContext,
         first: BatchState,
         keys: ClientKeys | None,
         catch_up: Callable[[BatchState], None],
     ) -> None:
-        self._vector, self._catch_up = vector, catch_up
-        options, address = vector.spec.options, first.worker.address
+        self._context, self._catch_up = context, catch_up
+        options, address = context.spec.options, first.worker.address
         self.path = "ipc" if address.path else "tcp"
         self._connection = ZmqConnection(
             address,
             keys,
             options.limits,
-            vector.poller,
+            context.poller,
             resends="resend" in first.worker.features,
             grace=min(_REPLAY_GRACE_SECONDS if options.replays else _GRACE_SECONDS, first.timeouts.connect),
             on_message=self._on_message,
@@ -80,7 +80,7 @@ class PerBatchLink(Link):
     def _on_message(self, frames: list[Any]) -> None:
         problem = None
         try:
-            reply = self._vector.spec.decoder.decode(frames)
+            reply = self._context.spec.decoder.decode(frames)
         except ProtocolError as error:
             problem, reply = error, {}
             with contextlib.suppress(ProtocolError):

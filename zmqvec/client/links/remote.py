@@ -40,7 +40,7 @@ class RemoteLink(PerBatchLink):
         self._names: dict[BatchSet, bytes] = {}
         self._spans: dict[bytes, Span] = {}
         self._given_up: dict[bytes, int] = {}  # The numbers of batches that a step under way may still name.
-        self._readers: dict[bytes, Reader] = {}  # By the field `layout`.
+        self._reader: tuple[bytes, Reader] | None = None  # For the latest field `layout`.
 
     def opened(self, batch: BatchState) -> None:
         if "step_batches" in batch.worker.features and batch.number < MAX_PLACES:
@@ -54,12 +54,10 @@ class RemoteLink(PerBatchLink):
 
     def _message(self, step_id: int, request: Request, first_ready: bool) -> list[Any]:
         """Return the request for those batches of a step that have not answered yet."""
-        batches, actions = request.waiting, request.actions[0]
-        if batches != request.span.batches:
-            rows = request.span.locate(self._vector.partition.span(batches))
-            actions = [column[rows] for column in actions]
+        batches = request.waiting
+        actions = request.actions_for(self._context.partition.span(batches))
         if (names := self._names.get(batches)) is None:
-            named = (self._vector.batches[number] for number in members(batches))
+            named = (self._context.batches[number] for number in members(batches))
             names = write_batches((batch.id or b"", len(batch.env_ids)) for batch in named)
             if len(self._names) >= _REMEMBERED:
                 self._names.clear()
@@ -82,10 +80,10 @@ class RemoteLink(PerBatchLink):
             if reply.get("batch") is not None or reply.get("error") is not None:
                 self._on_whole_reply(request, reply, now)
             elif steps := self._read_steps(request, reply, frames[1:]):
-                self._vector.on_steps(request, steps)
+                self._context.on_steps(request, steps)
         except (ProtocolError, RefusedError) as error:
             for number in members(request.waiting):
-                self._vector.batches[number].fail(type(error)(str(error)), now)
+                self._context.batches[number].fail(type(error)(str(error)), now)
         if not request.waiting and step_id in self._steps:
             del self._steps[step_id]
             self._connection.settle(step_id, now)
@@ -96,17 +94,18 @@ class RemoteLink(PerBatchLink):
         if named is not None and not is_id(named):
             raise ProtocolError("`batch` must be 16 bytes of msgpack binary")
         for number in members(request.waiting):
-            batch = self._vector.batches[number]
+            batch = self._context.batches[number]
             if named is None and type(error) is dict and str(error.get("code")) == "no_table":
-                batch.send_again(now)
+                batch.resend_as_message(now)
             elif named in (None, batch.id):
                 batch.on_reply_for_rows(reply, now)
 
     def _read_steps(self, request: Request, reply: dict[str, Any], frames: list[Any]) -> Steps | None:
         """Return those rows of a reply that the step still awaits."""
-        vector, (names, packed, rows, seconds) = self._vector, binary_fields(reply, _REPLY_FIELDS)
-        if (reader := self._readers.get(packed)) is None:
-            self._readers = {packed: (reader := vector.reader(read_layout(packed)))}
+        context, (names, packed, rows, seconds) = self._context, binary_fields(reply, _REPLY_FIELDS)
+        if self._reader is None or self._reader[0] != packed:
+            self._reader = packed, context.reader(read_layout(packed))
+        reader = self._reader[1]
         if (span := self._spans.get(names)) is None:
             span = self._span_of(names)
         if not span.batches & request.waiting:
@@ -120,7 +119,7 @@ class RemoteLink(PerBatchLink):
             return None
         steps = reader.steps(span, columns, large, seconds, extras)
         if span.batches & ~request.waiting:  # A batch that we gave up has answered with the others.
-            steps = steps.only(vector.partition.span(span.batches & request.waiting))
+            steps = steps.only(context.partition.span(span.batches & request.waiting))
         return steps
 
     def _span_of(self, names: bytes) -> Span:
@@ -131,12 +130,12 @@ class RemoteLink(PerBatchLink):
             raise ProtocolError("a reply's batches must be in the order of its request")
         if len(self._spans) >= _REMEMBERED:
             self._spans.clear()
-        span = self._spans[names] = self._vector.partition.span(sum(1 << number for number in numbers))
+        span = self._spans[names] = self._context.partition.span(sum(1 << number for number in numbers))
         return span
 
     def _number_of(self, batch_id: bytes, size: int) -> int:
         number = self._batches[batch_id].number if batch_id in self._batches else self._given_up.get(batch_id)
-        if number is None or size != self._vector.partition.sizes[number]:
+        if number is None or size != self._context.partition.sizes[number]:
             raise ProtocolError("a reply names a batch that was not in its request")
         return number
 
@@ -146,7 +145,7 @@ class RemoteLink(PerBatchLink):
         blocks = list_field(
             reply, "blocks", len(layout.large), [bytes, type(None)], [None] * len(layout.large)
         )
-        limit = self._vector.spec.options.limits.max_message_bytes
+        limit = self._context.spec.options.limits.max_message_bytes
         if (size := len(span) * sum(leaf.row_bytes for leaf in layout.large)) > limit:
             raise too_large(size, limit)
         if len(frames) != len(layout.large):
@@ -155,7 +154,7 @@ class RemoteLink(PerBatchLink):
         for leaf, frame, sizes in zip(layout.large, frames, blocks, strict=True):
             assert leaf.dtype is not None
             if sizes is not None:
-                full = (self._vector.partition.sizes[span.batch_index] * leaf.row_bytes).tolist()
+                full = (self._context.partition.sizes[span.batch_index] * leaf.row_bytes).tolist()
                 if len(sizes) != 4 * len(full):
                     raise ProtocolError(f"each of `blocks` must hold {len(full)} numbers of 4 bytes")
                 frame = decompress(frame, struct.unpack(f"<{len(full)}I", sizes), full, plain=True)
@@ -173,16 +172,16 @@ class RemoteLink(PerBatchLink):
                 raise ProtocolError("each of `extras` must be the position of a batch, once, and its frames")
             number = numbers.pop(position)
             try:
-                extras.append(self._vector.extras(number, frames))
+                extras.append(self._context.extras(number, frames))
             except ProtocolError as error:
                 if request.waiting >> number & 1:
-                    self._vector.batches[number].fail(error, time.monotonic())
-                extras.append((self._vector.batches[number].span, None))
+                    self._context.batches[number].fail(error, time.monotonic())
+                extras.append((self._context.batches[number].span, None))
         return extras
 
     def _waiting(self) -> list[BatchState]:
         stepping = [number for request in self._steps.values() for number in members(request.waiting)]
-        return [*super()._waiting(), *(self._vector.batches[number] for number in stepping)]
+        return [*super()._waiting(), *(self._context.batches[number] for number in stepping)]
 
     def abandon(self, batch: BatchState, *, force: bool) -> None:
         self.with_table &= ~(1 << batch.number)

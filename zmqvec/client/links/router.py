@@ -14,7 +14,7 @@ from zmqvec.client.batch_state import BatchState
 from zmqvec.client.discovery import Discovery
 from zmqvec.client.leases import Leases
 from zmqvec.client.links.inline import InlineLink
-from zmqvec.client.links.link import Link, Vector
+from zmqvec.client.links.link import Link, LinkContext
 from zmqvec.client.links.per_batch import PerBatchLink
 from zmqvec.client.links.remote import RemoteLink
 from zmqvec.client.links.shared import SharedLink
@@ -44,11 +44,11 @@ class Router:
     ) -> None:
         self.with_table: BatchSet = 0
         self._poller = Poller()
-        self._vector = Vector(spec, partition, batches, self._poller, on_steps)
+        self._context = LinkContext(spec, partition, batches, self._poller, on_steps)
         self._keys = discovery.keys if discovery else None
         self._search = Search(discovery, spec, batches, self._poller) if discovery else None
         self._leases = Leases(self._keys)
-        self.inline = None if discovery else InlineLink(self._vector)
+        self.inline = None if discovery else InlineLink(self._context)
         self._shared: SharedLink | None = None
         self._workers: dict[Address, PerBatchLink] = {}
         self._polled: list[Link] = [self.inline] if self.inline else []  # Those that can be `unchecked`.
@@ -72,7 +72,9 @@ class Router:
     def _link_to_worker(self, batch: BatchState) -> PerBatchLink:
         if (link := self._workers.get(batch.worker.address)) is None:
             kind = RemoteLink if "step_batches" in batch.worker.features else PerBatchLink
-            link = self._workers[batch.worker.address] = kind(self._vector, batch, self._keys, self._catch_up)
+            link = self._workers[batch.worker.address] = kind(
+                self._context, batch, self._keys, self._catch_up
+            )
             self._polled = [*self._workers.values()]
         return link
 
@@ -82,8 +84,8 @@ class Router:
     def attach(self, batch: BatchState, reply: dict[str, Any]) -> bool:
         if batch.id and batch.worker.lease is not None:
             self._leases.keep(batch.id, batch.worker.address, batch.worker.lease)
-        if self._vector.spec.options.direct and "direct" in reply:
-            self._shared = self._shared or SharedLink(self._vector, self._on_attach, self._on_severed)
+        if self._context.spec.options.direct and "direct" in reply:
+            self._shared = self._shared or SharedLink(self._context, self._on_attach, self._on_severed)
             if self._shared.attach(batch, reply["direct"]):
                 return True
         self._stay_home(batch)
@@ -98,10 +100,11 @@ class Router:
         batch.attached(time.monotonic())
 
     def _on_severed(self, batch: BatchState) -> None:
+        """The runner is gone. Its worker will answer the request in flight with the cause, and not run it."""
         home = self._workers[batch.worker.address]
         home.take_severed(batch)
         self._use(batch, home)
-        batch.send_again(time.monotonic())
+        batch.resend_as_message(time.monotonic())
 
     def _catch_up(self, batch: BatchState) -> None:
         if self._shared:
@@ -115,7 +118,7 @@ class Router:
             self._shared.abandon(batch, force=force)
         self._home.pop(batch.number).abandon(batch, force=force)
 
-    def place(self, batch: BatchState) -> None:
+    def find_worker(self, batch: BatchState) -> None:
         if self.inline:
             self.inline.reopen(batch)
         elif self._search:

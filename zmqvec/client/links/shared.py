@@ -1,4 +1,4 @@
-"""The direct link: one table in shared memory for all batches on this host, and a socket to each runner."""
+"""The "direct" path: one table in shared memory for all batches on this host, and a socket to each runner."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from functools import partial
 from typing import Any
 
 from zmqvec.client.batch_state import BatchState
-from zmqvec.client.links.link import PATIENCE_SECONDS, Link, Vector
+from zmqvec.client.links.link import PATIENCE_SECONDS, Link, LinkContext
 from zmqvec.client.requests import Request
 from zmqvec.errors import ProtocolError, RefusedError
 from zmqvec.protocol.messages import is_id
 from zmqvec.table.layout import Layout, find_leaves, table_leaves
 from zmqvec.table.leaves import Column
 from zmqvec.table.reader import Reader
-from zmqvec.table.spans import members
+from zmqvec.table.spans import last, members
 from zmqvec.transport.table_owner import Rows, TableOwner
 from zmqvec.transport.unix_connection import LINK_VERSION, PLAIN, UnixConnection, dial
 
@@ -35,21 +35,21 @@ class SharedLink(Link):
 
     def __init__(
         self,
-        vector: Vector,
+        context: LinkContext,
         on_attach: Callable[[BatchState, bool], None],
         on_severed: Callable[[BatchState], None],
     ) -> None:
-        self._vector, self._on_attach, self._on_severed = vector, on_attach, on_severed
-        spec = vector.spec
+        self._context, self._on_attach, self._on_severed = context, on_attach, on_severed
+        spec = context.spec
         leaves = tuple(table_leaves(spec.observations).values())
         layout = Layout(leaves, reward_shape=spec.reward_shape, digests=spec.options.replays)
         self._owner = TableOwner(
-            vector.poller,
+            context.poller,
             layout,
-            vector.partition,
+            context.partition,
             self._on_rows,
-            lambda _, number, frames: self._deliver(vector.batches[number], frames, for_rows=True),
-            lambda _, number, error: vector.batches[number].fail(error, time.monotonic()),
+            lambda _, number, frames: self._deliver(context.batches[number], frames, for_rows=True),
+            lambda _, number, error: context.batches[number].fail(error, time.monotonic()),
             spares=spec.options.recovers,
         )
         self._connections: dict[BatchState, UnixConnection] = {}
@@ -61,30 +61,30 @@ class SharedLink(Link):
         awaits = 1 if first_ready else request.waiting.bit_count()
         try:
             self._owner.start(
-                request, request.span, request.form, request.actions[0], awaits, now + PATIENCE_SECONDS
+                request, request.span, request.form, request.turns[0], awaits, now + PATIENCE_SECONDS
             )
         except OSError:  # There is no memory or no descriptor for a table just now.
             for number in members(request.waiting):
-                self._vector.batches[number].send_again(now)
+                self._context.batches[number].resend_as_message(now)
 
     def _on_rows(self, request: Request, rows: Rows) -> None:
-        vector, reader = self._vector, self._reader
+        context, reader = self._context, self._reader
         try:
             if reader is None or reader.layout is not rows.layout:
-                self._reader = reader = vector.reader(rows.layout)
-            extras = [vector.extras(*each) for each in rows.extras.items()] if rows.extras else ()
+                self._reader = reader = context.reader(rows.layout)
+            extras = [context.extras(*each) for each in rows.extras.items()] if rows.extras else ()
             steps = reader.steps(rows.span, rows.columns, rows.large, rows.seconds, extras)
         except (ProtocolError, RefusedError) as error:
             self._blame(request, rows, error)
             return
         if rows.spare:
             steps.spare_obs = dict(zip(reader.large, rows.spare, strict=True))
-        vector.on_steps(request, steps)
+        context.on_steps(request, steps)
 
     def _blame(self, request: Request, rows: Rows, error: Exception) -> None:
         """Fail only the batches whose own rows cannot be read."""
         if rows.span.batches.bit_count() == 1:
-            self._vector.batches[rows.span.batches.bit_length() - 1].fail(error, time.monotonic())
+            self._context.batches[last(rows.span.batches)].fail(error, time.monotonic())
             return
         for half in rows.halves():
             self._on_rows(request, half)
@@ -93,7 +93,7 @@ class SharedLink(Link):
         tag = PLAIN
         if request.op in ("step", "reset") and (lent := self._owner.lend(batch.number)):
             tag, layout, columns = lent
-            numbers = find_leaves(self._vector.spec.observations, layout.large)
+            numbers = find_leaves(self._context.spec.observations, layout.large)
             self._placed[batch] = {
                 n: each[: len(request.span)] for n, each in zip(numbers, columns, strict=True)
             }
@@ -106,9 +106,9 @@ class SharedLink(Link):
             return False
         if offer["link"] != LINK_VERSION or not (sock := dial(offer.get("socket"))):
             return False
-        connection = UnixConnection(sock, self._vector.spec.options.limits.max_message_bytes)
+        connection = UnixConnection(sock, self._context.spec.options.limits.max_message_bytes)
         self._connections[batch] = connection
-        connection.watch(self._vector.poller, partial(self._read, batch, connection))
+        connection.watch(self._context.poller, partial(self._read, batch, connection))
         with contextlib.suppress(EOFError):  # Reading from it reports that.
             connection.control({"token": offer["token"]})
         return True
@@ -139,7 +139,7 @@ class SharedLink(Link):
     def _deliver(self, batch: BatchState, frames: list[Any], *, for_rows: bool) -> None:
         now = time.monotonic()
         try:
-            reply = self._vector.spec.decoder.decode(frames)
+            reply = self._context.spec.decoder.decode(frames)
         except ProtocolError as error:
             batch.fail(error, now)
             return
