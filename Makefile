@@ -4,7 +4,7 @@ ARGS ?=
 BIN := .venv/bin
 HEAVY := .venv-heavy/bin
 
-.PHONY: run test test-heavy lint bench bench-all chaos fuzz clean
+.PHONY: run test test-heavy lint bench bench-all chaos soak fuzz clean
 
 run: .venv/.run .venv/.loop
 	$(BIN)/zmqvec run CartPole-v1 $(ARGS)
@@ -29,6 +29,9 @@ bench-all: .venv-heavy/.test .venv-heavy/.loop
 
 chaos: .venv/.test .venv/.loop
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+soak: .venv/.test .venv/.loop
+	$(BIN)/python -m tests.soak $(ARGS)
 
 fuzz: .venv-heavy/.test .venv-heavy/.loop
 	$(HEAVY)/python -m tests.fuzz $(ARGS)

@@ -20,11 +20,13 @@ import queue
 import random
 import signal
 import sys
+import tempfile
 import time
 import traceback
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import gymnasium as gym
@@ -36,7 +38,9 @@ from gymnasium.vector.utils import iterate
 import zmqvec
 from tests.support.faulty_envs import minigrid
 from tests.support.proxy import Proxy
+from tests.support.shortages import little_memory, no_descriptors
 from tests.support.workers import Worker
+from zmqvec.transport import keys
 
 ENVS = {
     "CartPole-v1": partial(gym.make, "CartPole-v1"),
@@ -50,12 +54,24 @@ PROCESS_FAULTS = {
     "kill_worker": 1,
     "restart_worker": 1,
     "drain_worker": 1,
+    "starve_of_descriptors": 1,
+    "starve_of_memory": 1,
+    "hide_keys": 1,
 }
 # A direct link would not notice these.
-TCP_FAULTS = {"pause_worker": 3, "stop_worker": 1, "cut": 6, "lose_request": 3, "lose_reply": 3, "outage": 1}
+TCP_FAULTS = {
+    "pause_worker": 3,
+    "stop_worker": 1,
+    "cut": 6,
+    "lose_request": 3,
+    "lose_reply": 3,
+    "outage": 1,
+    "outlast_lease": 1,
+}
 NUM_ENVS = 6
 FAULTS_PER_ROUND = 20
 HANG_SECONDS = 120
+LEASE = 2.0
 
 
 class Round(NamedTuple):
@@ -100,8 +116,10 @@ def plan(faults, seed):
 class Host:
     """A worker behind a proxy, whose address stays the same when the worker is started again."""
 
-    def __init__(self):
-        self.worker = Worker(*ENVS)
+    def __init__(self, key_folder):
+        self.keys = Path(key_folder)
+        self._serve = partial(Worker, *ENVS, "--keys", key_folder, "--lease", LEASE)
+        self.worker = self._serve()
         self.proxy = Proxy(self.worker.address, round_trip=0.001)
 
     def end(self, *, gently):
@@ -112,7 +130,7 @@ class Host:
             raise AssertionError(f"after SIGTERM the worker ended with status {status}:\n{self.worker.log}")
 
     def start(self):
-        self.worker = Worker(*ENVS)
+        self.worker = self._serve()
         self.proxy.target = self.worker.address
         self.proxy.accept()
 
@@ -158,6 +176,31 @@ class Faults:
         self._host.end(gently=True)
         yield self._hosted
         self._host.start()
+
+    def starve_of_descriptors(self):
+        with no_descriptors(self._host.worker.pid):
+            os.kill(self._runner, signal.SIGKILL)
+            time.sleep(0.6)  # Long enough for it to look for its keys, and to miss a renewal.
+        yield [self._batch]
+
+    def starve_of_memory(self):
+        with little_memory(self._host.worker.pid, 16):
+            os.kill(self._runner, signal.SIGKILL)
+            yield [self._batch]
+
+    def hide_keys(self):
+        folder, away = self._host.keys / "authorized", self._host.keys / "away"
+        folder.rename(away)
+        time.sleep(1)
+        self._host.proxy.cut()  # So the client must show its key again.
+        yield []
+        away.rename(folder)
+
+    def outlast_lease(self):
+        self._host.worker.process.send_signal(signal.SIGSTOP)
+        time.sleep(1.1 * LEASE)
+        self._host.worker.process.send_signal(signal.SIGCONT)
+        yield []
 
     def pause_worker(self):
         self._host.worker.process.send_signal(signal.SIGSTOP)
@@ -302,7 +345,7 @@ def same(first, second):
 def play(round_, hosts, timeout):
     """Return the round's counts."""
     options = {"on_failure": round_.on_failure, "direct": round_.direct, "autoreset_mode": round_.mode}
-    options |= {"timeout": timeout, "connect_timeout": 60, "max_restarts": 1000}
+    options |= {"timeout": timeout, "connect_timeout": 60, "max_restarts": 1000, "keys": hosts[0].keys}
     addresses = [host.proxy.address for host in hosts]
     reference = SyncVectorEnv([ENVS[round_.env]] * NUM_ENVS, autoreset_mode=round_.mode)
     with (
@@ -325,7 +368,8 @@ def arena(rounds):
     results = []
     with contextlib.ExitStack() as stack, contextlib.suppress(queue.Empty):
         started = time.monotonic()
-        hosts = [stack.enter_context(contextlib.closing(Host())) for _ in range(2)]
+        keys.generate(folder := stack.enter_context(tempfile.TemporaryDirectory()))
+        hosts = [stack.enter_context(contextlib.closing(Host(folder))) for _ in range(2)]
         timeout = max(3.0, time.monotonic() - started)
         while True:
             round_ = rounds.get_nowait()

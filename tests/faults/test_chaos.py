@@ -8,7 +8,7 @@ need_module("mujoco")
 
 
 def test_every_kind_of_fault_leaves_the_rollout_equal_to_the_reference():
-    totals, failed = chaos.run(faults=14, seed=0, arenas=3)
+    totals, failed = chaos.run(faults=20, seed=0, arenas=3)
     assert not failed
     assert all(totals["replay"][kind] for kind in chaos.PROCESS_FAULTS | chaos.TCP_FAULTS)
     assert totals["replay"]["replayed"]

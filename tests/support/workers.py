@@ -66,6 +66,9 @@ class Worker:
     def log(self):
         return "".join(self._lines)
 
+    def forget_log(self):
+        self._lines.clear()
+
     @property
     def pid(self):
         return self.process.pid

@@ -99,7 +99,7 @@ class Arguments:
         ]
         requests = []
         for request, fields in self._messages(call, {}, columns):
-            request.mask = fields.get("mask")
+            request.mask, request.seeds = fields.get("mask"), fields["seeds"]
             request.options = own_copy(fields.get("options")) if self._spec.options.replays else None
             requests.append(request)
         return requests

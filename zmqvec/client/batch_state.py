@@ -14,7 +14,7 @@ import logging
 import math
 import os
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -124,6 +124,7 @@ class BatchState:
         self._wait: _Wait | None = None
         self._queue: deque[Request] = deque()  # The caller's requests.
         self._setup: deque[tuple[Request, float]] = deque()  # Our own, with their timeouts. They go first.
+        self._drafting: Iterator[tuple[Draft, float] | None] | None = None  # A `restore` that is being built.
         self._budget = Budget(spec.options.max_restarts)
         self._ever_opened = self._restores = False
         self._obstacle = "no worker answered"  # Why it is still placing.
@@ -184,11 +185,13 @@ class BatchState:
         """Send the next message, unless something is under way."""
         if self.state in (State.RESTORING, State.READY) and not self.flight:
             self._wait = None
-            if self.state is State.RESTORING and not self._setup:
+            if self._drafting:
+                self._draft_restore(self._drafting)
+            if self.state is State.RESTORING and not (self._setup or self._drafting):
                 self._enter(State.READY)
             if self._setup:
                 self._send(*self._setup.popleft(), now)
-            elif self._queue:
+            elif self._queue and not self._drafting:
                 self._send(request := self._queue.popleft(), self._timeout_of(request), now)
         # After a failure, the first request to succeed must come by here, to be counted as one.
         apart = self._wait or self._queue or self._budget.in_a_row or self._envs.new & self.span.envs
@@ -198,6 +201,16 @@ class BatchState:
         """Tell whether a request is known to reset any of our envs."""
         own = self._envs.partition.part(request.span, self.number)
         return request.op == "reset" or (request.op in _STEPPING and self._envs.will_reset(own))
+
+    def _draft_restore(self, drafting: Iterator[tuple[Draft, float] | None]) -> None:
+        """Work on the `restore` for a moment, and queue it if it is ready. `tick` comes back for the rest."""
+        self._drafting = self._envs.restore_draft(self.number)  # To start over with, after an exception.
+        if (drafted := next(drafting)) is None:
+            self._drafting = drafting
+            return
+        request, self._drafting = Request("restore", self.span), None
+        request.draft, seconds = drafted
+        self._setup.append((request, self.timeouts.reset + 4 * seconds))
 
     def _timeout_of(self, request: Request) -> float:
         return self.timeouts.reset if self._resets(request) else self.timeouts.request
@@ -311,9 +324,7 @@ class BatchState:
             (each, self.timeouts.request) for each in self._envs.attribute_requests(self.number)
         )
         if self._restores:
-            request = Request("restore", self.span)
-            request.draft, seconds = self._envs.restore_draft(self.number)
-            self._setup.append((request, self.timeouts.reset + 4 * seconds))
+            self._drafting = self._envs.restore_draft(self.number)
         elif self._causes:
             self._recovered("was replaced at a reset")
         self._ever_opened, self._restores = True, self._spec.options.recovers
@@ -389,6 +400,8 @@ class BatchState:
 
     def tick(self, now: float, *, was_away: bool) -> None:
         """Act on the deadline. `was_away` says that nothing has been read or resent for a while."""
+        if self._drafting:
+            self.advance(now)
         if (wait := self._watch()) is None or now <= wait.deadline:
             return
         if was_away and not wait.excused:
@@ -458,7 +471,7 @@ class BatchState:
         request, self._message, self._wait = self._message, None, None
         if self.id is not None:
             self._carrier.abandon(self, force=force)
-        self.id = None
+        self.id = self._drafting = None
         self._setup.clear()
         if request and request.call:
             self._queue.appendleft(request)

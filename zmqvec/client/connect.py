@@ -14,11 +14,12 @@ from zmqvec.client.options import Options, Remote, seconds
 from zmqvec.client.placement import Share, divide
 from zmqvec.client.vector_env import ZmqVectorEnv
 from zmqvec.client.worker_info import checked
-from zmqvec.errors import RefusedError
+from zmqvec.errors import RefusedError, ZmqVecError
 from zmqvec.protocol.messages import ID_BYTES
 from zmqvec.transport import addresses
 from zmqvec.transport.exchange import exchange
 from zmqvec.transport.keys import client_keys
+from zmqvec.transport.shortage import explained
 
 _RETRY_SECONDS = 0.1
 
@@ -60,7 +61,8 @@ def connect(
     listed = len(settings.env_kwargs) if isinstance(settings.env_kwargs, list | tuple) else None
     divide(groups, settings.num_envs or listed)
     shares = [share for group in groups for share in group if share.num_envs]
-    return assemble(groups, settings, discovery, reserve=partial(_reserve, shares, settings, discovery))
+    with explained(ZmqVecError, "cannot connect"):
+        return assemble(groups, settings, discovery, reserve=partial(_reserve, shares, settings, discovery))
 
 
 def _remotes(workers: Any) -> list[Remote]:

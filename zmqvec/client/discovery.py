@@ -16,6 +16,7 @@ from zmqvec.transport import addresses
 from zmqvec.transport.addresses import Address
 from zmqvec.transport.exchange import Answer, exchange
 from zmqvec.transport.keys import ClientKeys
+from zmqvec.transport.shortage import own_trouble
 
 _RETRY_SECONDS = 0.2
 _client_numbers = itertools.count(1)
@@ -67,7 +68,8 @@ class Discovery:
             except OSError as error:  # A container's name appears only once it runs.
                 if time.monotonic() + _RETRY_SECONDS > deadline:
                     raise WorkerLostError(
-                        f"the name of worker {named} does not resolve: {error}", worker=str(named)
+                        f"the name of worker {named} does not resolve: {own_trouble() or error}",
+                        worker=str(named),
                     ) from error
                 time.sleep(_RETRY_SECONDS)
         # A host with addresses of both families is one machine, whose worker may listen on either.

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+import time
+from collections.abc import Generator, Iterator, Sequence
 from operator import itemgetter
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +22,7 @@ from zmqvec.table.spans import EnvSet, Partition, Span, members
 from zmqvec.table.steps import Steps
 
 _RECENT_STEPS = 256
+_WORK_SECONDS = 0.05  # On a `restore`, before Ctrl-C and the other batches get their turn.
 
 
 class Tally:
@@ -66,6 +69,7 @@ class EnvStates:
         self._unflagged: EnvSet = 0  # Their episodes were lost, and their next step will say so.
         self._attributes: list[list[Request]] = [[] for _ in timeouts]  # The `set`s that still matter.
         self._journal: Journal | None = None
+        self._given_seeds: dict[int, int] = {}  # By env, the caller's latest.
 
     def start_journal(self) -> None:
         """Call this when a batch has opened. The spaces can be replaced until all have opened once."""
@@ -107,6 +111,10 @@ class EnvStates:
         self.tally.add(steps, False, seconds)
         if self._journal:
             self._journal.record(steps, None, request.options)
+            seeds = zip(
+                span.ids.tolist(), request.seeds, request.mask or itertools.repeat(True), strict=False
+            )
+            self._given_seeds |= {env: seed for env, seed, chosen in seeds if chosen and seed is not None}
         fresh = span if request.mask is None else self.partition.select(span.ids[request.mask])
         self.new &= ~fresh.envs
         self._unflagged &= ~fresh.envs
@@ -145,17 +153,21 @@ class EnvStates:
         """Return the requests that set a new batch's attributes as they were."""
         return self._attributes[batch]
 
-    def restore_draft(self, batch: int) -> tuple[Draft, float]:
-        """Return the `restore` for a new batch, and how long its episodes took the first time."""
+    def restore_draft(self, batch: int) -> Iterator[tuple[Draft, float] | None]:
+        """Yield the `restore` for a new batch, and how long its episodes took the first time.
+
+        Long episodes take a while, and until they are ready this yields None now and then.
+        """
         journal, envs = self._journal, self.partition.envs_of(batch)
         assert journal is not None
         states = ["new" if self.new >> env & 1 else "done" if self._done[env] else "running" for env in envs]
+        head = {"op": "restore", "given_seeds": [*map(self._given_seeds.get, envs)]}
         try:
-            draft = self._spec.draft({"op": "restore", **journal.restore_fields(batch, states)})
+            draft = self._spec.draft(head | (yield from _in_turns(journal.restore_fields(batch, states))))
         except ValueError:  # The episodes do not fit into one message.
             journal.forget(envs)
-            draft = self._spec.draft({"op": "restore", **journal.restore_fields(batch, states)})
-        return draft, journal.replay_seconds(batch)
+            draft = self._spec.draft(head | (yield from _in_turns(journal.restore_fields(batch, states))))
+        yield draft, journal.replay_seconds(batch)
 
     def record_restoration(self, batch: int, replayed: list[bool]) -> str:
         """Note which of a batch's envs were replayed, and return that in words."""
@@ -169,3 +181,15 @@ class EnvStates:
         finished = len(missed) - lost.bit_count()
         reseeded = f", {finished} finished ones reseeded" if finished else ""
         return f"recovered with {sum(replayed)} episodes replayed, {lost.bit_count()} truncated{reseeded}"
+
+
+def _in_turns(work: Generator[None, None, Any]) -> Generator[None, None, Any]:
+    """Return the result of `work`, and pass on one of its pauses whenever it has had its turn."""
+    try:
+        while True:
+            until = time.monotonic() + _WORK_SECONDS
+            while time.monotonic() < until:
+                next(work)
+            yield
+    except StopIteration as done:
+        return done.value

@@ -11,7 +11,7 @@ import itertools
 import operator
 import secrets
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -25,6 +25,7 @@ from zmqvec.table.steps import Steps
 
 _ENTRY_BYTES = 400  # What an entry of the log costs beside its actions.
 _TRIM_GROWTH, _TRIM_BYTES = 1.25, 1 << 15  # The log is trimmed each time that it has grown by both.
+_STEPS_AT_ONCE = 2048  # Of the log, between two pauses in building a `restore`.
 _NEVER = np.iinfo(np.int64).max
 
 
@@ -158,8 +159,8 @@ class Journal:
         )
         return sum(seconds for seconds in taken if 0 < seconds < 1e6)  # A worker measured them.
 
-    def restore_fields(self, batch: int, states: list[str]) -> dict[str, Any]:
-        """Return the fields of a `restore` request."""
+    def restore_fields(self, batch: int, states: list[str]) -> Generator[None, None, dict[str, Any]]:
+        """Return the fields of a `restore` request. It yields often, and other batches may step meanwhile."""
         self._copy_spare(batch)
         index = slice(*self._partition.starts[batch : batch + 2])
         fields = {
@@ -170,14 +171,20 @@ class Journal:
         if self._cap is not None:
             self._trim(self._cap)
             if any(self._starts[index]):
-                runs = [*self._runs(batch)]
-                fields["episodes"] = [self._episode(env, runs) for env in self._partition.envs_of(batch)]
+                log, runs, episodes = self._log[:], list[Any](), []
+                for first in range(0, len(log), _STEPS_AT_ONCE):
+                    yield
+                    runs += self._runs(batch, log[first : first + _STEPS_AT_ONCE])
+                for env in self._partition.envs_of(batch):
+                    yield
+                    episodes.append(self._episode(env, runs))
+                fields["episodes"] = episodes
         return fields
 
-    def _runs(self, batch: int) -> Iterator[tuple[np.ndarray, list[int], list[Any]]]:
+    def _runs(self, batch: int, log: list[_Entry]) -> Iterator[tuple[np.ndarray, list[int], list[Any]]]:
         """Yield a batch's steps in like runs: their positions, envs, and columns by step and row."""
         own = []
-        for entry in self._log:
+        for entry in log:
             if entry.span.batches >> batch & 1:
                 part = self._partition.part(entry.span, batch)
                 rows = entry.span.locate(part)

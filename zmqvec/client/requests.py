@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from zmqvec.protocol.messages import Draft
@@ -56,7 +57,8 @@ class Request:
     draft: Draft  # The message.
     form: Any  # The ActionForm of the actions, for a table.
     turns: list[list[Column]]  # The columns of its actions, for each step that it takes.
-    options: list[Any] | None = None  # Of a reset, for each env.
+    seeds: Sequence[int | None] = ()  # Of a reset, for each env.
+    options: list[Any] | None = None  # Likewise.
     mask: list[bool] | None = None  # Which envs a reset is for, if not all.
     attribute: str | None = None  # The name that it sets.
     replaces = False  # It is a reset that may replace a failed batch.

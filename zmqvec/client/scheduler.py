@@ -155,8 +155,8 @@ class Scheduler:
                 self._tick(now)
                 if now >= deadline:
                     return
-                continue
-            self.router.poll(_TICK_SECONDS if deadline - now > _TICK_SECONDS else deadline - now)
+            else:
+                self.router.poll(_TICK_SECONDS if deadline - now > _TICK_SECONDS else deadline - now)
             if self.interrupts.pending:
                 self.interrupts.deliver()
 

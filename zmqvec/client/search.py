@@ -6,6 +6,7 @@ import contextlib
 import socket
 import threading
 import time
+from collections import Counter
 from collections.abc import Sequence
 
 from zmqvec.client.batch_state import BatchState, State
@@ -15,6 +16,7 @@ from zmqvec.client.worker_info import WorkerInfo
 from zmqvec.errors import printable
 from zmqvec.transport.addresses import Address
 from zmqvec.transport.poller import Poller
+from zmqvec.transport.shortage import SYSTEM_ERRORS, explain
 
 _ROUND_SECONDS = 2.0  # Then names are resolved again.
 _HOME_PATIENCE = 0.25  # For a batch's own worker to answer, when another could take it.
@@ -43,7 +45,10 @@ class Search:
             self._thread = threading.Thread(
                 target=self._survey, args=(pause,), name="zmqvec-finder", daemon=True
             )
-            self._thread.start()
+            try:
+                self._thread.start()
+            except RuntimeError:  # No thread can be had, so the other batches must wait for this round.
+                self._survey(pause)
 
     def _survey(self, pause: float) -> None:
         self._found, self._problem = {}, "no worker's name resolves"
@@ -64,6 +69,8 @@ class Search:
         try:
             if not self._closed.wait(pause):
                 self._found = self._discovery.survey(homes, _ROUND_SECONDS, enough)
+        except SYSTEM_ERRORS as error:
+            self._problem = f"the workers could not be listed: {explain(error)}"
         except Exception as error:  # A pool's `addresses` is someone else's code.
             self._problem = f"listing the workers raised {error!r}"
         with contextlib.suppress(OSError):
@@ -93,13 +100,12 @@ class Search:
             batch.not_placed(printable("; ".join(obstacles)) or self._problem)
             return
 
+        ours = Counter[Address]()
+        for each in self._batches:
+            ours[each.worker.address] += len(each.env_ids) if each.id else 0
+
         def load(worker: WorkerInfo) -> tuple[bool, float]:
-            ours = sum(
-                len(each.env_ids)
-                for each in self._batches
-                if each.id and each.worker.address == worker.address
-            )
-            return worker.address != batch.worker.address, ours / worker.cores
+            return worker.address != batch.worker.address, ours[worker.address] / worker.cores
 
         best = min(usable, key=load)
         free[best.address] = (free[best.address][0] - len(batch.env_ids), free[best.address][1] - 1)
@@ -119,7 +125,7 @@ class Search:
 
     def close(self) -> None:
         self._closed.set()
-        if self._thread:
+        if self._thread and self._thread.is_alive():
             self._thread.join(_ROUND_SECONDS)
         self._poller.remove(self._woken.fileno())
         self._waker.close()

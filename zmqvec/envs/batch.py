@@ -84,7 +84,7 @@ class Batch(abc.ABC):
 
     @abc.abstractmethod
     def restore(
-        self, states: list[str], seeds: list[int], obs: list[Column], episodes: list[Any]
+        self, states: list[str], seeds: list[int], given: list[Any], obs: list[Column], episodes: list[Any]
     ) -> list[bool]:
         """Section 7.9 of the protocol. Returns whether each env was replayed."""
 

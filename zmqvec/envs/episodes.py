@@ -13,6 +13,7 @@ import numpy as np
 import xxhash
 
 from zmqvec.envs.results import Results
+from zmqvec.protocol.decode import generator
 from zmqvec.table.leaves import Column
 
 # Each takes some bytes and the digest so far. xxh3 is several times faster on images.
@@ -30,8 +31,43 @@ class Episode(NamedTuple):
 
 
 def capture_start(env: Any, seed: int | None) -> dict[str, Any]:
-    """Call this just before a reset."""
-    return {"seed": seed, "rng": env.unwrapped.np_random.bit_generator.state}
+    """Return what `rewind` needs. Call this just before a reset."""
+    rng = getattr(env.unwrapped, "np_random", None)
+    if isinstance(rng, np.random.Generator):
+        return {"seed": seed, "rng": rng.bit_generator.state}
+    if isinstance(rng, np.random.RandomState):
+        return {"seed": seed, "random_state": rng.get_state(legacy=False)}
+    if type(rng) is random.Random:
+        version, words, gauss = rng.getstate()
+        return {"seed": seed, "random": [version, np.array(words, np.uint32), gauss]}
+    return {"seed": seed}  # The digest will tell whether that was enough.
+
+
+def rewind(env: Any, start: dict[str, Any]) -> None:
+    """Give an env the generator that `capture_start` found."""
+    env = env.unwrapped
+    if "rng" in start:
+        env.np_random = generator(start["rng"])
+    elif "random_state" in start:
+        bits = generator(start["random_state"]).bit_generator  # This checks the state.
+        # An engine may hold the env's generator too, so one of the right kind is changed in place.
+        if not isinstance(getattr(env, "np_random", None), np.random.RandomState):
+            env.np_random = np.random.RandomState(bits)
+        env.np_random.set_state(start["random_state"])
+    elif "random" in start:
+        version, words, gauss = start["random"]
+        if not isinstance(getattr(env, "np_random", None), random.Random):
+            env.np_random = random.Random()
+        env.np_random.setstate((version, tuple(words.tolist()), gauss))
+
+
+def reseed(env: Any, seed: int) -> None:
+    """Seed an env's generator in place, without a reset."""
+    rng = getattr(env.unwrapped, "np_random", None)
+    if isinstance(rng, np.random.Generator):
+        rng.bit_generator.state = type(rng.bit_generator)(seed).state
+    elif isinstance(rng, np.random.RandomState | random.Random):
+        rng.seed(seed)
 
 
 def seed_globals(seed: int) -> None:

@@ -263,10 +263,11 @@ class Session:
         if not set(states) <= {"new", "running", "done"}:
             raise ProtocolError("each of `states` must be new, running or done")
         seeds = _seeds(request, batch.size, [int])
+        given = _seeds(request, batch.size, [int, type(None)], [None] * batch.size, name="given_seeds")
         obs = batch.observations.read(request.get("obs"), batch.size, "obs", exact=True)
         described = list_field(request, "episodes", batch.size, [dict, type(None)], [None] * batch.size)
         episodes = [None if fields is None else _episode(batch, fields) for fields in described]
-        return {"replayed": batch.restore(states, seeds, obs, episodes)}
+        return {"replayed": batch.restore(states, seeds, given, obs, episodes)}
 
     def _env_error(self, failures: dict[int, BaseException]) -> Fields:
         self.last_failure = failures[min(failures)]
@@ -289,10 +290,10 @@ def _envs(batch: Batch, request: Fields) -> Sequence[int]:
     return envs
 
 
-def _seeds(request: Fields, rows: int, kinds: list[type], *default: Any) -> list[Any]:
-    seeds = list_field(request, "seeds", rows, kinds, *default)
+def _seeds(request: Fields, rows: int, kinds: list[type], *default: Any, name: str = "seeds") -> list[Any]:
+    seeds = list_field(request, name, rows, kinds, *default)
     if any(seed is not None and seed < 0 for seed in seeds):
-        raise ProtocolError("`seeds` must not be negative")
+        raise ProtocolError(f"`{name}` must not be negative")
     return seeds
 
 

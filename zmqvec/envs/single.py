@@ -10,13 +10,12 @@ from typing import Any
 from zmqvec.envs.autoreset import DONE, LOST, NEW, RUNNING, require_reset
 from zmqvec.envs.batch import Batch, EnvFailures, Rules
 from zmqvec.envs.copies import own_copy, own_info
-from zmqvec.envs.episodes import Digests, Episode, capture_start, seed_globals
+from zmqvec.envs.episodes import Digests, Episode, capture_start, reseed, rewind, seed_globals
 from zmqvec.envs.loop import step_envs, store_info, store_obs
 from zmqvec.envs.results import Results
 from zmqvec.envs.rewards import RewardShape
 from zmqvec.envs.shortcuts import add_shortcuts, remove_shortcuts
 from zmqvec.envs.threads import EnvThreads, Job
-from zmqvec.protocol.decode import generator
 from zmqvec.table.leaves import Column, FlatSpace
 from zmqvec.table.places import Places
 
@@ -118,7 +117,7 @@ class EnvBatch(Batch):
         return results
 
     def restore(
-        self, states: list[str], seeds: list[int], obs: list[Column], episodes: list[Any]
+        self, states: list[str], seeds: list[int], given: list[Any], obs: list[Column], episodes: list[Any]
     ) -> list[bool]:
         state = self._state
 
@@ -129,7 +128,13 @@ class EnvBatch(Batch):
             if episodes[env] and self._replay(writer, env, episodes[env]):
                 state.states[env] = DONE if done else RUNNING
                 return True
-            writer.reset(0, env, seeds[env], None)
+            try:
+                writer.reset(0, env, seeds[env], None)
+            except Exception:  # It may take only some seeds, such as the numbers of its scenes.
+                writer.reset(0, env, given[env], None)
+                reseed(self._envs[env], seeds[env])  # Or it would repeat the episodes that it has had.
+                if state.rules.seed_globals:
+                    seed_globals(seeds[env])
             state.last_obs[env], state.states[env] = last_obs, DONE if done else LOST
             return False
 
@@ -141,7 +146,7 @@ class EnvBatch(Batch):
         if not state.digests:
             return False
         try:
-            self._envs[env].unwrapped.np_random = generator(episode.start["rng"])
+            rewind(self._envs[env], episode.start)
             writer.reset(0, env, episode.start["seed"], episode.options)
             over = False
             for columns, count in episode.actions:

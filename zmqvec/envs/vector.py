@@ -221,12 +221,15 @@ class NativeBatch(Batch):
         raise self._lacks("reach the attributes or methods of single envs")
 
     def restore(
-        self, states: list[str], seeds: list[int], obs: list[Column], episodes: list[Any]
+        self, states: list[str], seeds: list[int], given: list[Any], obs: list[Column], episodes: list[Any]
     ) -> list[bool]:
         if not self._host.reseeds:
             raise self._lacks("be restored with new seeds; give its factory a `seed` parameter")
         with self._blame(self._all):
-            self._reset(self._all, list(seeds))
+            try:
+                self._reset(self._all, list(seeds))
+            except Exception:  # It may take only some seeds, such as the numbers of its scenes.
+                self._reset(self._all, given)
         for last, column in zip(self._last, obs, strict=True):
             last[:] = own_copy(column)
         # Envs that can only be reset together must end together, even one that has only just ended.

@@ -46,9 +46,12 @@ class _Forkserver:
         for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: None)
         gc.freeze()  # Or each runner's first collection would copy all the pages that it shares with us.
+        poll = select.poll()  # `select` fails on descriptors from 1,024 up, as our link's may be.
+        for fd in (self._link.socket.fileno(), self._wakeup[0]):
+            poll.register(fd, select.POLLIN)
         try:
             while True:
-                ready = select.select([self._link.socket.fileno(), self._wakeup[0]], [], [])[0]
+                ready = dict(poll.poll())
                 if self._wakeup[0] in ready:
                     os.read(self._wakeup[0], 4096)
                     for key, code in self._reap():
@@ -68,6 +71,10 @@ class _Forkserver:
             for pid, key in self._keys.items():
                 if key == order["key"]:
                     processes.kill_group(pid)
+        elif len(self._link.fds) < 4:  # The system drops those for which we have no room.
+            while self._link.fds:
+                os.close(self._link.fds.pop())
+            self._link.control({"op": "exited", "key": order["key"], "code": 1})
         else:
             self._spawn(order, [self._link.fds.popleft() for _ in range(4)])
 

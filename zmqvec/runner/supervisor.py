@@ -21,6 +21,7 @@ from zmqvec.runner.counters import TABLE_BYTES, Counters
 from zmqvec.runner.output import Echo, Output
 from zmqvec.table.buffers import shared_file
 from zmqvec.transport.poller import Poller
+from zmqvec.transport.shortage import explain
 from zmqvec.transport.unix_connection import UnixConnection
 
 _EXIT_SECONDS = 1.0  # For a runner that closed its link to end by itself.
@@ -39,6 +40,7 @@ class Process:
     pid: int | None = None
     kill_at: float = math.inf
     leaving: bool = False  # It was told to exit, or killed.
+    fault: str | None = None  # Why the worker killed it, if that was for trouble of the worker's own.
 
 
 class Supervisor:
@@ -119,6 +121,14 @@ class Supervisor:
         if not grace:
             self.tick(process.kill_at)
 
+    def give_up(self, process: Process, error: Exception) -> None:
+        """Kill a runner one of whose messages could not be handled, so that only its batch fails."""
+        if not isinstance(error, MemoryError | OSError):
+            logger.error("an internal error; please report this", exc_info=error)
+        process.fault = f"was stopped, because in its worker {explain(error)}"
+        process.link.close()
+        self.stop(process, 0)
+
     def tick(self, now: float) -> None:
         for process in self.processes.values():
             if now >= process.kill_at:
@@ -129,14 +139,14 @@ class Supervisor:
         if process.link.closed:
             return
         try:
-            messages = process.link.receive()
+            for tag, message in process.link.receive():
+                self._on_message(process, tag, message)
         except EOFError:
             process.link.close()
             if not process.leaving:
                 process.kill_at = time.monotonic() + _EXIT_SECONDS
-            return
-        for tag, message in messages:
-            self._on_message(process, tag, message)
+        except Exception as error:
+            self.give_up(process, error)
 
     def _read_forkserver(self, link: UnixConnection) -> None:
         try:
@@ -161,7 +171,7 @@ class Supervisor:
             self._read(process)
         process.link.close()
         del self.processes[process.key]
-        self._on_exit(process, how, process.output.finish())
+        self._on_exit(process, process.fault or how, process.output.finish())
 
     def _close_forkserver(self) -> None:
         if self._forkserver:

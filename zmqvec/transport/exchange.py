@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import socket
 import time
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,6 +18,7 @@ from zmqvec.protocol.limits import MIB, Limits
 from zmqvec.protocol.messages import VERSION, pack
 from zmqvec.transport.addresses import Address
 from zmqvec.transport.keys import ClientKeys
+from zmqvec.transport.shortage import SYSTEM_ERRORS, explain, own_trouble
 from zmqvec.transport.sockets import HANDSHAKE_FAILED, KEY_REFUSED, Dealer, send_frames
 
 Answer = dict[str, Any] | ZmqVecError
@@ -23,19 +26,27 @@ Answer = dict[str, Any] | ZmqVecError
 _LIMITS = Limits(max_message_bytes=16 * MIB, max_frames=0)
 _FIRST_PATIENCE = 1.0
 _POLL_MS = 20
+_AWAY_SECONDS = 2.0  # A turn of the loop that takes longer means that this process was not running.
+# So many are asked at once, to spare descriptors. One that is slow to answer makes way for the next.
+_AT_ONCE, _SLOW_SECONDS = 64, 0.5
 
 
 class _Question:
+    """A request on a connection of its own. Raises one of SYSTEM_ERRORS if that cannot be made."""
+
     def __init__(self, address: Address, fields: dict[str, Any], keys: ClientKeys | None) -> None:
         self._address, self._keys = address, keys
         self._frames = pack({"v": VERSION, "id": 0, **fields})
         self._patience = _FIRST_PATIENCE
-        self._ask()
+        self.asked_at = time.monotonic()
+        self.dealer = self._ask()
 
-    def _ask(self) -> None:
-        self.dealer = Dealer(self._address, self._keys, _LIMITS.max_message_bytes)
-        send_frames(self.dealer.socket, self._frames)
+    def _ask(self) -> Dealer:
+        dealer = Dealer(self._address, self._keys, _LIMITS.max_message_bytes)
+        send_frames(dealer.socket, self._frames)
         self._retry_at = time.monotonic() + self._patience
+        self._patience *= 2
+        return dealer
 
     def answer(self) -> Answer | None:
         if (frames := self.dealer.receive(0)) is not None:
@@ -51,9 +62,9 @@ class _Question:
             if event & HANDSHAKE_FAILED and (reason := _key_mismatch(self._address, self._keys)):
                 return RefusedError(f"worker {self._address} {reason}", worker=str(self._address))
         if time.monotonic() > self._retry_at:
-            self.dealer.close()
-            self._patience *= 2
-            self._ask()
+            with contextlib.suppress(*SYSTEM_ERRORS):  # The old connection then gets more time.
+                old, self.dealer = self.dealer, self._ask()
+                old.close()
         return None
 
 
@@ -65,31 +76,44 @@ def exchange(
 ) -> dict[Address, Answer]:
     """Return each worker's reply, or the error that stands for it. The requests must be safe to repeat.
 
-    `enough` is asked often, with the answers so far, and can end the wait early.
+    `enough` is asked often, with the answers so far, and can end the wait early. A shortage of descriptors or
+    memory is waited out, and named in the errors if it lasts.
     """
     deadline = time.monotonic() + timeout
     answers: dict[Address, Answer] = {}
     questions: dict[Address, _Question] = {}
+    unasked, shortage, excused = deque(requests), None, False
+    slow = min(_SLOW_SECONDS, timeout / 2 * _AT_ONCE / max(len(requests), 1))  # All get their turn in time.
     try:
-        for address, fields in requests.items():
-            questions[address] = _Question(address, fields, keys)
-        while questions and time.monotonic() < deadline and not enough(answers):
-            watched = [s for q in questions.values() for s in (q.dealer.socket, q.dealer.monitor)]
-            zmq.zmq_poll([(each, zmq.POLLIN) for each in watched], _POLL_MS)
+        while (unasked or questions) and (now := time.monotonic()) < deadline and not enough(answers):
+            recent = sum(now - question.asked_at < slow for question in questions.values())
+            try:
+                for _ in range(min(_AT_ONCE - recent, len(unasked))):
+                    questions[unasked[0]] = _Question(unasked[0], requests[unasked[0]], keys)
+                    unasked.popleft()
+                shortage = None
+            except SYSTEM_ERRORS as error:
+                shortage = f"in this process, {explain(error)}"
+            if watched := [s for q in questions.values() for s in (q.dealer.socket, q.dealer.monitor)]:
+                zmq.zmq_poll([(each, zmq.POLLIN) for each in watched], _POLL_MS)
+            else:
+                time.sleep(_POLL_MS / 1000)
             for address, question in list(questions.items()):
                 if (answer := question.answer()) is not None:
                     answers[address] = answer
                     questions.pop(address).dealer.close()
+            if not excused and (away := time.monotonic() - now) > _AWAY_SECONDS:
+                deadline, excused = deadline + away, True
+        if questions and not shortage and time.monotonic() >= deadline:
+            shortage = own_trouble()
     finally:
         for question in questions.values():
             question.dealer.close()
     within = "" if math.isinf(timeout) else f" within {timeout:.3g} s"
-    for address in questions:
-        answers[address] = WorkerLostError(
-            f"worker {address} did not answer{within}. Is `zmqvec serve` running there, and bound to an "
-            "address that this machine can reach?",
-            worker=str(address),
-        )
+    advice = ". Is `zmqvec serve` running there, and bound to an address that this machine can reach?"
+    for address in (*questions, *unasked):
+        what = f"was not reached{within}: {shortage}" if shortage else f"did not answer{within}{advice}"
+        answers[address] = WorkerLostError(f"worker {address} {what}", worker=str(address))
     return {address: answers[address] for address in requests}
 
 
@@ -133,7 +157,10 @@ def _mechanism(address: Address) -> str | None:
 
 
 def _fails_again(address: Address, keys: ClientKeys) -> bool:
-    dealer = Dealer(address, keys, _LIMITS.max_message_bytes)
+    try:
+        dealer = Dealer(address, keys, _LIMITS.max_message_bytes)
+    except SYSTEM_ERRORS:
+        return False
     try:
         dealer.monitor.poll(1000)
         return any(event & HANDSHAKE_FAILED for event in dealer.events())

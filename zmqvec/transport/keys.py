@@ -14,8 +14,10 @@ from zmq.auth.certs import create_certificates, load_certificate
 from zmq.utils import z85
 
 from zmqvec.errors import RefusedError
+from zmqvec.transport.shortage import explain
 
 Folder = str | os.PathLike[str]
+WHOLE_FOLDER = "/"  # No key has this name.
 
 _Z85_KEY = re.compile(b"[%s]{40}" % re.escape(z85.Z85CHARS))
 
@@ -46,14 +48,19 @@ def server_keys(folder: Folder) -> tuple[bytes, bytes]:
     return _read_pair(Path(folder) / "server.key_secret")
 
 
-def authorized_keys(folder: Folder) -> tuple[dict[bytes, str], list[str]]:
-    """Return the allowed public keys with their names, and what was wrong with any other file."""
-    names, problems = {}, []
-    for path in sorted(Path(folder, "authorized").glob("*.key")):
+def authorized_keys(folder: Folder) -> tuple[dict[bytes, str], dict[str, str]]:
+    """Return the allowed public keys with their names, and by name why others, or WHOLE_FOLDER, failed."""
+    root = Path(folder, "authorized")
+    try:
+        paths = sorted(path for path in root.iterdir() if path.name.endswith(".key"))
+    except OSError as error:
+        return {}, {WHOLE_FOLDER: f"cannot read the folder {root}: {explain(error)}"}
+    names, problems = {}, {}
+    for path in paths:
         try:
             names[_read(path)[0]] = path.stem
         except RefusedError as error:
-            problems.append(str(error))
+            problems[path.stem] = str(error)
     return names, problems
 
 
@@ -61,7 +68,7 @@ def _read(path: Path) -> tuple[bytes, bytes | None]:
     try:
         public, secret = load_certificate(path)
     except (OSError, ValueError, IndexError) as error:
-        reason = error if os.path.exists(path) else "there is no such file"
+        reason = explain(error) if os.path.exists(path) else "there is no such file"
         raise RefusedError(f"cannot read the key {path}: {reason}. `zmqvec keygen DIR` makes keys") from error
     if not all(_Z85_KEY.fullmatch(key) for key in (public, secret) if key is not None):
         raise RefusedError(f"the key {path} is damaged: a key has 40 Z85 characters. Copy it again")

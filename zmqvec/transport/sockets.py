@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import struct
@@ -12,9 +13,11 @@ import zmq
 
 from zmqvec.transport.addresses import Address
 from zmqvec.transport.keys import ClientKeys
+from zmqvec.transport.shortage import require_descriptors
 
 ZERO_COPY_BYTES = 1 << 16  # From this size up, ZeroMQ sends from our buffer and keeps a reference to it.
 FRAME_SLACK = 1 << 20  # A frame this little over the limit is still read, so that it can be refused in words.
+_CONTEXT_DESCRIPTORS = 8  # ZeroMQ aborts the process if it runs out while it starts its threads.
 
 # pyzmq's enums and Python wrappers cost more than the calls beneath them, on a path taken at every step.
 _NOBLOCK, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
@@ -67,9 +70,18 @@ def as_message(frames: Sequence[zmq.Frame]) -> list[Any]:
     )
 
 
+def new_context() -> zmq.Context:
+    """Return a running context that allows as many sockets as ZeroMQ can. Raises OSError or ZMQError."""
+    require_descriptors(_CONTEXT_DESCRIPTORS)
+    context = zmq.Context()
+    context.set(zmq.MAX_SOCKETS, context.get(zmq.SOCKET_LIMIT))
+    context.socket(zmq.PAIR).close()  # The first socket starts the threads.
+    return context
+
+
 @functools.cache
 def _context(pid: int) -> zmq.Context:
-    return zmq.Context()  # One for each process: a context does not survive a fork.
+    return new_context()  # One for each process: a context does not survive a fork.
 
 
 def dealer_socket(address: Address, keys: ClientKeys | None, max_bytes: int) -> zmq.Socket:
@@ -86,18 +98,24 @@ def dealer_socket(address: Address, keys: ClientKeys | None, max_bytes: int) -> 
 
 
 class Dealer:
-    """A connection to one worker, with a monitor of its ups and downs."""
+    """A connection to one worker, with a monitor of its ups and downs. It takes four descriptors.
+
+    Raises one of `shortage.SYSTEM_ERRORS` if it cannot be made, and then holds nothing.
+    """
 
     def __init__(self, address: Address, keys: ClientKeys | None, max_bytes: int) -> None:
-        self.socket = dealer_socket(address, keys, max_bytes)
-        endpoint = f"inproc://monitor-{os.urandom(8).hex()}"
-        self.socket.monitor(endpoint, CONNECTED | DISCONNECTED | KEY_REFUSED | HANDSHAKE_FAILED)
-        self.monitor = self.socket.context.socket(zmq.PAIR)
-        self.monitor.linger = 0
-        # A full monitor would stall the whole context. Events come no faster than reconnections.
-        self.monitor.rcvhwm = 0
-        self.monitor.connect(endpoint)
-        self.socket.connect(str(address))
+        with contextlib.ExitStack() as undo:
+            self.socket = undo.enter_context(dealer_socket(address, keys, max_bytes))
+            self.monitor = undo.enter_context(self.socket.context.socket(zmq.PAIR))
+            self.monitor.linger = 0
+            # A full monitor would stall the whole context. Events come no faster than reconnections.
+            self.monitor.rcvhwm = 0
+            endpoint = f"inproc://monitor-{os.urandom(8).hex()}"
+            self.socket.monitor(endpoint, CONNECTED | DISCONNECTED | KEY_REFUSED | HANDSHAKE_FAILED)
+            undo.callback(self.socket.monitor, None, 0)
+            self.monitor.connect(endpoint)
+            self.socket.connect(str(address))
+            undo.pop_all()
 
     def receive(self, max_frames: int) -> list[Any] | None:
         if not readable(self.socket):

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from zmqvec.errors import ProtocolError
+from zmqvec.errors import ProtocolError, ZmqVecError
 from zmqvec.protocol.messages import field
 from zmqvec.table.buffers import BUFFERS, Buffers, Loan
 from zmqvec.table.layout import MAX_ACTION_FORMS, ActionForm, Layout, read_layout
@@ -24,6 +24,7 @@ from zmqvec.table.spans import BatchSet, Partition, Span, last, members
 from zmqvec.table.table import NO_BUFFER, Table, only_rows
 from zmqvec.transport.doorbell import HAS_DOORBELL, NEEDS_FENCE, Doorbell, memory_fence
 from zmqvec.transport.poller import Poller
+from zmqvec.transport.shortage import explain
 from zmqvec.transport.unix_connection import CONTROL, RING, UnixConnection
 
 # The last buffer is never lent. When a caller keeps all the others, steps go there and are copied out.
@@ -97,7 +98,7 @@ class TableOwner:
     Args:
         on_rows: Gets the Rows of batches that have finished.
         on_reply: Gets a batch's number, and the frames of a whole reply that it gave in place of its rows.
-        on_fault: Gets a batch's number, and the ProtocolError for what its runner wrote.
+        on_fault: Gets a batch's number, and why its rows cannot be read: what its runner wrote, or no memory.
         spares: Have the runners write a second copy of large leaves, for the journal.
         sending: For rows that go on over ZeroMQ: the `compression` to use and the `room` in a message.
     """
@@ -109,7 +110,7 @@ class TableOwner:
         partition: Partition,
         on_rows: Callable[[Any, Rows], None],
         on_reply: Callable[[Any, int, list[Any]], None],
-        on_fault: Callable[[Any, int, ProtocolError], None],
+        on_fault: Callable[[Any, int, ZmqVecError], None],
         *,
         spares: bool = False,
         sending: dict[str, Any] | None = None,
@@ -259,11 +260,12 @@ class TableOwner:
                 continue
             order.waiting ^= ready
             order.awaits = 1
-            self._report(
-                order,
-                order.span if ready == order.span.batches else live.partition.span(ready),
-                with_extras & ready,
-            )
+            span = order.span if ready == order.span.batches else live.partition.span(ready)
+            try:
+                self._report(order, span, with_extras & ready)
+            except MemoryError as error:
+                for batch in members(ready):
+                    self._on_fault(order.context, batch, ZmqVecError(explain(error)))
 
     def _report(self, order: Order, span: Span, with_extras: BatchSet) -> None:
         table, partition, extras = order.live.table, order.live.partition, {}

@@ -110,7 +110,7 @@ class UnixConnection:
     def _queue(self, parts: list[Any], fds: Sequence[int] = ()) -> None:
         if self.closed:
             raise EOFError
-        self._outbox.append((memoryview(parts[0]), [os.dup(fd) for fd in fds]))
+        self._outbox.append((memoryview(parts[0]), _copies(fds) if fds else []))
         self._outbox.extend((memoryview(part), []) for part in parts[1:])
         self._flush()
 
@@ -227,6 +227,18 @@ class UnixConnection:
         self.fds.clear()
         self._outbox.clear()
         self._body = None
+
+
+def _copies(fds: Sequence[int]) -> list[int]:
+    """Duplicate all of these descriptors, or raise OSError and keep none."""
+    copies: list[int] = []
+    try:
+        copies.extend(map(os.dup, fds))
+    except OSError:
+        for fd in copies:
+            os.close(fd)
+        raise
+    return copies
 
 
 def listen(name: str) -> socket.socket:

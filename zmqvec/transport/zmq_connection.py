@@ -15,11 +15,13 @@ from zmqvec.transport.addresses import Address
 from zmqvec.transport.exchange import key_refused
 from zmqvec.transport.keys import ClientKeys
 from zmqvec.transport.poller import Poller
+from zmqvec.transport.shortage import SYSTEM_ERRORS
 from zmqvec.transport.sockets import CONNECTED, DISCONNECTED, KEY_REFUSED, Dealer, send_frames
 
 _LEAST_PATIENCE = 1.0
 _MOST_PATIENCE = 20.0
 _MAX_DEALERS = 3
+_AWAY_SECONDS = 0.5  # Between two ticks. The whole process may have been stopped, and ZeroMQ with it.
 _READ_AT_ONCE = 1024  # A peer that never stops sending must not keep us from our deadlines.
 
 Frames = list[Any] | Callable[[], list[Any]]  # A message, or what makes it anew each time that it is sent.
@@ -56,11 +58,18 @@ class ZmqConnection:
         self._slowest = 0.0
         self._tries = 0
         self._suspects: set[Hashable] = set()  # Requests whose reply may yet come on an older socket.
-        self._dealers: list[Dealer] = []
+        self._dealers: list[Dealer] = []  # Empty until there are descriptors for the first.
+        self._ticked, self._excused = time.monotonic(), False
         self._dial()
 
     def _dial(self) -> None:
-        dealer = Dealer(self.address, self._keys, self._limits.max_message_bytes)
+        """Make a new socket the one to send on, unless this process is short of something just now."""
+        try:
+            dealer = Dealer(self.address, self._keys, self._limits.max_message_bytes)
+        except SYSTEM_ERRORS:
+            if not self._dealers:
+                self.dialing_since = self.dialing_since or time.monotonic()
+            return
         self._poller.add(dealer.socket.getsockopt(zmq.FD), self.drain)  # type: ignore[arg-type]
         self._poller.add(dealer.monitor.getsockopt(zmq.FD), partial(self._read_events, dealer))  # type: ignore[arg-type]
         self._dealers.append(dealer)
@@ -79,7 +88,8 @@ class ZmqConnection:
         """Send a request, and again as needed until `settle(key)`."""
         self._unanswered[key] = (frames, now, timeout)
         self.unchecked = True
-        send_frames(self._dealers[-1].socket, frames() if callable(frames) else frames)
+        if self._dealers:
+            send_frames(self._dealers[-1].socket, frames() if callable(frames) else frames)
 
     def settle(self, key: Hashable, now: float | None = None) -> None:
         """Forget a request. `now` says that it was answered."""
@@ -125,7 +135,7 @@ class ZmqConnection:
             elif event == DISCONNECTED:
                 self.down_since = self.down_since or time.monotonic()
             elif event == CONNECTED and self.down_since is not None:
-                self.down_since = None
+                self.down_since, self._excused = None, False
                 self.drain()
                 if self._resends:
                     self._resend(time.monotonic())
@@ -141,7 +151,15 @@ class ZmqConnection:
 
     def tick(self, now: float) -> None:
         """Act on silence. Call it often while waiting, after reading what has arrived."""
+        was_away, self._ticked = now - self._ticked > _AWAY_SECONDS, now
+        if not self._dealers:
+            self._dial()
+            if self._dealers:
+                self._resend(now)
+            return
         if self.down_since is not None:
+            if was_away and not self._excused:
+                self.down_since, self._excused = max(self.down_since, now - self._grace + _AWAY_SECONDS), True
             if now - self.down_since > self._grace:
                 self._lose(f"the connection broke, and the worker was not back within {self._grace:g} s")
             return

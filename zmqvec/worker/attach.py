@@ -30,6 +30,7 @@ class AttachListener:
         self._name = f"zmqvec-{os.urandom(16).hex()}"
         self._listener = listen(self._name)
         self._visitors: dict[UnixConnection, float] = {}
+        self._paused = False
         poller.add(self._listener.fileno(), self._accept)
 
     def offer(self, token: bytes) -> dict[str, Any]:
@@ -38,7 +39,11 @@ class AttachListener:
     def _accept(self) -> None:
         try:
             sock, _ = self._listener.accept()
-        except OSError:
+        except BlockingIOError:
+            return
+        except OSError:  # The visitor waits in the backlog, and would wake us again at once.
+            self._paused = True
+            self._poller.remove(self._listener.fileno())
             return
         _, user, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
         if len(self._visitors) >= _MAX_VISITORS or (self._own_user_only and user != os.geteuid()):
@@ -54,8 +59,8 @@ class AttachListener:
                 return
             if messages[0][0] == CONTROL:
                 self._on_attach(messages[0][1], link.socket.fileno())
-        except EOFError:
-            pass
+        except (EOFError, OSError, MemoryError):
+            pass  # Its batch goes on through the worker.
         self._dismiss(link)
 
     def _dismiss(self, link: UnixConnection) -> None:
@@ -63,6 +68,9 @@ class AttachListener:
         link.close()
 
     def tick(self, now: float) -> None:
+        if self._paused:
+            self._poller.add(self._listener.fileno(), self._accept)
+            self._paused = False
         for link in [link for link, deadline in self._visitors.items() if deadline < now]:
             self._dismiss(link)
 

@@ -5,7 +5,6 @@ A batch stays in `live`, and keeps its slot and its room, until its runner has r
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import os
 import socket
@@ -24,6 +23,7 @@ from zmqvec.runner.output import Echo
 from zmqvec.runner.supervisor import Process, Supervisor
 from zmqvec.table.layout import read_layout
 from zmqvec.transport.poller import Poller
+from zmqvec.transport.shortage import explain
 from zmqvec.transport.sockets import ZERO_COPY_BYTES
 from zmqvec.transport.unix_connection import CONTROL, PLAIN
 from zmqvec.worker.attach import AttachListener
@@ -34,6 +34,7 @@ from zmqvec.worker.relay import Relay
 from zmqvec.worker.settings import Settings
 
 _REMEMBERED = 4096
+_SHORTAGE_SECONDS = 5.0  # How long a new batch waits for the descriptors or the memory for its runner.
 
 logger = logging.getLogger("zmqvec.worker")
 
@@ -64,6 +65,7 @@ class Batches:
         self.past = {served.name: Counts() for served in settings.envs}  # Of batches that have ended.
         self.opened = self.restarts = self.crashes = self.kills = 0
         self._settings, self._listener = settings, listener
+        self._ticked = time.monotonic()
         self._recipes = {
             each.name: cloudpickle.dumps((each.target, dict(each.kwargs))) for each in settings.envs
         }
@@ -83,7 +85,9 @@ class Batches:
         return [batch.claim for batch in self.live.values() if not (batch.ending or self.expired(batch, now))]
 
     def expired(self, batch: HostedBatch, now: float) -> bool:
-        return not self._settings.private and now - batch.contact.time > self._settings.lease
+        # Only a tick learns of direct steps, and of time in which the worker itself was not running.
+        silence = min(now, self._ticked) - batch.contact.time
+        return not self._settings.private and silence > self._settings.lease
 
     def counts(self, batch: HostedBatch) -> Counts:
         return self.supervisor.counters.read(batch.process.slot) if batch.process else Counts()
@@ -119,8 +123,9 @@ class Batches:
             elif self._fits(batch):
                 try:
                     process = self.supervisor.start(batch.served.slot_environ, batch.size)
-                except OSError as error:
-                    self.end(batch, gone(f"the worker cannot start a runner: {error}", "full"))
+                except (OSError, MemoryError) as error:  # Each tick tries again.
+                    if time.monotonic() - batch.opened_at > _SHORTAGE_SECONDS:
+                        self.end(batch, gone(f"the worker cannot start a runner: {explain(error)}", "full"))
                     continue
             else:
                 continue
@@ -153,8 +158,12 @@ class Batches:
         """Pass the latest request to the runner. If the runner is dying, its end will answer it."""
         process = batch.process
         if process and not process.link.closed:
-            with contextlib.suppress(EOFError):
+            try:
                 process.link.send(frames)
+            except EOFError:
+                pass
+            except MemoryError as error:
+                self.supervisor.give_up(process, error)
 
     def answer(self, batch: HostedBatch) -> None:
         if batch.reply and (frames := batch.unsent.admit(batch.route, batch.reply)):
@@ -210,9 +219,9 @@ class Batches:
         token = message.get("token")
         batch = next((each for each in self.live.values() if each.token and each.token == token), None)
         if batch and batch.process and not batch.busy and not batch.ending:
+            self.supervisor.tell(batch.process, {"op": "attach"}, [fd])  # First, since it can raise OSError.
             batch.token, batch.direct = None, True
             self.relay.leave(batch, gone("its client has attached to its runner"))
-            self.supervisor.tell(batch.process, {"op": "attach"}, [fd])
 
     def end(self, batch: HostedBatch, error: dict[str, Any], *, force: bool = False) -> None:
         """Begin to end a batch. `error` is for any request that it will not run."""
@@ -287,7 +296,16 @@ class Batches:
         for batch in sorted(self.live.values(), key=lambda batch: batch.process is not None):
             self.end(batch, gone("the worker is shutting down", "draining"))
 
+    def excuse(self, seconds: float, now: float) -> None:
+        """Hold against no client and no runner the time for which the worker itself was not running."""
+        for contact in {id(batch.contact): batch.contact for batch in self.live.values()}.values():
+            contact.time = min(contact.time + seconds, now)
+        for process in self.supervisor.processes.values():
+            process.kill_at += seconds
+
     def tick(self, now: float) -> None:
+        self._ticked = now
+        self._start_waiting()
         self.supervisor.tick(now)
         if self._attach_listener:
             self._attach_listener.tick(now)
@@ -296,7 +314,9 @@ class Batches:
         for batch in list(self.live.values()):
             if batch.ending:
                 continue
-            if batch.owner is not None and batch.owner not in self._listener.names:
+            if batch.direct and (steps := self.counts(batch).steps) != batch.steps_seen:
+                batch.steps_seen, batch.contact.time = steps, now
+            if batch.owner is not None and batch.owner not in self._listener.allowed.names:
                 self.end(batch, gone("its client's key was revoked", "unauthorized"))
             elif now - batch.contact.time > self._settings.longest_silence:
                 self.end(batch, gone(f"its client was silent for {now - batch.contact.time:.0f} s"))

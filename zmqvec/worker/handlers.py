@@ -87,7 +87,7 @@ class Handlers:
             )
         if type(version) is not int or "op" not in head or "id" not in head:
             raise Refusal("bad_message", "the header needs `v` (int), `op` (str) and `id` (int, 0 to 2^63-1)")
-        if incoming.key is not None and incoming.key not in self._listener.names:
+        if incoming.key is not None and incoming.key not in self._listener.allowed.names:
             raise Refusal("unauthorized", "this client's key was revoked")
         op = head["op"]
         if op == "step_batches":
@@ -103,6 +103,8 @@ class Handlers:
             return self._to_batch(incoming, head)
         if op not in self._ops:
             raise Refusal("unknown_op", f"there is no request {printable(op, 40)!r}")
+        if op in ("hello", "reserve") and incoming.key in self._listener.allowed.in_doubt:
+            raise Refusal("full", "the worker cannot read this client's key just now; its log says why")
         return self._ops[op](incoming, self._decoder.decode(incoming.frames), head)
 
     def _to_batch(self, incoming: Incoming, head: Fields) -> Fields | None:
@@ -128,7 +130,7 @@ class Handlers:
 
     def _client(self, incoming: Incoming, request: Fields) -> str:
         if incoming.key is not None:
-            return printable(self._listener.names[incoming.key], 80)
+            return printable(self._listener.allowed.names[incoming.key], 80)
         return printable(field(request, "client", str, "unnamed"), 80)
 
     def _most_envs(self, served: Served) -> int:

@@ -45,6 +45,7 @@ class HostedBatch:
     opened: bool = False
     token: bytes | None = None
     direct: bool = False
+    steps_seen: float = 0.0  # Of those that its runner has counted.
     ending: dict[str, Any] | None = None  # The error for later requests, from when its end is decided.
     closer: tuple[Route, dict[str, Any]] | None = None  # The `close` to answer when it has ended.
     unsent: Unsent = field(default_factory=Unsent)

@@ -23,10 +23,12 @@ from zmqvec.transport.sockets import (
     FRAME_SLACK,
     ZERO_COPY_BYTES,
     as_message,
+    new_context,
     readable,
     receive_frames,
     send_frames,
 )
+from zmqvec.worker.allowed_keys import AllowedKeys
 from zmqvec.worker.settings import Settings
 
 _BACKLOG = 1024
@@ -73,13 +75,11 @@ class Listener:
     def __init__(self, settings: Settings, poller: Poller) -> None:
         address = _bind_address(settings)
         pair = keys.server_keys(settings.keys) if settings.keys else None
-        self._folder = settings.keys
         self._most_frames = settings.limits.max_frames + 4  # One too many, after the route and the header.
-        self.names: dict[bytes, str] = {}  # The allowed keys.
-        self._problems: list[str] = []
+        self.allowed = AllowedKeys(settings.keys)
         self._quiet_until = 0.0
         self._path: str | None = None  # Of an ipc socket, once it is ours.
-        self._context = zmq.Context()
+        self._context = new_context()
         self._socket = router = self._context.socket(zmq.ROUTER)
         router.linger = _FLUSH_MS
         router.router_mandatory = True
@@ -91,7 +91,7 @@ class Listener:
         router.tcp_keepalive, router.tcp_keepalive_idle = 1, 60
         self._zap: zmq.Socket | None = None
         if pair:
-            self.reload_keys()
+            self.allowed.reload()
             self._zap = self._context.socket(zmq.REP)
             self._zap.linger = 0
             self._zap.bind("inproc://zeromq.zap.01")
@@ -129,26 +129,14 @@ class Listener:
         """Send a reply, or drop it if its client is gone or does not read."""
         send_frames(self._socket, [*route, *frames])
 
-    def reload_keys(self) -> None:
-        if self._folder:
-            self.names, problems = keys.authorized_keys(self._folder)
-            if not self.names:
-                problems.append(
-                    f"no client is allowed: put a client's public key in {self._folder}/authorized"
-                )
-            for problem in problems:
-                if problem not in self._problems:
-                    logger.warning("%s", problem)
-            self._problems = problems
-
     def admit(self) -> None:
         """Answer ZeroMQ's questions about keys that are shaking hands (the ZAP protocol)."""
         while self._zap and readable(self._zap):
             version, sequence, _, peer, _, mechanism, *credentials = self._zap.recv_multipart()
             key = z85.encode(credentials[0]) if mechanism == b"CURVE" else b""
-            if key not in self.names:
-                self.reload_keys()
-            if key in self.names:
+            if key not in self.allowed.names or key in self.allowed.in_doubt:
+                self.allowed.reload()
+            if key in self.allowed.names:
                 self._zap.send_multipart([version, sequence, b"200", b"OK", key, b""])
                 continue
             self._zap.send_multipart([version, sequence, b"400", b"key not allowed", b"", b""])

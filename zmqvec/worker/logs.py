@@ -32,7 +32,7 @@ class Writer:
     def _run(self) -> None:
         while item := self._queue.get():
             fd, data = item
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, MemoryError):
                 while data:
                     data = data[os.write(fd, data) :]
 

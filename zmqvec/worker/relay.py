@@ -17,7 +17,7 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from zmqvec.errors import ProtocolError
+from zmqvec.errors import ProtocolError, ZmqVecError
 from zmqvec.protocol import messages
 from zmqvec.protocol.messages import VERSION, Draft, Refusal, pack
 from zmqvec.protocol.step_batches import OVERHEAD_BYTES, read_batches, write_batches
@@ -116,7 +116,7 @@ class _Group:
         request = _Request(request_id, route, batches, batches, [])
         try:
             self.owner.start(request, span, form, actions, awaits, now + patience)
-        except OSError as error:  # The refusal is stored, since a later copy of this request must not run.
+        except (OSError, MemoryError) as error:  # Stored, since a later copy of this request must not run.
             refusal = {"code": "no_table", "message": f"the worker cannot make a table: {error}"}
             self._answer(request, batches, [error_reply(request_id, None, refusal)])
         self._requests.append(request)
@@ -170,8 +170,8 @@ class _Group:
     def _on_reply(self, request: _Request, place: int, frames: list[Any]) -> None:
         self._answer(request, 1 << place, Draft.of(frames).seal(self.batches[place].id, request.id))
 
-    def _on_fault(self, request: _Request, place: int, error: ProtocolError) -> None:
-        fault = {"code": "runner_died", "message": f"the runner spoilt its table: {error}"}
+    def _on_fault(self, request: _Request, place: int, error: ZmqVecError) -> None:
+        fault = {"code": "runner_died", "message": f"the worker cannot read the runner's rows: {error}"}
         self._answer(request, 1 << place, [error_reply(request.id, self.batches[place].id, fault)])
 
     def _answer(self, request: _Request, batches: BatchSet, frames: list[Any]) -> None:

@@ -15,6 +15,7 @@ from typing import Any
 from zmqvec.runner.output import Echo
 from zmqvec.runner.processes import raise_descriptor_limit
 from zmqvec.transport.poller import Poller
+from zmqvec.transport.shortage import SYSTEM_ERRORS, explain, explained
 from zmqvec.worker.batches import Batches
 from zmqvec.worker.cores import count_spinners
 from zmqvec.worker.handlers import Handlers
@@ -25,6 +26,7 @@ _TICK_SECONDS = 0.25
 _REQUESTS_PER_TURN = (
     32  # Then runners' replies get their turn, so a flood of requests delays no one for long.
 )
+_AWAY_SECONDS = 0.5  # A tick this late means that the worker was frozen, or its clock jumped.
 _KILL_SECONDS = 1.0  # After the grace period, for killed runners to be reported.
 
 logger = logging.getLogger("zmqvec.worker")
@@ -39,8 +41,10 @@ class Worker:
         raise_descriptor_limit()
         self._settings = settings
         self._stops = 0
+        self._give_up = math.inf  # When a shutdown stops waiting for runners.
+        self._quiet_until = 0.0
         self._lock = threading.Lock()  # Held except while waiting, so another thread can take a report.
-        with contextlib.ExitStack() as stack:
+        with explained(OSError, "cannot start the worker"), contextlib.ExitStack() as stack:
             self.poller = stack.enter_context(contextlib.closing(Poller()))
             self.listener = stack.enter_context(contextlib.closing(Listener(settings, self.poller)))
             self.batches = Batches(settings, self.poller, self.listener, echo, forkserver)
@@ -84,43 +88,66 @@ class Worker:
                 signal.signal(number, handler)
 
     def run(self) -> None:
-        batches, next_tick, give_up, pause = self.batches, 0.0, math.inf, 0.0
+        """Serve until stopped. No error in one piece of work ends it, or keeps the next from its turn."""
+        batches, next_tick, pause = self.batches, time.monotonic(), 0.0
         while True:
             callbacks = self.poller.wait(pause)
             with self._lock:
                 for callback in callbacks:
-                    callback()
+                    try:
+                        callback()
+                    except Exception as error:
+                        self._survive(error)
                 now = time.monotonic()
-                if self._stops and not batches.draining:
-                    logger.info(
-                        "shutting down; %d batches have %g s to finish",
-                        len(batches.live),
-                        self._settings.grace,
-                    )
-                    give_up = now + self._settings.grace + _KILL_SECONDS
-                    batches.drain()
-                if now >= next_tick:
-                    next_tick = now + _TICK_SECONDS
-                    self.listener.reload_keys()
-                    self.listener.admit()
-                    batches.tick(now)
-                    batches.supervisor.counters.crowded = len(batches.live) > self._spinners
-                    self.handlers.status.tick(now)
-                if now >= batches.relay.due:
-                    batches.relay.tick(now)
+                try:
+                    if now >= next_tick:
+                        late, next_tick = now - next_tick, now + _TICK_SECONDS
+                        self._tick(now, late)
+                    if self._stops and not batches.draining:
+                        self._drain(now)
+                    if now >= batches.relay.due:
+                        batches.relay.tick(now)
+                except Exception as error:
+                    self._survive(error)
                 # Last, since any send can swallow the signal that a request has come.
                 pause = 0 if self._serve_requests() else min(max(batches.relay.due - now, 0), _TICK_SECONDS)
                 if batches.draining and (
-                    not batches.supervisor.processes or now > give_up or self._stops > 1
+                    not batches.supervisor.processes or now > self._give_up or self._stops > 1
                 ):
                     return
 
+    def _tick(self, now: float, late: float) -> None:
+        if late > _AWAY_SECONDS:
+            self.batches.excuse(late, now)
+            self._give_up += late
+        self.listener.allowed.reload()
+        self.listener.admit()
+        self.batches.tick(now)
+        self.batches.supervisor.counters.crowded = len(self.batches.live) > self._spinners
+        self.handlers.status.tick(now)
+
+    def _drain(self, now: float) -> None:
+        grace = self._settings.grace
+        logger.info("shutting down; %d batches have %g s to finish", len(self.batches.live), grace)
+        self._give_up = now + grace + _KILL_SECONDS
+        self.batches.drain()
+
     def _serve_requests(self) -> bool:
         for _ in range(_REQUESTS_PER_TURN):
-            if (incoming := self.listener.receive()) is None:
-                return False
             try:
+                if (incoming := self.listener.receive()) is None:
+                    return False
                 self.handlers.handle(incoming)
-            except Exception:  # One request must not end every client's run, whatever went wrong.
-                logger.exception("dropped a request after an internal error; please report this")
+            except Exception as error:
+                self._survive(error)
         return True
+
+    def _survive(self, error: Exception) -> None:
+        """Log an error that nothing else has handled, at most once a second."""
+        if (now := time.monotonic()) < self._quiet_until:
+            return
+        self._quiet_until = now + 1
+        if isinstance(error, SYSTEM_ERRORS):
+            logger.error("dropped some work, and went on: %s", explain(error))
+        else:
+            logger.error("dropped some work after an internal error; please report this", exc_info=error)

@@ -13,9 +13,11 @@ from zmqvec.client.requests import Request
 from zmqvec.errors import ProtocolError, RefusedError, WorkerLostError, ZmqVecError
 from zmqvec.protocol.messages import VERSION, is_id, pack, peek
 from zmqvec.transport.keys import ClientKeys
+from zmqvec.transport.shortage import own_trouble
 from zmqvec.transport.zmq_connection import ZmqConnection
 
 CLOSE_SECONDS = 10.0  # How long a worker has to answer a `close`.
+_FROZEN_SECONDS = 3600.0  # How long a `close` is kept for a worker that is connected, but silent.
 _REACH_SECONDS = 2.0  # How long closing the vector env tries to reach a worker.
 # How long a broken connection has to come back. Replay loses nothing by moving, so it waits less.
 _GRACE_SECONDS, _REPLAY_GRACE_SECONDS = 3.0, 1.0
@@ -52,7 +54,8 @@ class PerBatchLink(Link):
         ] = {}  # All that it opened, by id, even those on the direct link.
         self._asked: set[BatchState] = set()  # They await a reply from here.
         self._severed: set[BatchState] = set()  # Their direct link has closed.
-        self._closing: dict[bytes, float] = {}  # The deadline of each `close`.
+        self._closing: dict[bytes, float] = {}  # When each unanswered `close` was sent.
+        self._close_seconds = min(max(first.worker.lease or 0, CLOSE_SECONDS), _FROZEN_SECONDS)
 
     @property
     def unchecked(self) -> bool:
@@ -109,7 +112,8 @@ class PerBatchLink(Link):
     def _on_lost(self, error: ZmqVecError) -> None:
         code = "unauthorized" if isinstance(error, RefusedError) else ""
         for batch in self._waiting():
-            batch.fail(type(error)(str(error)), time.monotonic(), code=code)
+            own = _unreached(str(error)) if type(error) is WorkerLostError else type(error)(str(error))
+            batch.fail(own, time.monotonic(), code=code)
 
     def abandon(self, batch: BatchState, *, force: bool) -> None:
         assert batch.id is not None
@@ -117,9 +121,9 @@ class PerBatchLink(Link):
         del self._batches[batch.id]
         self._asked.discard(batch)
         self._severed.discard(batch)
-        self._closing[batch.id] = now + CLOSE_SECONDS
+        self._closing[batch.id] = now
         request = {"v": VERSION, "op": "close", "id": 0, "batch": batch.id, "force": force}
-        self._connection.send(batch.id, pack(request), now, CLOSE_SECONDS)
+        self._connection.send(batch.id, pack(request), now, self._close_seconds)
 
     def _stop_closing(self, batch_id: bytes) -> None:
         del self._closing[batch_id]
@@ -127,7 +131,9 @@ class PerBatchLink(Link):
 
     def tick(self, now: float) -> None:
         connection = self._connection
-        for batch_id in [batch_id for batch_id, deadline in self._closing.items() if deadline < now]:
+        # A worker that runs on beyond a broken connection lets the lease run out. A frozen one does not.
+        patience = _FROZEN_SECONDS if connection.down_since is None else self._close_seconds
+        for batch_id in [batch_id for batch_id, sent in self._closing.items() if now - sent > patience]:
             self._stop_closing(batch_id)
         if connection.down_since is not None:
             for batch in self._severed & self._asked:
@@ -139,9 +145,7 @@ class PerBatchLink(Link):
                 and batch.flight.op == "open"
                 and connection.unreachable(now, batch.timeouts.connect)
             ):
-                batch.fail(
-                    WorkerLostError(f"the worker was not reached within {batch.timeouts.connect:g} s"), now
-                )
+                batch.fail(_unreached(f"the worker was not reached within {batch.timeouts.connect:g} s"), now)
         connection.tick(now)
 
     def all_closed(self) -> bool:
@@ -154,3 +158,9 @@ class PerBatchLink(Link):
 
     def close(self) -> None:
         self._connection.close()
+
+
+def _unreached(what: str) -> WorkerLostError:
+    """Return the error for a worker out of reach, with the cause if that lies in this process."""
+    cause = own_trouble()
+    return WorkerLostError(f"{what}: {cause}" if cause else what)

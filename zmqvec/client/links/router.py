@@ -137,6 +137,7 @@ class Router:
         for link in self._workers.values():
             link.drain()
         self.poll(0)
+        self._leases.start()
         if self._shared:
             self._shared.tick(now)
         for address, link in [*self._workers.items()]:

@@ -11,12 +11,13 @@ from typing import Any
 from zmqvec.client.batch_state import BatchState
 from zmqvec.client.links.link import PATIENCE_SECONDS, Link, LinkContext
 from zmqvec.client.requests import Request
-from zmqvec.errors import ProtocolError, RefusedError
+from zmqvec.errors import ProtocolError, RefusedError, ZmqVecError
 from zmqvec.protocol.messages import is_id
 from zmqvec.table.layout import Layout, find_leaves, table_leaves
 from zmqvec.table.leaves import Column
 from zmqvec.table.reader import Reader
 from zmqvec.table.spans import last, members
+from zmqvec.transport.shortage import explain
 from zmqvec.transport.table_owner import Rows, TableOwner
 from zmqvec.transport.unix_connection import LINK_VERSION, PLAIN, UnixConnection, dial
 
@@ -63,7 +64,7 @@ class SharedLink(Link):
             self._owner.start(
                 request, request.span, request.form, request.turns[0], awaits, now + PATIENCE_SECONDS
             )
-        except OSError:  # There is no memory or no descriptor for a table just now.
+        except (OSError, MemoryError):  # There is no memory or no descriptor for a table just now.
             for number in members(request.waiting):
                 self._context.batches[number].resend_as_message(now)
 
@@ -117,6 +118,9 @@ class SharedLink(Link):
         attached = self.with_table >> batch.number & 1
         try:
             messages = [] if connection.closed else connection.receive()
+        except MemoryError as error:  # The rest of the reply is still on its way, so the connection is lost.
+            batch.fail(ZmqVecError(f"in this process, {explain(error)}"), time.monotonic())
+            return
         except EOFError:
             self._owner.collect(now_or_never=True)  # It may have finished its step first.
             if not connection.closed:
