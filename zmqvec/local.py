@@ -30,11 +30,12 @@ from zmqvec.client.worker_info import Entry, WorkerInfo
 from zmqvec.envs import factories
 from zmqvec.envs.factories import Target
 from zmqvec.envs.opening import MAX_BATCH_ENVS
-from zmqvec.errors import WorkerLostError
+from zmqvec.errors import WorkerLostError, ZmqVecError
 from zmqvec.protocol import features
 from zmqvec.protocol.limits import MIB
 from zmqvec.runner import processes
 from zmqvec.transport.addresses import Address
+from zmqvec.transport.shortage import explained
 from zmqvec.transport.unix_connection import UnixConnection
 from zmqvec.worker.cores import count_cores
 
@@ -103,6 +104,7 @@ def _limit_concurrency(options: Options, most: Any) -> None:
         options.processes = min(options.processes or count_cores(), int(most) // options.threads)
 
 
+@explained(ZmqVecError, "cannot start the envs' processes")
 def _on_private_worker(targets: list[Target], wrappers: Sequence[Any], settings: Options) -> ZmqVectorEnv:
     with contextlib.ExitStack() as stack:
         worker = stack.enter_context(contextlib.closing(_PrivateWorker(settings.max_message_mb)))

@@ -141,6 +141,11 @@ def test_connect_names_the_limit_whichever_descriptor_is_missing(connect):
                 assert "ulimit -n" in str(error)
 
 
+def test_make_vec_names_the_limit():
+    with descriptors_taken(), pytest.raises(ZmqVecError, match="ulimit -n"):
+        zmqvec.make_vec(Walk, 1)
+
+
 def test_a_worker_without_descriptors_goes_on_and_later_starts_the_runner(worker, keys, connect):
     with connect(direct=False) as envs, Raw(worker, keys) as late:
         envs.reset()

@@ -23,7 +23,7 @@ from zmqvec.runner.output import Echo
 from zmqvec.runner.supervisor import Process, Supervisor
 from zmqvec.table.layout import read_layout
 from zmqvec.transport.poller import Poller
-from zmqvec.transport.shortage import explain
+from zmqvec.transport.shortage import explain, require_descriptors
 from zmqvec.transport.sockets import ZERO_COPY_BYTES
 from zmqvec.transport.unix_connection import CONTROL, PLAIN
 from zmqvec.worker.attach import AttachListener
@@ -34,6 +34,9 @@ from zmqvec.worker.relay import Relay
 from zmqvec.worker.settings import Settings
 
 _REMEMBERED = 4096
+_SPARE_DESCRIPTORS = (
+    24  # Runners leave some for connections: on ipc://, ZeroMQ aborts if it has none for one.
+)
 _SHORTAGE_SECONDS = 5.0  # How long a new batch waits for the descriptors or the memory for its runner.
 
 logger = logging.getLogger("zmqvec.worker")
@@ -122,6 +125,7 @@ class Batches:
                 del self.warm[process]
             elif self._fits(batch):
                 try:
+                    require_descriptors(_SPARE_DESCRIPTORS)
                     process = self.supervisor.start(batch.served.slot_environ, batch.size)
                 except (OSError, MemoryError) as error:  # Each tick tries again.
                     if time.monotonic() - batch.opened_at > _SHORTAGE_SECONDS:
