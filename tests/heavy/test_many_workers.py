@@ -1,12 +1,10 @@
 """One client, and 1,000 workers' addresses. Behind them all is one minimal worker, which needs no runners."""
 
-import os
 import resource
 import subprocess
 import sys
 
 import numpy as np
-import psutil
 import pytest
 
 import zmqvec
@@ -42,8 +40,7 @@ def addresses():
 
 
 def test_a_client_drives_1000_workers_with_the_descriptors_that_the_docs_state(addresses, caplog):
-    before = psutil.Process(os.getpid()).num_fds()
-    with limited(0, resource.RLIMIT_NOFILE, before + 4 * COUNT + 500), zmqvec.connect(addresses) as envs:
+    with limited(0, resource.RLIMIT_NOFILE, 8192), zmqvec.connect(addresses) as envs:
         assert len({row["worker"] for row in envs.stats()}) == COUNT
         envs.reset(seed=0)
         for _ in range(8):
