@@ -39,6 +39,11 @@ def addresses():
             worker.kill()
 
 
+def test_with_too_few_descriptors_the_error_names_the_limit(addresses):
+    with descriptors_taken(leave=400), pytest.raises(zmqvec.ZmqVecError, match=r"limit of \d+.*ulimit -n"):
+        zmqvec.connect(addresses[:200], connect_timeout=2)
+
+
 def test_a_client_drives_1000_workers_with_the_descriptors_that_the_docs_state(addresses, caplog):
     with limited(0, resource.RLIMIT_NOFILE, 8192), zmqvec.connect(addresses) as envs:
         assert len({row["worker"] for row in envs.stats()}) == COUNT
@@ -46,8 +51,3 @@ def test_a_client_drives_1000_workers_with_the_descriptors_that_the_docs_state(a
         for _ in range(8):
             assert envs.step(np.arange(COUNT) % 2)[1].sum() == COUNT
     assert not caplog.records
-
-
-def test_with_too_few_descriptors_the_error_names_the_limit(addresses):
-    with descriptors_taken(leave=400), pytest.raises(zmqvec.ZmqVecError, match=r"limit of \d+.*ulimit -n"):
-        zmqvec.connect(addresses[:200], connect_timeout=2)
