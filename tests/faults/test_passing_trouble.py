@@ -159,6 +159,17 @@ def test_a_worker_without_descriptors_goes_on_and_later_starts_the_runner(worker
         step(envs)
 
 
+def test_a_runner_that_cannot_be_forked_at_first_is_tried_again(worker, keys, connect):
+    (forkserver,) = psutil.Process(worker.pid).children()
+    with connect() as envs, Raw(worker, keys) as late:
+        envs.reset()
+        with no_descriptors(forkserver.pid):
+            late.send("open", env="walk", num_envs=1)
+            step_for(envs, 0.4)
+        assert "error" not in late.receive()
+        late.ask("close")
+
+
 def test_a_worker_opens_batches_with_over_1024_files_open():
     with limited(0, resource.RLIMIT_NOFILE, 2048), contextlib.ExitStack() as stack:
         files = [stack.enter_context(open(os.devnull)).fileno() for _ in range(1100)]

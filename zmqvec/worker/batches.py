@@ -51,6 +51,11 @@ def gone(why: str, code: str = "unknown_batch") -> dict[str, Any]:
     return {"code": code, "message": why}
 
 
+def _may_wait(batch: HostedBatch) -> bool:
+    """Tell whether a batch whose runner could not be started gets another try."""
+    return not batch.opened and time.monotonic() - batch.opened_at < _SHORTAGE_SECONDS
+
+
 class Batches:
     def __init__(
         self,
@@ -128,7 +133,7 @@ class Batches:
                     require_descriptors(_SPARE_DESCRIPTORS)
                     process = self.supervisor.start(batch.served.slot_environ, batch.size)
                 except (OSError, MemoryError) as error:  # Each tick tries again.
-                    if time.monotonic() - batch.opened_at > _SHORTAGE_SECONDS:
+                    if not _may_wait(batch):
                         self.end(batch, gone(f"the worker cannot start a runner: {explain(error)}", "full"))
                     continue
             else:
@@ -138,7 +143,6 @@ class Batches:
             order = {"allow_attrs": list(served.allow_attrs), "native": served.native, "private": private}
             self.supervisor.tell(process, {"op": "serve", "recipe": self._recipes[served.name], **order})
             self.forward(batch, batch.opening)
-            batch.opening = []
 
     def _fits(self, batch: HostedBatch) -> bool:
         """Tell whether a runner can start now. If warm ones are in the way, they are told to go."""
@@ -189,7 +193,7 @@ class Batches:
         self.answer(batch)
 
     def _on_open_reply(self, batch: HostedBatch, frames: list[Any]) -> None:
-        batch.contact.time = time.monotonic()
+        batch.contact.time, batch.opening = time.monotonic(), []
         if not batch.opened:
             error = Decoder(self._settings.limits, opaque=True).decode(frames)["error"]
             why = printable(f"{error.get('type', '')} {error.get('message', '')}".strip(), 300)
@@ -252,6 +256,10 @@ class Batches:
     def _on_exit(self, process: Process, how: str, last_lines: str) -> None:
         self.warm.pop(process, None)
         if batch := self._batch_of.get(process):
+            if process.pid is None and not batch.ending and _may_wait(batch):
+                del self._batch_of[process]  # No process could be had, so the next tick tries again.
+                batch.process = None
+                return
             if not batch.ending:
                 self.crashes += 1
                 self._log(batch, logging.ERROR, f"its runner {how}")

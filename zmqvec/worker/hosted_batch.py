@@ -29,7 +29,7 @@ class HostedBatch:
     size: int
     route: Route  # Of the latest request.
     request: dict[str, Any]  # The envelope of the latest request.
-    opening: list[Any]  # The frames of `open`, until a runner has them.
+    opening: list[Any]  # The frames of `open`, until a runner has answered them.
     signature: object  # Equal for batches that could use the same warm envs; None if none could.
     notify: bool
     wants_direct: bool
