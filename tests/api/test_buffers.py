@@ -1,5 +1,6 @@
 """Large observations live in reused memory, and still never change under the caller."""
 
+import contextlib
 import gc
 import os
 
@@ -8,6 +9,7 @@ import pytest
 
 import zmqvec
 from tests.support.reference import MODES, assert_same, assert_same_rollout, sync
+from tests.support.shortages import descriptors_taken
 
 ONES = np.ones(5, int)
 NESTED = {"nested": True}
@@ -100,12 +102,15 @@ def test_results_of_subsets_and_recv_are_kept_apart(open_envs, path):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_child_and_its_parent_keep_their_own_observations(open_envs, path):
+@pytest.mark.parametrize("shortage", [contextlib.nullcontext, descriptors_taken])
+def test_a_forked_child_and_its_parent_keep_their_own_observations(open_envs, path, shortage):
     envs, reference = twins(open_envs, path)
     dropped, kept = envs.step(ONES)[0], envs.step(ONES)[0]
     expected = [reference.step(ONES)[0] for _ in range(2)]
     wait, go = os.pipe()
-    if (child := os.fork()) == 0:
+    with shortage():
+        child = os.fork()
+    if child == 0:
         status = 1
         try:
             os.close(go)

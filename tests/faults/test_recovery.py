@@ -21,7 +21,9 @@ from tests.support.faulty_envs import WALK, Trap, Walk, ended
 from tests.support.proxy import Proxy
 from tests.support.workers import Worker, wait_until
 from zmqvec import EnvError, WorkerLostError, WorkerTimeoutError
+from zmqvec.client.links.remote import RemoteLink
 from zmqvec.client.results import ResultBuilder
+from zmqvec.transport.table_owner import TableOwner
 
 FLAGS = ("--allow-kwarg", "all", "--allow-attr", "all")
 ONES = np.ones(4, np.int64)
@@ -180,6 +182,23 @@ def test_a_step_in_a_table_resumes_after_a_signal(stepping, trap, stack, number)
     with meanwhile(trap.sprung, interrupt), pytest.raises(TimeoutError):
         envs.step(ONES)
     trap.release()
+    np.testing.assert_equal(envs.step_wait(), reference.step(ONES))
+    agree(envs, reference)
+
+
+def test_an_alarm_just_after_the_runners_were_rung_takes_the_step_once(stepping, monkeypatch):
+    def then_alarm(function):
+        def call(*args):
+            function(*args)
+            raise TimeoutError
+
+        return call
+
+    envs, reference = stepping()
+    with monkeypatch.context() as patch, pytest.raises(TimeoutError):
+        patch.setattr(TableOwner, "start", then_alarm(TableOwner.start))
+        patch.setattr(RemoteLink, "start_step", then_alarm(RemoteLink.start_step))
+        envs.step(ONES)
     np.testing.assert_equal(envs.step_wait(), reference.step(ONES))
     agree(envs, reference)
 

@@ -103,6 +103,10 @@ class TableSteps:
             return next(request for request in self.requests if request.waiting >> batch & 1)
         return None
 
+    def batches_of(self, call: Call) -> BatchSet:
+        """Return the batches that are stepping for a call."""
+        return sum(request.waiting for request in self.requests if request.call is call)
+
     def end(self, request: Request, batches: BatchSet) -> None:
         """Take these batches out of a step."""
         self.busy &= ~batches

@@ -245,7 +245,13 @@ class ZmqVectorEnv(VectorEnv):
     def _submit_step(self, name: str, actions: Any, env_ids: EnvIds, *, first_ready: bool = False) -> Call:
         self._check_free(name)
         call = Call(name="step", op="step", span=self._arguments.span(env_ids))
-        self._scheduler.submit_step(call, name, actions, first_ready)
+        try:
+            self._scheduler.submit_step(call, name, actions, first_ready)
+        except BaseException:
+            # A signal's handler, such as an alarm's, can raise just after the runners were told to step.
+            if self._scheduler.table_steps.batches_of(call) == call.span.batches:
+                self._pending, self._troubled, self._interrupted = call, True, True
+            raise
         return call
 
     def _submit_many(self, actions: Any, env_ids: EnvIds) -> Call:

@@ -94,29 +94,30 @@ _fork = threading.local()
 def _before_fork() -> None:
     _fork.held = [(buffers, root) for buffers in list(_shared) for root in buffers.held()]
     _fork.held += [(None, root) for root in _closed_roots.values()]
-    _fork.pair = socket.socketpair() if _fork.held else None
+    _fork.pair = None
+    if _fork.held:
+        with contextlib.suppress(OSError):  # No descriptors.
+            _fork.pair = socket.socketpair()
 
 
 def _in_parent() -> None:
     held, pair, _fork.held, _fork.pair = _fork.held, _fork.pair, [], None
-    if pair is None:
-        return
-    pair[1].close()
-    with pair[0] as ours:
-        ours.settimeout(_FORK_COPY_SECONDS)
-        try:
+    if pair:
+        pair[1].close()
+        with pair[0] as ours, contextlib.suppress(OSError):
+            ours.settimeout(_FORK_COPY_SECONDS)
             ours.recv(1)
-        except OSError:
-            for buffers, root in held:
-                if buffers is not None:
-                    buffers._retired.append(root)
+            return
+    for buffers, root in held:  # The child may not have copied them yet, so they are never lent again.
+        if buffers is not None:
+            buffers._retired.append(root)
 
 
 def _in_child() -> None:
     held, pair, _fork.held, _fork.pair = _fork.held, _fork.pair, [], None
     _shared.clear()
     _closed_roots.clear()
-    if pair is None:
+    if not held:
         return
     remap = ctypes.CDLL(None).mmap
     remap.argtypes = [
@@ -132,8 +133,9 @@ def _in_child() -> None:
         content = root.copy()
         remap(address, root.nbytes, mmap.PROT_READ | mmap.PROT_WRITE, fixed, -1, 0)
         root[:] = content
-    with pair[0], pair[1], contextlib.suppress(OSError):
-        pair[1].send(b".")
+    if pair:
+        with pair[0], pair[1], contextlib.suppress(OSError):
+            pair[1].send(b".")
 
 
 if hasattr(os, "register_at_fork"):

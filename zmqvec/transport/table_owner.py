@@ -24,18 +24,23 @@ from zmqvec.table.spans import BatchSet, Partition, Span, last, members
 from zmqvec.table.table import NO_BUFFER, Table, only_rows
 from zmqvec.transport.doorbell import HAS_DOORBELL, NEEDS_FENCE, Doorbell, memory_fence
 from zmqvec.transport.poller import Poller
-from zmqvec.transport.shortage import explain
+from zmqvec.transport.shortage import explain, explained
 from zmqvec.transport.unix_connection import CONTROL, RING, UnixConnection
 
 # The last buffer is never lent. When a caller keeps all the others, steps go there and are copied out.
 _LAST_RESORT = BUFFERS - 1
 
 
+class NoTableError(Exception):
+    """There is no memory or no descriptor for a table just now."""
+
+
 class _LiveTable:
     """A table, with its doorbell and buffers."""
 
     def __init__(self, layout: Layout, partition: Partition) -> None:
-        self.partition, self.table = partition, Table(layout, partition.num_batches, partition.num_envs)
+        self.partition = partition
+        self.table = Table(layout, partition.num_batches, partition.num_envs)
         try:
             self.doorbell = Doorbell() if HAS_DOORBELL else None
         except OSError:
@@ -163,7 +168,7 @@ class TableOwner:
         awaits: int,
         patient_until: float,
     ) -> None:
-        """Order a step of whole, idle batches. Raises OSError or ProtocolError, and then has ordered nothing.
+        """Order a step of whole, idle batches. With NoTableError or ProtocolError, nothing was ordered.
 
         Args:
             actions: A column for each leaf of `form`, with a row for each env of `span`.
@@ -201,13 +206,14 @@ class TableOwner:
     def lend(self, batch: int) -> tuple[int, Layout, list[np.ndarray]] | None:
         """Return a buffer for a batch's reply to a message: its number, layout and large columns."""
         if self._layout.sized_for(self.partition.num_envs).large:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(NoTableError):
                 live = self._table_for(1 << batch)
                 if loan := live.buffers.lend(1 << batch):
                     index = self.partition.span(1 << batch).index
                     return loan.number, live.table.layout, live.table.large(loan.root, index)
         return None
 
+    @explained(NoTableError, "cannot make a table")
     def _table_for(self, batches: BatchSet) -> _LiveTable:
         if (live := self._current) is None:
             self._close_unused()

@@ -24,7 +24,7 @@ from zmqvec.protocol.step_batches import OVERHEAD_BYTES, read_batches, write_bat
 from zmqvec.table.layout import ActionForm, Layout, read_layout
 from zmqvec.table.spans import BatchSet, Partition, Span, members
 from zmqvec.transport.poller import Poller
-from zmqvec.transport.table_owner import Rows, TableOwner
+from zmqvec.transport.table_owner import NoTableError, Rows, TableOwner
 from zmqvec.transport.unix_connection import UnixConnection
 from zmqvec.worker.hosted_batch import Contact, HostedBatch
 from zmqvec.worker.listener import Incoming, Listener, Route, Unsent
@@ -116,8 +116,8 @@ class _Group:
         request = _Request(request_id, route, batches, batches, [])
         try:
             self.owner.start(request, span, form, actions, awaits, now + patience)
-        except (OSError, MemoryError) as error:  # Stored, since a later copy of this request must not run.
-            refusal = {"code": "no_table", "message": f"the worker cannot make a table: {error}"}
+        except NoTableError as error:  # Stored, since a later copy of this request must not run.
+            refusal = {"code": "no_table", "message": f"the worker {error}"}
             self._answer(request, batches, [error_reply(request_id, None, refusal)])
         self._requests.append(request)
         return now + patience

@@ -18,7 +18,7 @@ from zmqvec.table.leaves import Column
 from zmqvec.table.reader import Reader
 from zmqvec.table.spans import last, members
 from zmqvec.transport.shortage import explain
-from zmqvec.transport.table_owner import Rows, TableOwner
+from zmqvec.transport.table_owner import NoTableError, Rows, TableOwner
 from zmqvec.transport.unix_connection import LINK_VERSION, PLAIN, UnixConnection, dial
 
 _LAST_READS = 256  # Enough to empty a socket's buffer.
@@ -64,7 +64,7 @@ class SharedLink(Link):
             self._owner.start(
                 request, request.span, request.form, request.turns[0], awaits, now + PATIENCE_SECONDS
             )
-        except (OSError, MemoryError):  # There is no memory or no descriptor for a table just now.
+        except NoTableError:
             for number in members(request.waiting):
                 self._context.batches[number].resend_as_message(now)
 
