@@ -17,7 +17,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import cloudpickle
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
@@ -31,16 +30,18 @@ from zmqvec.envs import factories
 from zmqvec.envs.factories import Target
 from zmqvec.envs.opening import MAX_BATCH_ENVS
 from zmqvec.errors import WorkerLostError, ZmqVecError
-from zmqvec.protocol import features
+from zmqvec.protocol import features, pickles
 from zmqvec.protocol.limits import MIB
-from zmqvec.runner import processes
+from zmqvec.runner import processes, records, template
 from zmqvec.transport.addresses import Address
 from zmqvec.transport.shortage import explained
 from zmqvec.transport.unix_connection import UnixConnection
+from zmqvec.worker import private
 from zmqvec.worker.cores import count_cores
 
 _START_SECONDS = 120.0  # Importing NumPy from a cold network file system can be slow.
 _EXIT_SECONDS = 10.0
+_LEAST_GRACE_SECONDS = 8.0  # For each env to close, however short the timeout.
 _ASYNC_POSITIONAL = (
     *("shared_memory", "copy", "context", "daemon", "worker"),
     *("observation_mode", "autoreset_mode", "max_concurrency"),
@@ -65,6 +66,7 @@ def make_vec(
         env_fns: AsyncVectorEnv's name for a list of callables. Its other arguments are accepted too, and
             after a list also by position.
         **options: As for `connect`. `processes=0` runs the envs in this process, for a debugger.
+            `inherit=True` starts their processes as forks of this one, so no factory is pickled.
     """
     if (env is None) == (env_fns is None):
         raise TypeError("make_vec takes one env: an id, a callable, or a list of callables")
@@ -80,6 +82,8 @@ def make_vec(
     wrappers = wrappers or ()
     concurrency = options.pop("max_concurrency", None)
     settings = Options.read({"num_envs": num_envs, **options}, least_processes=0)
+    if not settings.inherit and settings.processes != 0:
+        _warn_of_fork(options.get("context"))
     if concurrency is not None:
         _limit_concurrency(settings, concurrency)
     listed = len(settings.env_kwargs) if isinstance(settings.env_kwargs, list | tuple) else None
@@ -91,6 +95,15 @@ def make_vec(
         env_fns=targets, observation_mode=settings.observation_mode, copy=True, shared_memory=True
     )
     return envs
+
+
+def _warn_of_fork(context: Any) -> None:
+    if "fork" in (context, getattr(context, "_name", None)):
+        warnings.warn(
+            "zmqvec ignores the start method 'fork', and starts envs in a fresh interpreter. "
+            "Pass inherit=True to start them from a fork of this process",
+            stacklevel=4 if sys._getframe(2).f_globals.get("__package__") == "zmqvec.adapters" else 3,
+        )
 
 
 def _limit_concurrency(options: Options, most: Any) -> None:
@@ -107,9 +120,15 @@ def _limit_concurrency(options: Options, most: Any) -> None:
 @explained(ZmqVecError, "cannot start the envs' processes")
 def _on_private_worker(targets: list[Target], wrappers: Sequence[Any], settings: Options) -> ZmqVectorEnv:
     with contextlib.ExitStack() as stack:
-        worker = stack.enter_context(contextlib.closing(_PrivateWorker(settings.max_message_mb)))
-        context = _Context()
-        loaders = _pickled(targets, wrappers)  # Meanwhile the worker starts.
+        built = _wrapped(targets, wrappers)
+        if settings.inherit:
+            held = _Held(built)
+            stack.callback(held.release)
+        worker = _PrivateWorker(settings)
+        failing = stack.enter_context(contextlib.ExitStack())
+        failing.callback(worker.close)
+        # Meanwhile the worker starts.
+        fields = partial(_inherited_fields, held) if settings.inherit else _Sent(built).fields
         discovery = Discovery(worker.addresses, None)
         (address,) = worker.addresses()
         (offer,) = discovery.meet(address, settings.timeouts().connect)
@@ -117,10 +136,11 @@ def _on_private_worker(targets: list[Target], wrappers: Sequence[Any], settings:
             [[Share(Remote(address), offer, offer.entry(None), len(targets))]],
             settings,
             discovery,
-            factories=lambda ids: partial(_load, context, loaders[ids.start : ids.stop]),
+            factories=fields,
+            watch=[(worker.records.socket.fileno(), worker.records.read)] if worker.records else [],
             on_close=worker.close,
         )
-        stack.pop_all()
+        failing.pop_all()
         return envs
 
 
@@ -155,46 +175,59 @@ def _build(
     return env
 
 
-def _wrapped(target: Target, wrappers: Sequence[Callable[[Any], Any]]) -> Target:
-    return partial(_build, target, wrappers) if wrappers else target
+def _wrapped(targets: list[Target], wrappers: Sequence[Callable[[Any], Any]]) -> list[Target]:
+    built = {id(each): partial(_build, each, wrappers) if wrappers else each for each in targets}
+    return [built[id(target)] for target in targets]
 
 
-def _pickled(targets: list[Target], wrappers: Sequence[Callable[[Any], Any]]) -> list[bytes]:
-    """Each env gets its own copy of its factory, as it would in a process of its own."""
-    try:
-        blobs = {
-            key: cloudpickle.dumps(_wrapped(each, wrappers))
-            for key, each in {id(t): t for t in targets}.items()
-        }
-    except Exception as error:  # Pickling runs the objects' own code.
-        raise TypeError(
-            f"an env factory cannot be sent to its process: {error}. Create such objects inside the factory, "
-            "or pass processes=0"
-        ) from error
-    return [blobs[id(target)] for target in targets]
+class _Sent:
+    """What a fresh interpreter gets of the caller: factories, `sys.argv`, log levels and the env registry."""
 
-
-class _Context:
-    """What a forked process would have inherited from the caller, above all its env registry."""
-
-    def __init__(self) -> None:
-        self._authkey = bytes(multiprocessing.current_process().authkey)  # For a Manager's proxies.
-        self._specs = {}
+    def __init__(self, targets: list[Target]) -> None:
+        self._targets, self._copies, self._levels = targets, pickles.Copies(), records.Levels()
+        specs = {}
         for name, spec in gym.registry.items():
             # An id that cannot be sent matters only if it is used, and is then reported as unknown.
             with contextlib.suppress(Exception):
                 points = {
                     kind: _from_main(getattr(spec, kind)) for kind in ("entry_point", "vector_entry_point")
                 }
-                self._specs[name] = cloudpickle.dumps(replace(spec, **points))
+                specs[name] = pickles.dumps(replace(spec, **points))
+        authkey = bytes(multiprocessing.current_process().authkey)  # For a Manager's proxies.
+        self._caller = _WhenLoaded(_enter, [*sys.argv], self._levels, authkey, specs)
 
-    def enter(self) -> None:
-        multiprocessing.current_process().authkey = self._authkey
-        # A package registers its ids again when a runner imports it.
-        warnings.filterwarnings("ignore", message=".*Overriding environment.*already in registry")
-        for name, blob in self._specs.items():
-            with contextlib.suppress(Exception):
-                gym.registry[name] = pickle.loads(blob)
+    def fields(self, ids: range) -> dict[str, Any]:
+        """Return the fields of `open` for the batch with these envs."""
+        try:
+            blobs = self._copies.dumps(self._targets[ids.start : ids.stop])
+        except Exception as error:  # Pickling runs the objects' own code.
+            raise TypeError(
+                f"an env factory cannot be sent to its process: {error}. Create such objects inside the "
+                "factory, or pass inherit=True or processes=0"
+            ) from error
+        return {"caller": self._caller, "load_factories": partial(_load, self._levels, *blobs)}
+
+
+class _WhenLoaded:
+    """Calls a function as it is unpickled, and so before any later value of its message imports env code."""
+
+    def __init__(self, function: Callable[..., None], *arguments: Any) -> None:
+        self._call = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._call
+
+
+def _enter(argv: list[str], levels: records.Levels, authkey: bytes, specs: dict[str, bytes]) -> None:
+    """Runs in a runner."""
+    sys.argv[:] = argv
+    levels.apply()
+    multiprocessing.current_process().authkey = authkey
+    # A package registers its ids again when a runner imports it.
+    warnings.filterwarnings("ignore", message=".*Overriding environment.*already in registry")
+    for name, blob in specs.items():
+        with contextlib.suppress(Exception):
+            gym.registry[name] = pickle.loads(blob)
 
 
 def _from_main(entry_point: Any) -> Any:
@@ -203,14 +236,20 @@ def _from_main(entry_point: Any) -> Any:
     return entry_point
 
 
-def _load(context: _Context, blobs: list[bytes]) -> list[Target]:
+def _load(levels: records.Levels, shared: bytes, blobs: list[bytes]) -> list[Target]:
     """Runs in a runner."""
-    context.enter()
-    return [pickle.loads(blob) for blob in blobs]
+    targets = pickles.load_copies(shared, blobs)
+    levels.apply()  # Again, as the caller set them after its own imports too.
+    return targets
+
+
+def _inherited_fields(held: _Held, ids: range) -> dict[str, Any]:
+    load = partial(held, slice(ids.start, ids.stop))
+    return {"caller": _WhenLoaded(template.enter_runner), "load_factories": load, "inherited": True}
 
 
 class _Held:
-    """Passes through pickle as a reference, so that `processes=0` uses the caller's very own factories."""
+    """Passes through pickle as a reference, for a process that has the caller's very own factories."""
 
     _held: dict[int, list[Target]] = {}  # noqa: RUF012
 
@@ -218,8 +257,8 @@ class _Held:
         self._key = id(self)
         self._held[self._key] = targets
 
-    def __call__(self) -> list[Target]:
-        return self._held[self._key]
+    def __call__(self, envs: slice = slice(None)) -> list[Target]:
+        return self._held[self._key][envs]
 
     def release(self) -> None:
         self._held.pop(self._key, None)
@@ -240,40 +279,62 @@ def _in_this_process(targets: list[Target], wrappers: Sequence[Any], options: Op
         None,
         False,
     )
-    held = _Held([_wrapped(target, wrappers) for target in targets])
+    held = _Held(_wrapped(targets, wrappers))
     share = Share(Remote(str(offer.address)), offer, entry, len(targets))
-    return assemble([[share]], options, None, factories=lambda _: held, on_close=held.release)
+    return assemble(
+        [[share]], options, None, factories=lambda _: {"load_factories": held}, on_close=held.release
+    )
 
 
 class _PrivateWorker:
     """It ends when its link to us closes, so it cannot outlive us. If it dies first, it is started again."""
 
-    def __init__(self, max_message_mb: float) -> None:
-        self._max_message_mb = float(max_message_mb)
+    def __init__(self, options: Options) -> None:
+        grace = max(options.timeouts().request, _LEAST_GRACE_SECONDS)
+        self._settings = {"max_message_mb": float(options.max_message_mb), "grace": grace}
         self._lock = threading.Lock()
         self._closed = False
-        self._start()
+        self._process: subprocess.Popen | template.Template | None = None
+        self.records = None  # A fork has the caller's own handlers.
+        if options.inherit:
+            self._process = template.Template(private.main)
+        else:
+            self.records = records.Receiver()
+        try:
+            self._start()
+        except BaseException:
+            self._release(0)
+            raise
 
     def _start(self) -> None:
-        self._process, sock = processes.start_python("zmqvec.worker.private")
+        if isinstance(self._process, template.Template):
+            sock = self._process.fork()
+        else:
+            self._reap(_EXIT_SECONDS)
+            self._process, sock = processes.start_python("zmqvec.worker.private")
         self._link, self._address = UnixConnection(sock, MIB), None
         with contextlib.suppress(EOFError):
-            self._link.control({"max_message_mb": self._max_message_mb})
+            self._link.control(self._settings, [self.records.far.fileno()] if self.records else [])
+
+    def _has_word(self, timeout: float) -> bool:
+        poll = select.poll()
+        poll.register(self._link.socket, select.POLLIN)
+        return bool(poll.poll(max(timeout, 0) * 1000))
 
     def addresses(self) -> list[str]:
         with self._lock:
             if self._closed:
                 return []
-            if self._address and self._process.poll() is not None:
+            if self._link.closed or (self._address and self._has_word(0)):  # That can only be its end.
                 self._link.close()
                 self._start()
             deadline = time.monotonic() + _START_SECONDS
-            poll = select.poll()
-            poll.register(self._link.socket, select.POLLIN)
-            with contextlib.suppress(EOFError):
-                while self._address is None and poll.poll(max(deadline - time.monotonic(), 0) * 1000):
+            try:
+                while self._address is None and self._has_word(deadline - time.monotonic()):
                     for _, report in self._link.receive():
                         self._address = report["address"]
+            except EOFError:
+                self._link.close()
             if self._address is None:
                 raise WorkerLostError(
                     "the private worker did not start; its own error, if it had one, is printed above"
@@ -282,10 +343,24 @@ class _PrivateWorker:
 
     def close(self) -> None:
         with self._lock:
-            self._closed = True
-            self._link.close()
+            if not self._closed:
+                self._closed = True
+                with contextlib.suppress(EOFError):
+                    self._link.control({"op": "stop"})
+                self._link.close()
+                self._release(_EXIT_SECONDS if self._address else 0)
+
+    def _release(self, timeout: float) -> None:
+        try:
+            self._reap(timeout)
+        finally:
+            if self.records:
+                self.records.close()
+
+    def _reap(self, timeout: float) -> None:
+        if self._process:
             try:
-                self._process.wait(_EXIT_SECONDS if self._address else 0)
+                self._process.wait(timeout)
             except subprocess.TimeoutExpired:
                 self._process.kill()
                 self._process.wait(_EXIT_SECONDS)

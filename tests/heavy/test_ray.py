@@ -149,3 +149,15 @@ def test_a_request_that_does_not_fit_ends_at_the_deadline():
 def test_bad_arguments_are_refused(options, error, words):
     with pytest.raises(error, match=words):
         launch("CartPole-v1", **options)
+
+
+@pytest.mark.parametrize("chosen", [None, "2"])
+def test_a_runner_has_one_math_thread_unless_the_user_chose(chosen):
+    def make():
+        env = gym.make("CartPole-v1").unwrapped
+        env.threads = os.environ.get("OMP_NUM_THREADS")
+        return env
+
+    options = {"runtime_env": {"env_vars": {"OMP_NUM_THREADS": chosen}}} if chosen else None
+    with launch(make, 1, num_cpus=2, actor_options=options) as pool, pool.connect(num_envs=1) as envs:
+        assert envs.get_attr("threads") == (chosen or "1",)

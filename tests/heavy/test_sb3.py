@@ -11,6 +11,7 @@ from gymnasium import spaces
 from gymnasium.utils.env_checker import data_equivalence
 
 import zmqvec
+from tests.support.moving_envs import Filming
 from tests.support.tools import need_module
 from tests.support.worker_programs import ZMQVEC, listening
 
@@ -284,3 +285,15 @@ def test_a_killed_runner_leaves_no_trace_in_a_model_under_replay():
     with closing(SB3VecEnv([cartpole()] * 4, processes=2, on_failure="replay")) as envs:
         assert_same(train(envs, Killer()), train(DummyVecEnv([cartpole()] * 4)))
         assert envs.vector_env.stats()[0]["restarts"] == 1
+
+
+def test_it_allows_what_dummy_vec_env_does_and_forks_on_request():
+    with pytest.warns(UserWarning, match="inherit=True") as caught:
+        SB3VecEnv([Filming], start_method="fork").close()
+    assert [each.filename for each in caught] == [__file__]
+    built = Filming()  # It holds a lock, and its `reset` takes no options.
+    with closing(SB3VecEnv([lambda: Monitor(built)], inherit=True)) as envs:
+        envs.reset()
+        assert envs.step(np.zeros(1, int))[2].all()
+        envs.set_attr("tag", 3, indices=[0, 0])
+        assert envs.get_attr("tag", indices=[0, -1]) == [3, 3]

@@ -29,7 +29,7 @@ class SB3VecEnv(VecEnv):
 
     Args:
         env_fns: A factory for each env, or anything else that `zmqvec.make_vec` takes.
-        start_method: Ignored; it is here for calls written for SubprocVecEnv.
+        start_method: Ignored, as it is here for calls written for SubprocVecEnv. `inherit=True` forks.
         options: Those of `zmqvec.make_vec`, except `autoreset_mode` and `infos`.
 
     Attributes:
@@ -37,7 +37,7 @@ class SB3VecEnv(VecEnv):
     """
 
     def __init__(self, env_fns: Any, start_method: str | None = None, **options: Any) -> None:
-        self._adopt(zmqvec.make_vec(env_fns, **_with_conventions(options)))
+        self._adopt(zmqvec.make_vec(env_fns, **_with_conventions({"context": start_method, **options})))
 
     @classmethod
     def connect(cls, *args: Any, **options: Any) -> SB3VecEnv:
@@ -131,6 +131,9 @@ class SB3VecEnv(VecEnv):
 
     def _invoke(self, kind: str, name: str | None, indices: Indices, **fields: Any) -> list[Any]:
         env_ids = self._env_ids(indices)
+        if len(set(env_ids)) < len(env_ids):  # An env that is named twice is asked twice.
+            own = fields | {"values": fields.get("values", ())[:1]}
+            return [self._invoke(kind, name, env, **own)[0] for env in env_ids]
         return list(self.vector_env._invoke(kind, name, env_ids=env_ids, **fields)) if env_ids else []
 
     def _env_ids(self, indices: Indices) -> list[int]:

@@ -30,13 +30,15 @@ def assemble(
     discovery: Discovery | None,
     *,
     reserve: Callable[[], bytes | None] = lambda: None,
-    factories: Callable[[range], Any] | None = None,
+    factories: Callable[[range], dict[str, Any]] | None = None,
+    watch: Sequence[tuple[int, Callable[[], None]]] = (),
     on_close: Callable[[], None] = lambda: None,
 ) -> ZmqVectorEnv:
     """Args:
     discovery: None runs the envs in this process.
     reserve: Makes sure of room on the workers, and returns the ticket for it.
-    factories: For a private worker: returns what builds the envs with these ids.
+    factories: For a private worker: returns the fields of `open` that build the envs with these ids.
+    watch: Descriptors to read while waiting for the envs, each with its callback.
     """
     offers = [share.offer for group in groups for share in group if share.num_envs]
     for offer in offers:
@@ -69,15 +71,19 @@ def assemble(
     scheduler = Scheduler(spec, envs, Arguments(spec, partition, first_seeds), make_router, on_close)
     shared: dict[str, Any] = {"client": discovery.client if discovery else None}
     try:
+        for fd, callback in watch:
+            scheduler.router.watch(fd, callback)
         for number, (share, size) in enumerate(planned):
             ids = partition.envs_of(number)
             fields = {
+                **(factories(ids) if factories else {}),  # First, as they prepare for the others' pickles.
                 "env": share.entry.name,
                 "num_envs": size,
                 "kwargs": _compact(kwargs[ids.start : ids.stop]),
+                "first_env": ids.start,
+                "objects": True,
+                "always_render": True,
             }
-            if factories:
-                fields["load_factories"] = factories(ids)
             opening = partial(_opening, spec, number, shared, fields)
             opening(share.offer, False)  # What cannot be sent raises now, before any batch is open.
             scheduler.add_batch(share.entry.name, share.offer, timeouts[number], opening)

@@ -34,6 +34,7 @@ from zmqvec.errors import (
     WorkerTimeoutError,
     ZmqVecError,
 )
+from zmqvec.protocol import objects
 from zmqvec.protocol.messages import ID_BYTES, Draft, field, list_field
 from zmqvec.table.leaves import Column
 from zmqvec.table.spans import Span
@@ -293,7 +294,7 @@ class BatchState:
             if request.call and request.attribute is not None:
                 self._envs.record_set(self.number, request)
             self._note_change(request, reply)
-            return results
+            return objects.build(results) if reply.get("objects") is True else results
         if op == "open":
             self._on_open(reply, now)
         else:

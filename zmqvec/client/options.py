@@ -36,6 +36,12 @@ Seed = int | Sequence[int | None] | np.ndarray | np.random.SeedSequence | None
 
 _MODES = {name.replace("_", ""): name for name in MODES}
 _TIMEOUTS = ("timeout", "reset_timeout", "connect_timeout", "open_timeout")
+_OF_MAKE_VEC = {  # With what a user of `connect` can do instead.
+    "wrappers": "wrap the env in the factory that the worker serves, or use Gymnasium's vector wrappers",
+    "env_fns": "a worker builds the env that it was started with, as in `zmqvec serve file.py:make_env`",
+    "inherit": "a worker that runs already cannot be a copy of this process",
+    "max_concurrency": "use processes= for each worker",
+}
 
 
 @dataclass(frozen=True)
@@ -102,6 +108,7 @@ class Options:
     direct: bool = True
     compression: str | None = "auto"
     keys: str | os.PathLike[str] | None = None
+    inherit: bool = False
 
     @classmethod
     def read(cls, given: dict[str, Any], *, least_processes: int) -> Options:
@@ -111,6 +118,8 @@ class Options:
         if given.get("worker") is not None:
             raise ValueError("a custom AsyncVectorEnv `worker` cannot run here; put its logic in a wrapper")
         for name in given:
+            if name in _OF_MAKE_VEC and least_processes:
+                raise TypeError(f"only make_vec takes {name!r}; {_OF_MAKE_VEC[name]}")
             if name not in names and name not in ignored:
                 close = difflib.get_close_matches(name, names, 1)
                 hint = f"did you mean {close[0]!r}?" if close else "arguments for the env go in env_kwargs"
@@ -126,6 +135,7 @@ class Options:
         _amount("wait", 0 if self.wait is None else self.wait, zero=True)
         _amount("max_journal_mb", self.max_journal_mb, zero=True)
         _amount("max_message_mb", self.max_message_mb, most=2047)
+        _choice("inherit", self.inherit, (False, True))
         _choice("infos", self.infos, ("dict", "list"))
         _choice("info_steps", self.info_steps, ("all", "done"))
         _choice("on_failure", self.on_failure, ("raise", "restart", "replay"))

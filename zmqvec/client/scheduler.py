@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import os
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -35,6 +36,7 @@ _TICK_SECONDS = 0.05
 _AWAY_SECONDS = 0.5
 _STRAGGLER_SECONDS = 0.25  # After one batch fails, for the others to answer or to fail with it.
 _FINISH_SECONDS = 1.0  # At close, for requests in flight.
+_SILENCE_SECONDS = 3.0  # At close, for the next word that envs are still closing.
 
 
 class Scheduler:
@@ -223,9 +225,20 @@ class Scheduler:
             if not terminate and not self.router.inline:
                 finish = started + _FINISH_SECONDS if timeout is None else deadline
                 self.run(lambda: not any(batch.flight and batch.flight.call for batch in batches), finish)
+            closings = self.spec.closings
+            closings.grace = None if timeout is None else float(timeout)
+            busy = [env for batch in batches if batch.flight and batch.flight.call for env in batch.env_ids]
             for batch in batches:
                 batch.close(force=terminate)
             self.run(self.router.all_closed, max(deadline, time.monotonic() + _FINISH_SECONDS))
+            # A worker times each env's `close` itself, and says so meanwhile.
+            last = started + max(slowest, CLOSE_SECONDS) * (self.envs.partition.num_envs + 1)
+            while timeout is None and not self.router.all_closed():
+                if time.monotonic() >= (deadline := min(closings.heard_at + _SILENCE_SECONDS, last)):
+                    break
+                self.run(self.router.all_closed, deadline)
+            if not terminate and not self.router.inline:
+                closings.give_up(busy, waiting=not self.router.all_closed())
         finally:
             try:
                 for batch in batches:
@@ -233,6 +246,8 @@ class Scheduler:
                 self.router.close()
             finally:
                 self._on_close()
+        while self.spec.warnings:
+            warnings.warn(self.spec.warnings.pop(), stacklevel=4)
 
 
 def _combined(errors: list[Exception]) -> Exception:

@@ -9,16 +9,18 @@ from typing import Any
 
 import numpy as np
 from gymnasium import Space
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
+from zmqvec.client.closings import Closings
 from zmqvec.client.options import Options
 from zmqvec.client.requests import Call, Request
 from zmqvec.client.worker_info import WorkerInfo
 from zmqvec.envs.autoreset import MODES
 from zmqvec.envs.copies import own_copy
 from zmqvec.errors import ProtocolError, RefusedError, printable
-from zmqvec.protocol import spaces
+from zmqvec.protocol import objects, spaces
 from zmqvec.protocol.arrays import CODES, checked_shape
 from zmqvec.protocol.decode import Decoder
 from zmqvec.protocol.encode import Encoder
@@ -52,6 +54,7 @@ class Spec:
             frames="frames" in features,
             copy_frames=True,
             pickle=private,
+            by_name=options.inherit,
         )
         self._most_action_bytes = smaller // 2  # The other half of a message is for naming the batches.
         self._forms: dict[object, ActionForm] = {}
@@ -62,6 +65,8 @@ class Spec:
         self.metadata: dict[str, Any] = {}
         self.render_mode: str | None = None
         self.warnings: set[str] = set()  # From workers, and not yet shown.
+        self.closings = Closings(self.warnings, private=private)
+        self.env_spec: EnvSpec | None = None
         self._first: str | None = None  # Where the spaces came from.
         self._spaces: dict[int, list[Space]] = {}  # Each env's observation space, by its batch's first env.
         self._action_spaces: dict[int, Space] = {}
@@ -181,6 +186,8 @@ class Spec:
                 self.observations, self.actions = flat_spaces
             self.metadata = field(reply, "metadata", dict, {})
             self.render_mode = field(reply, "render_mode", str, None)
+            built = objects.build(reply.get("spec"))
+            self.env_spec = built if isinstance(built, EnvSpec) else None
         self._spaces[env_ids[0]] = observed * (len(env_ids) // len(observed))
         self._action_spaces[env_ids[0]] = acted
 

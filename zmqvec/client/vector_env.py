@@ -6,7 +6,7 @@ import os
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
@@ -50,7 +50,14 @@ class ZmqVectorEnv(VectorEnv):
         self.autoreset_mode = _MODES.get(spec.options.autoreset_mode, AutoresetMode.DISABLED)
         self.metadata = {**spec.metadata, "autoreset_mode": self.autoreset_mode}
         self.render_mode = spec.render_mode
+        self.spec = spec.env_spec
         weakref.finalize(self, scheduler.close)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a ZmqVectorEnv cannot be pickled or copied, as its envs live in other processes. Pass a "
+            "function that calls make_vec or connect instead, or leave the env out of what you save"
+        )
 
     def __enter__(self) -> ZmqVectorEnv:
         return self

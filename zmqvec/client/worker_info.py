@@ -118,10 +118,9 @@ def exception(error: Any) -> Exception:
         kind = printable(texts.get("type") or "error", 200)
         trace = printable(texts.get("traceback", ""), 20000, lines=True)
         bases = error["bases"][:20] if type(error.get("bases")) is list else []
-        text = f"the env raised {kind}: {message}" + (
-            f"\n\nIn the worker:\n{trace.rstrip()}" if trace else ""
-        )
-        raised = env_error(text, [error.get("class"), *bases])
+        who = "zmqvec could not use the env:" if error.get("outside_env") is True else "the env raised"
+        text = f"{who} {kind}: {message}" + (f"\n\nIn the worker:\n{trace.rstrip()}" if trace else "")
+        raised = env_error(text, [error.get("class"), ResetNeeded if kind == "ResetNeeded" else None, *bases])
         raised.remote_type, raised.remote_traceback = kind, trace
         return raised
     if code == "needs_reset":

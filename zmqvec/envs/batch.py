@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +25,8 @@ class Rules:
     digest: str | None = None  # The kind of digest to keep of each episode, if the client keeps a journal.
     seed_globals: bool = True  # A seeded reset also seeds `random` and `numpy.random`.
     pickles: bool = False  # The client takes any object that can be pickled, and not only data.
+    first_env: int = 0  # The client's number for the batch's first env, for messages.
+    always_renders: bool = False  # Whether it can render is left to the env.
 
 
 class EnvFailures(Exception):
@@ -89,4 +91,9 @@ class Batch(abc.ABC):
         """Section 7.9 of the protocol. Returns whether each env was replayed."""
 
     @abc.abstractmethod
-    def close(self) -> None: ...
+    def close(self, on_closed: Callable[[int], None] = lambda _: None) -> None:
+        """Close the envs, and call `on_closed` with the number of each that is done."""
+
+    @abc.abstractmethod
+    def spec(self) -> Any:
+        """Return the first env's spec, if it has one."""

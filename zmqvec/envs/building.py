@@ -20,11 +20,17 @@ from zmqvec.protocol.messages import Refusal
 
 
 def build_batch(
-    targets: Sequence[Target], kwargs: Sequence[dict[str, Any]], *, threads: int = 1, native: bool = False
+    targets: Sequence[Target],
+    kwargs: Sequence[dict[str, Any]],
+    *,
+    threads: int = 1,
+    native: bool = False,
+    first_env: int = 0,
 ) -> Batch:
     """Build one env for each target, or one vector env for all.
 
-    Raises Refusal or EnvFailures, and then leaves no env open.
+    `first_env` is the client's number for the first. Raises Refusal or EnvFailures, and then
+    leaves no env open.
     """
     with _as_env_failure():
         first = resolve(targets[0])
@@ -37,7 +43,7 @@ def build_batch(
                 return _host(env, factory, threads, alike=alike)
             close_envs([env], EnvThreads(1))  # Its `num_envs` means something else.
     try:
-        return _build_singles(targets, kwargs, threads)
+        return _build_singles(targets, kwargs, threads, first_env)
     except _GotVectorEnv as found:
         env = found.env
     with _as_env_failure():
@@ -82,7 +88,9 @@ def _host(env: Any, factory: VectorFactory, threads: int, *, alike: bool) -> Bat
         raise
 
 
-def _build_singles(targets: Sequence[Target], kwargs: Sequence[dict[str, Any]], threads: int) -> Batch:
+def _build_singles(
+    targets: Sequence[Target], kwargs: Sequence[dict[str, Any]], threads: int, first_env: int
+) -> Batch:
     env_threads = EnvThreads(min(threads, len(targets)))
     envs: list[Any] = [None] * len(targets)
     failures: dict[int, BaseException] = {}
@@ -107,12 +115,12 @@ def _build_singles(targets: Sequence[Target], kwargs: Sequence[dict[str, Any]], 
             if env.action_space != envs[0].action_space:
                 raise Refusal(
                     "unsupported",
-                    f"all envs need the same action space, but the batch's first has {envs[0].action_space} "
-                    f"and its env {number} has {env.action_space}",
+                    f"all envs need the same action space, but env {first_env} has {envs[0].action_space} "
+                    f"and env {first_env + number} has {env.action_space}",
                 )
         return EnvBatch(envs, env_threads)
     except BaseException:
-        close_envs(envs, env_threads)
+        close_envs(envs, env_threads, first_env)
         raise
 
 

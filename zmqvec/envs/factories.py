@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import difflib
+import functools
 import importlib
 import importlib.util
 import inspect
@@ -13,6 +15,9 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+
+from zmqvec.envs.shortcuts import wrappers
+from zmqvec.protocol.pickles import is_large
 
 Target = str | Callable[..., Any]
 
@@ -91,6 +96,36 @@ def takes(factory: Callable[..., Any], argument: str) -> bool:
         return argument in inspect.signature(factory).parameters
     except (TypeError, ValueError):
         return False
+
+
+def takes_options(env: Any) -> bool:
+    """Tell whether an env's `reset` takes `options`. One for Stable-Baselines3 need not."""
+    while (answer := _takes_options(getattr(type(env), "reset", None))) is None and isinstance(
+        env, gym.Wrapper
+    ):
+        env = env.env
+    return answer is not False
+
+
+@functools.lru_cache(maxsize=256)
+def _takes_options(reset: Any) -> bool | None:
+    """None means that it takes any keyword, and so probably passes them on."""
+    try:
+        parameters = inspect.signature(reset).parameters
+    except (TypeError, ValueError):
+        return True
+    if "options" in parameters:
+        return True
+    return None if any(each.kind is each.VAR_KEYWORD for each in parameters.values()) else False
+
+
+def spec_of(env: Any) -> Any:
+    """Return an env's spec. Each wrapper would keep a copy of large arguments, so they are not asked then."""
+    spec = getattr(getattr(env, "unwrapped", env), "spec", None)
+    if spec is None or not any(map(is_large, spec.kwargs.values())):
+        return spec and env.spec
+    limits = (each._max_episode_steps for each in wrappers(env) if isinstance(each, gym.wrappers.TimeLimit))
+    return dataclasses.replace(spec, max_episode_steps=next(limits, None))
 
 
 def make_env(target: Target, kwargs: dict[str, Any]) -> Any:

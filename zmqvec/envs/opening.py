@@ -29,6 +29,8 @@ class Opening:
     compression: str | None
     numpy_maps: bool
     max_message_bytes: int
+    objects: bool
+    inherited: bool
 
     @classmethod
     def read(cls, request: dict[str, Any], most_envs: int = MAX_BATCH_ENVS) -> Opening:
@@ -44,6 +46,8 @@ class Opening:
             autoreset=MODES[_choice(request, "autoreset", tuple(MODES)) or "next_step"],
             done_infos_only=_choice(request, "info_steps", ("all", "done")) == "done",
             digest=digest if field(request, "journal", bool, False) else None,
+            first_env=count_field(request, "first_env", 0, 1 << 62, 0),
+            always_renders=field(request, "always_render", bool, False),
         )
         return cls(
             kwargs=kwargs * (size // len(kwargs)),
@@ -53,6 +57,8 @@ class Opening:
             vector_rewards=field(request, "vector_rewards", bool, False),
             frames=field(request, "frames", bool, False),
             compression=_choice(request, "compression", ("auto", "lz4")),
+            objects=field(request, "objects", bool, False),
+            inherited=field(request, "inherited", bool, False),
             numpy_maps=_choice(request, "encoding", ("msgpack-numpy",)) is not None,
             max_message_bytes=max(
                 count_field(request, "max_message_bytes", 1, 1 << 62, 1 << 62), _LEAST_MESSAGE_BYTES
@@ -66,7 +72,12 @@ class Opening:
             return NumpyMapEncoder(limits)
         compression = self.compression if compress else None
         return Encoder(
-            limits, frames=self.frames, compression=compression, pickle=pickle, copy_frames=copy_frames
+            limits,
+            frames=self.frames,
+            compression=compression,
+            pickle=pickle,
+            by_name=self.inherited,
+            copy_frames=copy_frames,
         )
 
 

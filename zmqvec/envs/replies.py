@@ -6,6 +6,7 @@ import builtins
 import traceback
 from collections.abc import Container
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from zmqvec.envs.batch import Batch
 from zmqvec.envs.copies import Unsendable, as_text
 from zmqvec.envs.results import Results
 from zmqvec.errors import printable
+from zmqvec.protocol import objects
 from zmqvec.protocol.encode import Encoder, UnencodableError
 from zmqvec.protocol.limits import LimitError, Limits
 from zmqvec.protocol.messages import VERSION, pack
@@ -66,6 +68,7 @@ class Replies:
         self.encoder = Encoder(limits)
         self._limits, self._pickle = limits, pickle
         self._warned: set[str] = set()
+        self.objects = False  # The client takes plain objects as maps.
 
     def encode(self, head: Fields, reply: Fields, rows: int) -> tuple[list[Any], bool]:
         """Return the frames, and whether they are `reply` and not the error that it cannot be sent.
@@ -85,6 +88,9 @@ class Replies:
         try:
             return self.encoder.encode(reply)
         except (UnencodableError, LimitError):
+            if self.objects and "results" in reply:
+                described = [*map(self.described, reply["results"])]
+                return self.encoder.encode(reply | {"results": described, "objects": True})
             results = [each for each in reply.get("steps", [reply]) if "infos" in each]
             if not results:
                 raise
@@ -105,13 +111,25 @@ class Replies:
 
     def sendable(self, value: Any) -> Any:
         """Return `value`, or its repr if it has no form on the wire."""
+        return value if self._has_form(value, pickle=self._pickle) else as_text(value, repr)
+
+    def described(self, value: Any) -> Any:
+        """Return `value` with maps in place of plain objects."""
+        try:
+            return objects.describe(value, partial(self._has_form, pickle=False))
+        except Exception:  # Reading attributes runs the objects' own code.
+            return value
+
+    def _has_form(self, value: Any, *, pickle: bool) -> bool:
         # The depth leaves room for the columns around the value; its size is for the whole reply to judge.
         limits = replace(self._limits, max_depth=self._limits.max_depth - 16, max_message_bytes=1 << 62)
         try:
-            Encoder(limits, frames=True, pickle=self._pickle).encode({"v": VERSION, "value": value})
+            Encoder(limits, frames=True, pickle=pickle, by_name=self.encoder.by_name).encode(
+                {"v": VERSION, "value": value}
+            )
         except (UnencodableError, LimitError):
-            return as_text(value, repr)
-        return value
+            return False
+        return True
 
     def env_error(self, failures: dict[int, BaseException]) -> Fields:
         """Return the `error` of a reply for envs that raised. It describes the first."""
@@ -125,6 +143,14 @@ class Replies:
             "traceback": printable("".join(traceback.format_exception(error)), 20000, lines=True),
             "bases": [cls.__name__ for cls in bases],
         }
+        if not _passed_through_env(error):
+            fields["outside_env"] = True
         if self._pickle and self.sendable(type(error)) is type(error):
             fields["class"] = type(error)
         return fields
+
+
+def _passed_through_env(error: BaseException) -> bool:
+    """Tell an error of the env's own code from one that we raised, about the env or what it returned."""
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(module.partition(".")[0] not in ("zmqvec", "numpy", "cloudpickle") for module in modules)

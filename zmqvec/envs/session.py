@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -26,6 +27,7 @@ from zmqvec.protocol import spaces
 from zmqvec.protocol.decode import Decoder
 from zmqvec.protocol.limits import Limits
 from zmqvec.protocol.messages import Refusal, envelope, field, list_field, peek
+from zmqvec.protocol.pickles import is_large
 from zmqvec.table.leaves import Column
 from zmqvec.table.table import DONE, DONE_WITH_EXTRAS, IDLE
 
@@ -145,9 +147,11 @@ class Session:
         size = len(opening.kwargs)
         if self.batch is None:
             targets, defaults = self._targets(request, size)
-            kwargs = [own_copy(defaults | own) for own in opening.kwargs]
+            kwargs = [_own_kwargs(defaults | own) for own in opening.kwargs]
             native = opening.native or self._native
-            self.batch = build_batch(targets, kwargs, threads=opening.threads, native=native)
+            self.batch = build_batch(
+                targets, kwargs, threads=opening.threads, native=native, first_env=opening.rules.first_env
+            )
         batch = self.batch
         batch.begin(replace(opening.rules, seed_globals=not self._in_caller, pickles=private))
         batch.rewards.begin(arrays_allowed=opening.vector_rewards)
@@ -164,6 +168,10 @@ class Session:
             reply["observation_spaces"] = [describe(space) for space in batch.observation_spaces]
         if batch.rewards.expected:
             reply["reward_shape"] = list(batch.rewards.expected)
+        self._replies.objects = opening.objects and not private
+        if opening.objects and not opening.rules.first_env:
+            with contextlib.suppress(Exception):  # An env need not have a spec that makes sense.
+                reply["spec"] = self._replies.sendable(self._replies.described(batch.spec()))
         if batch.without:
             reply["without"] = list(batch.without)
         self.opened = True
@@ -245,7 +253,12 @@ class Session:
 
     def _render(self, batch: Batch, request: Fields, _: Placed) -> Fields:
         envs = _envs(batch, request)
-        return {"frames": [None] * len(envs) if batch.render_mode is None else batch.render(envs)}
+        if batch.render_mode is not None:
+            return {"frames": batch.render(envs)}
+        with contextlib.suppress(EnvFailures):  # Some envs draw without having a mode.
+            if batch.rules.always_renders:
+                return {"frames": batch.render(envs)}
+        return {"frames": [None] * len(envs)}
 
     def _invoke(self, batch: Batch, request: Fields, _: Placed) -> Fields:
         changed = self.changed
@@ -271,7 +284,16 @@ class Session:
 
     def _env_error(self, failures: dict[int, BaseException]) -> Fields:
         self.last_failure = failures[min(failures)]
-        return self._replies.env_error(failures)
+        error = self._replies.env_error(failures)
+        if error["type"] == "BdbQuit" and not self._in_caller:
+            error["message"] = "a debugger has no terminal here. Use make_vec(..., processes=0) to reach one"
+        return error
+
+
+def _own_kwargs(kwargs: Fields) -> Fields:
+    """Return a copy of an env's arguments, in which only large values are the batch's."""
+    large = {name: value for name, value in kwargs.items() if is_large(value)}
+    return own_copy(kwargs | dict.fromkeys(large)) | large
 
 
 def _readable_part(header: bytes) -> Fields:

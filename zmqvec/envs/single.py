@@ -11,6 +11,7 @@ from zmqvec.envs.autoreset import DONE, LOST, NEW, RUNNING, require_reset
 from zmqvec.envs.batch import Batch, EnvFailures, Rules
 from zmqvec.envs.copies import own_copy, own_info
 from zmqvec.envs.episodes import Digests, Episode, capture_start, reseed, rewind, seed_globals
+from zmqvec.envs.factories import spec_of, takes_options
 from zmqvec.envs.loop import step_envs, store_info, store_obs
 from zmqvec.envs.results import Results
 from zmqvec.envs.rewards import RewardShape
@@ -88,7 +89,9 @@ class EnvBatch(Batch):
                 add_shortcuts(env)
 
     def render(self, envs: Sequence[int]) -> list[Any]:
-        require_reset(self._state.states, [env for env in envs if self._state.last_obs[env] is None], (NEW,))
+        if not self.rules.always_renders:
+            unseen = [env for env in envs if self._state.last_obs[env] is None]
+            require_reset(self._state.states, unseen, (NEW,))
         # Copied, as envs may draw into one buffer.
         return self._each(lambda env, _: own_copy(self._envs[env].render()), envs, itertools.repeat(None))
 
@@ -160,12 +163,16 @@ class EnvBatch(Batch):
                     )
                     over = terminated or truncated
         except Exception:
-            logger.warning("env %d of the batch raised while its episode was replayed", env, exc_info=True)
+            number = self.rules.first_env + env
+            logger.warning("env %d raised while its episode was replayed", number, exc_info=True)
             return False
         return state.digests.values[env] == episode.digest
 
-    def close(self) -> None:
-        close_envs(self._envs, self._threads)
+    def spec(self) -> Any:
+        return spec_of(self._envs[0])
+
+    def close(self, on_closed: Callable[[int], None] = lambda _: None) -> None:
+        close_envs(self._envs, self._threads, self.rules.first_env, on_closed)
 
 
 class _State:
@@ -179,6 +186,7 @@ class _State:
             batch.rewards,
         )
         self.states = [NEW] * len(envs)
+        self.takes_options = [*map(takes_options, envs)]
         self.last_obs: list[Any] = [None] * len(envs)
         self.digests = Digests(len(envs), rules.digest) if rules.digest else None
 
@@ -227,7 +235,10 @@ class _Writer:
         if seed is not None and state.rules.seed_globals:
             seed_globals(seed)
         start = capture_start(state.envs[env], seed) if state.digests else None
-        obs, info = state.envs[env].reset(seed=seed, options=options)
+        if options is not None or state.takes_options[env]:
+            obs, info = state.envs[env].reset(seed=seed, options=options)
+        else:
+            obs, info = state.envs[env].reset(seed=seed)
         if not store_obs(self.out.places.obs, row, obs):
             self.write_obs(row, obs)
         state.last_obs[env], state.states[env] = obs, RUNNING
@@ -260,7 +271,12 @@ class _Writer:
         self.out.failures[env] = error
 
 
-def close_envs(envs: list[Any], threads: EnvThreads) -> None:
+def close_envs(
+    envs: list[Any],
+    threads: EnvThreads,
+    first_env: int = 0,
+    on_closed: Callable[[int], None] = lambda _: None,
+) -> None:
     """Close those of `envs` that are not None, whatever any of them raises, and then their threads."""
 
     def work(jobs: Iterable[Job]) -> None:
@@ -269,7 +285,8 @@ def close_envs(envs: list[Any], threads: EnvThreads) -> None:
                 if env is not None:
                     env.close()
             except Exception:
-                logger.warning("env %d of the batch raised in close", number, exc_info=True)
+                logger.warning("env %d raised in close", first_env + number, exc_info=True)
+            on_closed(number)
 
     threads.run(work, range(len(envs)), envs)
     threads.close()

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import io
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -211,7 +211,8 @@ class NativeBatch(Batch):
 
     def render(self, envs: Sequence[int]) -> list[Any]:
         ids = self._ids(envs)
-        require_reset(self._states, ids, (NEW,))
+        if not self.rules.always_renders:
+            require_reset(self._states, ids, (NEW,))
         try:
             return self._host.render(ids)
         except Exception as error:
@@ -238,11 +239,16 @@ class NativeBatch(Batch):
         self._states[:] = [codes[state] for state in states]
         return [False] * self.size
 
-    def close(self) -> None:
+    def spec(self) -> Any:
+        return getattr(self._host.env, "spec", None)
+
+    def close(self, on_closed: Callable[[int], None] = lambda _: None) -> None:
         try:
             self._host.env.close()
         except Exception:
             logger.warning("the batch's vector env raised in close", exc_info=True)
+        for env in range(self.size):
+            on_closed(env)
 
     def _ids(self, envs: Sequence[int]) -> np.ndarray:
         whole = range(self.size)

@@ -6,12 +6,12 @@ import enum
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import cloudpickle
 import msgpack
 import numpy as np
 from gymnasium.spaces import GraphInstance, Space
 
 from zmqvec.protocol import extensions as ext
+from zmqvec.protocol import pickles
 from zmqvec.protocol.arrays import CODES, write_head
 from zmqvec.protocol.compression import LZ4, RAW, Compressor
 from zmqvec.protocol.limits import Limits, measure, surely_within, too_deep, too_large, too_many_values
@@ -35,6 +35,7 @@ class Encoder:
         copy_frames: Copy such arrays, so that the frames stay true when the caller changes its own.
         compression: None, "lz4" or "auto".
         pickle: Pickle what has no exact form. Only for `make_vec`'s private worker and its parent.
+        by_name: The receiver of pickles has the same `__main__`.
     """
 
     def __init__(
@@ -45,12 +46,13 @@ class Encoder:
         copy_frames: bool = False,
         compression: str | None = None,
         pickle: bool = False,
+        by_name: bool = False,
     ) -> None:
         self.limits = limits
         self._max_frames = limits.max_frames if frames else 0
         self._copy_frames = copy_frames
         self._compressor = Compressor(compression) if compression else None
-        self._pickle = pickle
+        self._pickle, self.by_name = pickle, by_name
         self._packer = self._new_packer()
         self._frames: list[Any] = []
         self._frame_bytes = 0
@@ -97,7 +99,7 @@ class Encoder:
             return self._nest(ext.GRAPH, list(value))
         if self._pickle:
             try:
-                return _Ext(ext.PICKLE, cloudpickle.dumps(value))
+                return _Ext(ext.PICKLE, pickles.dumps(value, by_name=self.by_name))
             except Exception as error:  # Pickling runs the object's own code.
                 raise UnencodableError(f"a {kind.__name__} cannot be pickled: {error}") from error
         return self._convert_to_base(value)

@@ -6,7 +6,6 @@ inherits nothing. However the worker ends, this process kills every runner and w
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import faulthandler
 import gc
@@ -98,7 +97,7 @@ class _Forkserver:
         try:
             os.setpgid(0, 0)
             processes.die_with_parent()
-            processes.adopt_orphans()
+            processes.mark_descendants()
             signal.set_wakeup_fd(-1)
             for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT):
                 signal.signal(number, signal.SIG_DFL)
@@ -108,9 +107,9 @@ class _Forkserver:
             for fd in (out, err, table, *self._wakeup):
                 os.close(fd)
             if sys.version_info >= (3, 14):
-                faulthandler.enable(c_stack=False)  # Its many lines would push out the env's last words.
+                faulthandler.enable(2, c_stack=False)  # Its many lines would push out the env's last words.
             else:
-                faulthandler.enable()
+                faulthandler.enable(2)
             os.environ.update(order["environ"])
             np.random.seed()  # Every fork would otherwise draw the same numbers.
             if hasattr(os, "SCHED_BATCH"):
@@ -128,7 +127,7 @@ class _Forkserver:
             traceback.print_exc()
         finally:
             try:
-                atexit._run_exitfuncs()  # Simulators tidy up there.
+                processes.finish()
             finally:
                 os._exit(code)
 
@@ -141,14 +140,18 @@ class _Forkserver:
                     with contextlib.suppress(ProcessLookupError, PermissionError):
                         os.killpg(pid, signal.SIGKILL)
                     ended.append((self._keys.pop(pid), os.waitstatus_to_exitcode(status)))
-        # A living runner adopts its own orphans, so any other child of ours belonged to a dead one.
         deadline = time.monotonic() + _LAST_REAP_SECONDS
-        while (strays := set(processes.children()) - set(self._keys)) and time.monotonic() < deadline:
+        while (strays := self._strays()) and time.monotonic() < deadline:
             for pid in strays:
                 processes.kill_group(pid)
                 os.waitpid(pid, os.WNOHANG)
             time.sleep(0.001)
         return ended
+
+    def _strays(self) -> list[int]:
+        """Return the orphans that we adopted and whose runner is dead."""
+        orphans = set(processes.children()) - set(self._keys)
+        return [pid for pid in orphans if processes.marked_by(pid).isdisjoint(self._keys)]
 
     def _end_all(self) -> None:
         deadline = time.monotonic() + _LAST_REAP_SECONDS

@@ -1,9 +1,10 @@
 """The runner: the process that hosts one batch, for its worker or for an attached client.
 
 Control messages from the worker: `serve` (expect an `open`), `attach` (a client's socket), `release` (forget
-the client, keep the envs) and `exit`. To the worker: `opened`, ahead of the reply to an `open` that worked;
-`detached` (the client's connection closed); `released`. Whichever of the two steps the batch also sends
-`table`, and gets a `wish` for more columns.
+the client, keep the envs), `records` (a socket for log records) and `exit`.
+To the worker: `opened`, ahead of the reply to an `open` that worked;
+`detached` (the client's connection closed); `released`; `closed`, for each env at the end.
+Whichever of the two steps the batch also sends `table`, and gets a `wish` for more columns.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import contextlib
 import os
 import pickle
 import socket
+import threading
 from typing import Any
 
 from zmqvec.envs.attributes import Access
@@ -21,6 +23,7 @@ from zmqvec.envs.session import Session
 from zmqvec.errors import ProtocolError
 from zmqvec.protocol.limits import Limits
 from zmqvec.protocol.messages import count_field, field, list_field
+from zmqvec.runner import records
 from zmqvec.runner.counters import Counters
 from zmqvec.runner.spin import Spinner
 from zmqvec.table.layout import Layout, read_layout, table_leaves
@@ -42,6 +45,7 @@ class Runner:
         self._poller = Poller()
         self._poller.add(worker.socket.fileno(), self._read_worker)
         self._running = True
+        self._closing = threading.Lock()  # Envs close in their own threads.
 
     def run(self) -> None:
         spinner = Spinner(self._poller)
@@ -55,7 +59,13 @@ class Runner:
         finally:
             self._detach()
             if self._batch:
-                self._batch.close()
+                self._report_closed(None)
+                self._batch.close(self._report_closed)
+
+    def _report_closed(self, env: int | None) -> None:
+        """Tell the worker that an env has closed, or with None that the first is about to."""
+        with self._closing, contextlib.suppress(EOFError):
+            self._worker.control({"op": "closed", "env": env})
 
     def _step(self) -> None:
         """Take the step that the table orders, if it orders one."""
@@ -158,6 +168,8 @@ class Runner:
                 self._detach()
                 spoilt = self._session.changed or self._session.last_failure is not None
                 self._worker.control({"op": "released", "reusable": not spoilt})
+            case "records":
+                records.send_to(self._worker.fds.popleft())
             case "exit":
                 self._running = False
 

@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
+import gc
 import json
+import logging
 import os
 import signal
 import socket
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
 _MATH_THREADS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMEXPR_NUM_THREADS")
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_RLIMIT_LOCKS = 10
+_THREAD_SECONDS = 5.0
 
 
 def start_python(module: str) -> tuple[subprocess.Popen, socket.socket]:
@@ -22,6 +29,8 @@ def start_python(module: str) -> tuple[subprocess.Popen, socket.socket]:
     It gets a session of its own, out of reach of the terminal's Ctrl-C.
     """
     environ = dict(os.environ, ZMQVEC_PATH=json.dumps([str(entry) for entry in sys.path]))
+    if _threads_are_rays():
+        del environ["OMP_NUM_THREADS"]
     # The libraries each fall back on OMP_NUM_THREADS, so a default beside it would override the user.
     if "OMP_NUM_THREADS" not in environ:
         environ = dict.fromkeys(_MATH_THREADS, "1") | environ
@@ -41,6 +50,23 @@ def start_python(module: str) -> tuple[subprocess.Popen, socket.socket]:
     return process, ours
 
 
+def _threads_are_rays() -> bool:
+    """Tell whether OMP_NUM_THREADS is what Ray gave this actor or task: all of its CPUs."""
+    ray, threads = sys.modules.get("ray"), os.environ.get("OMP_NUM_THREADS")
+    if ray is None or threads is None:
+        return False
+    try:
+        # Ray leaves alone a value that the process started with, from the shell or a `runtime_env`.
+        if (
+            not ray.is_initialized()
+            or b"\0OMP_NUM_THREADS=" in b"\0" + Path("/proc/self/environ").read_bytes()
+        ):
+            return False
+        return threads == str(max(int(ray.get_runtime_context().get_assigned_resources().get("CPU", 0)), 1))
+    except Exception:  # Ray has no resources to tell of in a driver.
+        return False
+
+
 def _prctl(option: int, value: int) -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
@@ -53,6 +79,52 @@ def die_with_parent() -> None:
 def adopt_orphans() -> None:
     """Become the parent of descendants whose own parent ends, even if they left the process group."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def mark_descendants() -> None:
+    """Let `marked_by` trace to this process all that it starts, even what leaves its group and session.
+
+    The mark is the limit on file locks, which Linux ignores, and which outlasts both fork and exec.
+    """
+    if sys.platform == "linux":
+        import resource
+
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(_RLIMIT_LOCKS, (os.getpid(), resource.getrlimit(_RLIMIT_LOCKS)[1]))
+
+
+def marked_by(pid: int) -> set[int]:
+    """Return the processes that an orphan may stem from, by its mark and by its group."""
+    import resource
+
+    found = set()
+    with contextlib.suppress(OSError, ValueError):
+        found.add(os.getpgid(pid))
+        found.add(resource.prlimit(pid, _RLIMIT_LOCKS)[0])
+    return found
+
+
+def flush_streams() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            stream.flush()
+
+
+def finish() -> None:
+    """Do the work of an interpreter's exit, which `os._exit` skips. Simulators save and tidy up there."""
+    for stop_pools in getattr(threading, "_threading_atexits", ()):
+        threading.Thread(target=stop_pools, daemon=True).start()
+    deadline = time.monotonic() + _THREAD_SECONDS
+    for thread in threading.enumerate():
+        if not thread.daemon and thread is not threading.current_thread():
+            thread.join(max(deadline - time.monotonic(), 0))
+            if thread.is_alive():
+                logging.getLogger("zmqvec").warning(
+                    "an env's thread %r was cut short. To allow it longer, join it in `close`", thread.name
+                )
+    gc.collect()  # For the envs' `__del__`, and the files that they left open.
+    atexit._run_exitfuncs()
+    flush_streams()
 
 
 def children() -> list[int]:

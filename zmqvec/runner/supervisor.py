@@ -61,6 +61,8 @@ class Supervisor:
         forkserver: socket.socket | None = None,
     ) -> None:
         self.processes: dict[int, Process] = {}
+        self.records: int | None = None  # The socket that runners send their log records to, if any.
+        self.on_forkserver_end: Callable[[], None] = lambda: None
         self._poller, self._limits, self._echo = poller, limits, echo
         self._on_message, self._on_exit = on_message, on_exit
         self._table = shared_file(TABLE_BYTES)
@@ -105,6 +107,8 @@ class Supervisor:
             key, slot, size, link, Output(self._poller, pipes, slot, self._echo)
         )
         link.watch(self._poller, partial(self._read, process))
+        if self.records is not None:
+            self.tell(process, {"op": "records"}, [self.records])
         return process
 
     def tell(self, process: Process, order: dict[str, Any], fds: Sequence[int] = ()) -> None:
@@ -154,6 +158,7 @@ class Supervisor:
         except EOFError:
             logger.error("the process that starts runners ended, and its runners with it")
             self._close_forkserver()
+            self.on_forkserver_end()
             for process in list(self.processes.values()):
                 if process.pid:
                     processes.kill_group(process.pid)

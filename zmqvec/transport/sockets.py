@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import struct
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -84,11 +85,20 @@ def _context(pid: int) -> zmq.Context:
     return new_context()  # One for each process: a context does not survive a fork.
 
 
+_dialed: weakref.WeakKeyDictionary[zmq.Socket, Address] = weakref.WeakKeyDictionary()
+
+
+def dealer_addresses() -> list[Address]:
+    """Return where this process's DEALERs connect to. ZeroMQ does not tell their descriptors."""
+    return [*_dialed.values()]
+
+
 def dealer_socket(address: Address, keys: ClientKeys | None, max_bytes: int) -> zmq.Socket:
     """Return a DEALER that is ready to connect to `address`."""
     socket = _context(os.getpid()).socket(zmq.DEALER)
     socket.linger = 0
     socket.ipv6 = address.ipv6
+    _dialed[socket] = address
     socket.maxmsgsize = max_bytes + FRAME_SLACK
     socket.sndhwm = socket.rcvhwm = 4096
     socket.reconnect_ivl, socket.reconnect_ivl_max = 25, 250

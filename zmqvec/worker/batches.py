@@ -12,9 +12,8 @@ import time
 from collections import OrderedDict
 from typing import Any, NamedTuple
 
-import cloudpickle
-
 from zmqvec.errors import printable
+from zmqvec.protocol import pickles
 from zmqvec.protocol.decode import Decoder
 from zmqvec.protocol.features import HAS_DIRECT
 from zmqvec.protocol.messages import ID_BYTES, VERSION, extend, pack
@@ -38,6 +37,7 @@ _SPARE_DESCRIPTORS = (
     24  # Runners leave some for connections: on ipc://, ZeroMQ aborts if it has none for one.
 )
 _SHORTAGE_SECONDS = 5.0  # How long a new batch waits for the descriptors or the memory for its runner.
+_ORPHAN_CLOSE_SECONDS = 8.0  # For each env of a private worker whose caller was killed.
 
 logger = logging.getLogger("zmqvec.worker")
 
@@ -74,9 +74,7 @@ class Batches:
         self.opened = self.restarts = self.crashes = self.kills = 0
         self._settings, self._listener = settings, listener
         self._ticked = time.monotonic()
-        self._recipes = {
-            each.name: cloudpickle.dumps((each.target, dict(each.kwargs))) for each in settings.envs
-        }
+        self._recipes = {each.name: pickles.dumps((each.target, dict(each.kwargs))) for each in settings.envs}
         self._batch_of: dict[Process, HostedBatch] = {}
         self.relay = Relay(poller, listener, self.find)
         self.supervisor = Supervisor(
@@ -213,6 +211,9 @@ class Batches:
                 logging.INFO,
                 f"opened in {time.monotonic() - batch.opened_at:.2f} s (pid {process.pid})",
             )
+        elif report["op"] == "closed":
+            batch.closed.add(report["env"])
+            self._renew_grace(batch)
         elif report["op"] == "detached":
             self.end(batch, gone("its client closed the direct link"))
         elif report["op"] == "released" and not process.leaving:
@@ -222,6 +223,12 @@ class Batches:
                 self._finish(batch)
             else:
                 self.supervisor.stop(process, self._settings.grace)
+
+    def _renew_grace(self, batch: HostedBatch) -> None:
+        """Give the next env its own time to close. A shared worker that is shutting down has no more."""
+        if batch.process and (self._settings.private or not self.draining):
+            grace = _ORPHAN_CLOSE_SECONDS if self.draining else max(batch.grace or 0, self._settings.grace)
+            batch.process.kill_at = time.monotonic() + grace
 
     def _attach(self, message: dict[str, Any], fd: int) -> None:
         token = message.get("token")
@@ -252,6 +259,8 @@ class Batches:
     def close(self, batch: HostedBatch, route: Route, reply: dict[str, Any], *, force: bool) -> None:
         batch.closer = (route, reply)
         self.end(batch, gone("its client closed it"), force=force)
+        if batch.grace:
+            self._renew_grace(batch)
 
     def _on_exit(self, process: Process, how: str, last_lines: str) -> None:
         self.warm.pop(process, None)
@@ -265,6 +274,11 @@ class Batches:
                 self._log(batch, logging.ERROR, f"its runner {how}")
                 said = f". Its last output:\n{last_lines}" if last_lines else ""
                 batch.ending = gone(f"the runner {how}{said}", "runner_died")
+            elif batch.closed and (unclosed := batch.unclosed):
+                what = f"its runner {how} with {len(unclosed)} envs yet to close; --grace allows longer"
+                self._log(batch, logging.WARNING, what)
+            if batch.closer and batch.progress:
+                batch.closer[1]["unclosed"] = batch.unclosed
             self._finish(batch)
         self._start_waiting()
 
@@ -324,6 +338,9 @@ class Batches:
         for process in [process for process, warm in self.warm.items() if warm.until < now]:
             self._cool(process)
         for batch in list(self.live.values()):
+            if batch.closer and batch.progress:
+                route, reply = batch.closer
+                self._listener.send(route, pack(reply | {"op": "closing", "unclosed": batch.unclosed}))
             if batch.ending:
                 continue
             if batch.direct and (steps := self.counts(batch).steps) != batch.steps_seen:

@@ -221,6 +221,8 @@ class Handlers:
         batch = self._batches.live.get(head["batch"])
         if batch is None or batch.owner != incoming.key:
             return {}
+        batch.progress = field(request, "progress", bool, False)
+        batch.grace = field(request, "grace", float, None) if self._settings.private else None
         self._batches.close(batch, incoming.route, head, force=field(request, "force", bool, False))
         return None
 

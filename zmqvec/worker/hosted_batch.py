@@ -48,11 +48,18 @@ class HostedBatch:
     steps_seen: float = 0.0  # Of those that its runner has counted.
     ending: dict[str, Any] | None = None  # The error for later requests, from when its end is decided.
     closer: tuple[Route, dict[str, Any]] | None = None  # The `close` to answer when it has ended.
+    progress: bool = False  # Its closer wants to hear which envs are still open.
+    closed: set[int] = field(default_factory=set)  # The envs whose `close` has returned.
+    grace: float | None = None  # For each env's `close`, in place of the worker's.
     unsent: Unsent = field(default_factory=Unsent)
 
     @property
     def claim(self) -> Claim:
         return Claim(self.client, self.size)
+
+    @property
+    def unclosed(self) -> list[int]:
+        return [env for env in range(self.size) if env not in self.closed] if self.opened else []
 
     def repeats(self, request: dict[str, Any]) -> bool:
         """Tell a repeat of the latest request from the next one. Raises Refusal if it is neither."""

@@ -146,6 +146,10 @@ class Listener:
                     "refused a key that is not allowed, from %s", printable(peer.decode("latin-1"))
                 )
 
+    def bind_again(self) -> None:
+        """Listen anew at an ipc path that was removed. Connections that were made before go on."""
+        self._socket.bind(f"ipc://{self._path}")
+
     def close(self) -> None:
         self._context.destroy()
         if self._path:

@@ -9,7 +9,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from zmqvec.runner.output import Echo
@@ -87,7 +87,7 @@ class Worker:
             for number, handler in previous.items():
                 signal.signal(number, handler)
 
-    def run(self) -> None:
+    def run(self, on_tick: Callable[[], None] = lambda: None) -> None:
         """Serve until stopped. No error in one piece of work ends it, or keeps the next from its turn."""
         batches, next_tick, pause = self.batches, time.monotonic(), 0.0
         while True:
@@ -103,6 +103,7 @@ class Worker:
                     if now >= next_tick:
                         late, next_tick = now - next_tick, now + _TICK_SECONDS
                         self._tick(now, late)
+                        on_tick()
                     if self._stops and not batches.draining:
                         self._drain(now)
                     if now >= batches.relay.due:

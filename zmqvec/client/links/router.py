@@ -55,6 +55,10 @@ class Router:
         self._home: dict[int, Link] = {}  # By batch, the link that opened it,
         self.link_of: dict[int, Link] = {}  # and the one that its requests take.
 
+    def watch(self, fd: int, callback: Callable[[], None]) -> None:
+        """Call back whenever `fd` can be read during a wait."""
+        self._poller.add(fd, callback)
+
     def path(self, batch: BatchState) -> str:
         link = self.link_of.get(batch.number) or self.inline
         return link.path if link else "ipc" if batch.worker.address.path else "tcp"

@@ -1,0 +1,242 @@
+"""What the envs get of the caller's process: by default, and with `inherit=True`."""
+
+import logging
+import multiprocessing
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import warnings
+from functools import partial
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import psutil
+import pytest
+
+import zmqvec
+from tests.support.faulty_envs import ended
+from tests.support.workers import ROOT, wait_until
+
+FLAGS = {"level": 1}
+
+
+class Doer(gym.Env):
+    """Runs what it is given, in its own process."""
+
+    observation_space = action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, value=None, on_step=None):
+        self.value, self._on_step = value, on_step
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        if self._on_step:
+            self._on_step()
+        return 0, 0.0, False, False, {}
+
+    def do(self, function):
+        return function(self)
+
+
+def runner_of(envs):
+    return psutil.Process(envs.stats()[0]["pid"])
+
+
+def kill(process):
+    process.kill()
+    wait_until(lambda: ended(process.pid))
+
+
+def test_argv_and_log_records_cross_over_also_after_a_recovery(monkeypatch, caplog):
+    def talk():
+        logger = logging.getLogger("sim")
+        logger.debug("unheard")
+        logger.info("got %s", sys.argv[1], extra={"depth": np.int64(3)})
+        try:
+            raise KeyError("door")
+        except KeyError:
+            logger.exception("x" * 200_000)
+
+    monkeypatch.setattr(sys, "argv", ["train.py", "--hard"])
+    caplog.set_level(logging.INFO)
+    with zmqvec.make_vec(partial(Doer, on_step=talk), 1, on_failure="restart") as envs:
+        for _ in range(2):
+            envs.reset()
+            caplog.clear()
+            envs.step([0])
+            info, error = [each for each in caplog.records if each.name == "sim"]
+            assert (info.getMessage(), info.depth, info.funcName) == ("got --hard", 3, "talk")
+            assert "KeyError: 'door'" in error.exc_text
+            kill(runner_of(envs).parent())
+        caplog.clear()
+        envs.call(
+            "do", lambda _: threading.Thread(target=lambda: [logging.info(n) for n in range(2000)]).start()
+        )
+        wait_until(lambda: sum(each.name == "root" for each in caplog.records) == 2000)
+
+
+SCRIPT = """
+import atexit, enum, linecache, logging, sys
+import gymnasium as gym, zmqvec
+import noisy
+
+class Mode(enum.Enum):
+    HARD = 1
+
+class Jam(Exception):
+    pass
+
+class Mine(gym.Env):
+    observation_space = action_space = gym.spaces.Discrete(2)
+    def reset(self, seed=None, options=None):
+        noisy.logger.warning("said once")
+        return 0, {"same": options["mode"] is Mode.HARD, "mode": Mode.HARD}
+    def step(self, action):
+        if action:
+            breakpoint()
+        raise Jam("in a script")
+
+cell = "def from_cell(env):\\n    return 1 / 0\\n"
+linecache.cache["<cell 1>"] = (len(cell), None, cell.splitlines(True), "<cell 1>")
+exec(compile(cell, "<cell 1>", "exec"))
+Mine.from_cell = from_cell
+
+logging.basicConfig(format="root: %(message)s")
+atexit.register(print, "at exit")
+print("started")
+with zmqvec.make_vec([Mine], inherit=sys.argv[1] == "True") as envs:
+    for call, words in (
+        (lambda: envs.step([0]), [__file__, 'raise Jam("in a script")']),
+        (lambda: envs.step([1]), ["processes=0"]),
+        (lambda: envs.call("from_cell"), ["<cell 1>", "return 1 / 0"]),
+    ):
+        infos = envs.reset(options={"mode": Mode.HARD})[1]
+        assert infos["same"][0] and infos["mode"][0] is Mode.HARD
+        try:
+            call()
+        except zmqvec.EnvError as error:
+            assert all(word in str(error) for word in words), error
+            assert isinstance(error, Jam) == (error.remote_type == "Jam")
+        else:
+            raise AssertionError(words)
+"""
+
+
+@pytest.mark.parametrize("inherit", [False, True])
+def test_a_script_keeps_its_classes_its_source_and_its_output(tmp_path, inherit):
+    (tmp_path / "noisy.py").write_text(
+        "import logging; logger = logging.getLogger('noisy'); logger.addHandler(logging.StreamHandler())"
+    )
+    (tmp_path / "train.py").write_text(SCRIPT)
+    command = [sys.executable, tmp_path / "train.py", str(inherit)]
+    environ = os.environ | {"PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": ""}
+    done = subprocess.run(command, capture_output=True, text=True, timeout=100, env=environ)
+    assert done.returncode == 0, done.stderr
+    assert (done.stdout.count("started\n"), done.stdout.count("at exit\n")) == (1, 1)
+    assert sorted(done.stderr.splitlines()) == ["root: said once"] * 3 + ["said once"] * 3
+
+
+def test_inherit_starts_every_runner_from_one_copy_of_the_caller(monkeypatch):
+    before = set(psutil.Process().children(recursive=True))
+    lock, queue = threading.Lock(), multiprocessing.get_context("fork").Queue()
+    queue.put("the feeder thread runs")
+    queue.get(timeout=30)
+
+    def make():
+        with lock:
+            queue.put((FLAGS["level"], np.random.rand()))
+        return Doer()
+
+    monkeypatch.setitem(FLAGS, "level", 7)
+    np.random.seed(3)
+    with zmqvec.make_vec([make], inherit=True, on_failure="restart") as envs:
+        FLAGS["level"], expected = 8, (7, np.random.rand())
+        assert queue.get(timeout=30) == expected
+        for generations in range(3):  # The runner, the forkserver and the private worker.
+            envs.reset()
+            kill([runner_of(envs), *runner_of(envs).parents()][generations])
+            envs.step([0])
+            assert queue.get(timeout=30) == expected
+    assert set(psutil.Process().children(recursive=True)) <= before
+
+
+def test_the_copy_holds_no_other_vector_env_open(open_envs):
+    others = [open_envs("Counter", path) for path in ("direct", "tcp")]
+    ports = {int(row["worker"].rpartition(":")[2]) for row in others[0].stats()}
+    first = zmqvec.make_vec([Doer], inherit=True)
+    family = [runner_of(first), *runner_of(first).parents()[:3]]
+    for each in (first, *others):
+        each.reset()
+    with zmqvec.make_vec([Doer], inherit=True) as envs:
+        copy = runner_of(envs).parents()[2]
+        assert not [each for each in copy.net_connections("tcp") if each.raddr and each.raddr.port in ports]
+        assert not [each for each in Path(f"/proc/{copy.pid}/fd").iterdir() if "zmqvec" in os.readlink(each)]
+        first.close()
+        assert all(ended(each.pid) for each in family)
+        for each in others:
+            each.step(np.ones(5, int))
+
+
+@pytest.mark.parametrize("context", ["fork", multiprocessing.get_context("fork")])
+def test_asking_for_fork_gives_one_warning(context):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        zmqvec.make_vec([Doer], context=context, inherit=True).close()
+        with pytest.raises(TypeError):
+            zmqvec.make_vec([0], context=context)
+    (warning,) = [each for each in caught if each.category is UserWarning]
+    assert "inherit=True" in str(warning.message) and warning.filename == __file__
+
+
+def test_envs_of_a_batch_share_large_objects_and_no_small_ones():
+    table, rows, small = np.zeros(1 << 18), [np.zeros(999) for _ in range(200)], []
+    factories = [lambda: Doer((table, small)) for _ in range(2)] + [lambda: Doer((rows, 0)) for _ in range(2)]
+    factories = [lambda extra, make=make: Doer((*make().value, extra)) for make in factories]
+    with zmqvec.make_vec(factories, processes=1, env_kwargs={"extra": table}) as envs:
+        first, second, third, fourth = envs.call("do", lambda env: [*map(id, env.value)])
+    assert (first[0], first[2], third[0]) == (second[0], second[2], fourth[0])
+    assert first[1] != second[1]
+
+
+def test_orphans_are_reaped_and_an_env_can_wait_for_its_own_children():
+    def start(env):
+        env.child = subprocess.Popen(["sh", "-c", "exit 7"])
+        os.system("true &")
+        return int(
+            subprocess.check_output("setsid sleep 600 >/dev/null & echo $!", shell=True)
+        ), env.child.pid
+
+    with zmqvec.make_vec([Doer] * 2, processes=2, inherit=True, on_failure="restart") as envs:
+        (daemon, _), (other_daemon, child) = envs.call("do", start)
+        forkserver = runner_of(envs).parent()
+        kill(runner_of(envs))
+        wait_until(lambda: ended(daemon))
+        wait_until(
+            lambda: (
+                {each.pid for each in forkserver.children(True)}
+                == {envs.stats()[1]["pid"], other_daemon, child}
+            )
+        )
+        assert not ended(other_daemon)
+        assert envs.call("do", lambda env: env.child.wait(), env_ids=[1]) == (7,)
+    assert ended(other_daemon)
+
+
+@pytest.mark.parametrize("name", ["t", "é" * 45])
+def test_recovery_needs_no_particular_temporary_folder(tmp_path_factory, monkeypatch, name):
+    folder = tmp_path_factory.mktemp("t") / name
+    folder.mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(folder))
+    with zmqvec.make_vec([Doer], on_failure="restart", inherit=True) as envs:
+        envs.reset()
+        shutil.rmtree(own := Path(envs.stats()[0]["worker"].removeprefix("ipc://")).parent)
+        os.kill(envs.stats()[0]["pid"], signal.SIGKILL)
+        envs.step([0])
+        assert envs.stats()[0]["restarts"] == 1
+    assert not own.exists()
