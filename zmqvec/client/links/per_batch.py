@@ -97,7 +97,7 @@ class PerBatchLink(Link):
             self._on_lost(problem or ProtocolError("a reply names no batch"))
         elif (batch := self._batches.get(batch_id)) is None:
             if batch_id in self._closing and type(op := reply.get("op")) is str:
-                self._vector.spec.closings.on_message(batch_id, reply, time.monotonic(), last=op == "close")
+                self._context.spec.closings.on_message(batch_id, reply, time.monotonic(), last=op == "close")
                 if op == "close":
                     self._stop_closing(batch_id)
                 elif op == "closing":
@@ -127,12 +127,12 @@ class PerBatchLink(Link):
         self._severed.discard(batch)
         self._closing[batch.id] = now
         request = {"v": VERSION, "op": "close", "id": 0, "batch": batch.id}
-        request |= self._vector.spec.closings.begin(batch.id, batch.env_ids, force=force)
+        request |= self._context.spec.closings.begin(batch.id, batch.env_ids, force=force)
         self._connection.send(batch.id, pack(request), now, self._close_seconds)
 
     def _stop_closing(self, batch_id: bytes) -> None:
         del self._closing[batch_id]
-        self._vector.spec.closings.end(batch_id)
+        self._context.spec.closings.end(batch_id)
         self._connection.settle(batch_id)
 
     def tick(self, now: float) -> None:
