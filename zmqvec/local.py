@@ -27,6 +27,7 @@ from zmqvec.client.placement import Share
 from zmqvec.client.vector_env import ZmqVectorEnv
 from zmqvec.client.worker_info import Entry, WorkerInfo
 from zmqvec.envs import factories
+from zmqvec.envs.copy_on_write import CopyOnWrite
 from zmqvec.envs.factories import Target
 from zmqvec.envs.opening import MAX_BATCH_ENVS
 from zmqvec.errors import WorkerLostError, ZmqVecError
@@ -131,9 +132,9 @@ def _on_private_worker(targets: list[Target], wrappers: Sequence[Any], settings:
         fields = partial(_inherited_fields, held) if settings.inherit else _Sent(built).fields
         discovery = Discovery(worker.addresses, None)
         (address,) = worker.addresses()
-        (offer,) = discovery.meet(address, settings.timeouts().connect)
+        (info,) = discovery.meet(address, settings.timeouts().connect)
         envs = assemble(
-            [[Share(Remote(address), offer, offer.entry(None), len(targets))]],
+            [[Share(Remote(address), info, info.entry(None), len(targets))]],
             settings,
             discovery,
             factories=fields,
@@ -238,7 +239,8 @@ def _from_main(entry_point: Any) -> Any:
 
 def _load(levels: records.Levels, shared: bytes, blobs: list[bytes]) -> list[Target]:
     """Runs in a runner."""
-    targets = pickles.load_copies(shared, blobs)
+    with CopyOnWrite() as large:
+        targets = pickles.load_copies(shared, blobs, large.copy)
     levels.apply()  # Again, as the caller set them after its own imports too.
     return targets
 
@@ -267,7 +269,7 @@ class _Held:
 def _in_this_process(targets: list[Target], wrappers: Sequence[Any], options: Options) -> ZmqVectorEnv:
     options = replace(options, timeout=None, reset_timeout=None, open_timeout=None, connect_timeout=None)
     entry, room = Entry("private", len(targets), MAX_BATCH_ENVS), (len(targets), 1)
-    offer = WorkerInfo(
+    worker = WorkerInfo(
         Address(path="inline"),
         "",
         frozenset(features.OF_BATCH),
@@ -280,7 +282,7 @@ def _in_this_process(targets: list[Target], wrappers: Sequence[Any], options: Op
         False,
     )
     held = _Held(_wrapped(targets, wrappers))
-    share = Share(Remote(str(offer.address)), offer, entry, len(targets))
+    share = Share(Remote(str(worker.address)), worker, entry, len(targets))
     return assemble(
         [[share]], options, None, factories=lambda _: {"load_factories": held}, on_close=held.release
     )

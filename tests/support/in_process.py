@@ -100,7 +100,8 @@ class Worker:
         self.replies, self._poller = [], Poller()
         self.after_runners = lambda: None  # Called when runners have worked, before anyone looks at that.
         listener = SimpleNamespace(
-            names={}, send=lambda _, frames: self.replies.append([*map(bytes, frames)])
+            allowed=SimpleNamespace(names={}, in_doubt=set()),
+            send=lambda _, frames: self.replies.append([*map(bytes, frames)]),
         )
         with mock.patch.multiple(batches, Supervisor=Supervisor, HAS_DIRECT=direct):
             self._batches = batches.Batches(settings, self._poller, listener, None, None)

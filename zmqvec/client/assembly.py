@@ -40,16 +40,16 @@ def assemble(
     factories: For a private worker: returns the fields of `open` that build the envs with these ids.
     watch: Descriptors to read while waiting for the envs, each with its callback.
     """
-    offers = [share.offer for group in groups for share in group if share.num_envs]
-    for offer in offers:
+    workers = [share.worker for group in groups for share in group if share.num_envs]
+    for worker in workers:
         for feature, option in options.features().items():
-            if feature not in offer.features:
+            if feature not in worker.features:
                 raise RefusedError(
-                    f"worker {offer.address} cannot serve {option}: it lacks the feature `{feature}`",
-                    worker=str(offer.address),
+                    f"worker {worker.address} cannot serve {option}: it lacks the feature `{feature}`",
+                    worker=str(worker.address),
                 )
-    features = frozenset.intersection(*(offer.features for offer in offers))
-    limits = Limits(*map(min, zip(*(astuple(offer.limits) for offer in offers), strict=True)))
+    features = frozenset.intersection(*(worker.features for worker in workers))
+    limits = Limits(*map(min, zip(*(astuple(worker.limits) for worker in workers), strict=True)))
     spec = Spec(options, features, limits, private=factories is not None)
     total = sum(share.num_envs for group in groups for share in group)
     first_seeds = seeds.expand(options.seed, range(total), big="big_seeds" in features)
@@ -85,8 +85,8 @@ def assemble(
                 "always_render": True,
             }
             opening = partial(_opening, spec, number, shared, fields)
-            opening(share.offer, False)  # What cannot be sent raises now, before any batch is open.
-            scheduler.add_batch(share.entry.name, share.offer, timeouts[number], opening)
+            opening(share.worker, False)  # What cannot be sent raises now, before any batch is open.
+            scheduler.add_batch(share.entry.name, share.worker, timeouts[number], opening)
         shared["ticket"] = reserve()
         scheduler.open()
         return ZmqVectorEnv(scheduler)

@@ -40,8 +40,8 @@ def connect(
         num_envs: The total, split by the workers' cores. The default is what each worker suggests.
         env: Which env, if the workers serve several.
         **options: env_kwargs, render_mode, processes, threads, native, seed, autoreset_mode,
-            observation_mode, infos, info_steps, timeout, reset_timeout, connect_timeout, open_timeout, wait,
-            on_failure, max_restarts, max_journal_mb, max_message_mb, direct, compression and keys. See
+            observation_mode, answers, info_steps, timeout, reset_timeout, connect_timeout, open_timeout,
+            wait, on_failure, max_restarts, max_journal_mb, max_message_mb, direct, compression and keys. See
             docs/api.md.
     """
     settings = Options.read({"num_envs": num_envs, **options}, least_processes=1)
@@ -53,11 +53,11 @@ def connect(
         discovery = Discovery(lambda: [remote.address for remote in remotes], client_keys(settings.keys))
     groups = []
     for remote in remotes:
-        offers = discovery.meet(remote.address, settings.timeouts(remote).connect)
+        answers = discovery.meet(remote.address, settings.timeouts(remote).connect)
         # A name may list one worker twice, or one that is on its way out.
-        offers = list({offer.worker_id: offer for offer in reversed(offers)}.values())[::-1]
-        offers = [offer for offer in offers if not offer.draining] or offers
-        groups.append([Share(remote, offer, offer.entry(env)) for offer in offers])
+        answers = list({worker.worker_id: worker for worker in reversed(answers)}.values())[::-1]
+        answers = [worker for worker in answers if not worker.draining] or answers
+        groups.append([Share(remote, worker, worker.entry(env)) for worker in answers])
     listed = len(settings.env_kwargs) if isinstance(settings.env_kwargs, list | tuple) else None
     divide(groups, settings.num_envs or listed)
     shares = [share for group in groups for share in group if share.num_envs]
@@ -87,10 +87,10 @@ def _reserve(shares: list[Share], options: Options, discovery: Discovery) -> byt
     """
     ticket, deadline = os.urandom(ID_BYTES), time.monotonic() + seconds(options.wait)
     wanted: dict[str, tuple[Share, int, int]] = {}
-    for share in sorted(shares, key=lambda share: share.offer.worker_id):
-        if "reserve" in share.offer.features:
-            _, envs, batches = wanted.get(share.offer.worker_id, (share, 0, 0))
-            wanted[share.offer.worker_id] = (
+    for share in sorted(shares, key=lambda share: share.worker.worker_id):
+        if "reserve" in share.worker.features:
+            _, envs, batches = wanted.get(share.worker.worker_id, (share, 0, 0))
+            wanted[share.worker.worker_id] = (
                 share,
                 envs + share.num_envs,
                 batches + len(share.batch_sizes(options)),
@@ -100,7 +100,7 @@ def _reserve(shares: list[Share], options: Options, discovery: Discovery) -> byt
     try:
         while True:
             for share, envs, batches in wanted.values():
-                address = share.offer.address
+                address = share.worker.address
                 asked.add(address)
                 fields = request | {"envs": envs, "batches": batches, "wait": options.wait != 0}
                 answer = exchange({address: fields}, discovery.keys, options.timeouts(share.remote).connect)[

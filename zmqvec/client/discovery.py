@@ -59,7 +59,7 @@ class Discovery:
         return {address: found[address] for address in candidates}
 
     def meet(self, name: str, timeout: float) -> list[WorkerInfo]:
-        """Return the offer of the worker at each address of a name. Raises unless all of them answer."""
+        """Return the worker at each address of a name. Raises unless all of them answer."""
         deadline, named = time.monotonic() + timeout, addresses.parse(name)
         while True:
             try:
@@ -83,9 +83,9 @@ class Discovery:
 
         found = self._ask(resolved, max(deadline - time.monotonic(), _RETRY_SECONDS), enough)
         for group in families:
-            offers = [offer for each in group if isinstance(offer := found[each], WorkerInfo)]
-            if len(offers) == len(group):
-                return offers
+            infos = [info for each in group if isinstance(info := found[each], WorkerInfo)]
+            if len(infos) == len(group):
+                return infos
         errors = [each for each in found.values() if isinstance(each, ZmqVecError)]
         raise min(errors, key=lambda error: isinstance(error, WorkerLostError))
 

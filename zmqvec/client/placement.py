@@ -16,12 +16,12 @@ class Share:
     """One worker's part of the vector env."""
 
     remote: Remote
-    offer: WorkerInfo
+    worker: WorkerInfo
     entry: Entry
     num_envs: int = 0
 
     def room(self, *, now: bool) -> int:
-        envs, batches = self.offer.free if now else self.offer.capacity
+        envs, batches = self.worker.free if now else self.worker.capacity
         return min(envs, batches * self.entry.max_batch_envs)
 
     def batch_sizes(self, options: Options) -> list[int]:
@@ -30,7 +30,7 @@ class Share:
         least = -(-self.num_envs // self.entry.max_batch_envs)
         wanted = self.remote.processes or options.processes
         if not wanted:
-            wanted = min(self.offer.cores, self.offer.free[1] or self.offer.capacity[1])
+            wanted = min(self.worker.cores, self.worker.free[1] or self.worker.capacity[1])
         count = min(max(wanted, least), self.num_envs)
         return [self.num_envs // count + (batch < self.num_envs % count) for batch in range(count)]
 
@@ -63,19 +63,19 @@ def _spread(shares: Sequence[Share], total: int) -> None:
             break
     else:
         figures = ", ".join(
-            f"{share.offer.address} takes {room}" for share, room in zip(shares, rooms, strict=True)
+            f"{share.worker.address} takes {room}" for share, room in zip(shares, rooms, strict=True)
         )
         raise RefusedError(
             f"no room for {total} envs: {figures} at most. Ask for fewer, add workers, or raise --max-envs, "
             "--max-runners and their -per-client forms",
-            worker=str(shares[0].offer.address),
+            worker=str(shares[0].worker.address),
         )
     # Each env goes to the worker that has the fewest per core.
-    heap = [(0.5 / share.offer.cores, index) for index, share in enumerate(shares) if rooms[index]]
+    heap = [(0.5 / share.worker.cores, index) for index, share in enumerate(shares) if rooms[index]]
     heapq.heapify(heap)
     for _ in range(total):
         index = heapq.heappop(heap)[1]
         share = shares[index]
         share.num_envs += 1
         if share.num_envs < rooms[index]:
-            heapq.heappush(heap, ((share.num_envs + 0.5) / share.offer.cores, index))
+            heapq.heappush(heap, ((share.num_envs + 0.5) / share.worker.cores, index))

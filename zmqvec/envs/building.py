@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from functools import wraps
 from typing import Any
 
@@ -26,11 +27,13 @@ def build_batch(
     threads: int = 1,
     native: bool = False,
     first_env: int = 0,
+    separate: bool = False,
 ) -> Batch:
     """Build one env for each target, or one vector env for all.
 
-    `first_env` is the client's number for the first. Raises Refusal or EnvFailures, and then
-    leaves no env open.
+    `first_env` is the client's number for the first. With `separate`, factories that return the same env get
+    a copy each, as they would in processes of their own. Raises Refusal or EnvFailures, and then leaves no
+    env open.
     """
     with _as_env_failure():
         first = resolve(targets[0])
@@ -43,7 +46,7 @@ def build_batch(
                 return _host(env, factory, threads, alike=alike)
             close_envs([env], EnvThreads(1))  # Its `num_envs` means something else.
     try:
-        return _build_singles(targets, kwargs, threads, first_env)
+        return _build_singles(targets, kwargs, threads, first_env, separate)
     except _GotVectorEnv as found:
         env = found.env
     with _as_env_failure():
@@ -88,8 +91,23 @@ def _host(env: Any, factory: VectorFactory, threads: int, *, alike: bool) -> Bat
         raise
 
 
+def _separate(envs: list[Any]) -> None:
+    """Replace with a copy each env that is an earlier one, or wraps the same one."""
+    first: dict[int, int] = {}
+    for number, env in enumerate(envs):
+        if first.setdefault(id(getattr(env, "unwrapped", env)), number) != number:
+            try:
+                envs[number] = deepcopy(env)
+            except Exception as error:  # Copying runs the env's own code.
+                raise Refusal(
+                    "unsupported",
+                    f"several factories return the same env, which cannot be copied: {error}. "
+                    "Build it inside the factory, or pass processes=num_envs",
+                ) from error
+
+
 def _build_singles(
-    targets: Sequence[Target], kwargs: Sequence[dict[str, Any]], threads: int, first_env: int
+    targets: Sequence[Target], kwargs: Sequence[dict[str, Any]], threads: int, first_env: int, separate: bool
 ) -> Batch:
     env_threads = EnvThreads(min(threads, len(targets)))
     envs: list[Any] = [None] * len(targets)
@@ -111,6 +129,8 @@ def _build_singles(
         if failures:
             found = failures[min(failures)]
             raise found if isinstance(found, _GotVectorEnv) else EnvFailures(failures)
+        if separate:
+            _separate(envs)
         for number, env in enumerate(envs):
             if env.action_space != envs[0].action_space:
                 raise Refusal(

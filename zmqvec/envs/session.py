@@ -16,6 +16,7 @@ from zmqvec.envs.attributes import Access, invoke
 from zmqvec.envs.batch import Batch, EnvFailures
 from zmqvec.envs.building import build_batch
 from zmqvec.envs.copies import own_copy
+from zmqvec.envs.copy_on_write import CopyOnWrite
 from zmqvec.envs.episodes import Episode
 from zmqvec.envs.factories import Target
 from zmqvec.envs.opening import Opening
@@ -147,10 +148,16 @@ class Session:
         size = len(opening.kwargs)
         if self.batch is None:
             targets, defaults = self._targets(request, size)
-            kwargs = [_own_kwargs(defaults | own) for own in opening.kwargs]
+            with CopyOnWrite() as large:
+                kwargs = [_own_kwargs(defaults | own, large) for own in opening.kwargs]
             native = opening.native or self._native
             self.batch = build_batch(
-                targets, kwargs, threads=opening.threads, native=native, first_env=opening.rules.first_env
+                targets,
+                kwargs,
+                threads=opening.threads,
+                native=native,
+                first_env=opening.rules.first_env,
+                separate=private and not self._in_caller,
             )
         batch = self.batch
         batch.begin(replace(opening.rules, seed_globals=not self._in_caller, pickles=private))
@@ -290,9 +297,9 @@ class Session:
         return error
 
 
-def _own_kwargs(kwargs: Fields) -> Fields:
-    """Return a copy of an env's arguments, in which only large values are the batch's."""
-    large = {name: value for name, value in kwargs.items() if is_large(value)}
+def _own_kwargs(kwargs: Fields, copies: CopyOnWrite) -> Fields:
+    """Return a copy of an env's arguments, which shares only large values that are no arrays."""
+    large = {name: copies.copy(value) for name, value in kwargs.items() if is_large(value)}
     return own_copy(kwargs | dict.fromkeys(large)) | large
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import linecache
 import marshal
 import os
 import pickle
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import CodeType
 from typing import Any
 
@@ -47,7 +48,7 @@ def _load_code(data: bytes, lines: list[str] | None) -> CodeType:
 
 
 def is_large(value: Any) -> bool:
-    """Tell whether the envs of a batch share this object, where each would otherwise get its own copy."""
+    """Tell whether a batch holds this object once, where each of its envs would otherwise get a copy."""
     try:
         return bool(value.nbytes >= MIB if hasattr(type(value), "nbytes") else sys.getsizeof(value) >= MIB)
     except Exception:  # Both run the object's own code.
@@ -97,12 +98,14 @@ class _LargeInSum(Exception):
     """A value is large by its many small parts, so all of it is shared."""
 
 
-def load_copies(shared: bytes, blobs: Sequence[bytes]) -> list[Any]:
-    """Return the values that `Copies.dumps` was given."""
+def load_copies(shared: bytes, blobs: Sequence[bytes], copy_large: Callable[[Any], Any]) -> list[Any]:
+    """Return the values that `Copies.dumps` was given. Each gets its large objects through `copy_large`."""
     large = pickle.loads(shared)
 
-    class Joiner(pickle.Unpickler):
-        def persistent_load(self, key: int) -> Any:
-            return large[key]
+    def load(blob: bytes) -> Any:
+        class Joiner(pickle.Unpickler):
+            persistent_load = staticmethod(functools.cache(lambda key: copy_large(large[key])))
 
-    return [Joiner(io.BytesIO(blob)).load() for blob in blobs]
+        return Joiner(io.BytesIO(blob)).load()
+
+    return [*map(load, blobs)]

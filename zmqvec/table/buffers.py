@@ -24,6 +24,7 @@ from zmqvec.table.spans import BatchSet
 
 BUFFERS = 12
 _FORK_COPY_SECONDS = 5.0
+_MAP_FIXED = 0x10  # On Linux and macOS alike.
 
 
 def shared_file(size: int) -> int:
@@ -39,6 +40,21 @@ def shared_file(size: int) -> int:
     # A peer that could shrink the file could crash us with SIGBUS.
     fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
     return fd
+
+
+def map_private(size: int, *, fd: int = -1, address: int | None = None) -> int:
+    """Map a file, or new memory, so that only this mapping sees its writes. Return its address.
+
+    Unlike `mmap.mmap`, this keeps no descriptor, and can replace the pages at `address`.
+    """
+    call = ctypes.CDLL(None, use_errno=True).mmap
+    call.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+    call.restype = ctypes.c_void_p
+    flags = mmap.MAP_PRIVATE | (mmap.MAP_ANONYMOUS if fd < 0 else 0) | (_MAP_FIXED if address else 0)
+    mapped = call(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, 0)
+    if mapped == ctypes.c_void_p(-1).value:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return int(mapped)
 
 
 class Loan(NamedTuple):
@@ -119,19 +135,9 @@ def _in_child() -> None:
     _closed_roots.clear()
     if not held:
         return
-    remap = ctypes.CDLL(None).mmap
-    remap.argtypes = [
-        ctypes.c_void_p,
-        ctypes.c_size_t,
-        ctypes.c_int,
-        ctypes.c_int,
-        ctypes.c_int,
-        ctypes.c_long,
-    ]
-    fixed = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | 0x10  # MAP_FIXED, on Linux and macOS alike.
     for address, root in {root.ctypes.data: root for _, root in held}.items():
         content = root.copy()
-        remap(address, root.nbytes, mmap.PROT_READ | mmap.PROT_WRITE, fixed, -1, 0)
+        map_private(root.nbytes, address=address)
         root[:] = content
     if pair:
         with pair[0], pair[1], contextlib.suppress(OSError):
