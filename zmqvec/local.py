@@ -34,7 +34,7 @@ from zmqvec.errors import WorkerLostError, ZmqVecError
 from zmqvec.protocol import features, pickles
 from zmqvec.protocol.limits import MIB
 from zmqvec.runner import processes, records, template
-from zmqvec.transport.addresses import Address
+from zmqvec.transport.addresses import Address, need_unix
 from zmqvec.transport.shortage import explained
 from zmqvec.transport.unix_connection import UnixConnection
 from zmqvec.worker import private
@@ -120,6 +120,7 @@ def _limit_concurrency(options: Options, most: Any) -> None:
 
 @explained(ZmqVecError, "cannot start the envs' processes")
 def _on_private_worker(targets: list[Target], wrappers: Sequence[Any], settings: Options) -> ZmqVectorEnv:
+    need_unix("make_vec with processes")
     with contextlib.ExitStack() as stack:
         built = _wrapped(targets, wrappers)
         if settings.inherit:

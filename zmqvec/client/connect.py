@@ -40,7 +40,7 @@ def connect(
         num_envs: The total, split by the workers' cores. The default is what each worker suggests.
         env: Which env, if the workers serve several.
         **options: env_kwargs, render_mode, processes, threads, native, seed, autoreset_mode,
-            observation_mode, answers, info_steps, timeout, reset_timeout, connect_timeout, open_timeout,
+            observation_mode, infos, info_steps, timeout, reset_timeout, connect_timeout, open_timeout,
             wait, on_failure, max_restarts, max_journal_mb, max_message_mb, direct, compression and keys. See
             docs/api.md.
     """

@@ -103,5 +103,5 @@ class Discovery:
 def _user() -> str:
     try:
         return getpass.getuser()
-    except (KeyError, OSError):  # A container's user may have no name.
+    except (ImportError, KeyError, OSError):  # A container's user may have no name, nor a Windows service.
         return "user"

@@ -39,7 +39,7 @@ class CopyOnWrite:
         pages = (ctypes.c_char * size).from_address(address)
         unmap = ctypes.CDLL(None).munmap
         weakref.finalize(pages, unmap, ctypes.c_void_p(address), ctypes.c_size_t(size)).atexit = False
-        return np.ndarray(value.shape, value.dtype, np.frombuffer(pages, np.uint8), order=order)
+        return np.ndarray(value.shape, value.dtype, memoryview(pages), order=order)
 
     def __exit__(self, *_: object) -> None:
         while self._files:

@@ -2,6 +2,7 @@
 
 It has NumPy and Gymnasium imported, no threads and no ZeroMQ sockets, so a runner starts in milliseconds and
 inherits nothing. However the worker ends, this process kills every runner and what they started.
+Away from Linux, each runner is a new interpreter instead: see `processes.MAY_FORK`.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import faulthandler
 import gc
+import json
 import os
 import select
 import shutil
@@ -79,9 +81,9 @@ class _Forkserver:
 
     def _spawn(self, order: dict[str, Any], fds: list[int]) -> None:
         try:
-            pid = os.fork()
+            pid = os.fork() if processes.MAY_FORK else _start_interpreter(order, fds)
             if pid == 0:
-                self._become_runner(order, *fds)
+                self._become_runner(order, *fds, *self._wakeup)
         except OSError as error:
             os.write(fds[2], f"cannot start a process: {error}\n".encode())
             self._link.control({"op": "exited", "key": order["key"], "code": 1})
@@ -92,7 +94,10 @@ class _Forkserver:
             for fd in fds:
                 os.close(fd)
 
-    def _become_runner(self, order: dict[str, Any], link: int, out: int, err: int, table: int) -> NoReturn:
+    @staticmethod
+    def _become_runner(
+        order: dict[str, Any], link: int, out: int, err: int, table: int, *unused: int
+    ) -> NoReturn:
         code = 1
         try:
             os.setpgid(0, 0)
@@ -104,7 +109,7 @@ class _Forkserver:
             os.dup2(out, 1)
             os.dup2(err, 2)
             counters = Counters(table)
-            for fd in (out, err, table, *self._wakeup):
+            for fd in (out, err, table, *unused):
                 os.close(fd)
             if sys.version_info >= (3, 14):
                 faulthandler.enable(2, c_stack=False)  # Its many lines would push out the env's last words.
@@ -162,6 +167,23 @@ class _Forkserver:
             time.sleep(0.001)
         if self._folder:
             shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _start_interpreter(order: dict[str, Any], fds: list[int]) -> int:
+    """Start a runner without a fork of this process, and return its pid."""
+    code = (
+        "import json, os, sys; sys.path[:], order, fds = json.loads(os.environ.pop('ZMQVEC_RUNNER')); "
+        f"from {__name__} import _Forkserver; "
+        "os.set_inheritable(fds[0], False); _Forkserver._become_runner(order, *fds)"
+    )
+    for fd in fds:
+        os.set_inheritable(fd, True)
+    return os.posix_spawn(
+        sys.executable,
+        [sys.executable, "-u", "-c", code],
+        dict(os.environ, ZMQVEC_RUNNER=json.dumps([sys.path, order, fds])),
+        file_actions=[(os.POSIX_SPAWN_DUP2, fds[2], 2)],  # So that a failed start is explained.
+    )
 
 
 def main(sock: socket.socket) -> NoReturn:

@@ -17,6 +17,7 @@ import threading
 import time
 from pathlib import Path
 
+MAY_FORK = sys.platform == "linux"  # On macOS, a fork without exec can abort once Objective-C is in use.
 _MATH_THREADS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMEXPR_NUM_THREADS")
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _RLIMIT_LOCKS = 10

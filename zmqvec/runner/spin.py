@@ -17,6 +17,7 @@ _LEAST_SECONDS, _MOST_SECONDS = 0.001, 0.005
 _CREDIT = 4  # Spins in a row that may come to nothing.
 _LOOK_SECONDS = 0.1
 _MOST_QUEUED = 0.4  # Our own worker and client keep a runner waiting for up to a third of its time.
+_give_way = getattr(os, "sched_yield", lambda: None)
 
 
 class Contention:
@@ -60,7 +61,7 @@ class Spinner:
         if self._credit and may_spin and not self._contended:
             self._credit -= 1
             while not (ready := self._poll(0)) and time.monotonic() < end:
-                os.sched_yield()
+                _give_way()
         ready = ready or self._poll(None)
         self._woke_at = time.monotonic()
         if self._woke_at < end:

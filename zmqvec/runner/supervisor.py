@@ -37,6 +37,7 @@ class Process:
     size: int
     link: UnixConnection
     output: Output
+    far_end: socket.socket  # Open until the forkserver has it: macOS may flush a socket that no one holds.
     pid: int | None = None
     kill_at: float = math.inf
     leaving: bool = False  # It was told to exit, or killed.
@@ -92,7 +93,7 @@ class Supervisor:
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             near, far = socket.socketpair()
             ours.enter_context(near)
-            fds, pipes = [theirs.enter_context(far).fileno()], {}
+            fds, pipes = [ours.enter_context(far).fileno()], {}
             for stream in (1, 2):
                 pipes[stream], write_end = os.pipe()
                 ours.callback(os.close, pipes[stream])
@@ -104,7 +105,7 @@ class Supervisor:
             ours.pop_all()
         link = UnixConnection(near, self._limits.max_message_bytes)
         process = self.processes[key] = Process(
-            key, slot, size, link, Output(self._poller, pipes, slot, self._echo)
+            key, slot, size, link, Output(self._poller, pipes, slot, self._echo), far
         )
         link.watch(self._poller, partial(self._read, process))
         if self.records is not None:
@@ -168,6 +169,7 @@ class Supervisor:
             process = self.processes[report["key"]]
             if report["op"] == "started":
                 process.pid = report["pid"]
+                process.far_end.close()
             else:
                 self._report_exit(process, processes.describe_exit(report["code"]))
 
@@ -175,6 +177,7 @@ class Supervisor:
         for _ in range(256):  # Its last reply may still be in the socket.
             self._read(process)
         process.link.close()
+        process.far_end.close()
         del self.processes[process.key]
         self._on_exit(process, process.fault or how, process.output.finish())
 
@@ -191,5 +194,6 @@ class Supervisor:
         self._close_forkserver()
         for process in self.processes.values():
             process.link.close()
+            process.far_end.close()
             process.output.finish()
         os.close(self._table)

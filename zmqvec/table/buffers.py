@@ -12,6 +12,7 @@ import ctypes
 import mmap
 import os
 import socket
+import sys
 import tempfile
 import threading
 import weakref
@@ -25,20 +26,29 @@ from zmqvec.table.spans import BatchSet
 BUFFERS = 12
 _FORK_COPY_SECONDS = 5.0
 _MAP_FIXED = 0x10  # On Linux and macOS alike.
+# Linux's own numbers. conda-forge's Pythons are built for an old C library, and have no names for them.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1033, 1, 2, 4
 
 
 def shared_file(size: int) -> int:
     """Return the descriptor of a nameless file, whose pages take memory only once they are written."""
-    if not hasattr(os, "memfd_create"):
+    import fcntl
+
+    libc = ctypes.CDLL(None, use_errno=True)
+    if sys.platform != "linux" or not hasattr(libc, "memfd_create"):
         with tempfile.TemporaryFile() as file:
             file.truncate(size)
             return os.dup(file.fileno())
-    import fcntl
-
-    fd = os.memfd_create("zmqvec", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-    os.ftruncate(fd, size)
-    # A peer that could shrink the file could crash us with SIGBUS.
-    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+    if (fd := libc.memfd_create(b"zmqvec", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    try:
+        os.ftruncate(fd, size)
+        # A peer that could shrink the file could crash us with SIGBUS.
+        fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW | _F_SEAL_SEAL)
+    except BaseException:
+        os.close(fd)
+        raise
     return fd
 
 

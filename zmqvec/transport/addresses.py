@@ -5,8 +5,11 @@ from __future__ import annotations
 import ipaddress
 import re
 import socket
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+
+from zmqvec.errors import RefusedError
 
 DEFAULT_PORT = 5555
 _MAX_IPC_BYTES = 107
@@ -92,12 +95,22 @@ def parse_list(addresses: str | Iterable[str]) -> list[Address]:
     return [parse(part) for text in texts for part in re.split(r"[,\n]", text) if part.strip()]
 
 
+def need_unix(what: str) -> None:
+    """Raise RefusedError on Windows, which lacks the Unix sockets that `what` needs."""
+    if sys.platform == "win32":
+        raise RefusedError(
+            f"{what} does not work on Windows. What does: `zmqvec serve` on Linux, in WSL or in Docker, with "
+            "connect('host:port') or `zmqvec run --workers host:port` here; or make_vec(..., processes=0)"
+        )
+
+
 def resolve(address: Address, *, both_families: bool = False) -> list[Address]:
     """Return the numeric addresses of a name, sorted. Raises OSError if it has none.
 
     A host with addresses of both families is one machine, so only its IPv4 ones count unless asked.
     """
     if address.path is not None:
+        need_unix("An ipc:// address")
         return [address]
     try:
         found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)

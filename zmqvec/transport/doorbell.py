@@ -1,16 +1,18 @@
 """Waking all of a table's runners with one system call, and its owner with one more. Linux only.
 
 A ring is only a hint to look at the table: a dead runner never counts down, and a late one may ring early.
+Other systems ring over each runner's own connection.
 """
 
 from __future__ import annotations
 
 import os
 import platform
+import select
 import threading
 from collections.abc import Sequence
 
-HAS_DOORBELL = hasattr(os, "eventfd")
+HAS_DOORBELL = hasattr(os, "eventfd") and hasattr(select, "epoll")
 NEEDS_FENCE = platform.machine().lower() not in ("x86_64", "amd64")  # Those keep writes, and reads, in order.
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import select
 import selectors
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -41,6 +42,9 @@ class Poller:
         """Return the callbacks of the descriptors that are ready."""
         callbacks = self._callbacks
         if self._epoll is None:
+            if not callbacks and timeout is not None:  # Windows refuses to wait on nothing.
+                time.sleep(timeout)
+                return []
             return [callbacks[key.fd] for key, _ in self._selector.select(timeout)]
         events: Any = self._epoll.poll(timeout, len(callbacks) or 1)
         return [callbacks[fd] for fd, _ in events] if events else events

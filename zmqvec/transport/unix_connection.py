@@ -7,6 +7,7 @@ which bounds the queues here.
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import re
@@ -36,6 +37,8 @@ _PREFIX = struct.Struct("<QIiI")  # Bytes after the prefix, header bytes, tag, r
 _LENGTH = struct.Struct("<Q")
 _RING = _PREFIX.pack(0, 0, RING, 0)
 _FDS_IN_FLIGHT_SECONDS = 2.0
+_FULL = (errno.EAGAIN, errno.ENOBUFS, errno.EMSGSIZE)  # macOS has three ways to say that a buffer is full.
+_FULL_SECONDS = 0.0002
 _CHUNK = 1 << 16
 _FD_BYTES = 64  # Capacity for the descriptors of one message.
 _SOCKET_BUFFER = 4 << 20
@@ -54,7 +57,8 @@ class UnixConnection:
 
     def __init__(self, sock: socket.socket, max_bytes: int, *, takes_fds: bool = False) -> None:
         sock.setblocking(True)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
+        with contextlib.suppress(OSError):  # Linux gives what it can, and macOS may refuse.
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
         self.socket = sock
         self.fds: deque[int] = deque()
         self.closed = False
@@ -100,10 +104,9 @@ class UnixConnection:
         if not self._outbox:
             try:
                 data = data[self.socket.send(data) :]
-            except BlockingIOError:
-                pass
             except OSError as error:
-                raise EOFError from error
+                if error.errno not in _FULL:
+                    raise EOFError from error
         if data:
             self._queue([data])
 
@@ -116,20 +119,23 @@ class UnixConnection:
 
     def _flush(self) -> None:
         outbox = self._outbox
-        try:
-            while outbox:
-                data, fds = outbox[0]
+        while outbox:
+            data, fds = outbox[0]
+            try:
                 sent = self._send_fds(data, fds) if fds else self.socket.send(data)
-                while fds:
-                    os.close(fds.pop())
-                if sent < len(data):
-                    outbox[0] = (data[sent:], fds)
-                else:
-                    outbox.popleft()
-        except BlockingIOError:
-            pass
-        except OSError as error:
-            raise EOFError from error
+            except OSError as error:
+                if error.errno not in _FULL:
+                    raise EOFError from error
+                if self._poller:
+                    break
+                time.sleep(_FULL_SECONDS)  # As a blocking send would, wait until the peer reads or ends.
+                continue
+            while fds:
+                os.close(fds.pop())
+            if sent < len(data):
+                outbox[0] = (data[sent:], fds)
+            else:
+                outbox.popleft()
         if self._poller and self._watching_writes != bool(outbox):
             self._watching_writes = bool(outbox)
             self._poller.watch_writes(self.socket.fileno(), self._watching_writes)

@@ -13,7 +13,7 @@ from typing import NoReturn
 import zmq
 
 from zmqvec.protocol.limits import MIB
-from zmqvec.runner import forkserver
+from zmqvec.runner import forkserver, processes
 from zmqvec.runner.counters import MAX_RUNNERS
 from zmqvec.transport.unix_connection import UnixConnection
 from zmqvec.worker.listener import Listener
@@ -29,12 +29,15 @@ def main(sock: socket.socket) -> NoReturn:
     sock.set_inheritable(False)
     parent = UnixConnection(sock, MIB, takes_fds=True)
     # This interpreter is fresh, so a fork of it makes the forkserver without a second round of imports.
-    near, far = socket.socketpair()
-    if os.fork() == 0:
-        near.close()
-        os.setpgid(0, 0)
-        forkserver.main(far)
-    far.close()
+    if processes.MAY_FORK:
+        near, far = socket.socketpair()
+        if os.fork() == 0:
+            near.close()
+            os.setpgid(0, 0)
+            forkserver.main(far)
+        far.close()
+    else:
+        _process, near = processes.start_python(forkserver.__name__)
     logging.getLogger("zmqvec.worker").setLevel(logging.CRITICAL)  # The client reports what matters.
     with contextlib.suppress(EOFError), contextlib.closing(Writer()) as writer:
         _serve(parent, near, writer)

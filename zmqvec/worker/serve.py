@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from zmqvec.envs.factories import Target
+from zmqvec.transport.addresses import need_unix
 from zmqvec.worker.config import make_settings
 from zmqvec.worker.logs import logging_to_stderr
 from zmqvec.worker.metrics import serving_metrics
@@ -35,6 +36,7 @@ def serve(
         OSError: The worker cannot listen there.
         ImportError: `metrics_port` is given without the extra `metrics`.
     """
+    need_unix("Serving envs")
     if on_ready is not None and not callable(on_ready):
         raise TypeError(f"on_ready must be a callable that takes the address, got {on_ready!r}")
     settings = make_settings(envs, options)

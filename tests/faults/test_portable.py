@@ -1,0 +1,72 @@
+"""The code for other systems, run on Linux with its own calls switched off; and failures to get memory."""
+
+import contextlib
+import mmap
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+import zmqvec
+from tests.support.faulty_envs import ended
+from tests.support.platform_client import replayed_rollout
+from tests.support.reference import sync
+from tests.support.workers import ROOT, Worker, wait_until
+from zmqvec.table.layout import Layout
+from zmqvec.table.table import Table
+
+LIKE_MACOS = {"PYTHONPATH": f"{ROOT / 'tests' / 'support' / 'like_macos'}:{ROOT}"}
+
+
+def runners_of(parent):
+    """Return the runners that are interpreters of their own."""
+    return [each for each in parent.children(recursive=True) if "ZMQVEC_RUNNER" in each.cmdline()[-1]]
+
+
+def test_make_vec_replays_images_and_ends_with_its_caller():
+    with subprocess.Popen(
+        [sys.executable, "-m", "tests.support.platform_client", "private", "ipc"],
+        env=os.environ | LIKE_MACOS,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as client:
+        try:
+            pids = client.stdout.readline().split()
+            assert len(pids) == 2
+            assert {str(runner.pid) for runner in runners_of(psutil.Process(client.pid))} == {*pids}
+            family = psutil.Process(client.pid).children(recursive=True)
+        finally:
+            client.kill()
+    wait_until(lambda: all(ended(each.pid) for each in family), "the worker and its runners to end")
+
+
+def test_a_worker_serves_a_linux_client_through_a_killed_runner():
+    with (
+        Worker("tests.support.envs:Camera", "--cores", 2, env=LIKE_MACOS) as worker,
+        zmqvec.connect(worker.address, 4, processes=2, on_failure="replay") as envs,
+    ):
+        assert {batch["path"] for batch in envs.stats()} == {"tcp"}
+        victim = runners_of(psutil.Process(worker.pid))[0]
+        replayed_rollout(envs, sync("Camera", 4), lambda: victim.send_signal(signal.SIGKILL))
+
+
+@pytest.mark.parametrize(("module", "call"), [(os, "ftruncate"), (mmap, "mmap")])
+def test_a_table_that_gets_no_memory_leaks_no_descriptor(module, call, monkeypatch):
+    def fail(*_):
+        raise OSError("no memory")
+
+    def tables():
+        for entry in os.scandir("/proc/self/fd"):
+            with contextlib.suppress(OSError):
+                if os.readlink(entry).startswith("/memfd:zmqvec"):
+                    yield entry.name
+
+    before = {*tables()}
+    monkeypatch.setattr(module, call, fail)
+    with pytest.raises(OSError, match="no memory"):
+        Table(Layout(()), 1, 1)
+    assert {*tables()} <= before
