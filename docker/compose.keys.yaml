@@ -2,6 +2,7 @@
 #   zmqvec keygen ~/zmqvec-keys
 #   export ZMQVEC_KEYS=~/zmqvec-keys ZMQVEC_USER=$(id -u):$(id -g)
 #   docker compose -f docker/compose.yaml -f docker/compose.keys.yaml up
+# For keys on the loopback ports instead, also export ZMQVEC_PUBLISH_IP=127.0.0.1.
 # `!override` needs Compose 2.24.4 or later.
 
 x-keyed: &keyed

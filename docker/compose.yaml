@@ -21,7 +21,8 @@ services:
         EXTRAS: ${ZMQVEC_EXTRAS:-}
     environment:
       ZMQVEC_ENVS: ${ZMQVEC_ENVS:-CartPole-v1}
-      # No keys, as only this machine can reach the ports. compose.keys.yaml changes both.
+      # No keys. Every user of this machine can reach the loopback ports, and before Docker Engine 28 so can
+      # other hosts on its network segment. If that matters, add compose.keys.yaml.
       ZMQVEC_INSECURE: "true"
     ports:
       - "127.0.0.1:${ZMQVEC_PORTS:-}:5555" # A free port for each worker, unless given a range.
