@@ -44,6 +44,16 @@ def test_make_vec_replays_images_and_ends_with_its_caller():
     wait_until(lambda: all(ended(each.pid) for each in family), "the worker and its runners to end")
 
 
+def test_inherit_forks_where_runners_are_otherwise_new_interpreters():
+    program = (
+        "import os, posix, sys, gymnasium, zmqvec; os.fork, sys.level = posix.fork, 7\n"
+        "make = lambda: gymnasium.make('CartPole-v1', max_episode_steps=sys.level)\n"
+        "with zmqvec.make_vec([make] * 2, inherit=True) as envs: print(envs.spec.max_episode_steps)"
+    )
+    command = [sys.executable, "-c", program]
+    assert subprocess.check_output(command, env=os.environ | LIKE_MACOS, timeout=60).split() == [b"7"]
+
+
 def test_a_worker_serves_a_linux_client_through_a_killed_runner():
     with (
         Worker("tests.support.envs:Camera", "--cores", 2, env=LIKE_MACOS) as worker,

@@ -85,6 +85,7 @@ def _run_and_exit(main: Main, sock: socket.socket) -> NoReturn:
 
 def _serve(sock: socket.socket, main: Main) -> None:
     _leave_caller()
+    processes.MAY_FORK = True  # On any system, since the caller asked for forks and only they have its state.
     link = UnixConnection(sock, MIB, takes_fds=True)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The system then reaps our forks.
     with contextlib.suppress(EOFError):
