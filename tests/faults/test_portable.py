@@ -46,12 +46,12 @@ def test_make_vec_replays_images_and_ends_with_its_caller():
 
 def test_inherit_forks_where_runners_are_otherwise_new_interpreters():
     program = (
-        "import os, posix, sys, gymnasium, zmqvec; os.fork, sys.level = posix.fork, 7\n"
+        "import sys, gymnasium, zmqvec; sys.level = 7\n"
         "make = lambda: gymnasium.make('CartPole-v1', max_episode_steps=sys.level)\n"
         "with zmqvec.make_vec([make] * 2, inherit=True) as envs: print(envs.spec.max_episode_steps)"
     )
-    command = [sys.executable, "-c", program]
-    assert subprocess.check_output(command, env=os.environ | LIKE_MACOS, timeout=60).split() == [b"7"]
+    command, environ = [sys.executable, "-c", program], os.environ | LIKE_MACOS | {"ALLOW_FORK": "1"}
+    assert subprocess.check_output(command, env=environ, timeout=60).split() == [b"7"]
 
 
 def test_a_worker_serves_a_linux_client_through_a_killed_runner():

@@ -11,6 +11,7 @@ import gc
 import multiprocessing.process
 import multiprocessing.util
 import os
+import select
 import signal
 import socket
 import stat
@@ -31,6 +32,7 @@ from zmqvec.transport.unix_connection import UnixConnection
 
 Main = Callable[[socket.socket], object]
 
+_RECEIPT_SECONDS = 5
 _random_state: Any = None  # Of `numpy.random`, in the template and its forks.
 
 
@@ -52,6 +54,11 @@ class Template:
         with theirs:
             try:
                 self._link.control({}, [theirs.fileno()])
+                # On macOS, a socket arrives dead if its sender closes it before it has been received.
+                poll = select.poll()
+                poll.register(self._link.socket, select.POLLIN)
+                if poll.poll(_RECEIPT_SECONDS * 1000):
+                    self._link.receive()
             except EOFError:
                 ours.close()
                 raise WorkerLostError(
@@ -92,6 +99,7 @@ def _serve(sock: socket.socket, main: Main) -> None:
         while True:
             for _ in link.receive():
                 with socket.socket(fileno=link.fds.popleft()) as theirs, contextlib.suppress(OSError):
+                    link.control({})  # The receipt.
                     if os.fork() == 0:
                         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                         _run_and_exit(main, theirs)
