@@ -160,7 +160,8 @@ def test_inherit_starts_every_runner_from_one_copy_of_the_caller(monkeypatch):
         assert queue.get(timeout=30) == expected
         for generations in range(3):  # The runner, the forkserver and the private worker.
             envs.reset()
-            kill([runner_of(envs), *runner_of(envs).parents()][generations])
+            with queue._wlock:  # A runner that died holding this would block the queue for good.
+                kill([runner_of(envs), *runner_of(envs).parents()][generations])
             envs.step([0])
             assert queue.get(timeout=30) == expected
     assert set(psutil.Process().children(recursive=True)) <= before

@@ -27,8 +27,9 @@ class Receiver:
     def __init__(self) -> None:
         self.socket, self.far = socket.socketpair(type=socket.SOCK_DGRAM)
         self.socket.setblocking(False)
-        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 8 * _MAX_BYTES)
-        self.far.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 8 * _MAX_BYTES)
+        with contextlib.suppress(OSError):  # Linux gives what it can, and macOS may refuse.
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 8 * _MAX_BYTES)
+            self.far.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 8 * _MAX_BYTES)
         self._lock, self._closed = threading.RLock(), threading.Event()
         threading.Thread(target=self._run, name="zmqvec-records", daemon=True).start()
 
