@@ -161,7 +161,9 @@ def test_inherit_starts_every_runner_from_one_copy_of_the_caller(monkeypatch):
         for generations in range(3):  # The runner, the forkserver and the private worker.
             envs.reset()
             with queue._wlock:  # A runner that died holding this would block the queue for good.
-                kill([runner_of(envs), *runner_of(envs).parents()][generations])
+                runner = runner_of(envs)
+                kill([runner, *runner.parents()][generations])
+                wait_until(lambda: ended(runner.pid))  # noqa: B023
             envs.step([0])
             assert queue.get(timeout=30) == expected
     assert set(psutil.Process().children(recursive=True)) <= before
