@@ -21,6 +21,7 @@ class Access:
 
     allowed: Collection[str] = ()
     private: bool = False
+    snapshot_keys: Sequence[bytes] = ()  # The first seals snapshots. A shared worker without any offers none.
 
     def check_name(self, name: str) -> None:
         if not self.private and (name.startswith("_") or "." in name):
