@@ -40,7 +40,7 @@ class Sealed(NamedTuple):
         return cls(state, parts, None if key is None else fingerprint(key), _seal(state, parts, key))
 
     def sealed_by(self, key: bytes | None) -> bool:
-        """Tell whether it is as that key sealed it. `read_sealed` has checked the parts against their names."""
+        """Tell whether it is as that key sealed it. `read_sealed` has checked its parts."""
         return hmac.compare_digest(self.seal, _seal(self.state, self.parts, key))
 
 
