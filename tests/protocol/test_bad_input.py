@@ -318,7 +318,7 @@ def test_actions_that_lack_a_leaf_of_their_space_are_refused_by_each_batch(stepp
 
 
 @pytest.mark.parametrize(
-    "fields", [{"table": b"short"}, {"place": -1}, {"place": 65536}, {"encoding": "msgpack-numpy"}]
+    "fields", [{"table": b"short"}, {"place": -1}, {"place": 1 << 63}, {"encoding": "msgpack-numpy"}]
 )
 def test_a_bad_place_in_a_table_is_refused(caller, fields):
     reply = caller.ask("open", batch=os.urandom(16), num_envs=1, **{"table": bytes(16)} | fields)

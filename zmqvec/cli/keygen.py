@@ -9,17 +9,30 @@ from typing import Annotated
 import typer
 
 from zmqvec.cli.failures import plain_errors
+from zmqvec.protocol.seals import fingerprint
 from zmqvec.transport import keys
+from zmqvec.worker.snapshot_keys import make_key_file, read_key
 
 
 def keygen(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder of keys.")],
+    folder: Annotated[Path | None, typer.Argument(metavar="DIR", help="The folder of keys.")] = None,
     client: Annotated[
         str | None, typer.Option(metavar="NAME", help="Add a client to a folder that has keys.")
     ] = None,
+    snapshot_key: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Make a pool's snapshot key, unless the file exists.")
+    ] = None,
 ) -> None:
-    """Make the keys for a worker and a client, or add a client. No key is ever replaced."""
+    """Make the keys for a worker and a client, add a client, or make a snapshot key. No key is replaced."""
     with plain_errors():
+        if folder is None and (snapshot_key is None or client is not None):
+            raise ValueError(
+                "name the folder of keys, as in `zmqvec keygen keys`, or pass only --snapshot-key FILE"
+            )
+        if snapshot_key is not None:
+            _make_snapshot_key(snapshot_key.expanduser())
+        if folder is None:
+            return
         folder = folder.expanduser()
         if client is None:
             keys.generate(folder)
@@ -38,3 +51,12 @@ def keygen(
                 f"Added the client {client}. Give them the folder {home}.\n"
                 f"Workers admit them while they have {allowed}; delete that file to revoke the key."
             )
+
+
+def _make_snapshot_key(path: Path) -> None:
+    verb = "Made" if make_key_file(path) else "Kept"
+    typer.echo(
+        f"{verb} the snapshot key {fingerprint(read_key(path))} in {path}. Give it to every worker of the "
+        "pool and to no client, and keep it as long as the snapshots:\n"
+        f"  zmqvec serve ENV --allow-snapshots --snapshot-key {shlex.quote(str(path))}"
+    )

@@ -10,7 +10,7 @@ import typer
 import zmqvec
 from zmqvec.cli.failures import plain_errors
 from zmqvec.worker.config import OPTIONS, from_flags
-from zmqvec.worker.options import NAMES, SWITCH, Option
+from zmqvec.worker.options import NAMES, PATHS, SWITCH, Option
 
 # `--help` lists these first and last, and the other flags between them as they are declared.
 _FIRST = ("config", "bind", "keys", "insecure", "num_envs")
@@ -39,7 +39,7 @@ def serve(
 
 def _parameter(name: str, option: Option) -> inspect.Parameter:
     """Return the parameter from which Typer makes an option's flag."""
-    value_type = {SWITCH: bool, NAMES: list[str]}.get(option.kind, str)
+    value_type = {SWITCH: bool, NAMES: list[str], PATHS: list[str]}.get(option.kind, str)
     flag = f"{option.flag}/--no-{option.flag[2:]}" if option.kind is SWITCH else option.flag
     default = typer.Option(None, flag, metavar=option.metavar, help=option.help)
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=value_type)

@@ -39,6 +39,9 @@ class WorkerInfo:
     free: tuple[int, int]
     lease: float | None
     draining: bool
+    snapshot_keys: tuple[str, ...] = ()  # Fingerprints. The first is of the key that seals.
+    runners: int = 0  # The open batches of all clients.
+    busy_cores: float = 0.0  # Recent seconds a second in the envs of other clients.
 
     @classmethod
     def read(cls, address: Address, answer: Answer) -> WorkerInfo:
@@ -63,6 +66,10 @@ class WorkerInfo:
             lease = field(reply, "lease", float) if "lease" in features else None
             if not catalog or (lease is not None and not lease > 0):
                 raise ProtocolError("`envs` must not be empty, and `lease` must be above 0")
+            busy_cores = field(reply, "busy_cores", float, 0.0)
+            if not 0 <= busy_cores < _MOST:
+                raise ProtocolError(f"`busy_cores` must be a finite number from 0 up, got {busy_cores}")
+            fingerprints = list_field(reply, "snapshot_keys", None, [str], [])
             return cls(
                 address=address,
                 worker_id=field(reply, "worker", str),
@@ -77,6 +84,9 @@ class WorkerInfo:
                 ),
                 lease=lease,
                 draining=field(reply, "draining", bool, False),
+                snapshot_keys=tuple(printable(each, 80) for each in fingerprints),
+                runners=count_field(reply, "runners", 0, _MOST, 0),
+                busy_cores=busy_cores,
             )
         except ProtocolError as error:
             raise ProtocolError(f"worker {address} sent a bad hello: {error}", worker=str(address)) from error

@@ -8,18 +8,20 @@ import sys
 OF_BATCH = (
     *("frames", "lz4", "msgpack_numpy", "raw_actions", "big_seeds", "vector_rewards"),
     *("same_step", "disabled", "freeze", "info_steps", "subsets", "reset_mask", "step_many"),
-    *("invoke", "restore", "replay", "xxh3", "threads", "native"),
+    *("invoke", "restore", "replay", "xxh3", "threads", "native", "snapshots"),
 )
 HAS_DIRECT = sys.platform == "linux"  # The direct link needs abstract socket names.
 
 # A client asks for these of each worker apart, so a lost batch may move to a worker that lacks them.
 # `records` is an older worker's, which no client of ours asks for.
 DISPENSABLE = frozenset(
-    {"direct", "lease", "notify", "records", "reserve", "status", "step_batches", "vector_rewards", "xxh3"}
+    {"direct", "handover", "lease", "notify", "records", "reserve", "snapshots", "status", "step_batches"}
+    | {"vector_rewards", "xxh3"}
 )
 
 
-def of_worker(*, private: bool) -> list[str]:
+def of_worker(*, private: bool, snapshots: bool) -> list[str]:
     """Return what a worker lists in `hello`. A private one ends with its client, so it needs no leases."""
-    own = ["resend", "notify", "reserve", "status", "step_batches"]
-    return [*OF_BATCH, *own, *["direct"] * HAS_DIRECT, *["lease"] * (not private)]
+    own = ["resend", "notify", "reserve", "status", "step_batches", "handover"]
+    of_batch = [feature for feature in OF_BATCH if feature != "snapshots" or snapshots or private]
+    return [*of_batch, *own, *["direct"] * HAS_DIRECT, *["lease"] * (not private)]

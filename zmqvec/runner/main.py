@@ -154,7 +154,7 @@ class Runner:
     def _obey(self, order: dict[str, Any]) -> None:
         match order["op"]:
             case "serve":
-                access = Access(order["allow_attrs"], order["private"])
+                access = Access(order["allow_attrs"], order["private"], order["snapshot_keys"])
                 self._session = Session(
                     self._limits,
                     access,

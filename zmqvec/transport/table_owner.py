@@ -129,6 +129,11 @@ class TableOwner:
         self._tables: list[_LiveTable] = []
         self._now = 0.0
 
+    @property
+    def layout(self) -> Layout:
+        """That of the next table, with the columns that actions and infos have asked for so far."""
+        return self._layout
+
     def join(self, batch: int, connection: UnixConnection, partition: Partition | None = None) -> None:
         """Add a batch, whose connection the caller reads. `partition` is needed if that has changed."""
         self._connections[batch] = connection

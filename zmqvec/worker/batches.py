@@ -6,6 +6,7 @@ A batch stays in `live`, and keeps its slot and its room, until its runner has r
 from __future__ import annotations
 
 import logging
+import math
 import os
 import socket
 import time
@@ -31,6 +32,7 @@ from zmqvec.worker.hosted_batch import HostedBatch
 from zmqvec.worker.listener import Listener, Route
 from zmqvec.worker.relay import Relay
 from zmqvec.worker.settings import Settings
+from zmqvec.worker.snapshot_keys import find_keys
 
 _REMEMBERED = 4096
 _SPARE_DESCRIPTORS = (
@@ -73,7 +75,11 @@ class Batches:
         self.past = {served.name: Counts() for served in settings.envs}  # Of batches that have ended.
         self.opened = self.restarts = self.crashes = self.kills = 0
         self._settings, self._listener = settings, listener
+        self.snapshot_keys = (
+            find_keys(settings.snapshot_keys, settings.keys) if settings.allow_snapshots else ()
+        )
         self._ticked = time.monotonic()
+        self._handover_ends = math.inf
         self._recipes = {each.name: pickles.dumps((each.target, dict(each.kwargs))) for each in settings.envs}
         self._batch_of: dict[Process, HostedBatch] = {}
         self.relay = Relay(poller, listener, self.find)
@@ -139,6 +145,7 @@ class Batches:
             batch.process, self._batch_of[process] = process, batch
             served, private = batch.served, self._settings.private
             order = {"allow_attrs": list(served.allow_attrs), "native": served.native, "private": private}
+            order["snapshot_keys"] = list(self.snapshot_keys)
             self.supervisor.tell(process, {"op": "serve", "recipe": self._recipes[served.name], **order})
             self.forward(batch, batch.opening)
 
@@ -314,12 +321,22 @@ class Batches:
             self.ended.popitem(last=False)
         self._start_waiting()
 
-    def drain(self) -> None:
-        self.draining = True
+    def drain(self, now: float) -> None:
+        """End every batch: at once, or after the hand-over time if its client wants to move it away."""
+        self.draining, self._handover_ends = True, now + self._settings.handover_seconds
         for process in list(self.warm):
             self._cool(process)
         # Those without a runner go first, so that none is started for them.
         for batch in sorted(self.live.values(), key=lambda batch: batch.process is not None):
+            if batch.process:
+                batch.process.kill_at = min(batch.process.kill_at, now + self._settings.shutdown_seconds)
+            self._see_off(batch, now)
+
+    def _see_off(self, batch: HostedBatch, now: float) -> None:
+        """During a shutdown, ask a batch's client to move it away, or end it."""
+        if batch.handover and batch.opened and not batch.ending and now < self._handover_ends:
+            self._listener.send(batch.contact.route, pack({"v": VERSION, "op": "leaving", "batch": batch.id}))
+        else:
             self.end(batch, gone("the worker is shutting down", "draining"))
 
     def excuse(self, seconds: float, now: float) -> None:
@@ -328,6 +345,7 @@ class Batches:
             contact.time = min(contact.time + seconds, now)
         for process in self.supervisor.processes.values():
             process.kill_at += seconds
+        self._handover_ends += seconds
 
     def tick(self, now: float) -> None:
         self._ticked = now
@@ -349,6 +367,8 @@ class Batches:
                 self.end(batch, gone("its client's key was revoked", "unauthorized"))
             elif now - batch.contact.time > self._settings.longest_silence:
                 self.end(batch, gone(f"its client was silent for {now - batch.contact.time:.0f} s"))
+            elif self.draining:
+                self._see_off(batch, now)
 
     def _log(self, batch: HostedBatch, level: int, what: str) -> None:
         slot = batch.process.slot if batch.process else None

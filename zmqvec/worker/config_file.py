@@ -80,6 +80,8 @@ def _check(document: dict[str, Any], folder: Path) -> ConfigFile:
     envs = {name: _entry(name, table, folder) for name, table in options.pop("envs", {}).items()}
     if "keys" in options:
         options["keys"] = str(folder / options["keys"])
+    if "snapshot_keys" in options:
+        options["snapshot_keys"] = tuple(str(folder / path) for path in options["snapshot_keys"])
     socket_path = addresses.parse(options["bind"], bind=True).path if "bind" in options else None
     if socket_path and not socket_path.startswith("@"):
         options["bind"] = f"ipc://{folder / socket_path}"

@@ -27,7 +27,8 @@ from zmqvec.protocol.messages import (
     pack,
     peek,
 )
-from zmqvec.protocol.step_batches import MAX_PLACES
+from zmqvec.protocol.seals import fingerprint
+from zmqvec.runner.processes import resident_bytes
 from zmqvec.worker.batches import Batches
 from zmqvec.worker.capacity import Claim
 from zmqvec.worker.cores import count_cores
@@ -52,7 +53,7 @@ class Handlers:
         self.cores = settings.cores or count_cores()
         self._identity = {"worker": os.urandom(8).hex(), "software": _software(), "cores": self.cores}
         self.status = Status(settings, batches, self._identity)
-        self._features = features.of_worker(private=settings.private)
+        self._features = features.of_worker(private=settings.private, snapshots=settings.allow_snapshots)
         self._ops: dict[str, Callable[[Incoming, Fields, Fields], Fields | None]] = {
             "hello": self._hello,
             "open": self._open,
@@ -122,7 +123,9 @@ class Handlers:
         batch.route = batch.contact.route = incoming.route
         batch.contact.time = time.monotonic()
         if not repeat:
-            batch.request, batch.busy, batch.reply, batch.token = head, True, None, None
+            batch.request, batch.busy, batch.reply = head, True, None
+            if head["op"] != "load":  # A client that moves envs loads them first, and then attaches.
+                batch.token = None
             self._batches.forward(batch, incoming.frames)
         elif not batch.busy:
             self._batches.answer(batch)
@@ -131,7 +134,7 @@ class Handlers:
     def _client(self, incoming: Incoming, request: Fields) -> str:
         if incoming.key is not None:
             return printable(self._listener.allowed.names[incoming.key], 80)
-        return printable(field(request, "client", str, "unnamed"), 80)
+        return _label(request)
 
     def _most_envs(self, served: Served) -> int:
         return served.envs_per_process or MAX_BATCH_ENVS
@@ -151,6 +154,8 @@ class Handlers:
             }
             for served in self._catalog.values()
         ]
+        asker = incoming.key, _label(request)
+        others = [batch for batch in batches.live.values() if (batch.owner, batch.label) != asker]
         return {
             **self._identity,
             "features": self._features,
@@ -159,6 +164,9 @@ class Handlers:
             "free": {"envs": free_envs, "batches": free_batches},
             "lease": None if self._settings.private else float(self._settings.lease),
             "draining": batches.draining,
+            "snapshot_keys": [fingerprint(key) for key in batches.snapshot_keys],
+            "runners": sum(not batch.ending for batch in batches.live.values()),
+            "busy_cores": self.status.busy_cores(others, now),
         }
 
     def _refuse_if_draining(self) -> None:
@@ -195,6 +203,7 @@ class Handlers:
             id=head["batch"],
             owner=incoming.key,
             client=self._client(incoming, request),
+            label=_label(request),
             served=served,
             size=len(opening.kwargs),
             route=incoming.route,
@@ -202,11 +211,12 @@ class Handlers:
             opening=incoming.frames,
             signature=(served.name, opening.kwargs, opening.threads, opening.native) if reusable else None,
             notify=field(request, "notify", bool, False),
+            handover=field(request, "handover", bool, False),
             wants_direct=field(request, "direct", bool, False),
             opened_at=now,
             contact=Contact(incoming.route, now),
             table=table,
-            place=count_field(request, "place", 0, MAX_PLACES - 1, 0),
+            place=count_field(request, "place", 0, 1 << 62, 0),
             compression=None if self._settings.private else opening.compression,
             max_message_bytes=min(opening.max_message_bytes, self._limits.max_message_bytes),
         )
@@ -227,14 +237,19 @@ class Handlers:
         return None
 
     def _renew(self, incoming: Incoming, request: Fields, _: Fields) -> Fields:
-        unknown, now = [], time.monotonic()
-        for batch_id in list_field(request, "batches", None, [bytes]):
+        named, now = list_field(request, "batches", None, [bytes]), time.monotonic()
+        unknown, pids = [], {}
+        for batch_id in named:
             batch = self._batches.live.get(batch_id)
             if batch and batch.owner == incoming.key and not batch.ending:
                 batch.contact.time = now
+                pids[batch_id] = batch.process.pid if batch.process else None
             else:
                 unknown.append(batch_id)
-        return {"unknown": unknown}
+        if not field(request, "memory", bool, False):
+            return {"unknown": unknown}
+        memory = {batch_id: resident_bytes(pid) for batch_id, pid in pids.items()}
+        return {"unknown": unknown, "memory": [*map(memory.get, named)]}
 
     def _reserve(self, incoming: Incoming, request: Fields, _: Fields) -> Fields:
         self._refuse_if_draining()
@@ -248,6 +263,10 @@ class Handlers:
         self._batches.capacity.reserve(ticket, want, self._batches.held(now), now, wait=wait)
         self._batches.make_room(want.client, now)
         return {}
+
+
+def _label(request: Fields) -> str:
+    return printable(field(request, "client", str, "unnamed"), 80)
 
 
 @functools.cache

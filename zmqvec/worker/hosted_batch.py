@@ -25,6 +25,7 @@ class HostedBatch:
     id: bytes
     owner: bytes | None  # The client's public key.
     client: str
+    label: str  # What the client calls itself. Unlike `client`, it tells apart programs that share a key.
     served: Served
     size: int
     route: Route  # Of the latest request.
@@ -32,6 +33,7 @@ class HostedBatch:
     opening: list[Any]  # The frames of `open`, until a runner has answered them.
     signature: object  # Equal for batches that could use the same warm envs; None if none could.
     notify: bool
+    handover: bool  # At a shutdown, its client wants time to move its envs away.
     wants_direct: bool
     opened_at: float
     contact: Contact

@@ -113,6 +113,17 @@ def _names(value: Collection[str]) -> tuple[str, ...] | None:
     return tuple(name for item in items for name in split_names(item))
 
 
+def _paths(value: Any) -> tuple[str, ...] | None:
+    items = [value] if isinstance(value, str | os.PathLike) else value
+    if not all(isinstance(item, str | os.PathLike) and os.fspath(item) for item in items):
+        return None
+    return tuple(os.path.expanduser(item) for item in items)
+
+
+def _split_paths(text: str) -> list[str]:
+    return [path.strip() for path in text.split(",") if path.strip()]
+
+
 def split_names(text: str) -> list[str]:
     return re.findall(r"[^,\s]+", text)
 
@@ -141,6 +152,7 @@ def _kwargs(value: Mapping[str, Any]) -> dict[str, Any] | None:
 
 TEXT = Kind("text in quotes", (str,), lambda text: text.strip() or None)
 PATH = Kind("a path", (str, os.PathLike), lambda path: os.path.expanduser(path) or None)
+PATHS = Kind("a path or a list of paths", (str, os.PathLike, list, tuple), _paths, _split_paths, "FILE")
 ADDRESS = Kind("an address such as 'tcp://127.0.0.1:5555'", (str,), _bind, metavar="ADDR")
 LOG_FORMAT = Kind("'text' or 'json'", (str,), lambda text: text if text in ("text", "json") else None)
 SWITCH = Kind("true or false", (bool,), from_text=lambda text: _TRUTHS[text.lower()])

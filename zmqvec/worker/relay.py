@@ -47,48 +47,104 @@ class _Request:
     replies: list[tuple[BatchSet, list[Any]]]
 
 
+class _Lineup:
+    """A group's batches as the rows of its tables: numbered from 0, in the order of `place`.
+
+    A batch that joins can change the others' numbers, so it brings a new lineup. Steps that are under way
+    finish in the old one.
+    """
+
+    def __init__(self, batches: list[HostedBatch], make_owner: Callable[[_Lineup], TableOwner]) -> None:
+        self.batches = batches
+        self.numbers = {batch: number for number, batch in enumerate(batches)}  # Of those that have not left.
+        self.named: dict[BatchSet, tuple[bytes, BatchSet]] = {}  # By numbers: the field `batches`, and bits.
+        self.owner = make_owner(self)
+
+
 class _Group:
-    """The batches that one client opened with one `table`. A batch's number here is its `place`."""
+    """The batches that one client opened with one `table`.
+
+    Each has a bit for as long as it is here, and requests hold sets of those bits.
+    """
 
     def __init__(self, poller: Poller, listener: Listener, first: HostedBatch, layout: Layout) -> None:
         self.key, self.contact = first.owner, Contact(first.route, first.contact.time)
-        self.batches: dict[int, HostedBatch] = {}
+        self.bits: dict[HostedBatch, BatchSet] = {}
+        self.lineups: list[_Lineup] = []  # New steps go to the last.
+        self._poller, self._first_layout = poller, layout
         self._listener, self._unsent, self._limit = listener, Unsent(), first.max_message_bytes
-        sending = {"compression": first.compression, "room": self._limit - 2 * OVERHEAD_BYTES}
-        self.owner = TableOwner(
-            poller, layout, Partition([]), self._on_rows, self._on_reply, self._on_fault, sending=sending
-        )
+        self._sending = {"compression": first.compression, "room": self._limit - 2 * OVERHEAD_BYTES}
+        self._connections: dict[HostedBatch, UnixConnection] = {}
         self._requests: list[_Request] = []
-        self._names: dict[BatchSet, bytes] = {}
         self._pack = msgpack.Packer(buf_size=1024).pack
 
     def join(self, batch: HostedBatch, connection: UnixConnection) -> None:
-        self.batches[batch.place] = batch
-        sizes = [0] * (max(self.batches) + 1)
-        for place, each in self.batches.items():
-            sizes[place] = each.size
-        self.owner.join(batch.place, connection, Partition(sizes))
-        self._names.clear()
+        taken = sum(self.bits.values())
+        self.bits[batch], self._connections[batch] = ~taken & (taken + 1), connection  # The lowest free bit.
+        self.lineups.append(_Lineup(sorted(self.bits, key=lambda each: each.place), self._make_owner))
+        self.close_old_lineups()
+
+    def _make_owner(self, lineup: _Lineup) -> TableOwner:
+        owner = TableOwner(
+            self._poller,
+            self.lineups[-1].owner.layout if self.lineups else self._first_layout,
+            Partition([batch.size for batch in lineup.batches]),
+            functools.partial(self._on_rows, lineup),
+            functools.partial(self._on_reply, lineup),
+            functools.partial(self._on_fault, lineup),
+            sending=self._sending,
+        )
+        for batch, number in lineup.numbers.items():
+            owner.join(number, self._connections[batch])
+        return owner
+
+    def close_old_lineups(self) -> None:
+        for lineup in self.lineups[:-1]:
+            if not lineup.owner.orders:
+                self.lineups.remove(lineup)
+                lineup.owner.close()
 
     def leave(self, batch: HostedBatch, error: Fields) -> None:
-        self.owner.collect(now_or_never=True)
-        self.owner.leave(batch.place)
+        for lineup in self.lineups:
+            if batch in lineup.numbers:
+                lineup.owner.collect(now_or_never=True)
+                lineup.owner.leave(lineup.numbers.pop(batch))
+        bit = self.bits[batch]
         for request in self._requests:
-            if request.running >> batch.place & 1:
-                self._answer(request, 1 << batch.place, [error_reply(request.id, batch.id, error)])
-        self._supersede(1 << batch.place)
-        del self.batches[batch.place]
+            if request.running & bit:
+                self._answer(request, bit, [error_reply(request.id, batch.id, error)])
+        self._supersede(bit)
+        for request in self._requests:  # The next batch to have this bit must not get these replies.
+            request.replies = [(own & ~bit, frames) for own, frames in request.replies]
+        del self.bits[batch], self._connections[batch]
+
+    def on_message(self, batch: HostedBatch, tag: int, message: Any) -> None:
+        for lineup in self.lineups:
+            if (number := lineup.numbers.get(batch)) is not None:
+                lineup.owner.on_message(number, tag, message)
+
+    def select(self, batches: list[HostedBatch]) -> tuple[Span, BatchSet]:
+        """Return these batches' rows in the latest lineup, and their bits."""
+        lineup = self.lineups[-1]
+        span = lineup.owner.partition.span(sum(1 << lineup.numbers[batch] for batch in batches))
+        return span, sum(self.bits[batch] for batch in batches)
+
+    def close(self) -> None:
+        for lineup in self.lineups:
+            lineup.owner.close()
 
     def step(
-        self, route: Route, request_id: int, span: Span, form: ActionForm, actions: list[Any], fields: Fields
+        self,
+        route: Route,
+        request_id: int,
+        chosen: tuple[Span, BatchSet],
+        form: ActionForm,
+        actions: list[Any],
+        fields: Fields,
     ) -> float:
         """Start a step, or answer a copy of one. Return the time by which the relay must tick."""
-        now, batches, awaits, patience = (
-            time.monotonic(),
-            span.batches,
-            fields.get("awaits"),
-            fields.get("patience"),
-        )
+        (span, batches), owner, now = chosen, self.lineups[-1].owner, time.monotonic()
+        awaits, patience = fields.get("awaits"), fields.get("patience")
         if type(awaits) is not int or type(patience) is not float or not 0 <= patience <= _MAX_PATIENCE:
             awaits = messages.field(fields, "awaits", int, batches.bit_count())
             patience = min(messages.field(fields, "patience", float, math.inf), _MAX_PATIENCE)
@@ -111,11 +167,11 @@ class _Group:
                 if own & batches:
                     self._send(route, frames)
             return math.inf
-        self.owner.allow(form)  # A refusal must leave the stored replies as they are.
+        owner.allow(form)  # A refusal must leave the stored replies as they are.
         self._supersede(batches)  # First, which frees the buffer of their stored reply.
         request = _Request(request_id, route, batches, batches, [])
         try:
-            self.owner.start(request, span, form, actions, awaits, now + patience)
+            owner.start(request, span, form, actions, awaits, now + patience)
         except NoTableError as error:  # Stored, since a later copy of this request must not run.
             refusal = {"code": "no_table", "message": f"the worker {error}"}
             self._answer(request, batches, [error_reply(request_id, None, refusal)])
@@ -131,7 +187,7 @@ class _Group:
                 else:
                     self._requests.remove(request)
 
-    def _on_rows(self, request: _Request, rows: Rows) -> None:
+    def _on_rows(self, lineup: _Lineup, request: _Request, rows: Rows) -> None:
         span, layout = rows.span, rows.layout
         count = len(rows.seconds) // 8
         size = len(layout.packed) + len(span.ids) * layout.row_bytes + OVERHEAD_BYTES * (count + 1)
@@ -139,13 +195,17 @@ class _Group:
             size += sum(map(len, frames))
         if size > self._limit and count > 1:
             for half in rows.halves():
-                self._on_rows(request, half)
+                self._on_rows(lineup, request, half)
             return
-        if (names := self._names.get(span.batches)) is None:
-            if len(self._names) * len(self.batches) * OVERHEAD_BYTES > _MAX_KNOWN_BYTES:
-                self._names.clear()
-            named = (self.batches[place] for place in members(span.batches))
-            names = self._names[span.batches] = write_batches((each.id, each.size) for each in named)
+        if (named := lineup.named.get(span.batches)) is None:
+            if len(lineup.named) * len(lineup.batches) * OVERHEAD_BYTES > _MAX_KNOWN_BYTES:
+                lineup.named.clear()
+            batches = [lineup.batches[number] for number in members(span.batches)]
+            named = lineup.named[span.batches] = (
+                write_batches((each.id, each.size) for each in batches),
+                sum(self.bits[each] for each in batches),
+            )
+        names, bits = named
         reply = {
             "v": VERSION,
             "op": "step_batches",
@@ -157,22 +217,24 @@ class _Group:
         if rows.extras:
             before = span.batches  # A batch's position in the reply is the number of those before it.
             reply["extras"] = [
-                [(before & (1 << place) - 1).bit_count(), *[memoryview(each) for each in frames]]
-                for place, frames in rows.extras.items()
+                [(before & (1 << number) - 1).bit_count(), *[memoryview(each) for each in frames]]
+                for number, frames in rows.extras.items()
             ]
         frames = []
         for column in rows.large:
             frames.append(column.reshape(-1).view(np.uint8))
         if rows.compressed_bytes is not None and rows.compressed_bytes.tobytes().strip(b"\0"):
             reply["blocks"] = _join_blocks(frames, rows)
-        self._answer(request, span.batches, [self._pack(reply), *frames])
+        self._answer(request, bits, [self._pack(reply), *frames])
 
-    def _on_reply(self, request: _Request, place: int, frames: list[Any]) -> None:
-        self._answer(request, 1 << place, Draft.of(frames).seal(self.batches[place].id, request.id))
+    def _on_reply(self, lineup: _Lineup, request: _Request, number: int, frames: list[Any]) -> None:
+        batch = lineup.batches[number]
+        self._answer(request, self.bits[batch], Draft.of(frames).seal(batch.id, request.id))
 
-    def _on_fault(self, request: _Request, place: int, error: ZmqVecError) -> None:
+    def _on_fault(self, lineup: _Lineup, request: _Request, number: int, error: ZmqVecError) -> None:
+        batch = lineup.batches[number]
         fault = {"code": "runner_died", "message": f"the worker cannot read the runner's rows: {error}"}
-        self._answer(request, 1 << place, [error_reply(request.id, self.batches[place].id, fault)])
+        self._answer(request, self.bits[batch], [error_reply(request.id, batch.id, fault)])
 
     def _answer(self, request: _Request, batches: BatchSet, frames: list[Any]) -> None:
         request.running &= ~batches
@@ -180,7 +242,7 @@ class _Group:
         self._send(request.route, frames)
 
     def _send(self, route: Route, frames: list[Any]) -> None:
-        if admitted := self._unsent.admit(route, frames, len(self.batches)):
+        if admitted := self._unsent.admit(route, frames, len(self.bits)):
             self._listener.send(route, admitted)
 
 
@@ -222,16 +284,14 @@ class Relay:
         self._poller, self._listener, self._find = poller, listener, find
         self._groups: dict[Hashable, _Group] = {}
         self._key_of: dict[HostedBatch, Hashable] = {}
-        self._known: dict[bytes, tuple[_Group, Span]] = {}  # By the field `batches`.
+        self._known: dict[bytes, tuple[_Group, tuple[Span, BatchSet]]] = {}  # By the field `batches`.
         self._known_bytes = 0
         self.due = math.inf  # When `tick` must be called.
 
     def join(self, batch: HostedBatch, connection: UnixConnection, layout: Layout) -> None:
-        """Add a batch that has opened with a `table`. It ousts any other that had its `place`."""
+        """Add a batch that has opened with a `table`. Others may have the same `place`."""
         sending = batch.compression, batch.max_message_bytes
         key = (batch.owner, batch.table, frozenset(layout.small), layout.digests, sending)
-        if key in self._groups and (old := self._groups[key].batches.get(batch.place)):
-            self.leave(old, {"code": "unknown_batch", "message": "another batch has taken its place"})
         if key not in self._groups:
             self._groups[key] = _Group(self._poller, self._listener, batch, layout)
         group, self._key_of[batch] = self._groups[key], key
@@ -244,45 +304,43 @@ class Relay:
         if (key := self._key_of.pop(batch, None)) is not None:
             self._groups[key].leave(batch, error)
             self._known.clear()
-            if not self._groups[key].batches:
-                self._groups.pop(key).owner.close()
+            if not self._groups[key].bits:
+                self._groups.pop(key).close()
 
     def on_message(self, batch: HostedBatch, tag: int, message: Any) -> None:
         if (key := self._key_of.get(batch)) is not None:
-            self._groups[key].owner.on_message(batch.place, tag, message)
+            self._groups[key].on_message(batch, tag, message)
 
     def step(self, incoming: Incoming, request_id: int, fields: Fields) -> None:
         """Run a `step_batches`. Raises Refusal or ProtocolError, and then no batch has stepped."""
         names, layout, data = messages.binary_fields(fields, ("batches", "layout", "actions"))
         form, known = _action_form(layout), self._known.get(names)
         if known and known[0].key == incoming.key:
-            group, span = known
+            group, chosen = known
             due = group.step(
-                incoming.route, request_id, span, form, _split(data, layout, len(span.ids)), fields
+                incoming.route, request_id, chosen, form, _split(data, layout, len(chosen[0].ids)), fields
             )
             self.due = min(self.due, due)
             return
         named = read_batches(names)
         actions = _split(data, layout, sum(size for _, size in named))
         errors = [self._obstacle(batch_id, size, incoming.key) for batch_id, size in named]
-        usable = [self._find(name) for (name, _), error in zip(named, errors, strict=True) if not error]
-        keys, places = (
-            {self._key_of[each] for each in usable if each},
-            [each.place for each in usable if each],
-        )
+        found = (self._find(name) for (name, _), error in zip(named, errors, strict=True) if not error)
+        usable = [each for each in found if each]
+        keys, places = {self._key_of[each] for each in usable}, [each.place for each in usable]
         if len(keys) > 1 or places != sorted(set(places)):
             raise ProtocolError(
                 "the batches must share a table and their spaces, and be in the order of `place`"
             )
         if keys:
             group = self._groups[keys.pop()]
-            span = group.owner.partition.span(sum(1 << place for place in places))
+            chosen = group.select(usable)
             if any(errors):
                 rows = np.repeat([not error for error in errors], [size for _, size in named])
                 actions = [column[rows] for column in actions]
             else:
-                self._remember(names, group, span)
-            self.due = min(self.due, group.step(incoming.route, request_id, span, form, actions, fields))
+                self._remember(names, group, chosen)
+            self.due = min(self.due, group.step(incoming.route, request_id, chosen, form, actions, fields))
         for (batch_id, _), error in zip(named, errors, strict=True):
             if error:
                 self._listener.send(incoming.route, [error_reply(request_id, batch_id, error)])
@@ -300,25 +358,27 @@ class Relay:
             }
         return None
 
-    def _remember(self, names: bytes, group: _Group, span: Span) -> None:
-        self._known_bytes += len(names) + span.ids.nbytes
+    def _remember(self, names: bytes, group: _Group, chosen: tuple[Span, BatchSet]) -> None:
+        self._known_bytes += len(names) + chosen[0].ids.nbytes
         if self._known_bytes > _MAX_KNOWN_BYTES:
             self._known.clear()
             self._known_bytes = 0
-        self._known[names] = group, span
+        self._known[names] = group, chosen
 
     def tick(self, now: float) -> None:
         """Send the rows that have waited long enough for the other batches of their step."""
         self.due = math.inf
         for group in self._groups.values():
-            group.owner.tick(now)
-            for order in group.owner.orders:
-                if order.counted or order.patient_until > now:  # No runner may ring when it has rows to send.
-                    self.due = min(self.due, max(order.patient_until, now + _OVERDUE_POLL_SECONDS))
+            for lineup in group.lineups:
+                lineup.owner.tick(now)
+                for order in lineup.owner.orders:
+                    if order.counted or order.patient_until > now:  # No runner may ring when it has rows.
+                        self.due = min(self.due, max(order.patient_until, now + _OVERDUE_POLL_SECONDS))
+            group.close_old_lineups()
 
     def close(self) -> None:
         for group in self._groups.values():
-            group.owner.close()
+            group.close()
 
 
 UNKNOWN_BATCH = {

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from zmqvec.envs.factories import Target
+from zmqvec.protocol.seals import fingerprint
 from zmqvec.transport.addresses import need_unix
 from zmqvec.worker.config import make_settings
 from zmqvec.worker.logs import logging_to_stderr
@@ -52,6 +53,10 @@ def serve(
         names = ", ".join(served.name for served in settings.envs)
         access = "with keys" if settings.keys else "without keys"
         logger.info("serving %s on %d cores, %s", names, worker.handlers.cores, access)
+        if worker.batches.snapshot_keys:
+            logger.info("sealing snapshots with the key %s", fingerprint(worker.batches.snapshot_keys[0]))
+        elif settings.snapshot_keys:
+            logger.warning("--snapshot-key has no effect without --allow-snapshots")
         logger.info("listening on %s", worker.listener.address, extra={"address": worker.listener.address})
         if on_ready:
             on_ready(worker.listener.address)

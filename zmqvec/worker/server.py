@@ -128,10 +128,10 @@ class Worker:
         self.handlers.status.tick(now)
 
     def _drain(self, now: float) -> None:
-        grace = self._settings.grace
+        grace = self._settings.shutdown_seconds
         logger.info("shutting down; %d batches have %g s to finish", len(self.batches.live), grace)
         self._give_up = now + grace + _KILL_SECONDS
-        self.batches.drain()
+        self.batches.drain(now)
 
     def _serve_requests(self) -> bool:
         for _ in range(_REQUESTS_PER_TURN):

@@ -69,6 +69,15 @@ class Settings:
         None, options.PATH, "Encrypt, and admit only this folder's clients.", metavar="DIR"
     )
     insecure: bool = setting(False, options.SWITCH, "Listen beyond loopback without keys.")
+    allow_snapshots: bool = setting(
+        False, options.SWITCH, "Let clients save and load envs, private attributes included."
+    )
+    snapshot_keys: Sequence[str] = setting(
+        (),
+        options.PATHS,
+        "A key for snapshots. Repeatable: the first seals. Default: from --keys, or this user's own.",
+        flag="--snapshot-key",
+    )
     cores: int | None = setting(None, whole(1, MAX_RUNNERS), "Cores to offer. Default: all that it may use.")
     max_envs: int = setting(16384, whole(1), "Envs for all clients together. Default: {}.")
     max_runners: int = setting(256, whole(1, MAX_RUNNERS), "Processes for all clients. Default: {}.")
@@ -87,6 +96,9 @@ class Settings:
     )
     # The grace applies on `close` and on SIGTERM.
     grace: float = setting(8.0, seconds(0), "Time for envs to finish and close. Default: {:g}.")
+    handover: float | None = setting(
+        None, seconds(0), "Time at shutdown for clients to move their envs away. Default: half the grace."
+    )
     metrics_port: int | None = setting(
         None, whole(0, 65535), "Serve Prometheus metrics on this port.", metavar="PORT"
     )
@@ -112,6 +124,17 @@ class Settings:
             min(self.max_envs_per_client or self.max_envs, self.max_envs),
             min(self.max_runners_per_client or self.max_runners, self.max_runners),
         )
+
+    @property
+    def handover_seconds(self) -> float:
+        if self.private:
+            return 0.0  # Its client has no other worker to move to.
+        return self.grace / 2 if self.handover is None else self.handover
+
+    @property
+    def shutdown_seconds(self) -> float:
+        """When a shutdown kills the last envs. By default, the hand-over fits inside the grace."""
+        return max(self.grace, self.handover_seconds + self.grace / 2)
 
     @property
     def longest_silence(self) -> float:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections import deque
+from collections.abc import Iterable
 from typing import Any
 
 from zmqvec.envs import loop
@@ -27,6 +28,14 @@ class Status:
         if now - self._samples[-1][0] >= 1:
             batches = self._batches
             self._samples.append((now, {each.id: batches.counts(each) for each in batches.live.values()}))
+
+    def busy_cores(self, batches: Iterable[HostedBatch], now: float) -> float:
+        """Return the seconds that these batches have lately spent in their envs, for each second."""
+        then, sample = self._samples[0]
+        seconds = sum(
+            self._batches.counts(each).seconds - sample.get(each.id, Counts()).seconds for each in batches
+        )
+        return max(seconds, 0.0) / max(now - then, 1.0)
 
     def report(self) -> dict[str, Any]:
         now, batches = time.monotonic(), self._batches
