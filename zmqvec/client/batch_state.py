@@ -22,7 +22,8 @@ import numpy as np
 
 from zmqvec.client.budget import Budget
 from zmqvec.client.env_states import EnvStates
-from zmqvec.client.options import Timeouts
+from zmqvec.client.mixes import OtherRevisionError
+from zmqvec.client.options import Timeouts, wait_advice
 from zmqvec.client.requests import Request, TableSteps
 from zmqvec.client.spec import Spec
 from zmqvec.client.worker_info import DISORDER_CODES, LOST_CODES, WorkerInfo, exception, locate, name_envs
@@ -131,6 +132,8 @@ class BatchState:
         self._obstacle = "no worker answered"  # Why it is still placing.
         self._causes: list[str] = []  # Of the recovery under way.
         self._strikes = 0  # Failures of the current request that its envs may have caused.
+        self._suspects: Span | None = None  # Envs that failed it twice, and may lose their episodes.
+        self._opened_at, self._search_wait = 0.0, _Wait(0, 0)
 
     @property
     def address(self) -> str:
@@ -154,6 +157,12 @@ class BatchState:
     # Sending.
 
     def open(self, worker: WorkerInfo, now: float) -> None:
+        if escapes := self._spec.health.is_escape(self.worker, worker):
+            self._budget.refund(self.address)
+        # Replay would only repeat the failure, so these episodes end here. But a better worker gets one try.
+        if self._suspects and not (escapes and self._strikes == 2):
+            self._envs.forget(self._suspects)
+        self._suspects, self._opened_at = None, now
         self._enter(State.OPENING)
         self.worker, self.id, self._request_id = worker, os.urandom(ID_BYTES), -1
         request = Request("open", self.span)
@@ -318,7 +327,10 @@ class BatchState:
             self._envs.forget(request.span)
 
     def _on_open(self, reply: dict[str, Any], now: float) -> None:
+        if not self._spec.private:
+            self._spec.revisions.check(self.worker, self.env, reply)
         self._spec.agree(reply, self.address, self.env_ids)
+        self._spec.health.succeeded(self.worker, now)
         self.pid = field(reply, "pid", int, None)
         self._envs.start_journal()
         self._setup.extend(
@@ -444,8 +456,18 @@ class BatchState:
         locate(error, self.address, culprits.ids.tolist())
         request = self._abandon(force=not planned and not isinstance(error, EnvError))
         self._causes = [*self._causes[-4:], str(error).partition("\n")[0]]
+        if code == "full":
+            self._spec.health.had_no_room(self.worker, now)
+            error.args = (f"{error}. {wait_advice(self._spec.options.wait)}",)
+        elif not planned and self.state is not State.PLACING:
+            self._blame_worker(error, code, request, now)
+        worker = None if self.state is State.PLACING else self.address
         if not self._ever_opened or code == "unauthorized":
             self._break(error)
+        elif self.state is State.OPENING and (code == "full" or isinstance(error, OtherRevisionError)):
+            self._enter(State.PLACING)  # The same search goes on, at no cost to the budget.
+            self._wait, self._obstacle = self._search_wait, str(error)
+            self._carrier.find_worker(self)
         elif not self._spec.options.recovers:
             while self._queue and not self._queue[0].replaces:
                 _reject(self._queue.popleft(), error)
@@ -454,7 +476,7 @@ class BatchState:
                 self._replace(now)
             else:
                 self._break(error)
-        elif not planned and self._budget.spend(self._causes[-1], now):
+        elif not planned and self._budget.spend(self._causes[-1], now, worker):
             error.args = (f"{self._budget.history(now)}\n\n{error}",)
             self._break(error)
         else:
@@ -462,9 +484,22 @@ class BatchState:
             envs_fault = code == "runner_died" or isinstance(error, EnvError | WorkerTimeoutError)
             if request and request.op != "open" and envs_fault:
                 self._strikes += 1
-                if self._strikes > 1:  # Replay would only repeat the failure, so these episodes end here.
-                    self._envs.forget(culprits)
+                self._suspects = culprits if self._strikes > 1 else None
             self._look_for_worker(now)
+
+    def _blame_worker(self, error: Exception, code: str, request: Request | None, now: float) -> None:
+        health, opening = self._spec.health, self.state is State.OPENING
+        if not opening:
+            health.succeeded(self.worker, request.sent_at if request else now)
+        lost = isinstance(error, WorkerLostError) and code != "runner_died"
+        health.failed(
+            self.worker,
+            self._causes[-1],
+            now,
+            opened_at=self._opened_at,
+            at_open=opening and not lost,
+            worker_lost=lost,
+        )
 
     def _abandon(self, *, force: bool) -> Request | None:
         """Close the batch, and return the request that was in flight. If it is the caller's, it is next."""
@@ -494,6 +529,7 @@ class BatchState:
         patience = self._spec.options.wait
         self._enter(State.PLACING)
         self._wait = _Wait(now, now + self.timeouts.connect + (math.inf if patience is None else patience))
+        self._search_wait = self._wait
         self._carrier.find_worker(self)
 
     def close(self, *, force: bool) -> None:

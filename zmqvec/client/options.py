@@ -103,6 +103,7 @@ class Options:
     wait: float | None = 0.0
     on_failure: str = "raise"
     max_restarts: int = 5
+    same_revision: bool = False
     max_journal_mb: float = 64
     max_message_mb: float = Limits.max_message_bytes / MIB
     direct: bool = True
@@ -193,6 +194,13 @@ class Options:
         return {
             feature: f"{name}={getattr(self, name)!r}" for feature, (name, needed) in wanted.items() if needed
         }
+
+
+def wait_advice(wait: float | None) -> str:
+    """Return the way out for an error that says that a worker has no room just now."""
+    if not wait:
+        return "Pass wait= with the seconds to wait for room, or ask for fewer envs"
+    return f"No room came within wait={wait:g} s: wait longer, or ask for fewer envs"
 
 
 def seconds(timeout: float | None) -> float:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from zmqvec.client.batch_state import BatchState, State
 from zmqvec.client.discovery import Discovery, Found
+from zmqvec.client.options import wait_advice
 from zmqvec.client.spec import Spec
 from zmqvec.client.worker_info import WorkerInfo
 from zmqvec.errors import printable
@@ -21,6 +22,29 @@ from zmqvec.transport.shortage import SYSTEM_ERRORS, explain
 _ROUND_SECONDS = 2.0  # Then names are resolved again.
 _HOME_PATIENCE = 0.25  # For a batch's own worker to answer, when another could take it.
 _PAUSE_SECONDS = 0.1
+_FULL = "is full"
+
+
+def obstacle(
+    spec: Spec, worker: WorkerInfo, env: str, size: int, free: tuple[int, int] | None = None
+) -> str | None:
+    """Return what keeps a worker from taking a batch of `size` envs, in words that follow its address.
+
+    `free` is the envs and batches that it has room for, if not as its `hello` said. A worker that is only
+    avoided can take a batch: see `Health.avoids`.
+    """
+    free = free or worker.free
+    if worker.draining:
+        return "is shutting down"
+    if not any(entry.name == env and entry.max_batch_envs >= size for entry in worker.catalog):
+        return f"does not serve {env} in batches of {size}"
+    if missing := spec.required - worker.features:
+        return f"lacks the features {', '.join(sorted(missing))}"
+    if other_revision := spec.revisions.obstacle(worker, env):
+        return other_revision
+    if free[0] < size or free[1] < 1:
+        return _FULL
+    return None
 
 
 class Search:
@@ -53,18 +77,18 @@ class Search:
     def _survey(self, pause: float) -> None:
         self._found, self._problem = {}, "no worker's name resolves"
         homes = {batch.worker.address for batch in self._seekers}
-        impatient_at = time.monotonic() + pause + _HOME_PATIENCE
+        started, health = time.monotonic() + pause, self._spec.health
 
         def enough(found: Found) -> bool:
-            usable = {
+            now = time.monotonic()
+            good = {
                 address
                 for address, worker in found.items()
                 if isinstance(worker, WorkerInfo)
-                and any(not self._obstacle(batch, worker, worker.free) for batch in self._seekers)
+                and not health.avoids(worker, now)
+                and any(not self._obstacle(batch, worker, worker.free, now) for batch in self._seekers)
             }
-            return (
-                self._closed.is_set() or homes <= usable or (bool(usable) and time.monotonic() > impatient_at)
-            )
+            return self._closed.is_set() or homes <= good or (bool(good) and now > started + _HOME_PATIENCE)
 
         try:
             if not self._closed.wait(pause):
@@ -88,40 +112,49 @@ class Search:
         self.search(_PAUSE_SECONDS if any(batch.state is State.PLACING for batch in self._seekers) else 0)
 
     def _place(self, batch: BatchState, free: dict[Address, tuple[int, int]]) -> None:
-        usable, obstacles = [], []
+        usable, obstacles, now = [], [], time.monotonic()
         for address, worker in self._found.items():
             if not isinstance(worker, WorkerInfo):
                 obstacles.append(str(worker))
-            elif obstacle := self._obstacle(batch, worker, free[address]):
-                obstacles.append(f"worker {address} {obstacle}")
+            elif why := self._obstacle(batch, worker, free[address], now):
+                obstacles.append(f"worker {address} {why}")
             else:
                 usable.append(worker)
         if not usable:
-            batch.not_placed(printable("; ".join(obstacles)) or self._problem)
+            full = any(each.endswith(_FULL) for each in obstacles)
+            advice = f". {wait_advice(self._spec.options.wait)}" if full else ""
+            batch.not_placed((printable("; ".join(obstacles)) or self._problem) + advice)
             return
+        best = self._best(batch, usable, now)
+        free[best.address] = (free[best.address][0] - len(batch.env_ids), free[best.address][1] - 1)
+        batch.open(best, now)
 
-        ours = Counter[Address]()
+    def _best(self, batch: BatchState, usable: list[WorkerInfo], now: float) -> WorkerInfo:
+        health, ours, working = self._spec.health, Counter[Address](), set()
         for each in self._batches:
             ours[each.worker.address] += len(each.env_ids) if each.id else 0
+            if each.state is State.READY and not health.strikes(each.worker):
+                working.add(each.worker.address)
+        flees = health.keeps_failing(batch.worker)
 
-        def load(worker: WorkerInfo) -> tuple[bool, float]:
-            return worker.address != batch.worker.address, ours[worker.address] / worker.cores
+        def rank(worker: WorkerInfo) -> tuple[float, ...]:
+            avoided, strikes = bool(health.avoids(worker, now)), health.strikes(worker)
+            return (
+                strikes if avoided else 0,
+                health.is_crowded(worker, now),
+                worker.address != batch.worker.address or flees,
+                flees and worker.address not in working,  # It has been through enough to try an unknown one.
+                strikes if flees else 0,
+                ours[worker.address] / worker.cores,
+            )
 
-        best = min(usable, key=load)
-        free[best.address] = (free[best.address][0] - len(batch.env_ids), free[best.address][1] - 1)
-        batch.open(best, time.monotonic())
+        return min(usable, key=rank)
 
-    def _obstacle(self, batch: BatchState, worker: WorkerInfo, free: tuple[int, int]) -> str | None:
-        size = len(batch.env_ids)
-        if worker.draining:
-            return "is shutting down"
-        if not any(entry.name == batch.env and entry.max_batch_envs >= size for entry in worker.catalog):
-            return f"does not serve {batch.env} in batches of {size}"
-        if missing := self._spec.required - worker.features:
-            return f"lacks the features {', '.join(sorted(missing))}"
-        if free[0] < size or free[1] < 1:
-            return "is full"
-        return None
+    def _obstacle(
+        self, batch: BatchState, worker: WorkerInfo, free: tuple[int, int], now: float
+    ) -> str | None:
+        room = (0, 0) if self._spec.health.is_full(worker, now) else free
+        return obstacle(self._spec, worker, batch.env, len(batch.env_ids), room)
 
     def close(self) -> None:
         self._closed.set()

@@ -14,6 +14,8 @@ from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
 from zmqvec.client.closings import Closings
+from zmqvec.client.health import Health
+from zmqvec.client.mixes import Revisions
 from zmqvec.client.options import Options
 from zmqvec.client.requests import Call, Request
 from zmqvec.client.worker_info import WorkerInfo
@@ -66,6 +68,8 @@ class Spec:
         self.render_mode: str | None = None
         self.warnings: set[str] = set()  # From workers, and not yet shown.
         self.closings = Closings(self.warnings, private=private)
+        self.health, self.revisions = Health(), Revisions(self.warnings, strict=options.same_revision)
+        self.private = private
         self.env_spec: EnvSpec | None = None
         self._first: str | None = None  # Where the spaces came from.
         self._spaces: dict[int, list[Space]] = {}  # Each env's observation space, by its batch's first env.

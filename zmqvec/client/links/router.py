@@ -32,6 +32,7 @@ class Router:
 
     Attributes:
         with_table: The batches whose link can step them in a table.
+        health: Which workers to avoid.
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class Router:
         on_steps: Callable[[Request, Steps], None],
     ) -> None:
         self.with_table: BatchSet = 0
+        self.health = spec.health
         self._poller = Poller()
         self._context = LinkContext(spec, partition, batches, self._poller, on_steps)
         self._keys = discovery.keys if discovery else None
