@@ -38,6 +38,8 @@ def from_gym(
 
 
 class _OldGymEnv(gymnasium.Env):
+    _snapshot_alias = "zmqvec:from_gym"  # Saved snapshots hold this, and the names of the attributes.
+
     def __init__(
         self, env: Any, observation_space: spaces.Space, action_space: spaces.Space, render_mode: str | None
     ) -> None:

@@ -61,15 +61,6 @@ def rewind(env: Any, start: dict[str, Any]) -> None:
         env.np_random.setstate((version, tuple(words.tolist()), gauss))
 
 
-def reseed(env: Any, seed: int) -> None:
-    """Seed an env's generator in place, without a reset."""
-    rng = getattr(env.unwrapped, "np_random", None)
-    if isinstance(rng, np.random.Generator):
-        rng.bit_generator.state = type(rng.bit_generator)(seed).state
-    elif isinstance(rng, np.random.RandomState | random.Random):
-        rng.seed(seed)
-
-
 def seed_globals(seed: int) -> None:
     random.seed(seed)
     # NumPy's global generator takes 32 bits at a time.

@@ -10,12 +10,13 @@ from typing import Any
 from zmqvec.envs.autoreset import DONE, LOST, NEW, RUNNING, require_reset
 from zmqvec.envs.batch import Batch, EnvFailures, Rules
 from zmqvec.envs.copies import own_copy, own_info
-from zmqvec.envs.episodes import Digests, Episode, capture_start, reseed, rewind, seed_globals
+from zmqvec.envs.episodes import Digests, Episode, capture_start, rewind, seed_globals
 from zmqvec.envs.factories import spec_of, takes_options
 from zmqvec.envs.loop import step_envs, store_info, store_obs
 from zmqvec.envs.results import Results
 from zmqvec.envs.rewards import RewardShape
 from zmqvec.envs.shortcuts import add_shortcuts, remove_shortcuts
+from zmqvec.envs.snapshots.state import reseed
 from zmqvec.envs.threads import EnvThreads, Job
 from zmqvec.table.leaves import Column, FlatSpace
 from zmqvec.table.places import Places

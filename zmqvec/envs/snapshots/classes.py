@@ -1,0 +1,77 @@
+"""What a class's instances consist of, and so how they are captured."""
+
+from __future__ import annotations
+
+import enum
+from collections import OrderedDict, defaultdict, deque
+from types import (
+    BuiltinFunctionType,
+    MemberDescriptorType,
+    MethodDescriptorType,
+    SimpleNamespace,
+    WrapperDescriptorType,
+)
+from typing import Any, Generic, NamedTuple
+
+from zmqvec.envs.snapshots.caches import per_class
+from zmqvec.envs.snapshots.left_out import attributes_left_out, is_left_out
+from zmqvec.envs.snapshots.names import name_of
+
+ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+MUTABLE_BASES = (OrderedDict, defaultdict, dict, list, set, deque)
+IMMUTABLE_BASES = (tuple, frozenset, int, float, str, bytes)
+_BASES = (*MUTABLE_BASES, *IMMUTABLE_BASES, SimpleNamespace, object)
+_HEAP_TYPE = 1 << 9
+
+
+class Shape(NamedTuple):
+    name: str
+    base: Any  # The built-in class that holds its contents, or None if it has state that Python cannot see.
+    slots: dict[str, MemberDescriptorType]
+    hooks: bool  # It has `__snapshot__` or `__restore__`.
+    in_place: bool  # An instance is changed and not replaced, since it is an env or cleans up when dropped.
+    left_out: bool
+    skipped: frozenset[str]  # Attributes that are left out.
+    by_identity: bool  # A copy of an instance would not be equal to it.
+
+
+@per_class
+def shape_of(cls: Any) -> Shape:
+    base = next(each for each in cls.__mro__ if each in _BASES)
+    own = [each for each in cls.__mro__ if each not in _BASES and each is not Generic]
+    slots = {
+        name: slot
+        for each in reversed(own)
+        for name, slot in vars(each).items()
+        if type(slot) is MemberDescriptorType
+    }
+    hooks = hasattr(cls, "__snapshot__") or hasattr(cls, "__restore__")
+    is_env = hasattr(cls, "step") and hasattr(cls, "reset")
+    return Shape(
+        name_of(cls),
+        base if all(map(_is_written_in_python, own)) and not issubclass(cls, enum.Enum) else None,
+        slots,
+        hooks,
+        base is object and (is_env or hasattr(cls, "__del__")),
+        not hooks and not is_env and is_left_out(cls),
+        attributes_left_out(cls),
+        cls.__eq__ is object.__eq__,
+    )
+
+
+def _is_written_in_python(cls: type) -> bool:
+    members = vars(cls)
+    if not cls.__flags__ & _HEAP_TYPE or "thisown" in members:  # SWIG gives its proxies a `thisown`.
+        return False
+    return not isinstance(members.get("__new__"), BuiltinFunctionType) and not any(
+        isinstance(member, WrapperDescriptorType | MethodDescriptorType) and member.__objclass__ is cls
+        for member in members.values()
+    )
+
+
+def own_dict(value: Any) -> dict[str, Any]:
+    """Return an object's `__dict__`, or an empty one if it has none."""
+    try:
+        return object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}

@@ -1,0 +1,83 @@
+"""Random generators as data, and new seeds for them."""
+
+from __future__ import annotations
+
+import random
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from zmqvec.envs.snapshots.errors import Unfit
+
+BIT_GENERATORS = {
+    cls.__name__: cls
+    for cls in (np.random.PCG64, np.random.PCG64DXSM, np.random.MT19937, np.random.Philox, np.random.SFC64)
+}
+# These belong to the process, so an env that holds one goes on holding it.
+GLOBALS: dict[str, Any] = {"numpy": np.random.mtrand._rand, "random": random.random.__self__}  # type: ignore
+
+
+def save_bits(bits: Any) -> list[Any]:
+    sequence = bits._seed_seq  # `spawn` draws on it. It has a public name only from NumPy 1.25.
+    return [_pack(bits.state), save_sequence(sequence) if type(sequence) is np.random.SeedSequence else None]
+
+
+def load_bits(state: Any, sequence: Any) -> Any:
+    state = _unpack(state)
+    # NumPy indexes its buffers with these positions, and does not check them.
+    if not 0 <= state["state"].get("pos", 0) <= 624 or not 0 <= state.get("buffer_pos", 0) <= 4:
+        raise Unfit("is a random generator whose position is out of range")
+    bits = BIT_GENERATORS[state["bit_generator"]](0 if sequence is None else load_sequence(*sequence))
+    bits.state = state
+    return bits
+
+
+def save_sequence(sequence: np.random.SeedSequence) -> list[Any]:
+    entropy, key = np.asarray(sequence.entropy, object).tolist(), [*map(int, sequence.spawn_key)]
+    entropy = [*map(int, entropy)] if isinstance(entropy, list) else int(entropy)
+    return [entropy, key, sequence.pool_size, sequence.n_children_spawned]
+
+
+def load_sequence(entropy: Any, key: list[int], pool_size: int, spawned: int) -> np.random.SeedSequence:
+    if pool_size > 1024:
+        raise Unfit("is a seed sequence whose pool is too large")
+    return np.random.SeedSequence(entropy, spawn_key=key, pool_size=pool_size, n_children_spawned=spawned)
+
+
+def _pack(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _pack(item) for key, item in state.items()}
+    return [state.dtype.str, state.tobytes()] if isinstance(state, np.ndarray) else state
+
+
+def _unpack(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _unpack(item) for key, item in state.items()}
+    return np.frombuffer(state[1], state[0]) if isinstance(state, list) else state
+
+
+def subspaces(space: Space) -> list[Space]:
+    """Return a space and all inside it, each of which has a generator of its own."""
+    found = [space]
+    for each in found:
+        if type(each) is spaces.Box or type(each) is spaces.Discrete:
+            continue
+        for value in vars(each).values():
+            items = value.values() if isinstance(value, dict) else value if type(value) is tuple else [value]
+            found += [item for item in items if isinstance(item, Space)]
+    return found
+
+
+def seed_in_place(rng: Any, seed: int) -> bool:
+    """Seed a generator, which others may hold too. Returns whether it was one."""
+    if isinstance(rng, np.random.Generator):
+        rng.bit_generator.state = type(rng.bit_generator)(seed).state
+    elif isinstance(rng, np.random.RandomState):
+        words = [(seed >> shift) & 0xFFFFFFFF for shift in range(0, seed.bit_length(), 32)]
+        rng.seed(seed if seed < 1 << 32 else words)
+    elif isinstance(rng, random.Random):
+        rng.seed(seed)
+    else:
+        return False
+    return True
