@@ -146,7 +146,8 @@ def _all_classes() -> list[type]:
     found: dict[int, type] = {}
     queue: list[type] = [object]
     for cls in queue:
-        new = {id(each): each for each in type.__subclasses__(cls) if id(each) not in found}
+        below: list[type] = type.__subclasses__(cls)
+        new = {id(each): each for each in below if id(each) not in found}
         found |= new
         queue += new.values()
     return queue
