@@ -51,11 +51,13 @@ def by_worker(batches: Iterable[BatchLoad]) -> dict[str, list[BatchLoad]]:
     return hosted
 
 
-def busiest_core(works: Sequence[float], cores: int) -> float:
-    """Return the work of the busiest core, when batches with these amounts of work share `cores`."""
+def time_to_finish(works: Sequence[float], cores: int) -> float:
+    """Return how long batches with these amounts of work take on `cores`, queueing or taking turns."""
     if len(works) <= cores:
         return max(works)
-    loads = [0.0] * cores
-    for work in sorted(works, reverse=True):
-        heapq.heapreplace(loads, loads[0] + work)
-    return max(loads)
+    works = sorted(works, reverse=True)
+    queues = [0.0] * cores
+    for work in works:
+        heapq.heapreplace(queues, queues[0] + work)
+    # Taking turns, the largest is slowed for as long as there are more batches left than cores.
+    return max(*queues, works[0] + sum(works[cores:]) / cores)

@@ -12,10 +12,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from zmqvec.client.balance.loads import BatchLoad, Offer, busiest_core, by_worker
+from zmqvec.client.balance.loads import BatchLoad, Offer, by_worker, time_to_finish
 
 # What it is taken to cost, as a share of the step, to have twice the batches that the cores can use.
-EXTRA_BATCHES_COST = 0.25
+EXTRA_BATCHES_COST = 0.18
 PRECISION = 1.03  # Of the search for the time limit.
 
 
@@ -47,7 +47,9 @@ class Pool:
         time, cores = 0.0, 0
         for worker, batches in by_worker(layout).items():
             host = self.hosts[worker]
-            time = max(time, host.slowness * busiest_core([self.work(b) for b in batches], host.offer.cores))
+            time = max(
+                time, host.slowness * time_to_finish([self.work(b) for b in batches], host.offer.cores)
+            )
             cores += min(host.offer.cores, len(batches))
         needed = max(cores, self._origins)
         return time, time * (1 + EXTRA_BATCHES_COST * (len(layout) - needed) / needed)
@@ -60,7 +62,7 @@ class Pool:
         usable = [h for w, h in self.hosts.items() if not h.offer.draining and (h.offer.origins or w in used)]
         speed = sum(host.cores / host.slowness for host in usable)
         if not speed:
-            return None
+            return self._evacuate() if self.leaving else None
         ideal = total / speed
         most = total * max(host.slowness for host in usable) if self.leaving else cost / gain
         if most < ideal:
@@ -71,8 +73,43 @@ class Pool:
         # Among equals the first wins, which is one that moves less.
         best = min(layouts, key=lambda layout: round(self.cost(layout)[1], 9), default=None)
         if self.leaving:
-            return best or _Packer(self, math.inf).evacuate()
+            return best or self._evacuate()
         return best if best and self.cost(best)[1] <= most else None
+
+    def with_trials(self, workers: Sequence[str]) -> list[BatchLoad]:
+        """Return a layout in which each of these workers has one env, or a small indivisible batch."""
+        rooms, layout = self.rooms(), set(self.batches)
+        donors = [batch for batch in self.batches if batch.movable]
+        donors.sort(key=lambda b: (b.divisible, len(b.envs) if b.divisible else -len(b.envs)), reverse=True)
+        for worker in workers:
+            for index, batch in enumerate(donors):
+                lent, kept = _cut(batch, 1 if batch.divisible else len(batch.envs), tail=True)
+                home = rooms[batch.worker]
+                if rooms[worker].largest(batch.origin) < len(lent.envs):
+                    continue
+                if home.largest(batch.origin, replacing=True) >= len(kept.envs):
+                    layout.remove(donors.pop(index))
+                    layout.add(rooms[worker].open(lent))
+                    home.ours -= 1
+                    if kept.envs:
+                        layout.add(home.open(kept))
+                    break
+        return sorted(layout, key=lambda batch: batch.envs.start)
+
+    def _evacuate(self) -> list[BatchLoad]:
+        """When no layout has room for all that is on draining workers, move the batches that fit whole."""
+        able = [room for room in self.rooms().values() if room.batches > 0 and not room.offer.draining]
+        moved = {}
+        for batch in self.leaving:
+            if fitting := [room for room in able if room.largest(batch.origin) >= len(batch.envs)]:
+                moved[batch] = min(fitting, key=lambda room: room.ours / room.offer.cores).open(batch)
+        return [moved.get(batch, batch) for batch in self.batches]
+
+    def rooms(self) -> dict[str, _Room]:
+        rooms = {w: _Room(h.offer, h.offer.free_envs, h.offer.free_batches) for w, h in self.hosts.items()}
+        for batch in self.batches:
+            rooms[batch.worker].ours += 1
+        return rooms
 
     def _search(self, low: float, high: float, *, rejoin: bool) -> list[list[BatchLoad]]:
         """Bisect for the lowest limit that can be met. Return the layouts on the way, the fastest first."""
@@ -107,6 +144,13 @@ class _Room:
             return 0
         return min(self.envs, offer.max_batch_envs)
 
+    def open(self, batch: BatchLoad) -> BatchLoad:
+        """Take room for a new batch with these envs, and return it."""
+        self.envs -= len(batch.envs)
+        self.batches -= 1
+        self.ours += 1
+        return BatchLoad(batch.envs, self.offer.worker, None, batch.origin, True, batch.divisible)
+
 
 @dataclass(slots=True, order=True)
 class _Core:
@@ -115,19 +159,20 @@ class _Core:
     overload: float  # Its work, less the most that fits in the time limit.
     number: int
     room: _Room = field(compare=False)
+    idle: bool = field(default=True, compare=False)
 
     def fits(self, weight: float) -> int:
-        return int(min(1e-9 - self.overload / weight, 1e9))
+        return int(1e-9 - self.overload / weight)
 
 
 class _Packer:
     """One attempt at a layout in which no core works for longer than `limit`."""
 
     def __init__(self, pool: Pool, limit: float) -> None:
-        self._pool = pool
+        self._pool, self._limit = pool, limit
         self._cores: dict[str, list[_Core]] = {}  # A heap for each worker.
-        for worker, (offer, slowness, cores) in pool.hosts.items():
-            room = _Room(offer, offer.free_envs, offer.free_batches)
+        for worker, room in pool.rooms().items():
+            _, slowness, cores = pool.hosts[worker]
             first = len(self._cores) << 16
             self._cores[worker] = [_Core(-limit / slowness, first + n, room) for n in range(cores)]
         self._placed: dict[
@@ -146,21 +191,9 @@ class _Packer:
         for batch in sorted(loose, key=lambda batch: (batch.divisible, -self._pool.work(batch))):
             if not self._spread(batch, [heap for origins, heap in groups.items() if batch.origin in origins]):
                 return None
-        return self._layout()
-
-    def evacuate(self) -> list[BatchLoad]:
-        """When there is no room for all that is on draining workers, move the batches that fit whole."""
-        leaving = set(self._pool.leaving)
-        for batch in self._pool.batches:
-            if batch not in leaving:
-                self._place(batch, self._cores[batch.worker][0], new=False)
-        firsts = [cores[0] for cores in self._cores.values() if cores]
-        able = [core for core in firsts if core.room.batches > 0 and not core.room.offer.draining]
-        for batch in self._pool.leaving:
-            fitting = [core for core in able if core.room.largest(batch.origin) >= len(batch.envs)]
-            core = min(fitting, key=lambda core: core.room.ours / core.room.offer.cores, default=None)
-            self._place(batch, core or self._cores[batch.worker][0], new=core is not None)
-        return self._layout()
+        hosted = by_worker(batch for batch, _, _ in self._placed.values())
+        layout = [batch for worker in hosted for batch in self._even_out(worker, hosted[worker])]
+        return sorted(layout, key=lambda batch: batch.envs.start)
 
     def _keep(self, rejoin: bool) -> list[BatchLoad]:
         """Leave on each worker what fits there, and return the rest."""
@@ -178,8 +211,8 @@ class _Packer:
             elif (
                 batch.divisible
                 and not extra
-                and core.room.ours < len(cores)
-                and (size := min(fits, core.room.largest(batch.origin))) > 0
+                and core.idle
+                and (size := min(fits, core.room.largest(batch.origin, replacing=True))) > 0
             ):
                 # An origin's last part keeps its tail, so what it sheds lies beside what the others shed.
                 last = (
@@ -187,9 +220,11 @@ class _Packer:
                     and origin_at.get(batch.envs.stop) != batch.origin
                 )
                 kept, rest = _cut(batch, size, tail=last)
+                core.room.ours -= 1
                 self._place(kept, core, new=True)
                 loose.append(rest)
             else:
+                core.room.ours -= 1
                 loose.append(batch)
                 continue
             anchored.add(batch.origin)
@@ -251,18 +286,32 @@ class _Packer:
         return True
 
     def _place(self, batch: BatchLoad, core: _Core, *, new: bool) -> None:
-        room = core.room
         core.overload += self._pool.work(batch)
-        room.ours += 1
+        core.idle = False
         if new:
-            room.envs -= len(batch.envs)
-            room.batches -= 1
-            batch = BatchLoad(batch.envs, room.offer.worker, None, batch.origin, True, batch.divisible)
+            batch = core.room.open(batch)
         self._placed[batch.envs.start] = batch, core, new
         self._ends[batch.envs.stop] = batch.envs.start
 
-    def _layout(self) -> list[BatchLoad]:
-        return [self._placed[start][0] for start in sorted(self._placed)]
+    def _even_out(self, worker: str, batches: list[BatchLoad]) -> list[BatchLoad]:
+        """Halve large batches that lie among many small ones, as nothing gives them a core of their own."""
+        pool, (offer, slowness, _) = self._pool, self._pool.hosts[worker]
+        while len(batches) > offer.cores:
+            largest = max(batches, key=pool.work)
+            works = [pool.work(batch) for batch in batches]
+            room, size = self._cores[worker][0].room, len(largest.envs)
+            if (
+                slowness * time_to_finish(works, offer.cores) <= self._limit * PRECISION
+                or pool.work(largest) * len(works) < 1.3 * sum(works)
+                or not (largest.movable and largest.divisible and size > 1)
+                or room.batches < 2
+                or room.largest(largest.origin) < size
+            ):
+                break
+            batches.remove(largest)
+            room.ours -= 1
+            batches += map(room.open, _cut(largest, size // 2, tail=False))
+        return batches
 
 
 def _cut(batch: BatchLoad, size: int, *, tail: bool) -> tuple[BatchLoad, BatchLoad]:
