@@ -27,7 +27,7 @@ def serve(
     ] = None,
     **_flags: Any,  # `context.params` has them in the order typed, so the first mistake is the one reported.
 ) -> None:
-    """Run a worker until SIGTERM or Ctrl-C.
+    """Run a worker until SIGTERM, SIGHUP or Ctrl-C.
 
     Each flag can also be a variable, such as ZMQVEC_MAX_ENVS, and ZMQVEC_ENVS can name the envs. Flags win
     over variables, and those over the file.

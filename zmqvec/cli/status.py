@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from zmqvec.cli.failures import plain_errors
-from zmqvec.errors import ZmqVecError, printable
+from zmqvec.errors import RefusedError, ZmqVecError, printable
 from zmqvec.transport import addresses
 from zmqvec.transport.addresses import Address
 from zmqvec.transport.exchange import Answer, exchange
@@ -82,15 +82,16 @@ def _error(answer: Answer) -> dict[str, Any]:
     return error if isinstance(error, dict) else {}
 
 
-def _down(address: Address, why: str) -> Row:
-    return {"address": str(address), "up": False, "error": why}
+def _down(address: Address, why: str, *, refused: bool = False) -> Row:
+    """Return the row of a worker that gave no report. One that `refused` this client is running."""
+    return {"address": str(address), "up": False, "refused": refused, "error": why}
 
 
 def _row(address: Address, answer: Answer) -> Row:
     if isinstance(answer, ZmqVecError):
-        return _down(address, str(answer))
+        return _down(address, str(answer), refused=isinstance(answer, RefusedError))
     if answer.get("error") is not None:
-        return _down(address, f"refused: {printable(_error(answer).get('message'), 300)}")
+        return _down(address, f"refused: {printable(_error(answer).get('message'), 300)}", refused=True)
     if answer.get("op") == "hello":  # A worker without the feature `status`.
         report = {key: answer.get(key) for key in ("worker", "software", "cores", "envs")}
     elif not isinstance(report := answer.get("status"), dict):  # type: ignore[assignment]

@@ -40,7 +40,8 @@ def _tables(workers: list[Row]) -> Group:
 def _worker(worker: Row) -> list[RenderableType]:
     address = (worker["address"], "bold")
     if not worker["up"]:
-        return [Text.assemble(address, "  ", ("down", "red")), Text(printable(worker["error"]))]
+        state = ("refuses this client", "yellow") if worker.get("refused") else ("down", "red")
+        return [Text.assemble(address, "  ", state), Text(printable(worker["error"]))]
     state = ("draining", "yellow") if worker.get("draining") else ("up", "green")
     uptime = f" {_duration(worker['uptime_seconds'])}" if "uptime_seconds" in worker else ""
     about = f"{uptime}, {_text(worker.get('software'))}, {_number(worker.get('cores'))} cores"
@@ -56,6 +57,9 @@ def _worker(worker: Row) -> list[RenderableType]:
 
     batches = _rows(worker["batches"])
     clients = len({_text(batch.get("client")) for batch in batches})
+    failures = f", {n('failed_opens')} failed opens, {n('env_errors')} env errors" * (
+        "failed_opens" in worker
+    )
     parts += [
         Text(
             f"in use  {n('num_envs')}/{n('max_envs')} envs, {n('runners')}/{n('max_runners')} runners "
@@ -63,8 +67,20 @@ def _worker(worker: Row) -> list[RenderableType]:
         ),
         Text(
             f"totals  {clients} client{'s' * (clients != 1)}, {n('steps_per_second')} steps/s, "
-            f"{n('restarts')} restarts, {n('runner_crashes')} crashes"
+            f"{n('restarts')} restarts, {n('runner_crashes')} crashes{failures}"
         ),
+    ]
+    parts += [
+        Text(f"failed  {_text(env.get('name'))}, last: {printable(env['last_error'], 300)}", "red")
+        for env in _rows(worker.get("envs"))
+        if env.get("last_error")
+    ]
+    parts += [
+        Text(
+            f"waiting {_text(each.get('client'))} for {_number(each.get('num_envs'))} envs, "
+            f"{_duration(each.get('age_seconds'))} so far"
+        )
+        for each in _rows(worker.get("waiting"))
     ]
     return [*parts, _batches(batches)] if batches else parts
 
@@ -80,11 +96,14 @@ def _batches(batches: Sequence[Row]) -> Table:
         ("steps/s", "steps_per_second", _number),
         ("step", "step_seconds", _duration),
         ("memory", "memory_bytes", _memory),
+        ("revision", "revision", _text),
     ]
     table = Table(box=None, pad_edge=False, collapse_padding=True)
     for title, _, show in columns:
         justify: Any = "left" if show is _text else "right"
-        table.add_column(title, justify=justify, overflow="fold", no_wrap=title not in ("client", "env"))
+        table.add_column(
+            title, justify=justify, overflow="fold", no_wrap=title not in ("client", "env", "revision")
+        )
     for batch in batches:
         table.add_row(*(Text(show(batch.get(key))) for _, key, show in columns))
     return table

@@ -25,6 +25,7 @@ class Entry(NamedTuple):
     name: str
     num_envs: int
     max_batch_envs: int
+    revision: str | None = None  # Only if the operator set it. Otherwise the reply to `open` tells.
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class WorkerInfo:
                     field(entry, "name", str),
                     count_field(entry, "num_envs", 1, _MOST_DEFAULT_ENVS),
                     count_field(entry, "max_batch_envs", 1, _MOST),
+                    field(entry, "revision", str, None),
                 )
                 for entry in list_field(reply, "envs", None, [dict])
             ]

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+from gymnasium.envs.registration import find_highest_version, get_env_id, parse_env_id
 
 from zmqvec.envs.shortcuts import wrappers
 from zmqvec.protocol.pickles import is_large
@@ -66,6 +67,14 @@ def resolve(target: Target) -> Target:
         if any(spec.name == name for spec in gym.registry.values()):
             return name
         raise
+
+
+def latest_id(env_id: str) -> str:
+    """Return the id that `gymnasium.make` takes for one that may lack its version."""
+    if env_id in gym.registry:
+        return env_id
+    namespace, name, version = parse_env_id(env_id)
+    return get_env_id(namespace, name, find_highest_version(namespace, name)) if version is None else env_id
 
 
 def _import_file(path: Path) -> Any:

@@ -22,6 +22,7 @@ from zmqvec.envs.factories import Target
 from zmqvec.envs.opening import Opening
 from zmqvec.envs.replies import Fields, Replies, extra_fields, result_fields
 from zmqvec.envs.results import Results
+from zmqvec.envs.revisions import Revision
 from zmqvec.envs.rows import BatchRows
 from zmqvec.errors import ProtocolError, printable
 from zmqvec.protocol import spaces
@@ -45,6 +46,8 @@ class Session:
             sends its own factories instead.
         batch: A warm batch, to use instead of building one.
         in_caller: The envs live in the client's own process.
+        revision: That of the envs' code, for the reply to `open`.
+        on_error: Gets the `op` and the `error` of each request that fails.
     """
 
     def __init__(
@@ -56,6 +59,8 @@ class Session:
         native: bool = False,
         batch: Batch | None = None,
         in_caller: bool = False,
+        revision: Revision | None = None,
+        on_error: Callable[[str, Fields], None] = lambda op, error: None,
     ) -> None:
         self.batch = batch
         self.opened = False
@@ -66,7 +71,7 @@ class Session:
         self.last_failure: BaseException | None = None
         self._limits, self._access = limits, access
         self._recipe, self._native = recipe, native
-        self._in_caller = in_caller
+        self._in_caller, self._revision, self._on_error = in_caller, revision, on_error
         self._decoder = Decoder(limits, numpy_maps=not access.private, pickle=access.private)
         self._replies = Replies(limits, pickle=access.private)
         self._rows = 0  # Of the latest reset or step.
@@ -88,6 +93,8 @@ class Session:
         except (Refusal, ProtocolError, EnvFailures) as error:
             reply = self._error_reply(error)
         head = envelope(request or _readable_part(frames[0]))
+        if "error" in reply:
+            self._on_error(head.get("op", ""), reply["error"])
         answer, sendable = self._replies.encode(head, reply, self._rows)
         self.opened = self.opened and (sendable or head.get("op") != "open")
         return answer
@@ -116,6 +123,8 @@ class Session:
             reply = self._fields(batch, out, seconds, {}, reset=False)
         except (Refusal, ProtocolError, EnvFailures) as error:
             reply = self._error_reply(error)
+        if "error" in reply:
+            self._on_error("step", reply["error"])
         return IDLE, self._replies.encode({"op": "step_batches"}, reply, batch.size)[0], None
 
     def _error_reply(self, error: Refusal | ProtocolError | EnvFailures) -> Fields:
@@ -159,6 +168,8 @@ class Session:
                 first_env=opening.rules.first_env,
                 separate=private and not self._in_caller,
             )
+            if self._revision:
+                self._revision.learn(targets[0])
         batch = self.batch
         batch.begin(replace(opening.rules, seed_globals=not self._in_caller, pickles=private))
         batch.rewards.begin(arrays_allowed=opening.vector_rewards)
@@ -179,6 +190,8 @@ class Session:
         if opening.objects and not opening.rules.first_env:
             with contextlib.suppress(Exception):  # An env need not have a spec that makes sense.
                 reply["spec"] = self._replies.sendable(self._replies.described(batch.spec()))
+        if self._revision:
+            reply["revision"] = self._revision.text
         if batch.without:
             reply["without"] = list(batch.without)
         self.opened = True

@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.envs.registration import find_highest_version, get_env_id, load_env_creator, parse_env_id
+from gymnasium.envs.registration import load_env_creator
 
-from zmqvec.envs.factories import Target, takes
+from zmqvec.envs.factories import Target, latest_id, takes
 from zmqvec.protocol.messages import Refusal
 
 
@@ -80,10 +80,7 @@ class VectorFactory:
 
 
 def _entry_point(env_id: str) -> Callable[..., Any]:
-    if env_id not in gym.registry:
-        namespace, name, version = parse_env_id(env_id)
-        if version is None:
-            env_id = get_env_id(namespace, name, find_highest_version(namespace, name))
+    env_id = latest_id(env_id)
     entry = gym.spec(env_id).vector_entry_point
     if entry is None:
         raise Refusal("unsupported", f"{env_id} has no vector entry point; leave out `native` (`--native`)")

@@ -1,9 +1,10 @@
 """The runner: the process that hosts one batch, for its worker or for an attached client.
 
 Control messages from the worker: `serve` (expect an `open`), `attach` (a client's socket), `release` (forget
-the client, keep the envs), `records` (a socket for log records) and `exit`.
+the client, keep the envs), `records` (a socket for log records), `preflight` (try one env) and `exit`.
 To the worker: `opened`, ahead of the reply to an `open` that worked;
-`detached` (the client's connection closed); `released`; `closed`, for each env at the end.
+`detached` (the client's connection closed); `released`; `closed`, for each env at the end; `error`, for a
+request that failed; `tried`, after `preflight`.
 Whichever of the two steps the batch also sends `table`, and gets a `wish` for more columns.
 """
 
@@ -18,9 +19,11 @@ from typing import Any
 
 from zmqvec.envs.attributes import Access
 from zmqvec.envs.batch import Batch
+from zmqvec.envs.preflight import try_env
+from zmqvec.envs.revisions import Revision
 from zmqvec.envs.rows import BatchRows
 from zmqvec.envs.session import Session
-from zmqvec.errors import ProtocolError
+from zmqvec.errors import ProtocolError, printable
 from zmqvec.protocol.limits import Limits
 from zmqvec.protocol.messages import count_field, field, list_field
 from zmqvec.runner import records
@@ -40,6 +43,7 @@ class Runner:
         self._client: UnixConnection | None = None
         self._session = Session(limits, Access())
         self._batch: Batch | None = None
+        self._revision: Revision | None = None
         self._rows: BatchRows | None = None
         self._doorbell: Doorbell | None = None
         self._poller = Poller()
@@ -66,6 +70,12 @@ class Runner:
         """Tell the worker that an env has closed, or with None that the first is about to."""
         with self._closing, contextlib.suppress(EOFError):
             self._worker.control({"op": "closed", "env": env})
+
+    def _report_error(self, op: str, error: dict[str, Any]) -> None:
+        """Tell the worker of a failed request, since it reads no replies and sees no direct ones."""
+        text = printable(f"{error.get('type', '')} {error['message']}".strip(), 300)
+        with contextlib.suppress(EOFError):
+            self._worker.control({"op": "error", "request": op, "code": error["code"], "text": text})
 
     def _step(self) -> None:
         """Take the step that the table orders, if it orders one."""
@@ -124,7 +134,8 @@ class Runner:
             if batch and session.opened:
                 leaves = tuple(table_leaves(batch.observations).values())
                 layout = Layout(leaves, reward_shape=batch.rewards.expected, digests=bool(batch.rules.digest))
-                self._worker.control({"op": "opened", "layout": layout.packed})
+                revision = self._revision and self._revision.text
+                self._worker.control({"op": "opened", "layout": layout.packed, "revision": revision})
         owner.send(reply)
 
     def _use_table(self, owner: UnixConnection, fields: dict[str, Any]) -> None:
@@ -155,12 +166,21 @@ class Runner:
         match order["op"]:
             case "serve":
                 access = Access(order["allow_attrs"], order["private"], order["snapshot_keys"])
+                if not (self._revision or access.private):  # A warm runner keeps the one that it has.
+                    self._revision = Revision(order["revision"], order["script"])
                 self._session = Session(
                     self._limits,
                     access,
                     lambda: pickle.loads(order["recipe"]),
                     native=order["native"],
                     batch=self._batch,
+                    revision=self._revision,
+                    on_error=self._report_error,
+                )
+            case "preflight":
+                failure, self._batch = try_env(self._session, self._limits), self._session.batch
+                self._worker.control(
+                    {"op": "tried", "failure": failure and printable(failure, 8000, lines=True)}
                 )
             case "attach":
                 self._attach(socket.socket(fileno=self._worker.fds.popleft()))

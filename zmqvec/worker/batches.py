@@ -11,10 +11,10 @@ import os
 import socket
 import time
 from collections import OrderedDict
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from zmqvec.errors import printable
-from zmqvec.protocol import pickles
 from zmqvec.protocol.decode import Decoder
 from zmqvec.protocol.features import HAS_DIRECT
 from zmqvec.protocol.messages import ID_BYTES, VERSION, extend, pack
@@ -30,6 +30,7 @@ from zmqvec.worker.attach import AttachListener
 from zmqvec.worker.capacity import Capacity, Claim, left
 from zmqvec.worker.hosted_batch import HostedBatch
 from zmqvec.worker.listener import Listener, Route
+from zmqvec.worker.logs import Throttle
 from zmqvec.worker.relay import Relay
 from zmqvec.worker.settings import Settings
 from zmqvec.worker.snapshot_keys import find_keys
@@ -40,6 +41,8 @@ _SPARE_DESCRIPTORS = (
 )
 _SHORTAGE_SECONDS = 5.0  # How long a new batch waits for the descriptors or the memory for its runner.
 _ORPHAN_CLOSE_SECONDS = 8.0  # For each env of a private worker whose caller was killed.
+_STEPPING_OPS = ("reset", "step", "step_many")
+_REFUSALS_OF_RUNNERS = ("not_allowed", "bad_snapshot")  # Those that an operator can do something about.
 
 logger = logging.getLogger("zmqvec.worker")
 
@@ -47,6 +50,15 @@ logger = logging.getLogger("zmqvec.worker")
 class Warm(NamedTuple):
     signature: object
     until: float
+
+
+@dataclass
+class Failures:
+    """What has gone wrong with one env of the catalog since the worker started."""
+
+    failed_opens: int = 0
+    env_errors: int = 0  # Resets and steps in which an env raised.
+    last_error: str | None = None
 
 
 def gone(why: str, code: str = "unknown_batch") -> dict[str, Any]:
@@ -73,6 +85,7 @@ class Batches:
         self.capacity = Capacity(settings)
         self.draining = False
         self.past = {served.name: Counts() for served in settings.envs}  # Of batches that have ended.
+        self.failures = {served.name: Failures() for served in settings.envs}
         self.opened = self.restarts = self.crashes = self.kills = 0
         self._settings, self._listener = settings, listener
         self.snapshot_keys = (
@@ -80,7 +93,11 @@ class Batches:
         )
         self._ticked = time.monotonic()
         self._handover_ends = math.inf
-        self._recipes = {each.name: pickles.dumps((each.target, dict(each.kwargs))) for each in settings.envs}
+        self._throttle = Throttle()
+        self._orders = {
+            served.name: served.order(private=settings.private, snapshot_keys=self.snapshot_keys)
+            for served in settings.envs
+        }
         self._batch_of: dict[Process, HostedBatch] = {}
         self.relay = Relay(poller, listener, self.find)
         self.supervisor = Supervisor(
@@ -138,15 +155,14 @@ class Batches:
                     process = self.supervisor.start(batch.served.slot_environ, batch.size)
                 except (OSError, MemoryError) as error:  # Each tick tries again.
                     if not _may_wait(batch):
-                        self.end(batch, gone(f"the worker cannot start a runner: {explain(error)}", "full"))
+                        self._fail_open(
+                            batch, gone(f"the worker cannot start a runner: {explain(error)}", "full")
+                        )
                     continue
             else:
                 continue
             batch.process, self._batch_of[process] = process, batch
-            served, private = batch.served, self._settings.private
-            order = {"allow_attrs": list(served.allow_attrs), "native": served.native, "private": private}
-            order["snapshot_keys"] = list(self.snapshot_keys)
-            self.supervisor.tell(process, {"op": "serve", "recipe": self._recipes[served.name], **order})
+            self.supervisor.tell(process, self._orders[batch.served.name])
             self.forward(batch, batch.opening)
 
     def _fits(self, batch: HostedBatch) -> bool:
@@ -202,22 +218,40 @@ class Batches:
         if not batch.opened:
             error = Decoder(self._settings.limits, opaque=True).decode(frames)["error"]
             why = printable(f"{error.get('type', '')} {error.get('message', '')}".strip(), 300)
-            self.end(batch, gone(f"it could not be opened: {why}"))
+            self._fail_open(batch, gone(f"it could not be opened: {why}"))
         elif batch.wants_direct and self._attach_listener:
             batch.token = os.urandom(ID_BYTES)
             frames[0] = extend(frames[0], "direct", self._attach_listener.offer(batch.token))
 
+    def _fail_open(self, batch: HostedBatch, error: dict[str, Any]) -> None:
+        failures = self.failures[batch.served.name]
+        failures.failed_opens += 1
+        failures.last_error = error["message"]
+        self.end(batch, error, level=logging.WARNING)
+
+    def _on_failed_request(self, batch: HostedBatch, op: str, code: str, text: str) -> None:
+        if code == "env_error" and op in _STEPPING_OPS:
+            failures = self.failures[batch.served.name]
+            failures.env_errors += 1
+            failures.last_error = what = f"an env raised in `{op}`: {text}"
+        elif code in _REFUSALS_OF_RUNNERS:
+            what = f"refused `{op}`: {text}"
+        else:
+            return
+        if self._throttle.allows((batch.client, batch.served.name, code)):
+            self._log(batch, logging.WARNING, what)
+
     def _on_report(self, batch: HostedBatch, process: Process, report: dict[str, Any]) -> None:
         if report["op"] == "opened":
             batch.opened, batch.contact.time = True, time.monotonic()
+            batch.revision = report["revision"]
             if batch.table and not batch.ending:
                 self.relay.join(batch, process.link, read_layout(report["layout"]))
             self.opened += 1
-            self._log(
-                batch,
-                logging.INFO,
-                f"opened in {time.monotonic() - batch.opened_at:.2f} s (pid {process.pid})",
-            )
+            took = f"{time.monotonic() - batch.opened_at:.2f} s"
+            self._log(batch, logging.INFO, f"opened in {took} (pid {process.pid}), revision {batch.revision}")
+        elif report["op"] == "error":
+            self._on_failed_request(batch, report["request"], report["code"], report["text"])
         elif report["op"] == "closed":
             batch.closed.add(report["env"])
             self._renew_grace(batch)
@@ -245,12 +279,14 @@ class Batches:
             batch.token, batch.direct = None, True
             self.relay.leave(batch, gone("its client has attached to its runner"))
 
-    def end(self, batch: HostedBatch, error: dict[str, Any], *, force: bool = False) -> None:
+    def end(
+        self, batch: HostedBatch, error: dict[str, Any], *, force: bool = False, level: int = logging.INFO
+    ) -> None:
         """Begin to end a batch. `error` is for any request that it will not run."""
         first = batch.ending is None
         if first:
             batch.ending = error
-            self._log(batch, logging.INFO, f"closing: {error['message']}")
+            self._log(batch, level, f"closing: {error['message']}")
         process = batch.process
         if process is None:
             self._finish(batch)
@@ -278,6 +314,9 @@ class Batches:
                 return
             if not batch.ending:
                 self.crashes += 1
+                failures = self.failures[batch.served.name]
+                failures.failed_opens += not batch.opened
+                failures.last_error = f"its runner {how}"
                 self._log(batch, logging.ERROR, f"its runner {how}")
                 said = f". Its last output:\n{last_lines}" if last_lines else ""
                 batch.ending = gone(f"the runner {how}{said}", "runner_died")

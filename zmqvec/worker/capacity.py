@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -16,7 +17,8 @@ class Claim(NamedTuple):
     client: str
     envs: int
     batches: int = 1
-    until: float = 0.0
+    until: float = 0.0  # When a reservation or a place in line lapses.
+    since: float = 0.0  # Since when a batch's client has been silent, or a client has stood in line.
 
 
 class Capacity:
@@ -25,6 +27,7 @@ class Capacity:
     def __init__(self, settings: Settings) -> None:
         self.total = (settings.max_envs, settings.max_runners)
         self.per_client = settings.per_client
+        self._lease = None if settings.private else settings.lease
         self._reserved: dict[bytes, Claim] = {}
         self._line: dict[bytes, Claim] = {}
 
@@ -33,6 +36,11 @@ class Capacity:
             for ticket in [ticket for ticket, claim in claims.items() if claim.until < now]:
                 del claims[ticket]
         return list(self._reserved.values())
+
+    def waiting(self, now: float) -> list[Claim]:
+        """Return the clients that stand in line, in their order."""
+        self.reserved(now)
+        return list(self._line.values())
 
     def free(self, client: str, held: list[Claim], now: float) -> tuple[int, int]:
         """Return how many more envs and batches `client` could have."""
@@ -70,8 +78,13 @@ class Capacity:
             flags = "--max-envs and --max-runners"
             if self.per_client != self.total:
                 flags = "--max-envs-per-client and --max-runners-per-client"
+            lease = (
+                "" if never else self._lease_hint([each for each in held if each.client == want.client], now)
+            )
             raise Refusal(
-                "full", f"{asked}: this client has {_figures(self.per_client, own)} ({flags})", never=never
+                "full",
+                f"{asked}: this client has {_figures(self.per_client, own)} ({flags}){lease}",
+                never=never,
             )
         ahead = []
         for other, claim in self._line.items():
@@ -80,10 +93,25 @@ class Capacity:
             ahead.append(claim)
         if min(left(self.total, [*claims, *ahead, want])) < 0:
             if wait and ticket and (ticket in self._line or len(self._line) < _MAX_LINE):
-                self._line[ticket] = want._replace(until=now + _LINE_SECONDS)
+                since = self._line[ticket].since if ticket in self._line else now
+                self._line[ticket] = want._replace(until=now + _LINE_SECONDS, since=since)
             line = f", and {len(ahead)} waiting clients come first" if ahead else ""
-            figures = _figures(self.total, claims)
-            raise Refusal("full", f"{asked}: the worker has {figures} (--max-envs and --max-runners){line}")
+            figures, lease = _figures(self.total, claims), self._lease_hint(held, now)
+            raise Refusal(
+                "full", f"{asked}: the worker has {figures} (--max-envs and --max-runners){line}{lease}"
+            )
+
+    def _lease_hint(self, held: list[Claim], now: float) -> str:
+        """Say when room comes free if its client was killed, which a worker cannot tell from a pause."""
+        if not held or self._lease is None:
+            return ""
+        client = min(held, key=lambda claim: claim.since).client
+        own = [claim for claim in held if claim.client == client]
+        envs, silence = sum(claim.envs for claim in own), max(now - min(claim.since for claim in own), 0)
+        return (
+            f". {client} holds {envs} envs and has been silent for {silence:.0f} s; "
+            f"if it has ended, its lease frees room in {math.ceil(max(self._lease - silence, 1))} s (--lease)"
+        )
 
 
 def left(limit: tuple[int, int], claims: Iterable[Claim]) -> tuple[int, int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib.metadata
+import logging
 import os
 import time
 from collections.abc import Callable
@@ -34,12 +35,16 @@ from zmqvec.worker.capacity import Claim
 from zmqvec.worker.cores import count_cores
 from zmqvec.worker.hosted_batch import Contact, HostedBatch
 from zmqvec.worker.listener import Incoming, Listener
+from zmqvec.worker.logs import Throttle
 from zmqvec.worker.relay import UNKNOWN_BATCH
 from zmqvec.worker.settings import Served, Settings
 from zmqvec.worker.status import Status
 
 _ALWAYS_ALLOWED = {"render_mode", "max_episode_steps"}
 _STEP_FIELDS = {"v", "op", "id", "batches", "layout", "actions", "awaits", "patience"}
+_LOGGED_REFUSALS = ("full", "not_allowed", "unknown_env", "unsupported", "bad_version", "unauthorized")
+
+logger = logging.getLogger("zmqvec.worker")
 
 Fields = dict[str, Any]
 
@@ -54,6 +59,7 @@ class Handlers:
         self._identity = {"worker": os.urandom(8).hex(), "software": _software(), "cores": self.cores}
         self.status = Status(settings, batches, self._identity)
         self._features = features.of_worker(private=settings.private, snapshots=settings.allow_snapshots)
+        self._throttle = Throttle()
         self._ops: dict[str, Callable[[Incoming, Fields, Fields], Fields | None]] = {
             "hello": self._hello,
             "open": self._open,
@@ -65,6 +71,7 @@ class Handlers:
 
     def handle(self, incoming: Incoming) -> None:
         head: Fields = {"v": VERSION}
+        request: Fields = {}
         try:
             try:
                 request = peek(incoming.frames[0])
@@ -75,10 +82,20 @@ class Handlers:
             reply = self._dispatch(incoming, request, head)
         except Refusal as refusal:
             reply = {"error": refusal.error}
+            self._log_refusal(incoming, request, refusal.error)
         except ProtocolError as error:
             reply = {"error": {"code": "bad_request", "message": str(error)}}
         if reply is not None:
             self._listener.send(incoming.route, pack(head | reply))
+
+    def _log_refusal(self, incoming: Incoming, request: Fields, error: Fields) -> None:
+        if error["code"] in _LOGGED_REFUSALS:
+            name = self._listener.allowed.names.get(incoming.key or b"") or request.get("client")
+            client = printable(name, 80) if type(name) is str else "a client"
+            if self._throttle.allows((client, error["code"])):
+                logger.warning(
+                    "refused %s: %s", client, printable(error["message"]), extra={"client": client}
+                )
 
     def _dispatch(self, incoming: Incoming, request: Fields, head: Fields) -> Fields | None:
         version = request.get("v")
@@ -152,6 +169,7 @@ class Handlers:
                 or min(self.cores, max_envs, max_batches * self._most_envs(served)),
                 "max_batch_envs": self._most_envs(served),
             }
+            | ({"revision": served.revision} if served.revision else {})
             for served in self._catalog.values()
         ]
         asker = incoming.key, _label(request)

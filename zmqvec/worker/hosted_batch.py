@@ -45,6 +45,7 @@ class HostedBatch:
     reply: list[Any] | None = None
     process: Process | None = None
     opened: bool = False
+    revision: str | None = None  # As its runner reported it.
     token: bytes | None = None
     direct: bool = False
     steps_seen: float = 0.0  # Of those that its runner has counted.
@@ -57,7 +58,7 @@ class HostedBatch:
 
     @property
     def claim(self) -> Claim:
-        return Claim(self.client, self.size)
+        return Claim(self.client, self.size, since=self.contact.time)
 
     @property
     def unclosed(self) -> list[int]:

@@ -10,10 +10,12 @@ import os
 import queue
 import sys
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Hashable, Iterator
 
 _QUEUE_ITEMS = 4096
 _FLUSH_SECONDS = 1.0
+_THROTTLED_LINES, _THROTTLE_SECONDS = 20, 10.0
 _EXTRAS = ("slot", "client", "env", "address")
 
 
@@ -78,3 +80,19 @@ def logging_to_stderr(log_format: str) -> Iterator[None]:
         logger.removeHandler(handler)
         logger.setLevel(level)
         writer.close()
+
+
+class Throttle:
+    """Keeps what clients can cause at will from flooding the log."""
+
+    def __init__(self) -> None:
+        self._quiet_until: dict[Hashable, float] = {}
+
+    def allows(self, kind: Hashable) -> bool:
+        """Tell whether to log a line of this kind: one of each, and only so many in all, for a while."""
+        now = time.monotonic()
+        self._quiet_until = quiet = {each: until for each, until in self._quiet_until.items() if until > now}
+        if kind in quiet or len(quiet) >= _THROTTLED_LINES:
+            return False
+        quiet[kind] = now + _THROTTLE_SECONDS
+        return True

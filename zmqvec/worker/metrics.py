@@ -31,6 +31,8 @@ _COUNTERS_BY_ENV = (
     ("steps", "steps", "Steps of single envs, on every path."),
     ("batch_steps", "batch_steps", "Steps of whole batches."),
     ("env_seconds", "env_seconds", "Time spent in the envs."),
+    ("failed_opens", "failed_opens", "Batches that could not be built."),
+    ("env_errors", "env_errors", "Resets and steps in which an env raised."),
 )
 
 
@@ -45,6 +47,7 @@ class _Collector:
         for name, key, text in _GAUGES:
             yield GaugeMetricFamily(f"zmqvec_{name}", text, float(report[key]))
         yield GaugeMetricFamily("zmqvec_clients", "Clients with a batch.", len(report["clients"]))
+        yield GaugeMetricFamily("zmqvec_waiting_clients", "Clients in line for room.", len(report["waiting"]))
         for name, key, text in _COUNTERS:
             yield CounterMetricFamily(f"zmqvec_{name}", text, report[key])
         for name, key, text in _COUNTERS_BY_ENV:

@@ -113,6 +113,11 @@ def _names(value: Collection[str]) -> tuple[str, ...] | None:
     return tuple(name for item in items for name in split_names(item))
 
 
+def _label(text: str) -> str | None:
+    text = text.strip()
+    return text if 0 < len(text) <= 200 and text.isprintable() else None
+
+
 def _paths(value: Any) -> tuple[str, ...] | None:
     items = [value] if isinstance(value, str | os.PathLike) else value
     if not all(isinstance(item, str | os.PathLike) and os.fspath(item) for item in items):
@@ -151,6 +156,7 @@ def _kwargs(value: Mapping[str, Any]) -> dict[str, Any] | None:
 
 
 TEXT = Kind("text in quotes", (str,), lambda text: text.strip() or None)
+LABEL = Kind("a line of up to 200 characters, in quotes", (str,), _label, metavar="TEXT")
 PATH = Kind("a path", (str, os.PathLike), lambda path: os.path.expanduser(path) or None)
 PATHS = Kind("a path or a list of paths", (str, os.PathLike, list, tuple), _paths, _split_paths, "FILE")
 ADDRESS = Kind("an address such as 'tcp://127.0.0.1:5555'", (str,), _bind, metavar="ADDR")

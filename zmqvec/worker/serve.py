@@ -13,6 +13,7 @@ from zmqvec.transport.addresses import need_unix
 from zmqvec.worker.config import make_settings
 from zmqvec.worker.logs import logging_to_stderr
 from zmqvec.worker.metrics import serving_metrics
+from zmqvec.worker.preflight import preflight
 from zmqvec.worker.server import Worker
 
 logger = logging.getLogger("zmqvec.worker")
@@ -23,7 +24,7 @@ def serve(
     on_ready: Callable[[str], object] | None = None,
     **options: Any,
 ) -> None:
-    """Run a worker until SIGTERM or Ctrl-C. Outside the main thread, it runs until the program ends.
+    """Run a worker until SIGTERM, SIGHUP or Ctrl-C; outside the main thread, until the program ends.
 
     Args:
         *envs: What to serve: `"ENV"`, `"NAME=ENV"`, a callable, or a dict from names to either.
@@ -34,6 +35,7 @@ def serve(
     Raises:
         TypeError, ValueError: An env or an option is wrong.
         RefusedError: The keys cannot be read, or the address is open to others without keys or `insecure`.
+        ZmqVecError: An env failed its `preflight`.
         OSError: The worker cannot listen there.
         ImportError: `metrics_port` is given without the extra `metrics`.
     """
@@ -43,6 +45,7 @@ def serve(
     settings = make_settings(envs, options)
     with contextlib.ExitStack() as stack:
         stack.enter_context(logging_to_stderr(settings.log_format))
+        preflight(settings)
         worker = stack.enter_context(Worker(settings))
         stack.enter_context(worker.stopping_on_signals())
         if settings.metrics_port is not None:

@@ -72,15 +72,21 @@ class Worker:
         with contextlib.suppress(OSError):
             self._waker.send(b".")
 
+    def _on_hangup(self, *_: object) -> None:
+        if not self._stops:  # A terminal that closes may send two, and systemd one after its SIGTERM.
+            self.stop()
+
     def _on_wake(self) -> None:
         self._woken.recv(4096)
 
     @contextlib.contextmanager
     def stopping_on_signals(self) -> Iterator[None]:
-        numbers = (
-            (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-        )
-        previous = {number: signal.signal(number, self.stop) for number in numbers}
+        handlers = {signal.SIGTERM: self.stop, signal.SIGINT: self.stop}
+        if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:  # Not under nohup, nor if the program uses it.
+            handlers[signal.SIGHUP] = self._on_hangup
+        if threading.current_thread() is not threading.main_thread():
+            handlers.clear()
+        previous = {number: signal.signal(number, handler) for number, handler in handlers.items()}
         try:
             yield
         finally:

@@ -7,12 +7,15 @@ table, it is also a flag of `zmqvec serve` and a ZMQVEC_* variable.
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from zmqvec.envs.factories import Target
 from zmqvec.envs.opening import MAX_BATCH_ENVS
+from zmqvec.envs.revisions import factory_module, source_hash
+from zmqvec.protocol import pickles
 from zmqvec.protocol.limits import MIB, Limits
 from zmqvec.runner.counters import MAX_RUNNERS
 from zmqvec.worker import options
@@ -43,6 +46,28 @@ class Served:
     )
     native: bool = setting(False, options.SWITCH, "Host the env's own vector implementation.")
     environ: Mapping[str, Any] = setting({}, options.ENVIRON)  # For each runner, by `slot_environ`'s rules.
+    revision: str | None = setting(
+        None,
+        options.LABEL,
+        "Names this build of the simulator. Default: its version and a hash of its source.",
+    )
+    preflight: bool = setting(False, options.SWITCH, "Build, reset and step each env once before listening.")
+    preflight_timeout: float = setting(300.0, seconds(0.1), "Time for each env's preflight. Default: {:g}.")
+
+    def order(self, *, private: bool, snapshot_keys: Sequence[bytes]) -> dict[str, Any]:
+        """Return the message that tells a runner to serve this env."""
+        # What the main script defines travels inside the recipe, so a runner never sees that file.
+        script = getattr(sys.modules["__main__"], "__file__", None)
+        return {
+            "op": "serve",
+            "recipe": pickles.dumps((self.target, dict(self.kwargs))),
+            "allow_attrs": list(self.allow_attrs),
+            "native": self.native,
+            "private": private,
+            "snapshot_keys": list(snapshot_keys),
+            "revision": self.revision,
+            "script": source_hash(script) if script and factory_module(self.target) == "__main__" else None,
+        }
 
     def slot_environ(self, slot: int) -> dict[str, str]:
         """Return a runner's variables.

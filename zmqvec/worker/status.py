@@ -6,9 +6,11 @@ import os
 import time
 from collections import deque
 from collections.abc import Iterable
+from dataclasses import asdict
 from typing import Any
 
 from zmqvec.envs import loop
+from zmqvec.protocol.seals import fingerprint
 from zmqvec.runner.counters import Counts
 from zmqvec.runner.processes import resident_bytes
 from zmqvec.worker.batches import Batches
@@ -55,9 +57,21 @@ class Status:
             "warm_runners": len(batches.warm),
             "max_runners": self._settings.max_runners,
             "clients": sorted({row["client"] for row in rows}),
+            "waiting": [
+                {
+                    "client": claim.client,
+                    "num_envs": claim.envs,
+                    "runners": claim.batches,
+                    "age_seconds": now - claim.since,
+                }
+                for claim in batches.capacity.waiting(now)
+            ],
+            "snapshot_keys": [fingerprint(key) for key in batches.snapshot_keys],
             "steps_per_second": sum(row["steps_per_second"] for row in rows),
             "memory_bytes": sum(resident_bytes(pid) or 0 for pid in pids),
             "batches_opened": batches.opened,
+            "failed_opens": sum(each.failed_opens for each in batches.failures.values()),
+            "env_errors": sum(each.env_errors for each in batches.failures.values()),
             "restarts": batches.restarts,
             "runner_crashes": batches.crashes,
             "runner_kills": batches.kills,
@@ -67,6 +81,7 @@ class Status:
                     "steps": int(total.steps),
                     "batch_steps": int(total.requests),
                     "env_seconds": total.seconds,
+                    **asdict(batches.failures[name]),
                 }
                 for name, total in totals.items()
             ],
@@ -84,6 +99,7 @@ class Status:
             "pid": pid,
             "client": batch.client,
             "env": batch.served.name,
+            "revision": batch.revision,
             "num_envs": batch.size,
             "path": "direct" if batch.direct else "zmq",
             "state": "closing" if batch.ending else state,
