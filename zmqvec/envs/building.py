@@ -13,6 +13,7 @@ from gymnasium import Space
 from zmqvec.envs.batch import Batch, EnvFailures
 from zmqvec.envs.factories import Target, make_env, resolve, takes
 from zmqvec.envs.single import EnvBatch, close_envs
+from zmqvec.envs.snapshots.state import watch
 from zmqvec.envs.threads import EnvThreads, Job
 from zmqvec.envs.vector import NativeBatch, all_alike
 from zmqvec.envs.vector_factory import VectorFactory, is_vector_env
@@ -129,6 +130,7 @@ def _build_singles(
         if failures:
             found = failures[min(failures)]
             raise found if isinstance(found, _GotVectorEnv) else EnvFailures(failures)
+        watch()
         if separate:
             _separate(envs)
         for number, env in enumerate(envs):

@@ -24,8 +24,9 @@ from gymnasium import Space
 from zmqvec.envs.snapshots import arrays, generators, left_out, names, paths
 from zmqvec.envs.snapshots.classes import ATOMS, IMMUTABLE_BASES, Shape, own_dict, shape_of
 from zmqvec.envs.snapshots.constants import constants_near
-from zmqvec.envs.snapshots.engines import codec_for
+from zmqvec.envs.snapshots.engines import codec_for, codec_named
 from zmqvec.envs.snapshots.errors import ADVICE, SnapshotError, Unfit
+from zmqvec.envs.snapshots.parts import pack_transitions, part_name, unpack_transitions
 from zmqvec.envs.snapshots.paths import ITEM, MISSING
 from zmqvec.envs.snapshots.small_values import SMALL
 
@@ -63,7 +64,7 @@ class Reader:
         self._eager = False  # Set while a key is built, since its hash needs its contents.
         self._last: list[Callable[[], None]] = []
         self._changes: list[Callable[[], None]] = []
-        self._engine_changes: dict[int, Callable[[], None]] = {}
+        self._engine_changes: list[Callable[[], None]] = []
         self._hook_calls: dict[int, tuple[Any, Any]] = {}
         self._at = 0
 
@@ -81,7 +82,7 @@ class Reader:
         return extra
 
     def apply(self) -> None:
-        for change in (*self._changes, *self._engine_changes.values()):
+        for change in (*self._changes, *self._engine_changes):
             change()
         # The innermost go first, so that each `__restore__` finds what it holds already restored.
         for number, (target, state) in sorted(self._hook_calls.items(), reverse=True):
@@ -266,14 +267,19 @@ class Reader:
         return target
 
     def _engine(self, _: str, name: str, saved: Any) -> Any:
-        at = self._at
-        twin = self._claim(lambda each: getattr(codec_for(type(each)), "name", None) == name)
-        codec = codec_for(type(twin))
-        if codec is None:
-            raise Unfit(f"({name}) {_NO_TWIN}")
-        self._built[at] = twin
-        self._engine_changes[at] = codec.load(twin, saved, self)
-        return twin
+        if (codec := codec_named(name)) is None:
+            raise Unfit(f"is a {name}, whose package this process has not loaded. Import it with the env")
+        twin = self._claim(lambda each: codec_for(type(each)) is codec)
+        value, change = codec.load(None if twin is MISSING else twin, saved, self)
+        if change:
+            self._engine_changes.append(change)  # After those of what it holds, such as a model.
+        return value
+
+    def _transitions(self, _: str, name: str) -> Any:
+        twin = self._twin(self._at)
+        if part_name(pack_transitions(twin) or b"") == name:
+            return twin
+        return unpack_transitions(self.part(name))
 
     def _space(self, _: str, shape: Any, saved: list[Any]) -> Any:
         twin = self._twin(self._at)
@@ -341,17 +347,13 @@ class Reader:
             self._last.append(partial(array.setflags, write=False))  # A view of it may be writeable.
         return array
 
-    def _view(
-        self, _: str, dtype: Any, shape: Any, strides: Any, writeable: bool, holder: int, offset: int
-    ) -> Any:
+    def _view(self, _: str, dtype: Any, shape: Any, strides: Any, writeable: bool, *place: Any) -> Any:
+        holder, name, offset = place
         owner = self.value([holder])
-        codec = codec_for(type(owner))
-        memory = codec.memory(owner) if codec else arrays.flat_bytes(owner)
-        if memory is None:
-            raise ValueError("a view has no memory")
-        view = np.ndarray(
-            shape, arrays.plain_dtype(dtype), memory, offset, strides
-        )  # This checks the bounds.
+        if codec := codec_for(type(owner)):
+            owner = codec.arrays(owner)[name]
+        # This checks the bounds.
+        view = np.ndarray(shape, arrays.plain_dtype(dtype), arrays.flat_bytes(owner), offset, strides)
         view.flags.writeable = writeable
         return view
 
@@ -389,9 +391,9 @@ class Reader:
         cls = self._class_named(name, type(self._twin(self._at)))
         if issubclass(cls, enum.Flag) and type(member) is int:
             return cls(member)
-        if not issubclass(cls, enum.Enum) or member not in cls.__members__:
+        if member not in getattr(cls, "__members__", ()):
             raise Unfit(f"is {name}.{member}, which does not exist here. Use the code that was saved")
-        return cls.__members__[member]  # type: ignore[index]
+        return cls.__members__[member]
 
     def _function(
         self, _: str, name: str, mark: str, cells: dict[str, Any], defaults: Any, keywords: Any, saved: Any
@@ -452,6 +454,7 @@ _READERS: dict[str, Callable[..., Any]] = {
     "hooks": Reader._hooks,
     "engine": Reader._engine,
     "space": Reader._space,
+    "transitions": Reader._transitions,
     "left out": Reader._left_out,
     "atom": lambda reader, _, value: value,
     "tuple": lambda reader, _, items: tuple(reader._values(items)),

@@ -15,14 +15,14 @@ from gymnasium.wrappers import RecordEpisodeStatistics
 
 from zmqvec.envs.shortcuts import add_shortcuts, wrappers
 from zmqvec.envs.snapshots.classes import own_dict
-from zmqvec.envs.snapshots.engines import codec_for
+from zmqvec.envs.snapshots.engines import codec_for, watch
 from zmqvec.envs.snapshots.errors import ADVICE, SnapshotError
 from zmqvec.envs.snapshots.generators import seed_in_place
 from zmqvec.envs.snapshots.identity import check_identity, identify
 from zmqvec.envs.snapshots.reader import Reader
 from zmqvec.envs.snapshots.writer import Writer
 
-__all__ = ["Captured", "Prepared", "SnapshotError", "capture", "prepare", "reseed"]
+__all__ = ["Captured", "Prepared", "SnapshotError", "capture", "prepare", "reseed", "watch"]
 
 FORMAT = 1
 _BIG_INT = 1  # The msgpack extension for an integer of more than 64 bits.
@@ -102,6 +102,8 @@ def reseed(env: Any, seed: int) -> None:
             seed_in_place(attributes.get(name), seed)
         if "_np_random_seed" in attributes:
             attributes["_np_random_seed"] = seed
+        if type(each).__module__.startswith("dm_control."):
+            seed_in_place(getattr(attributes.get("_task"), "_random", None), seed)
         for value in (each, *attributes.values()):
             if codec := codec_for(type(value)):
                 codec.reseed(value, seed)

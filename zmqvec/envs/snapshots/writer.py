@@ -19,7 +19,6 @@ from types import BuiltinFunctionType, CellType, FunctionType, MethodType, Modul
 from typing import Any
 
 import numpy as np
-import xxhash
 from gymnasium import Env, Space
 
 from zmqvec.envs import shortcuts
@@ -29,6 +28,7 @@ from zmqvec.envs.snapshots.classes import ATOMS, Shape, own_dict, shape_of
 from zmqvec.envs.snapshots.constants import constant_names
 from zmqvec.envs.snapshots.engines import codec_for
 from zmqvec.envs.snapshots.errors import ADVICE, SnapshotError, Unfit
+from zmqvec.envs.snapshots.parts import pack_transitions, part_name
 from zmqvec.envs.snapshots.paths import ATTRIBUTE, ITEM, MISSING, UNKNOWN, VARIABLE, Edge
 from zmqvec.envs.snapshots.small_values import ITERATORS, SMALL, SMALL_NAMES
 
@@ -37,10 +37,6 @@ _MAX_EDGES = 8
 _MAX_NODES = 2_000_000
 _SCALARS = {cls: np.dtype(cls).str for cls in {np.dtype(code).type for code in "?bhilqBHILQefdFD"}}
 Node = list[Any]
-
-
-def part_name(content: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(content)
 
 
 class Writer:
@@ -60,9 +56,10 @@ class Writer:
         self._edges: list[list[Edge]] = [[] for _ in self._objects]
         self._at = 0  # The object that is being written.
         self._wanted: list[int] = []
-        self._spaces: set[int] = set()
+        self._special: dict[int, _Write] = {}  # For objects that are known by where they are.
         self._views: list[int] = []
         self._engines: list[int] = []
+        self._engine_arrays: dict[int, list[tuple[int, int, str]]] = {}
 
     def run(self) -> None:
         try:
@@ -86,7 +83,7 @@ class Writer:
             if at < len(self._layers):
                 nodes.append(self._layer(value))
             else:
-                nodes.append((Writer._space if at in self._spaces else _writer_for(type(value)))(self, value))
+                nodes.append((self._special.get(at) or _writer_for(type(value)))(self, value))
 
     def add_part(self, content: Any) -> str:
         if (name := part_name(content)) not in self.parts:
@@ -140,15 +137,23 @@ class Writer:
             return self._refuse(layer)
         attributes = _attributes_of(layer, shape, left_out.OF_LAYERS)
         saved = self._attributes(attributes)
-        self._spaces.update(
-            saved[name][0] for name in left_out.SPACES if isinstance(attributes.get(name), Space)
-        )
+        for name in left_out.SPACES:
+            if isinstance(attributes.get(name), Space):
+                self._special[saved[name][0]] = Writer._space
+        if shape.name.startswith("gymnasium.envs.toy_text.") and type(attributes.get("P")) is dict:
+            self._special[saved["P"][0]] = Writer._transitions
         return ["object", shape.name, saved, None]
 
     def _space(self, space: Space) -> Node:
         self._find_twin()
         found = [vars(each).get("_np_random") for each in generators.subspaces(space)]
         return ["space", space.shape, self._items(found, UNKNOWN)]
+
+    def _transitions(self, table: Any) -> Node:
+        if (content := pack_transitions(table)) is None:
+            return self._dict(table)
+        self._find_twin()
+        return ["transitions", self.add_part(content)]
 
     def _object(self, value: Any) -> Node:
         shape = shape_of(type(value))
@@ -277,11 +282,6 @@ class Writer:
 
     def _write_views(self) -> None:
         """Write each view as a place in an engine or in an array, or as an array if it shares nothing."""
-        engines = []
-        for number in self._engines:
-            value = self._objects[number]
-            if (memory := codec_for(type(value)).memory(value)) is not None:  # type: ignore[union-attr]
-                engines.append((number, arrays.address(memory), memory.nbytes))
         owners = {number: arrays.owner(self._objects[number]) for number in self._views}
         sharers: dict[int, int] = defaultdict(int)
         for owner in owners.values():
@@ -289,18 +289,30 @@ class Writer:
         for number, owner in owners.items():
             self._at, view = number, self._objects[number]
             start = arrays.address(view)
-            place = next(((at, start - base) for at, base, size in engines if 0 <= start - base < size), None)
+            place = None if owner.base is None else self._place_in_engine(start)
             shared = id(owner) in self._numbers or sharers[id(owner)] > 1
             if place is None and owner is not view and shared and owner.flags.forc:
                 if id(owner) not in self._numbers:
                     self._value(owner, UNKNOWN, ".base")
                     self.nodes.append(self._own_array(owner))
-                place = self._numbers[id(owner)], start - arrays.address(owner)
+                place = self._numbers[id(owner)], None, start - arrays.address(owner)
             if place is None:
                 self.nodes[number] = self._own_array(view)
             else:
                 dtype = arrays.save_dtype(view.dtype)
                 self.nodes[number] = ["view", dtype, view.shape, view.strides, view.flags.writeable, *place]
+
+    def _place_in_engine(self, start: int) -> tuple[int, str | None, int] | None:
+        """Return the engine and the array of it that hold this address, and the offset in that array."""
+        for number in self._engines:
+            if number not in self._engine_arrays:
+                value = self._objects[number]
+                found = codec_for(type(value)).arrays(value)  # type: ignore[union-attr]
+                self._engine_arrays[number] = [(arrays.address(a), a.nbytes, key) for key, a in found.items()]
+            for base, size, name in self._engine_arrays[number]:
+                if 0 <= start - base < size:
+                    return number, name, start - base
+        return None
 
     def _scalar(self, value: np.generic) -> Node:
         if value.dtype.hasobject:
@@ -370,7 +382,9 @@ class Writer:
         return ["bound", self.hold(holder, "__self__"), self.hold(function, "__func__")]
 
     def _other(self, value: Any) -> Node:
-        """Write a function that is not written in Python, or refuse."""
+        """Write an enum or a function that is not written in Python, or refuse."""
+        if isinstance(getattr(type(value), "__members__", None), dict):  # One of pybind11's enums.
+            return ["enum", names.name_of(type(value)), value.name]
         if callable(value):
             name = names.name_of(value)
             for candidate in (name, f"numpy{name}", f"numpy:{getattr(value, '__name__', '')}"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -10,7 +11,10 @@ import numpy as np
 
 from zmqvec.envs.snapshots.caches import per_class
 
-_MODULES: dict[str, str] = {}  # By the package that an object's class is from.
+# By the name of an engine's package, which a codec's own name starts with: the module that has its `CODECS`.
+_MODULES = {"ale_py": "ale", "dm_control": "dm_control", "mujoco": "mujoco"}
+
+Change = Callable[[], None]
 
 
 class Saving(Protocol):
@@ -36,23 +40,39 @@ class Codec:
         """Return plain msgpack data, and change nothing."""
         raise NotImplementedError
 
-    def load(self, twin: Any, saved: Any, source: Loading) -> Callable[[], None]:
-        """Check everything, or raise Unfit. Returns what changes `twin`."""
+    def load(self, twin: Any, saved: Any, source: Loading) -> tuple[Any, Change | None]:
+        """Check everything, or raise Unfit. Returns `twin` or a new object, and what will change it.
+
+        `twin` is None if the env has no such object yet.
+        """
         raise NotImplementedError
 
-    def memory(self, value: Any) -> np.ndarray | None:
-        """Return the object's bytes, if an env may hold arrays that are views of them."""
-        return None
+    def arrays(self, value: Any) -> dict[str, np.ndarray]:
+        """Return the object's own arrays, of which an env may hold views."""
+        return {}
 
     def reseed(self, value: Any, seed: int) -> None:
         """Seed the object's generator, if it has one."""
 
 
+def _codecs(package: str) -> dict[type, Codec]:
+    if package not in _MODULES or package not in sys.modules:
+        return {}
+    return importlib.import_module(f"{__name__}.{_MODULES[package]}").CODECS
+
+
 @per_class
 def codec_for(cls: type) -> Codec | None:
     for base in cls.__mro__:
-        if module := _MODULES.get(str(base.__module__).partition(".")[0]):
-            codecs = importlib.import_module(f"{__name__}.{module}").CODECS
-            if base in codecs:
-                return codecs[base]
+        if codec := _codecs(str(base.__module__).partition(".")[0]).get(base):
+            return codec
     return None
+
+
+def codec_named(name: str) -> Codec | None:
+    return next((codec for codec in _codecs(name.partition(".")[0]).values() if codec.name == name), None)
+
+
+def watch() -> None:
+    """Start to note what an engine will not tell later. Call this after building envs and before stepping."""
+    _codecs("ale_py")
