@@ -3,6 +3,7 @@
 from zmqvec.adapters.gym import from_gym
 from zmqvec.client.connect import connect
 from zmqvec.client.options import Remote
+from zmqvec.client.snapshot import Snapshot
 from zmqvec.client.vector_env import ZmqVectorEnv
 from zmqvec.errors import (
     EnvError,
@@ -20,6 +21,7 @@ __all__ = [
     "ProtocolError",
     "RefusedError",
     "Remote",
+    "Snapshot",
     "WorkerLostError",
     "WorkerTimeoutError",
     "ZmqVecError",

@@ -9,7 +9,7 @@ from tests.support.mirror import WAYS, Mirror
 from tests.support.table_envs import Medley
 
 MODES = ["next_step", "same_step", "disabled", "freeze"]
-ON_FAILURE = ["raise", "restart", "replay"]
+ON_FAILURE = ["raise", "restart", "replay", "restore"]
 MEET_A_FAILURE = {
     "next_step": ["step", "send_recv"],
     "same_step": ["step", "step_many"],

@@ -272,7 +272,7 @@ def test_a_client_that_can_start_no_thread_still_recovers(connect):
 
 def test_ctrl_c_is_prompt_while_a_long_replay_is_prepared(monkeypatch):
     journal = zmqvec.client.journal
-    runs, slices = journal.Journal._runs, []
+    runs, slices = journal.log.runs, []
 
     def slow_runs(*arguments):
         slices.append(time.sleep(0.06))
@@ -281,7 +281,7 @@ def test_ctrl_c_is_prompt_while_a_long_replay_is_prepared(monkeypatch):
         return runs(*arguments)
 
     monkeypatch.setattr(journal, "_STEPS_AT_ONCE", 10)
-    monkeypatch.setattr(journal.Journal, "_runs", slow_runs)
+    monkeypatch.setattr(journal.log, "runs", slow_runs)
     twin = SyncVectorEnv([partial(Walk, length=1000)])
     with zmqvec.make_vec([partial(Walk, length=1000)], on_failure="replay") as envs:
         for each in (envs, twin):

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import zmqvec
 from tests.support.faulty_envs import ended
 from tests.support.table_envs import SERVED
-from tests.support.workers import Worker, wait_until
+from tests.support.workers import SNAPSHOT_KEY, Worker, wait_until
 
 LINKS = ["direct", "table", "per_batch", "inline", "mixed"]
 
@@ -31,6 +31,7 @@ def altered_worker(**variables):
     """Start a worker for the envs of table_envs.py; altered_worker.py explains the variables."""
     names = [f"{env.__name__}={env.__module__}:{env.__name__}" for env in SERVED]
     flags = ["--allow-kwarg", "all", "--allow-attr", "all", "--cores", 2]
+    flags += ["--allow-snapshots", "--snapshot-key", SNAPSHOT_KEY]
     return Worker(*names, *flags, env=variables, module="tests.support.altered_worker")
 
 

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
+SNAPSHOT_KEY = ROOT / "tests/support/snapshot.key"
 
 
 def wait_until(condition, what="the condition", timeout=30.0):

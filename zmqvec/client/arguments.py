@@ -9,10 +9,11 @@ import numpy as np
 
 from zmqvec.client import seeds
 from zmqvec.client.options import Seed
-from zmqvec.client.requests import Call, Request
+from zmqvec.client.requests import Call, Message, Request
 from zmqvec.client.spec import Spec
 from zmqvec.envs.attributes import STEPPING_METHODS
 from zmqvec.envs.copies import own_copy
+from zmqvec.protocol.seals import Sealed, write_sealed
 from zmqvec.table.layout import ActionForm
 from zmqvec.table.leaves import Column, FlatSpace, Leaf, take
 from zmqvec.table.spans import Partition, Span, members
@@ -98,7 +99,7 @@ class Arguments:
             self._first_seeds[env] if own is None else own for env, own in zip(ids, given, strict=True)
         ]
         requests = []
-        for request, fields in self._messages(call, {}, columns):
+        for request, fields in self._messages(call, {}, columns, keep=self._spec.options.takes_snapshots):
             request.mask, request.seeds = fields.get("mask"), fields["seeds"]
             request.options = own_copy(fields.get("options")) if self._spec.options.replays else None
             requests.append(request)
@@ -111,6 +112,22 @@ class Arguments:
         for row, (env, own) in enumerate(zip(ids, seeds.expand(seed, ids, big=True), strict=True)):
             if own is None and (mask is None or mask[row]):
                 self._first_seeds[env] = None
+
+    def load(self, call: Call, rows: Sequence[Sealed], seed: Seed, *, check: bool) -> list[Request]:
+        """Return the requests that give each env its row. With `check`, they only ask whether it fits."""
+        if len(rows) != len(call.span):
+            raise ValueError(
+                f"the snapshot has {len(rows)} envs, but {len(call.span)} are to be restored; choose "
+                "rows with snapshot[[...]], or envs with env_ids="
+            )
+        columns: dict[str, list[Any]] = {"snapshots": [*rows]}
+        if seed is not None:
+            columns["seeds"] = seeds.expand(seed, call.span.ids.tolist(), big=True)
+        keep = self._spec.options.takes_snapshots
+        requests = [request for request, _ in self._messages(call, {"check": check}, columns, keep=keep)]
+        for request in requests if check else ():
+            request.read = lambda _: None
+        return requests
 
     def invocation(self, kind: str, name: str | None) -> dict[str, Any]:
         """Return the fields that every `invoke` has."""
@@ -128,23 +145,25 @@ class Arguments:
                 raise ValueError(
                     f"{call.name} got {len(column)} items for {len(call.span)} envs; give one each"
                 )
-        requests = [request for request, _ in self._messages(call, shared, columns)]
-        if shared.get("kind") == "set":
-            for request in requests:
-                request.attribute = shared["name"]
-        return requests
+        keep = shared.get("kind") in ("set", "call")
+        return [request for request, _ in self._messages(call, shared, columns, keep=keep)]
 
     def _messages(
-        self, call: Call, shared: dict[str, Any], columns: dict[str, list[Any]]
+        self, call: Call, shared: dict[str, Any], columns: dict[str, list[Any]], *, keep: bool
     ) -> list[tuple[Request, dict[str, Any]]]:
-        messages = []
+        """With `keep`, each request gets its `message`. Arguments are copied if they may be sent again."""
+        messages, shared = [], {"op": call.op, **shared}
+        if keep and (self._spec.options.takes_snapshots or shared.get("kind") == "set"):
+            shared = own_copy(shared)
+            columns = columns if call.op == "load" else own_copy(columns)
         for batch in members(call.span.batches):
             request = Request(call.op, self._partition.part(call.span, batch), call)
             rows = call.span.locate(request.span)
             fields = {name: take(column, rows) for name, column in columns.items()}
-            request.draft = self._spec.draft(
-                {"op": call.op, **shared, **fields, **self._rows(batch, request.span)}
-            )
+            sealed = write_sealed(fields["snapshots"]) if call.op == "load" else {}
+            request.draft = self._spec.draft(shared | fields | sealed | self._rows(batch, request.span))
+            if keep:
+                request.message = Message(shared, request.span.ids.tolist(), fields)
             messages.append((request, fields))
         return messages
 

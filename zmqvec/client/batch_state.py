@@ -24,6 +24,7 @@ from zmqvec.client.budget import Budget
 from zmqvec.client.env_states import EnvStates
 from zmqvec.client.mixes import OtherRevisionError
 from zmqvec.client.options import Timeouts, wait_advice
+from zmqvec.client.rebuild import Rebuilder
 from zmqvec.client.requests import Request, TableSteps
 from zmqvec.client.spec import Spec
 from zmqvec.client.worker_info import DISORDER_CODES, LOST_CODES, WorkerInfo, exception, locate, name_envs
@@ -43,6 +44,7 @@ from zmqvec.table.steps import Steps, read_steps
 
 _LAST_CHANCE_SECONDS = 2.0  # For an overdue request, before a reset replaces its batch.
 _STEPPING = ("step", "reset", "step_many")
+_SLOW = ("reset", "restore", "snapshot", "load")  # They have the timeout of a reset.
 
 logger = logging.getLogger("zmqvec")
 
@@ -110,6 +112,7 @@ class BatchState:
         opening: Callable[[WorkerInfo, bool], Draft],
         spec: Spec,
         envs: EnvStates,
+        rebuilder: Rebuilder,
         table_steps: TableSteps,
         carrier: Carrier,
     ) -> None:
@@ -119,14 +122,15 @@ class BatchState:
         self.id: bytes | None = None  # Of the batch on its worker.
         self.pid: int | None = None
         self.error: Exception | None = None  # Why it is broken.
-        self._opening, self._spec, self._envs = opening, spec, envs
+        self._opening, self._spec, self._envs, self._rebuilder = opening, spec, envs, rebuilder
         self._table_steps, self._carrier = table_steps, carrier
         self._request_id = 0
         self._message: Request | None = None  # The one in flight.
         self._wait: _Wait | None = None
         self._queue: deque[Request] = deque()  # The caller's requests.
-        self._setup: deque[tuple[Request, float]] = deque()  # Our own, with their timeouts. They go first.
-        self._drafting: Iterator[tuple[Draft, float] | None] | None = None  # A `restore` that is being built.
+        self._setup: deque[Request] = deque()  # Our own. They go first.
+        self._drafting: Iterator[list[Request] | None] | None = None  # What rebuilds it, while that is made.
+        self._snapshot_due = False
         self._budget = Budget(spec.options.max_restarts)
         self._ever_opened = self._restores = False
         self._obstacle = "no worker answered"  # Why it is still placing.
@@ -161,7 +165,7 @@ class BatchState:
             self._budget.refund(self.address)
         # Replay would only repeat the failure, so these episodes end here. But a better worker gets one try.
         if self._suspects and not (escapes and self._strikes == 2):
-            self._envs.forget(self._suspects)
+            self._rebuilder.give_up(self.number, self._suspects)
         self._suspects, self._opened_at = None, now
         self._enter(State.OPENING)
         self.worker, self.id, self._request_id = worker, os.urandom(ID_BYTES), -1
@@ -179,7 +183,7 @@ class BatchState:
         self.advance(now)
 
     def submit(self, request: Request, now: float) -> None:
-        """Queue a message. Only a reset may be given to a broken batch."""
+        """Queue a message. Only a reset or a load may be given to a broken batch."""
         self._queue.append(request)
         if self.state is State.BROKEN:
             self.error, request.replaces = None, False
@@ -199,31 +203,48 @@ class BatchState:
                 self._draft_restore(self._drafting)
             if self.state is State.RESTORING and not (self._setup or self._drafting):
                 self._enter(State.READY)
-            if self._setup:
-                self._send(*self._setup.popleft(), now)
-            elif self._queue and not self._drafting:
-                self._send(request := self._queue.popleft(), self._timeout_of(request), now)
+                self._snapshot_due = self._rebuilder.lacks_checkpoint(self.number)
+            if self._snapshot_due and self.state is State.READY:
+                self._snapshot_due = False
+                if snapshot := self._rebuilder.snapshot_request(self.number, self.worker):
+                    self._setup.append(snapshot)
+            if self._setup or (self._queue and not self._drafting):
+                self._send(request := (self._setup or self._queue).popleft(), self._timeout_of(request), now)
         # After a failure, the first request to succeed must come by here, to be counted as one.
         apart = self._wait or self._queue or self._budget.in_a_row or self._envs.new & self.span.envs
+        apart = apart or self._snapshot_due
         self._table_steps.mark(self.number, routine=self.state is State.READY and not apart)
 
-    def _resets(self, request: Request) -> bool:
-        """Tell whether a request is known to reset any of our envs."""
-        own = self._envs.partition.part(request.span, self.number)
-        return request.op == "reset" or (request.op in _STEPPING and self._envs.will_reset(own))
+    def take_snapshot(self, now: float) -> None:
+        """Take a checkpoint before the next of the caller's requests."""
+        if self.state is State.READY and not (self._message and _is_checkpoint(self._message)):
+            self._snapshot_due = True
+            self.advance(now)
 
-    def _draft_restore(self, drafting: Iterator[tuple[Draft, float] | None]) -> None:
-        """Work on the `restore` for a moment, and queue it if it is ready. `tick` comes back for the rest."""
-        self._drafting = self._envs.restore_draft(self.number)  # To start over with, after an exception.
+    def _timeout_option(self, request: Request) -> str:
+        if request.op == "open" or _is_checkpoint(request):
+            return "open_timeout"
+        own = self._envs.partition.part(request.span, self.number)
+        resets = request.op in _STEPPING and self._envs.will_reset(own)
+        return "reset_timeout" if resets or request.op in _SLOW else "timeout"
+
+    def _draft_restore(self, drafting: Iterator[list[Request] | None]) -> None:
+        """Work on what rebuilds the batch for a moment, and queue it if it is ready. `tick` comes back."""
+        self._drafting = self._rebuilder.requests(self.number, self.worker)  # In case of an exception.
         if (drafted := next(drafting)) is None:
             self._drafting = drafting
-            return
-        request, self._drafting = Request("restore", self.span), None
-        request.draft, seconds = drafted
-        self._setup.append((request, self.timeouts.reset + 4 * seconds))
+        else:
+            self._drafting = None
+            self._setup.extend(drafted)
 
     def _timeout_of(self, request: Request) -> float:
-        return self.timeouts.reset if self._resets(request) else self.timeouts.request
+        timeouts = self.timeouts
+        options = {
+            "timeout": timeouts.request,
+            "reset_timeout": timeouts.reset,
+            "open_timeout": timeouts.open,
+        }
+        return options[self._timeout_option(request)] + 4 * request.replays
 
     def _send(self, request: Request, timeout: float, now: float) -> None:
         self._message, self._wait, request.sent_at = request, _Wait(now, now + timeout), now
@@ -272,6 +293,9 @@ class BatchState:
             if reply.get("error") is not None:
                 self._on_error(request, reply, now, placed)
                 return
+            if request.call is None and request.op in ("load", "restore"):
+                self._on_rebuilt(request, reply, now)
+                return
             result = self._result(request, reply, now, placed)
             self._spec.note_warnings(reply)
         except (ProtocolError, RefusedError) as error:
@@ -290,6 +314,16 @@ class BatchState:
 
     def _result(self, request: Request, reply: dict[str, Any], now: float, placed: Any) -> Any:
         op, count = request.op, len(request.span)
+        if request.read:
+            return request.read(reply)
+        if op == "snapshot":
+            return self._rebuilder.read_snapshots(reply, count)
+        if op == "load":
+            steps = read_steps(reply, self._spec.observations, request.span, reset=True, placed=None)
+            self._envs.record_load(
+                request, steps, list_field(reply, "states", count, [str]), now - request.sent_at
+            )
+            return steps
         if op in ("step", "reset"):
             return self._steps(request, reply, now - request.sent_at, placed)
         if op == "step_many":
@@ -300,16 +334,24 @@ class BatchState:
             return list_field(reply, "frames", count)
         if op == "invoke":
             results = list_field(reply, "results", count)
-            if request.call and request.attribute is not None:
-                self._envs.record_set(self.number, request)
-            self._note_change(request, reply)
+            self._note_change(request, reply, now)
             return objects.build(results) if reply.get("objects") is True else results
-        if op == "open":
-            self._on_open(reply, now)
-        else:
-            replayed = list_field(reply, "replayed", count, [bool], [False] * count)
-            self._recovered(self._envs.record_restoration(self.number, replayed))
+        self._on_open(reply, now)
         return None
+
+    def _on_rebuilt(self, request: Request, reply: dict[str, Any], now: float) -> None:
+        assert request.read is not None
+        if (how := request.read(reply)) is None:
+            self._open_anew(now)
+            return
+        if how:
+            self._recovered(how)
+        self._complete(request, now)
+
+    def _open_anew(self, now: float) -> None:
+        """Throw away envs that a checkpoint did not make right, to try the next way on fresh ones."""
+        self._abandon(force=False)
+        self._look_for_worker(now)
 
     def _steps(
         self, request: Request, fields: dict[str, Any], seconds: float, placed: Any, turn: int = 0
@@ -322,9 +364,9 @@ class BatchState:
             self._envs.record_step(steps, request.turns[turn], seconds)
         return steps
 
-    def _note_change(self, request: Request, reply: dict[str, Any]) -> None:
-        if request.call and (request.attribute is not None or reply.get("called") is True):
-            self._envs.forget(request.span)
+    def _note_change(self, request: Request, reply: dict[str, Any], now: float) -> None:
+        called, raised = reply.get("called") is True, reply.get("error") is not None
+        self._rebuilder.record_invoke(request, now - request.sent_at, called=called, raised=raised)
 
     def _on_open(self, reply: dict[str, Any], now: float) -> None:
         if not self._spec.private:
@@ -333,13 +375,13 @@ class BatchState:
         self._spec.health.succeeded(self.worker, now)
         self.pid = field(reply, "pid", int, None)
         self._envs.start_journal()
-        self._setup.extend(
-            (each, self.timeouts.request) for each in self._envs.attribute_requests(self.number)
-        )
+        self._rebuilder.on_open(self.env_ids.start, reply)
+        self._setup.extend(self._rebuilder.attribute_requests(self.span))
         if self._restores:
-            self._drafting = self._envs.restore_draft(self.number)
+            self._drafting = self._rebuilder.requests(self.number, self.worker)
         elif self._causes:
-            self._recovered("was replaced at a reset")
+            lost = self._rebuilder.losses(self.number, between_episodes=False)
+            self._recovered(f"was replaced at a reset\n{lost}")
         self._ever_opened, self._restores = True, self._spec.options.recovers
         self._enter(State.ATTACHING)
         self._wait = _Wait(now, now + self.timeouts.connect)
@@ -348,9 +390,9 @@ class BatchState:
 
     def _recovered(self, how: str) -> None:
         self._envs.tally.restarts[self.number] += 1
-        logger.warning(
-            "%s %s, on %s, after: %s", name_envs(self.env_ids), how, self.address, "; ".join(self._causes)
-        )
+        what, *notes = how.strip().split("\n")
+        causes = ". ".join(["; ".join(self._causes), *notes])
+        logger.warning("%s %s, on %s, after: %s", name_envs(self.env_ids), what, self.address, causes)
         self._causes = []
 
     def _on_error(self, request: Request, reply: dict[str, Any], now: float, placed: Any) -> None:
@@ -367,12 +409,23 @@ class BatchState:
             error = ProtocolError(f"`{request.op}` got an error that does not fit it: {error}")
         stepping, raised = request.op in _STEPPING, isinstance(error, EnvError)
         lost = code in LOST_CODES or code in DISORDER_CODES or code == "unauthorized"
+        if call is None and not lost and request.op == "load":
+            self._rebuilder.load_failed(self.number, _first_line(error), for_sure=True)
+            self._open_anew(now)
+            return
+        if not lost and _is_checkpoint(request):
+            self._rebuilder.no_snapshot(self.number, _first_line(error))
+            self._complete(request, now)
+            return
         if lost or call is None or (stepping and raised and self._spec.options.recovers):
             self.fail(error, now, culprits if raised else None, code=code, planned=code == "draining")
             return
-        if not stepping:
-            if raised:
-                self._note_change(request, reply)
+        if request.op == "load" and request.read is None and (raised or code == "too_large"):
+            self._envs.record_failure(span, span)  # Some of them may have their new state.
+            self._rebuilder.drop_checkpoints(self.number)
+        elif not stepping:
+            if raised and request.op == "invoke":
+                self._note_change(request, reply, now)
         elif raised and request.op != "step_many" and "obs" in reply:
             steps = self._steps(request, reply, now - request.sent_at, placed)
             if others := span.envs & ~culprits.envs:
@@ -381,6 +434,7 @@ class BatchState:
             self._envs.record_failure(span, culprits)
         elif raised or code == "too_large":
             self._envs.record_failure(span, span)
+            self._rebuilder.drop_checkpoints(self.number)
         call.add_error(span, locate(error, self.address, culprits.ids.tolist()))
         self._complete(request, now)
 
@@ -425,9 +479,7 @@ class BatchState:
             return
         request = self.flight
         op = request.op if request else "attach"
-        option = {"open": "open_timeout", "attach": "connect_timeout"}.get(op, "timeout")
-        if request and (op == "restore" or self._resets(request)):
-            option = "reset_timeout"
+        option = self._timeout_option(request) if request else "connect_timeout"
         error = WorkerTimeoutError(f"no reply to `{op}` in {now - wait.since:.3g} s; see the option {option}")
         if not (request and self._caller_s_wait()) or any(each.replaces for each in self._queue):
             self.fail(error, now)
@@ -455,7 +507,9 @@ class BatchState:
         culprits = culprits or self.span
         locate(error, self.address, culprits.ids.tolist())
         request = self._abandon(force=not planned and not isinstance(error, EnvError))
-        self._causes = [*self._causes[-4:], str(error).partition("\n")[0]]
+        self._causes = [*self._causes[-4:], _first_line(error)]
+        if in_checkpoint := bool(request and _is_checkpoint(request) and not planned):
+            self._rebuilder.checkpoints[self.number].fail(hung=isinstance(error, WorkerTimeoutError))
         if code == "full":
             self._spec.health.had_no_room(self.worker, now)
             error.args = (f"{error}. {wait_advice(self._spec.options.wait)}",)
@@ -476,13 +530,15 @@ class BatchState:
                 self._replace(now)
             else:
                 self._break(error)
-        elif not planned and self._budget.spend(self._causes[-1], now, worker):
+        elif not (planned or in_checkpoint) and self._budget.spend(self._causes[-1], now, worker):
             error.args = (f"{self._budget.history(now)}\n\n{error}",)
             self._break(error)
         else:
             # Only a failure that the envs could have caused counts against the step.
             envs_fault = code == "runner_died" or isinstance(error, EnvError | WorkerTimeoutError)
-            if request and request.op != "open" and envs_fault:
+            if request and envs_fault and request.op == "load" and not request.call:
+                self._rebuilder.load_failed(self.number, self._causes[-1], for_sure=False)
+            elif request and envs_fault and request.op != "open" and not in_checkpoint:
                 self._strikes += 1
                 self._suspects = culprits if self._strikes > 1 else None
             self._look_for_worker(now)
@@ -522,6 +578,7 @@ class BatchState:
     def _replace(self, now: float) -> None:
         """Start over with a new batch, whose envs all need a reset."""
         self._envs.start_over(self.span)
+        self._rebuilder.drop_checkpoints(self.number)
         self._restores = False
         self._look_for_worker(now)
 
@@ -533,8 +590,16 @@ class BatchState:
         self._carrier.find_worker(self)
 
     def close(self, *, force: bool) -> None:
-        self._abandon(force=force or self.flight is not None)
+        self._abandon(force=force or bool(self.flight and not _is_checkpoint(self.flight)))
         self._break(ZmqVecError("the env is closed"))
+
+
+def _is_checkpoint(request: Request) -> bool:
+    return request.op == "snapshot" and request.call is None
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]
 
 
 def _reject(request: Request, error: Exception) -> None:

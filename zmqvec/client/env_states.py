@@ -1,12 +1,10 @@
-"""The client's picture of its envs, kept up from their results, and how to give a new batch the same."""
+"""The client's picture of its envs, kept up from their results."""
 
 from __future__ import annotations
 
 import itertools
-import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Sequence
 from operator import itemgetter
-from typing import Any
 
 import numpy as np
 
@@ -16,13 +14,11 @@ from zmqvec.client.requests import Request
 from zmqvec.client.spec import Spec
 from zmqvec.envs.autoreset import FREEZE
 from zmqvec.protocol.limits import MIB
-from zmqvec.protocol.messages import Draft
 from zmqvec.table.leaves import Column
 from zmqvec.table.spans import EnvSet, Partition, Span, members
 from zmqvec.table.steps import Steps
 
 _RECENT_STEPS = 256
-_WORK_SECONDS = 0.05  # On a `restore`, before Ctrl-C and the other batches get their turn.
 
 
 class Tally:
@@ -39,6 +35,10 @@ class Tally:
         self._recent.append((steps.span, stepped, steps.seconds, seconds))
         if len(self._recent) >= _RECENT_STEPS:
             self._sums, self._recent = self.sums(), []
+
+    def env_seconds(self) -> np.ndarray:
+        self._sums, self._recent = self.sums(), []
+        return self._sums[1]
 
     def sums(self) -> np.ndarray:
         """Return each batch's env steps, its seconds in the envs, and its seconds in all."""
@@ -67,16 +67,16 @@ class EnvStates:
             spec.options.recovers or self._mode.refuses_done or any(t.reset != t.request for t in timeouts)
         )
         self._unflagged: EnvSet = 0  # Their episodes were lost, and their next step will say so.
-        self._attributes: list[list[Request]] = [[] for _ in timeouts]  # The `set`s that still matter.
-        self._journal: Journal | None = None
-        self._given_seeds: dict[int, int] = {}  # By env, the caller's latest.
+        self.loaded: EnvSet = 0  # They have had a snapshot's state since they were built.
+        self.journal: Journal | None = None
+        self.given_seeds: dict[int, int] = {}  # By env, the caller's latest.
 
     def start_journal(self) -> None:
         """Call this when a batch has opened. The spaces can be replaced until all have opened once."""
         spec, options = self._spec, self._spec.options
-        if options.recovers and not (self._journal and self._journal.observations is spec.observations):
+        if options.recovers and not (self.journal and self.journal.observations is spec.observations):
             cap = int(options.max_journal_mb * MIB) if options.replays else None
-            self._journal = Journal(self.partition, spec.observations, spec.actions, cap)
+            self.journal = Journal(self.partition, spec.observations, spec.actions, cap)
 
     def unready(self, span: Span) -> list[int]:
         """Return those of these envs that need a reset before they can step."""
@@ -91,7 +91,7 @@ class EnvStates:
 
     def record_step(self, steps: Steps, actions: list[Column], seconds: float) -> None:
         """Note a step that took `seconds` from its request to its reply. Raises ProtocolError."""
-        span, journal = steps.span, self._journal
+        span, journal = steps.span, self.journal
         if not self._spec.rewards_settled:
             self._spec.note_rewards(steps.rewards)
         self.tally.add(steps, True, seconds)
@@ -109,38 +109,42 @@ class EnvStates:
     def record_reset(self, request: Request, steps: Steps, seconds: float) -> None:
         span = steps.span
         self.tally.add(steps, False, seconds)
-        if self._journal:
-            self._journal.record(steps, None, request.options)
+        if self.journal:
+            self.journal.record(steps, None, request.options)
+            self.journal.record_message(request, np.frombuffer(steps.seconds)[0])
             seeds = zip(
                 span.ids.tolist(), request.seeds, request.mask or itertools.repeat(True), strict=False
             )
-            self._given_seeds |= {env: seed for env, seed, chosen in seeds if chosen and seed is not None}
+            self.given_seeds |= {env: seed for env, seed, chosen in seeds if chosen and seed is not None}
         fresh = span if request.mask is None else self.partition.select(span.ids[request.mask])
         self.new &= ~fresh.envs
         self._unflagged &= ~fresh.envs
         self._done[fresh.index] = False
+
+    def record_load(self, request: Request, steps: Steps, states: list[str], seconds: float) -> None:
+        """Note that envs were given snapshots, which left them in these states."""
+        span = steps.span
+        self.tally.add(steps, False, seconds)
+        if self.journal:
+            self.journal.record(steps, None, None)
+            self.journal.record_message(request, np.frombuffer(steps.seconds)[0])
+            self.journal.start_afresh(span.ids.tolist(), [0] * len(span))
+        self.start_over(span)
+        self.loaded |= span.envs
+        for env, state in zip(span.ids.tolist(), states, strict=True):
+            self.new &= ~((state != "new") << env)
+            self._unflagged |= (state == "lost") << env
+            self._done[env] = state == "done"
 
     def record_failure(self, span: Span, failed: Span) -> None:
         """Note that a step or reset of `span` left the `failed` envs in need of a reset."""
         self.new |= failed.envs
         self.forget(span)
 
-    def record_set(self, batch: int, request: Request) -> None:
-        """Keep a request that set an attribute, and drop those that it overrides for all their envs."""
-        kept, covered = [], request.span.envs
-        for earlier in reversed(self._attributes[batch]):
-            if earlier.attribute != request.attribute or earlier.span.envs & ~covered:
-                kept.append(earlier)
-            if earlier.attribute == request.attribute:
-                covered |= earlier.span.envs
-        again = Request(request.op, request.span)
-        again.draft, again.attribute = request.draft, request.attribute
-        self._attributes[batch] = [*reversed(kept), again]
-
     def forget(self, span: Span) -> None:
         """Note that these envs' current episodes can no longer be replayed."""
-        if self._journal:
-            self._journal.forget(span.ids.tolist())
+        if self.journal:
+            self.journal.forget(span.ids.tolist())
 
     def start_over(self, span: Span) -> None:
         """Note that these envs are new. Only the attributes that were set are kept."""
@@ -149,25 +153,12 @@ class EnvStates:
         self._done[span.index] = False
         self.forget(span)
 
-    def attribute_requests(self, batch: int) -> list[Request]:
-        """Return the requests that set a new batch's attributes as they were."""
-        return self._attributes[batch]
+    def note_rebuilt(self, envs: EnvSet) -> None:
+        self.loaded &= ~envs
 
-    def restore_draft(self, batch: int) -> Iterator[tuple[Draft, float] | None]:
-        """Yield the `restore` for a new batch, and how long its episodes took the first time.
-
-        Long episodes take a while, and until they are ready this yields None now and then.
-        """
-        journal, envs = self._journal, self.partition.envs_of(batch)
-        assert journal is not None
-        states = ["new" if self.new >> env & 1 else "done" if self._done[env] else "running" for env in envs]
-        head = {"op": "restore", "given_seeds": [*map(self._given_seeds.get, envs)]}
-        try:
-            draft = self._spec.draft(head | (yield from _in_turns(journal.restore_fields(batch, states))))
-        except ValueError:  # The episodes do not fit into one message.
-            journal.forget(envs)
-            draft = self._spec.draft(head | (yield from _in_turns(journal.restore_fields(batch, states))))
-        yield draft, journal.replay_seconds(batch)
+    def state_of(self, env: int) -> str:
+        """Return an env's state, as `restore` names it."""
+        return "new" if self.new >> env & 1 else "done" if self._done[env] else "running"
 
     def record_restoration(self, batch: int, replayed: list[bool]) -> str:
         """Note which of a batch's envs were replayed, and return that in words."""
@@ -180,16 +171,4 @@ class EnvStates:
         self._unflagged |= lost
         finished = len(missed) - lost.bit_count()
         reseeded = f", {finished} finished ones reseeded" if finished else ""
-        return f"recovered with {sum(replayed)} episodes replayed, {lost.bit_count()} truncated{reseeded}"
-
-
-def _in_turns(work: Generator[None, None, Any]) -> Generator[None, None, Any]:
-    """Return the result of `work`, and pass on one of its pauses whenever it has had its turn."""
-    try:
-        while True:
-            until = time.monotonic() + _WORK_SECONDS
-            while time.monotonic() < until:
-                next(work)
-            yield
-    except StopIteration as done:
-        return done.value
+        return f"{sum(replayed)} episodes replayed, {lost.bit_count()} truncated{reseeded}"

@@ -32,7 +32,7 @@ class Inbox:
 
     def keep(self, call: Call) -> None:
         """Take over the results of a call that will not return. Its errors have been raised already."""
-        envs = call.span.envs if call.op in ("step", "reset") else 0
+        envs = call.span.envs if call.op in ("step", "reset", "load") else 0
         for _, failed in call.errors:
             envs &= ~failed
         call.errors, call.stall = [], None

@@ -2,39 +2,37 @@
 
 For `on_failure="restart"` that is each env's last observation. For `"replay"` it is also how each episode
 began, its digest, and one log of the actions of all envs. Noting a step takes the same few array operations,
-however many batches were in it.
+however many batches were in it. For `"restore"`, the log also has resets, calls and loads, back to each
+batch's older checkpoint.
 """
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import operator
 import secrets
 import struct
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from zmqvec.client import log
+from zmqvec.client.requests import Request
 from zmqvec.errors import ProtocolError
-from zmqvec.table.leaves import Column, FlatSpace, take
-from zmqvec.table.spans import Partition, Span, members
+from zmqvec.table.leaves import Column, FlatSpace
+from zmqvec.table.spans import Partition, Span, last, members
 from zmqvec.table.steps import Steps
 
 _ENTRY_BYTES = 400  # What an entry of the log costs beside its actions.
+_MESSAGE_BYTES = 2000  # The same for a message, beside its encoded size.
+_LAST_RESORT_BYTES = 1 << 22
 _TRIM_GROWTH, _TRIM_BYTES = 1.25, 1 << 15  # The log is trimmed each time that it has grown by both.
 _STEPS_AT_ONCE = 2048  # Of the log, between two pauses in building a `restore`.
 _NEVER = np.iinfo(np.int64).max
-
-
-class _Entry(NamedTuple):
-    position: int
-    span: Span
-    actions: list[Column]
-    seconds: bytes
-    size: int
 
 
 @dataclass(slots=True)
@@ -65,12 +63,19 @@ class Journal:
         envs = partition.num_envs
         self._obs = observations.empty(envs)
         self._spares: np.ndarray | None = None  # For each batch, a _Spare that is newer than `_obs`, or None.
-        self._log: list[_Entry] = []
-        self._position = self._bytes = 0
+        self._log: list[log.Entry] = []
+        self.position = self._bytes = self._data_ever = 0
+        self._keep_from = np.full(partition.num_batches, _NEVER)
         self._trim_at: float = _TRIM_BYTES
         self._digests = np.zeros(envs, np.uint64)
         # For each env, how its episode began, unless it cannot be replayed.
         self._starts: list[_Start | None] = [None] * envs
+        self._tokens: list[Any] = [None] * envs  # Its latest start in any case, which vouches for its past.
+
+    @property
+    def logged(self) -> float:
+        """About how many bytes have ever been logged for one batch."""
+        return self.position * _ENTRY_BYTES + self._data_ever / self._partition.num_batches
 
     def record(self, steps: Steps, actions: list[Column] | None, options: list[Any] | None) -> None:
         """Note a step with its `actions`, or else a reset with its `options`."""
@@ -82,14 +87,29 @@ class Journal:
             return
         self._digests[span.index] = steps.digests
         if actions is not None:
-            size = _ENTRY_BYTES + sum(map(_size, actions))
-            self._log.append(_Entry(self._position, span, actions, steps.seconds, size))
-            self._position += 1
-            self._bytes += size
+            self._add(span, actions, steps.seconds, sum(map(_size, actions)), None)
         for row, start in steps.starts:
-            self._starts[span.ids[row]] = _Start(start, options and options[row], self._position)
+            env = span.ids[row]
+            self._starts[env], self._tokens[env] = (
+                _Start(start, options and options[row], self.position),
+                start,
+            )
         if self._bytes > self._trim_at:
             self._trim(self._cap)
+
+    def record_message(self, request: Request, seconds: float) -> None:
+        """Log a reset, a call or a load that took `seconds`, if its batch has a checkpoint."""
+        if self._cap is not None and self._keep_from[last(request.span.batches)] != _NEVER:
+            size = _MESSAGE_BYTES + request.draft.size
+            self._add(request.span, [], struct.pack("<d", seconds), size, request.message)
+            if self._bytes > self._trim_at:
+                self._trim(self._cap)
+
+    def _add(self, span: Span, actions: list[Column], seconds: bytes, size: int, message: Any) -> None:
+        self._log.append(log.Entry(self.position, span, actions, seconds, _ENTRY_BYTES + size, message))
+        self.position += 1
+        self._bytes += _ENTRY_BYTES + size
+        self._data_ever += size
 
     def _keep_obs(self, steps: Steps) -> None:
         """Copy these observations, since the caller may write into what it is given."""
@@ -117,21 +137,27 @@ class Journal:
         """Note that the episodes of these envs have just ended, so that their later actions were ignored."""
         for env in envs.tolist():
             if start := self._starts[env]:
-                start.stop = self._position
+                start.stop = self.position
 
     def forget(self, envs: Iterable[int]) -> None:
         """Give up replaying the current episodes of these envs."""
         for env in envs:
             self._starts[env] = None
 
+    def start_afresh(self, envs: Iterable[int], digests: Iterable[int]) -> None:
+        """Note that these envs may have another past than the one that they were seen to have."""
+        for env, digest in zip(envs, digests, strict=True):
+            self._tokens[env], self._digests[env] = None, digest
+
     def _trim(self, cap: int) -> None:
         """Give up the episodes that are over the cap, and drop the steps that no other episode needs."""
         first = np.array([start.first if start else _NEVER for start in self._starts])
-        if self._bytes > cap:
-            too_old = first < self._oldest_within(cap)[self._partition.batch_of]
+        firsts = self._partition.starts[:-1]
+        if (caps := self._episode_caps(cap, np.minimum.reduceat(first, firsts))) is not None:
+            too_old = first < self._oldest_within(caps)[self._partition.batch_of]
             self.forget(np.flatnonzero(too_old).tolist())
             first[too_old] = _NEVER
-        oldest = np.minimum.reduceat(first, self._partition.starts[:-1])
+        oldest = np.minimum(np.minimum.reduceat(first, firsts), self._keep_from)
         order = oldest.argsort()
         # A step is needed by the first few batches of `order`: those with an episode older than it.
         needing = [0, *itertools.accumulate(map((1).__lshift__, order.tolist()), operator.or_)]
@@ -141,16 +167,29 @@ class Journal:
         self._bytes = sum([entry.size for entry in self._log])
         self._trim_at = self._bytes * _TRIM_GROWTH + _TRIM_BYTES
 
-    def _oldest_within(self, cap: int) -> np.ndarray:
-        """Return for each batch the position from which its steps take no more than `cap` bytes."""
+    def _oldest_within(self, caps: np.ndarray) -> np.ndarray:
+        """Return for each batch the position from which its steps take no more bytes than its cap."""
         spent, oldest = np.zeros((2, self._partition.num_batches))
-        for position, span, _, _, size in reversed(self._log):
+        for position, span, _, _, size, _ in reversed(self._log):
             spent[span.batch_index] += _ENTRY_BYTES + (size - _ENTRY_BYTES) / span.batches.bit_count()
-            oldest[(spent > cap) & (oldest == 0)] = position + 1
+            oldest[(spent > caps) & (oldest == 0)] = position + 1
         return oldest
 
+    def _episode_caps(self, cap: int, first: np.ndarray) -> Any:
+        """Return the bytes that each batch may keep for its episodes, or None if none can be over that.
+
+        Beside checkpoints, episodes are only a last resort, and one that never ends must not fill the memory.
+        """
+        outlasting = (self._keep_from != _NEVER) & (first < self._keep_from)
+        caps = np.where(outlasting, min(cap, _LAST_RESORT_BYTES), cap)
+        return caps if self._bytes > caps.min() else None
+
+    def keep_from(self, batch: int, position: int | None) -> None:
+        """Keep all that is logged for a batch from its older checkpoint on, or with None its episodes."""
+        self._keep_from[batch] = _NEVER if position is None else position
+
     def replay_seconds(self, batch: int) -> float:
-        """Return how long the steps that the log holds for a batch took."""
+        """Return how long all that the log holds for a batch took."""
         bit = 1 << batch
         taken = (
             struct.unpack_from("<d", entry.seconds, 8 * (entry.span.batches & bit - 1).bit_count())[0]
@@ -162,76 +201,56 @@ class Journal:
     def restore_fields(self, batch: int, states: list[str]) -> Generator[None, None, dict[str, Any]]:
         """Return the fields of a `restore` request. It yields often, and other batches may step meanwhile."""
         self._copy_spare(batch)
-        index = slice(*self._partition.starts[batch : batch + 2])
+        envs = self._partition.envs_of(batch)
+        index = slice(envs.start, envs.stop)
         fields = {
             "states": states,
-            "seeds": [secrets.randbits(31) for _ in states],  # Some simulators take no more bits.
+            "seeds": [new_seed() for _ in states],
             "obs": self.observations.as_field([column[index] for column in self._obs]),
         }
         if self._cap is not None:
             self._trim(self._cap)
             if any(self._starts[index]):
-                log, runs, episodes = self._log[:], list[Any](), []
-                for first in range(0, len(log), _STEPS_AT_ONCE):
+                entries, runs, episodes = self._log[:], list[log.Run](), []
+                for first in range(0, len(entries), _STEPS_AT_ONCE):
                     yield
-                    runs += self._runs(batch, log[first : first + _STEPS_AT_ONCE])
-                for env in self._partition.envs_of(batch):
+                    runs += log.runs(entries[first : first + _STEPS_AT_ONCE], envs)
+                for env in envs:
                     yield
                     episodes.append(self._episode(env, runs))
                 fields["episodes"] = episodes
         return fields
 
-    def _runs(self, batch: int, log: list[_Entry]) -> Iterator[tuple[np.ndarray, list[int], list[Any]]]:
-        """Yield a batch's steps in like runs: their positions, envs, and columns by step and row."""
-        own = []
-        for entry in log:
-            if entry.span.batches >> batch & 1:
-                part = self._partition.part(entry.span, batch)
-                rows = entry.span.locate(part)
-                own.append((entry.position, part, [take(column, rows) for column in entry.actions]))
-        for (part, _), run in itertools.groupby(own, lambda step: (step[1], [*map(_form, step[2])])):
-            positions, _, steps = zip(*run, strict=True)
-            columns = [each if type(each[0]) is list else np.array(each) for each in zip(*steps, strict=True)]
-            yield np.array(positions), part.ids.tolist(), columns
-
-    def _episode(self, env: int, runs: list[tuple[np.ndarray, list[int], list[Any]]]) -> Any:
+    def _episode(self, env: int, runs: list[log.Run]) -> Any:
         if (start := self._starts[env]) is None:
             return None
-        pieces = []
-        for positions, envs, columns in runs:
-            if env in envs and positions[-1] >= start.first and positions[0] < start.stop:
-                steps, row = (
-                    slice(*positions.searchsorted([start.first, start.stop])),
-                    envs.index(env),
-                )
-                pieces.append(
-                    [
-                        [step[row] for step in each[steps]] if type(each) is tuple else each[steps, row]
-                        for each in columns
-                    ]
-                )
-        # An env must get each action in the very type that it first had, so only like steps are joined.
-        chunks = [
-            self._actions.as_field([_join(column) for column in zip(*run, strict=True)])
-            for _, run in itertools.groupby(pieces, lambda piece: [*map(_form, piece)])
-        ]
         return {
             "start": start.token,
             "options": start.options,
             "digest": int(self._digests[env]),
-            "actions": chunks,
+            "actions": log.episode_actions(runs, env, start.first, start.stop, self._actions),
         }
+
+    def log_fields(self, envs: range, first: int, position: int) -> Generator[None, None, dict[str, Any]]:
+        """Return what a `load` needs to bring `envs` up to date from a checkpoint, and to check them.
+
+        Args:
+            first: The first env of the batch that will get it.
+        """
+        index = slice(envs.start, envs.stop)
+        fields = {"log": [], "digests": self._digests[index].tolist(), "starts": self._tokens[index]}
+        entries = self._log[bisect.bisect_left(self._log, position, key=operator.itemgetter(0)) :]
+        for start in range(0, len(entries), _STEPS_AT_ONCE):
+            yield
+            fields["log"] += log.events(entries[start : start + _STEPS_AT_ONCE], envs, first, self._actions)
+        return fields
+
+
+def new_seed() -> int:
+    return secrets.randbits(31)  # Some simulators take no more bits.
 
 
 def _size(column: Column) -> int:
     if type(column) is list:
         return sum(getattr(value, "nbytes", 0) + 32 for value in column)
     return column.nbytes
-
-
-def _form(column: Column) -> Any:
-    return None if type(column) is list else (column.dtype, column.shape[1:])
-
-
-def _join(pieces: tuple[Column, ...]) -> Column:
-    return [*itertools.chain(*pieces)] if type(pieces[0]) is list else np.concatenate(pieces)

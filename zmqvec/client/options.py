@@ -139,7 +139,7 @@ class Options:
         _choice("inherit", self.inherit, (False, True))
         _choice("infos", self.infos, ("dict", "list"))
         _choice("info_steps", self.info_steps, ("all", "done"))
-        _choice("on_failure", self.on_failure, ("raise", "restart", "replay"))
+        _choice("on_failure", self.on_failure, ("raise", "restart", "replay", "restore"))
         _choice("compression", self.compression, ("auto", "lz4", None))
         mode = (
             self.autoreset_mode.value
@@ -166,7 +166,11 @@ class Options:
 
     @property
     def replays(self) -> bool:
-        return self.on_failure == "replay"
+        return self.on_failure in ("replay", "restore")
+
+    @property
+    def takes_snapshots(self) -> bool:
+        return self.on_failure == "restore"
 
     @property
     def limits(self) -> Limits:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from zmqvec.protocol.messages import Draft
+from zmqvec.protocol.seals import write_sealed
 from zmqvec.table.leaves import Column
 from zmqvec.table.spans import BatchSet, EnvSet, Span
 
@@ -47,6 +49,22 @@ class Call:
         self.errors.append((error, span.envs & ~self.answered))
 
 
+@dataclass(frozen=True, slots=True)
+class Message:
+    """What a request says, in a form from which any batch that has some of its envs can be sent its part."""
+
+    shared: dict[str, Any]
+    ids: list[int]
+    columns: dict[str, list[Any]]  # Fields with an item for each of `ids`.
+
+    def fields(self, envs: Container[int], first: int) -> dict[str, Any]:
+        """Return the request for its envs that are among `envs`, in a batch that starts at `first`."""
+        rows = [row for row, env in enumerate(self.ids) if env in envs]
+        own = {name: [column[row] for row in rows] for name, column in self.columns.items()}
+        sealed = write_sealed(own["snapshots"]) if "snapshots" in own else {}
+        return self.shared | own | sealed | {"envs": [self.ids[row] - first for row in rows]}
+
+
 class Request:
     """What is sent for some envs: a message to one batch, or a step of whole batches in a table.
 
@@ -60,8 +78,12 @@ class Request:
     seeds: Sequence[int | None] = ()  # Of a reset, for each env.
     options: list[Any] | None = None  # Likewise.
     mask: list[bool] | None = None  # Which envs a reset is for, if not all.
-    attribute: str | None = None  # The name that it sets.
-    replaces = False  # It is a reset that may replace a failed batch.
+    message: Message | None = None  # What it says, if a new batch may have to be told the same.
+    replays = 0.0  # The seconds that the steps which it plays again took the first time.
+    read: Callable[[dict[str, Any]], Any] | None = (
+        None  # Takes its reply, if that is not the batch's business.
+    )
+    replaces = False  # It is a reset or a load that may replace a failed batch.
     sent_at = 0.0
 
     def __init__(self, op: str, span: Span, call: Call | None = None) -> None:

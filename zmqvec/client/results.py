@@ -36,7 +36,7 @@ class ResultBuilder:
 
     def of(self, call: Call) -> Any:
         """Return the results of a call that all its batches have answered."""
-        if call.op in ("step", "reset"):
+        if call.op in ("step", "reset", "load"):
             return self.steps(call.span, [*call.results.values()])
         if call.op == "step_many":
             return self._stacked(call)

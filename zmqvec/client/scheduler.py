@@ -24,6 +24,7 @@ from zmqvec.client.interrupts import Interrupts
 from zmqvec.client.links.per_batch import CLOSE_SECONDS
 from zmqvec.client.links.router import Router
 from zmqvec.client.options import Timeouts
+from zmqvec.client.rebuild import Rebuilder
 from zmqvec.client.requests import Call, Request, TableSteps
 from zmqvec.client.spec import Spec
 from zmqvec.client.worker_info import WorkerInfo, locate, name_envs
@@ -32,6 +33,7 @@ from zmqvec.protocol.messages import Draft
 from zmqvec.table.spans import BatchSet, last, members
 from zmqvec.table.steps import Steps
 
+_STARTING = ("reset", "load")  # They need nothing of what their envs were before.
 _TICK_SECONDS = 0.05
 _AWAY_SECONDS = 0.5
 _STRAGGLER_SECONDS = 0.25  # After one batch fails, for the others to answer or to fail with it.
@@ -55,7 +57,7 @@ class Scheduler:
     ) -> None:
         self.spec, self.envs, self.arguments = spec, envs, arguments
         self.batches: list[BatchState] = []
-        self.table_steps = TableSteps()
+        self.table_steps, self.rebuilder = TableSteps(), Rebuilder(spec, envs)
         self.router = make_router(self.batches, self._on_steps)
         self.interrupts = Interrupts(enabled=not self.router.inline)
         self.inbox = Inbox(envs.partition)
@@ -68,7 +70,7 @@ class Scheduler:
         self, env: str, worker: WorkerInfo, timeouts: Timeouts, opening: Callable[[WorkerInfo, bool], Draft]
     ) -> None:
         """Add the next batch of the partition; see `BatchState`."""
-        shared = self.spec, self.envs, self.table_steps, self.router
+        shared = self.spec, self.envs, self.rebuilder, self.table_steps, self.router
         self.batches.append(BatchState(len(self.batches), env, worker, timeouts, opening, *shared))
 
     def open(self) -> None:
@@ -121,7 +123,7 @@ class Scheduler:
         for request in messages:
             batch = self.batches[last(request.span.batches)]
             kept = request.span.ids[[not chosen for chosen in request.mask]].tolist() if request.mask else []
-            if batch.error and (call.op != "reset" or kept):
+            if batch.error and (call.op not in _STARTING or kept):
                 raise batch.error.with_traceback(None)
             unready += [env for env in kept if self.envs.new >> env & 1]
         owed = self.inbox.owed & span.envs
@@ -130,7 +132,7 @@ class Scheduler:
         stepping = call.op in ("step", "step_many")
         if unready := self.envs.unready(span) if stepping else unready:
             raise ResetNeeded(f"Cannot call `{name}` before a reset of {name_envs(unready)}.")
-        if owed and (stepping or call.op == "reset"):
+        if owed and (stepping or call.op in _STARTING):
             self.inbox.drop(owed)
         for request in messages:
             request.replaces = overtakes
@@ -167,6 +169,9 @@ class Scheduler:
         self.router.tick(now)
         for number in members(self._needing_attention(now)):
             self.batches[number].tick(now, was_away=was_away)
+        if self.spec.options.takes_snapshots and self.envs.journal and not self.closed:
+            for number in members(self.rebuilder.due()):
+                self.batches[number].take_snapshot(now)
 
     def _needing_attention(self, now: float) -> BatchSet:
         batches = self.arguments.everyone.batches & ~self.table_steps.routine

@@ -49,6 +49,7 @@ class Spec:
 
     def __init__(self, options: Options, features: frozenset[str], limits: Limits, *, private: bool) -> None:
         self.options, self.features, self.mode = options, features, MODES[options.autoreset_mode]
+        self.private = private
         self.decoder = Decoder(options.limits, pickle=private)
         smaller = min(limits.max_message_bytes, options.limits.max_message_bytes)
         self._encoder = Encoder(

@@ -9,16 +9,21 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
-from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
+from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError, ResetNeeded
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from zmqvec.client.arguments import EnvIds, ResetOptions
 from zmqvec.client.options import Seed
-from zmqvec.client.requests import Call
+from zmqvec.client.rebuild import snapshot_obstacle
+from zmqvec.client.requests import Call, Request
 from zmqvec.client.results import ResultBuilder
 from zmqvec.client.scheduler import Scheduler
+from zmqvec.client.snapshot import Snapshot, rows_of, snapshot_of
 from zmqvec.client.tiles import tile
-from zmqvec.errors import ZmqVecError
+from zmqvec.client.worker_info import name_envs
+from zmqvec.errors import RefusedError, ZmqVecError
+from zmqvec.protocol.seals import Sealed
+from zmqvec.table.spans import Span, members
 
 StepResult = tuple[Any, np.ndarray, np.ndarray, np.ndarray, Any]
 
@@ -145,6 +150,41 @@ class ZmqVectorEnv(VectorEnv):
         inbox.drop(span.envs)
         return (*results, span.ids.copy())  # type: ignore[return-value]
 
+    def snapshot(self, env_ids: EnvIds = None) -> Snapshot:
+        """Return the state of the envs, each with its wrappers and its last observation. Nothing changes."""
+        self._check_free("snapshot")
+        span = self._arguments.span(env_ids)
+        self._need_snapshots(span)
+        if unready := self._scheduler.envs.new & span.envs:
+            raise ResetNeeded(f"Cannot call `snapshot` before a reset of {name_envs([*members(unready)])}.")
+        return snapshot_of(self._ask("snapshot", "snapshot", env_ids, {}))
+
+    def restore(self, snapshot: Snapshot, env_ids: EnvIds = None, *, trust: bool = False) -> tuple[Any, Any]:
+        """Give env `env_ids[k]` the snapshot's row `k`, and return observations and infos as `reset` does.
+
+        If any row is refused, no env has changed.
+
+        Args:
+            trust: Let `make_vec`'s envs take a snapshot that came through `connect`. It is as dangerous as a
+                pickle from the same source.
+        """
+        rows = rows_of(snapshot)
+        if self._scheduler.spec.private and not trust and any(row.key for row in rows):
+            raise RefusedError(
+                "this snapshot came from a shared worker, and like a pickle it could run code here. If you "
+                "trust that worker, use restore(..., trust=True)"
+            )
+        return self._load("restore", rows, None, env_ids)
+
+    def clone(self, source: int, env_ids: EnvIds, seed: Seed = None) -> tuple[Any, Any]:
+        """Make these envs copies of env `source`, and return their observations and infos.
+
+        Args:
+            seed: Env `i` of the whole vector then gets `seed + i`, so that the copies' futures differ.
+        """
+        count = len(self._arguments.span(env_ids))
+        return self._load("clone", rows_of(self.snapshot([source])) * count, seed, env_ids)
+
     def render(self, *, env_ids: EnvIds = None) -> tuple[Any, ...]:
         """Return each env's frame."""
         return self._ask("render", "render", env_ids, {})
@@ -270,13 +310,39 @@ class ZmqVectorEnv(VectorEnv):
     def _submit_reset(self, name: str, seed: Seed, options: Any, env_ids: EnvIds) -> Call:
         self._check_free(name, may_overtake=True)
         call = Call(name="reset", op="reset", span=self._arguments.span(env_ids))
-        messages = self._arguments.reset(call, seed, options)
+        self._submit_start(call, "reset", self._arguments.reset(call, seed, options))
+        self._arguments.spend_first_seeds(call.span, seed, options)
+        return call
+
+    def _need_snapshots(self, span: Span) -> None:
+        for number in members(span.batches):
+            batch = self._scheduler.batches[number]
+            if obstacle := snapshot_obstacle(batch.worker):
+                raise RefusedError(obstacle, worker=batch.address, env_ids=batch.env_ids)
+
+    def _load(self, name: str, rows: Sequence[Sealed], seed: Seed, env_ids: EnvIds) -> tuple[Any, Any]:
+        scheduler, span = self._scheduler, self._arguments.span(env_ids)
+        self._need_snapshots(span)
+
+        def submit(*, check: bool) -> Call:
+            self._check_free(name, may_overtake=True)
+            call = Call(name="reset", op="load", span=span)  # After Ctrl-C, `reset_wait` finishes it.
+            self._submit_start(call, name, self._arguments.load(call, rows, seed, check=check))
+            return call
+
+        if span.batches.bit_count() > 1:  # Each batch refuses all or none of its own.
+            with scheduler.interrupts:
+                scheduler.wait(submit(check=True))
+        obs, *_, infos = self._submit_and_wait("reset", None, lambda: submit(check=False))
+        self._arguments.spend_first_seeds(span, None, None)
+        return obs, infos
+
+    def _submit_start(self, call: Call, name: str, messages: Sequence[Request]) -> None:
+        """Submit a reset or a load, which may take the place of whatever has failed."""
         self._set_pending_aside()
         # A call that raised for a broken batch before anything was sent has shown a failure too.
         troubled = self._troubled or any(batch.error for batch in self._scheduler.batches)
-        self._scheduler.submit(call, "reset", messages, overtakes=troubled)
-        self._arguments.spend_first_seeds(call.span, seed, options)
-        return call
+        self._scheduler.submit(call, name, messages, overtakes=troubled)
 
     def _submit_question(
         self, op: str, name: str, env_ids: EnvIds, shared: dict[str, Any], columns: dict[str, list[Any]]

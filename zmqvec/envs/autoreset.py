@@ -12,6 +12,7 @@ from zmqvec.protocol.messages import Refusal
 
 # RUNNING is 0, so that the stepping loop tests one truth value. A LOST env's next step is truncated.
 RUNNING, DONE, LOST, NEW = range(4)
+STATE_NAMES = ("running", "done", "lost", "new")  # On the wire and in snapshots.
 
 
 class Mode(NamedTuple):

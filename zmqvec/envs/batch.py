@@ -52,6 +52,7 @@ class Batch(abc.ABC):
     metadata: dict[str, Any]
     render_mode: str | None
     rewards: RewardShape
+    arguments: Sequence[dict[str, Any]]  # Of each env, as they were before it could change them.
     rules = Rules()
     without: Sequence[str] = ()  # The protocol's features that this batch lacks.
 
@@ -59,6 +60,10 @@ class Batch(abc.ABC):
         """Return rows outside any table, for a request that is answered by a message."""
         layout = Layout(reward_shape=self.rewards.expected, digests=bool(self.rules.digest))
         return Results.private(layout, self.observations, rows, placed)
+
+    def normalisers(self) -> list[str]:
+        """Return the names of the wrappers that keep running statistics, which a new env lacks."""
+        return []
 
     @abc.abstractmethod
     def begin(self, rules: Rules) -> None:

@@ -61,22 +61,21 @@ def rewind(env: Any, start: dict[str, Any]) -> None:
         env.np_random.setstate((version, tuple(words.tolist()), gauss))
 
 
-def seed_globals(seed: int) -> None:
-    random.seed(seed)
-    # NumPy's global generator takes 32 bits at a time.
-    words = [(seed >> shift) & 0xFFFFFFFF for shift in range(0, seed.bit_length(), 32)]
-    np.random.seed(seed if seed < 1 << 32 else words)
-
-
 class Digests:
-    """The running digest of each env's episode: its observations as sent, its rewards and its flags."""
+    """Running digests of what each env gave: its observations as sent, its rewards and its flags.
+
+    Attributes:
+        values: Of each env's episode.
+        earlier: Of all its episodes before that one.
+    """
 
     def __init__(self, size: int, kind: str) -> None:
-        self.values = [0] * size
+        self.values, self.earlier = [0] * size, [0] * size
         self._hash = DIGESTS[kind]
 
     def start(self, env: int, obs: list[Column], row: int) -> None:
         """Begin an episode with the observation in this row."""
+        self.earlier[env] = self._hash(self.values[env].to_bytes(8, "little"), self.earlier[env])
         self.values[env] = 0
         self.add(env, obs, row, _NO_REWARD, False, False)
 

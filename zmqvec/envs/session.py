@@ -19,6 +19,8 @@ from zmqvec.envs.copies import own_copy
 from zmqvec.envs.copy_on_write import CopyOnWrite
 from zmqvec.envs.episodes import Episode
 from zmqvec.envs.factories import Target
+from zmqvec.envs.fields import read_envs, read_seeds
+from zmqvec.envs.loading import Loader
 from zmqvec.envs.opening import Opening
 from zmqvec.envs.replies import Fields, Replies, extra_fields, result_fields
 from zmqvec.envs.results import Results
@@ -82,6 +84,8 @@ class Session:
             "render": self._render,
             "invoke": self._invoke,
             "restore": self._restore,
+            "snapshot": lambda batch, request, _: self._loader(batch).snapshot(request),
+            "load": self._load,
         }
 
     def handle(self, frames: Sequence[Any], placed: Placed | None = None) -> list[Any]:
@@ -157,8 +161,9 @@ class Session:
         size = len(opening.kwargs)
         if self.batch is None:
             targets, defaults = self._targets(request, size)
+            arguments = [defaults | own for own in opening.kwargs]
             with CopyOnWrite() as large:
-                kwargs = [_own_kwargs(defaults | own, large) for own in opening.kwargs]
+                kwargs = [_own_kwargs(own, large) for own in arguments]
             native = opening.native or self._native
             self.batch = build_batch(
                 targets,
@@ -170,6 +175,7 @@ class Session:
             )
             if self._revision:
                 self._revision.learn(targets[0])
+            self.batch.arguments = arguments
         batch = self.batch
         batch.begin(replace(opening.rules, seed_globals=not self._in_caller, pickles=private))
         batch.rewards.begin(arrays_allowed=opening.vector_rewards)
@@ -192,6 +198,8 @@ class Session:
                 reply["spec"] = self._replies.sendable(self._replies.described(batch.spec()))
         if self._revision:
             reply["revision"] = self._revision.text
+        if normalisers := batch.normalisers():
+            reply["normalisers"] = normalisers
         if batch.without:
             reply["without"] = list(batch.without)
         self.opened = True
@@ -207,9 +215,9 @@ class Session:
         return [target] * size, defaults
 
     def _reset(self, batch: Batch, request: Fields, placed: Placed) -> Fields:
-        envs = _envs(batch, request)
+        envs = read_envs(batch, request)
         nothing = [None] * len(envs)
-        seeds = _seeds(request, len(envs), [int, type(None)], nothing)
+        seeds = read_seeds(request, len(envs), [int, type(None)], nothing)
         options = list_field(request, "options", len(envs), [dict, type(None)], nothing)
         mask = list_field(request, "mask", len(envs), [bool], None)
         out = batch.blank(len(envs), placed)
@@ -218,7 +226,7 @@ class Session:
         return self._fields(batch, out, time.perf_counter() - started, placed, reset=True)
 
     def _step(self, batch: Batch, request: Fields, placed: Placed) -> Fields:
-        envs = _envs(batch, request)
+        envs = read_envs(batch, request)
         actions = batch.actions.read(request.get("actions"), len(envs), "actions", exact=False)
         out = batch.blank(len(envs), placed)
         return self._fields(batch, out, self._advance(batch, envs, actions, out), placed, reset=False)
@@ -240,7 +248,7 @@ class Session:
         return fields
 
     def _step_many(self, batch: Batch, request: Fields, _: Placed) -> Fields:
-        envs = _envs(batch, request)
+        envs = read_envs(batch, request)
         chunk = [
             batch.actions.read(each, len(envs), "actions", exact=False)
             for each in field(request, "actions", list)
@@ -272,7 +280,7 @@ class Session:
         return {"steps": steps}
 
     def _render(self, batch: Batch, request: Fields, _: Placed) -> Fields:
-        envs = _envs(batch, request)
+        envs = read_envs(batch, request)
         if batch.render_mode is not None:
             return {"frames": batch.render(envs)}
         with contextlib.suppress(EnvFailures):  # Some envs draw without having a mode.
@@ -284,7 +292,7 @@ class Session:
         changed = self.changed
         self.changed = True  # Stays so if an env raises half way.
         try:
-            reply = invoke(batch, _envs(batch, request), request, self._access)
+            reply = invoke(batch, read_envs(batch, request), request, self._access)
         except (Refusal, ProtocolError):
             self.changed = changed
             raise
@@ -295,12 +303,20 @@ class Session:
         states = list_field(request, "states", batch.size, [str])
         if not set(states) <= {"new", "running", "done"}:
             raise ProtocolError("each of `states` must be new, running or done")
-        seeds = _seeds(request, batch.size, [int])
-        given = _seeds(request, batch.size, [int, type(None)], [None] * batch.size, name="given_seeds")
+        seeds = read_seeds(request, batch.size, [int])
+        given = read_seeds(request, batch.size, [int, type(None)], [None] * batch.size, name="given_seeds")
         obs = batch.observations.read(request.get("obs"), batch.size, "obs", exact=True)
         described = list_field(request, "episodes", batch.size, [dict, type(None)], [None] * batch.size)
         episodes = [None if fields is None else _episode(batch, fields) for fields in described]
         return {"replayed": batch.restore(states, seeds, given, obs, episodes)}
+
+    def _loader(self, batch: Batch) -> Loader:
+        return Loader(batch, self._access, lambda request: self._dispatch(request, {}))
+
+    def _load(self, batch: Batch, request: Fields, _: Placed) -> Fields:
+        loader = self._loader(batch)
+        self.changed = True  # A snapshot may hold attributes that were set.
+        return loader.load(request)
 
     def _env_error(self, failures: dict[int, BaseException]) -> Fields:
         self.last_failure = failures[min(failures)]
@@ -321,22 +337,6 @@ def _readable_part(header: bytes) -> Fields:
         return peek(header)
     except ProtocolError:
         return {}
-
-
-def _envs(batch: Batch, request: Fields) -> Sequence[int]:
-    if request.get("envs") is None:
-        return range(batch.size)
-    envs = list_field(request, "envs", None, [int])
-    if not envs or len(set(envs)) != len(envs) or min(envs) < 0 or max(envs) >= batch.size:
-        raise ProtocolError(f"`envs` must list distinct numbers from 0 to {batch.size - 1}, and at least one")
-    return envs
-
-
-def _seeds(request: Fields, rows: int, kinds: list[type], *default: Any, name: str = "seeds") -> list[Any]:
-    seeds = list_field(request, name, rows, kinds, *default)
-    if any(seed is not None and seed < 0 for seed in seeds):
-        raise ProtocolError(f"`{name}` must not be negative")
-    return seeds
 
 
 def _episode(batch: Batch, fields: Fields) -> Episode:

@@ -7,17 +7,20 @@ import logging
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from zmqvec.envs.autoreset import DONE, LOST, NEW, RUNNING, require_reset
+from zmqvec.envs.autoreset import DONE, LOST, NEW, RUNNING, STATE_NAMES, require_reset
 from zmqvec.envs.batch import Batch, EnvFailures, Rules
-from zmqvec.envs.copies import own_copy, own_info
-from zmqvec.envs.episodes import Digests, Episode, capture_start, rewind, seed_globals
-from zmqvec.envs.factories import spec_of, takes_options
-from zmqvec.envs.loop import step_envs, store_info, store_obs
+from zmqvec.envs.copies import own_copy
+from zmqvec.envs.episodes import Episode, rewind
+from zmqvec.envs.factories import spec_of
+from zmqvec.envs.loop import step_envs
 from zmqvec.envs.results import Results
 from zmqvec.envs.rewards import RewardShape
-from zmqvec.envs.shortcuts import add_shortcuts, remove_shortcuts
-from zmqvec.envs.snapshots.state import reseed
+from zmqvec.envs.sealing import Generators, Saved
+from zmqvec.envs.shortcuts import add_shortcuts, remove_shortcuts, wrappers
+from zmqvec.envs.snapshots.state import Prepared, SnapshotError, capture, prepare, reseed
 from zmqvec.envs.threads import EnvThreads, Job
+from zmqvec.envs.writer import ClientState, Writer
+from zmqvec.protocol.messages import Refusal
 from zmqvec.table.leaves import Column, FlatSpace
 from zmqvec.table.places import Places
 
@@ -40,13 +43,13 @@ class EnvBatch(Batch):
         self.render_mode = getattr(envs[0], "render_mode", None)
         self.rewards = RewardShape(envs[0])
         self._until_shortcuts = _SHORTCUT_AFTER
-        self._state = _State(self, envs, Rules())
+        self._state = ClientState(self, envs, Rules())
 
     def begin(self, rules: Rules) -> None:
         for env, obs in zip(self._envs, self._state.last_obs, strict=True):
             if obs is not None:
                 env.unwrapped._np_random = None  # Or it would go on with the last client's seed.
-        self.rules, self._state = rules, _State(self, self._envs, rules)
+        self.rules, self._state = rules, ClientState(self, self._envs, rules)
 
     def reset(
         self, envs: Sequence[int], seeds: list[Any], options: list[Any], mask: list[bool] | None, out: Results
@@ -55,7 +58,7 @@ class EnvBatch(Batch):
         require_reset(
             state.states, [env for env, reset in zip(envs, chosen, strict=True) if not reset], (NEW,)
         )
-        writer = _Writer(state, out)
+        writer = Writer(state, out)
 
         def work(jobs: Iterable[Job]) -> None:
             for row, env, reset in jobs:
@@ -79,7 +82,7 @@ class EnvBatch(Batch):
             places = places._replace(rewards=None)
         if rules.done_infos_only:
             places = Places(places.obs, places.rewards, None, places.schema_numbers)
-        writer, values = _Writer(state, out), self.actions.values(actions, len(envs))
+        writer, values = Writer(state, out), self.actions.values(actions, len(envs))
         self._threads.run(step_envs, envs, values, self._envs, state.states, state.last_obs, places, writer)
         if state.digests:
             state.digests.add_steps(envs, out, out.shaped_rewards(self.rewards.shape), writer.unstepped)
@@ -128,7 +131,7 @@ class EnvBatch(Batch):
         def restore_one(env: int, last_obs: Any) -> bool:
             if states[env] == "new":
                 return False
-            writer, done = _Writer(state, self.blank(1)), states[env] == "done"
+            writer, done = Writer(state, self.blank(1)), states[env] == "done"
             if episodes[env] and self._replay(writer, env, episodes[env]):
                 state.states[env] = DONE if done else RUNNING
                 return True
@@ -137,14 +140,14 @@ class EnvBatch(Batch):
             except Exception:  # It may take only some seeds, such as the numbers of its scenes.
                 writer.reset(0, env, given[env], None)
                 reseed(self._envs[env], seeds[env])  # Or it would repeat the episodes that it has had.
-                if state.rules.seed_globals:
-                    seed_globals(seeds[env])
+                if state.globals:
+                    state.globals.seed(seeds[env])
             state.last_obs[env], state.states[env] = last_obs, DONE if done else LOST
             return False
 
         return self._each(restore_one, range(self.size), self.observations.values(obs, self.size))
 
-    def _replay(self, writer: _Writer, env: int, episode: Episode) -> bool:
+    def _replay(self, writer: Writer, env: int, episode: Episode) -> bool:
         """Play an episode again, and tell whether it came out the same."""
         state = self._state
         if not state.digests:
@@ -169,107 +172,123 @@ class EnvBatch(Batch):
             return False
         return state.digests.values[env] == episode.digest
 
+    # Snapshots.
+
+    @property
+    def drew_globals(self) -> bool:
+        return bool(self._state.globals and self._state.globals.drawn)
+
+    def states(self, envs: Sequence[int]) -> list[int]:
+        return [self._state.states[env] for env in envs]
+
+    def digests(self, envs: Sequence[int]) -> list[int] | None:
+        return [self._state.digests.values[env] for env in envs] if self._state.digests else None
+
+    def ready_rows(self, envs: Sequence[int]) -> list[int]:
+        """Return the positions of those of `envs` that can step."""
+        unready = self.rules.autoreset.unready
+        return [row for row, env in enumerate(envs) if self._state.states[env] not in unready]
+
+    def save(self, envs: Sequence[int]) -> list[Saved]:
+        state, digests, drawn = self._state, self._state.digests, self.drew_globals
+        shared = state.globals and state.globals.save()
+
+        def save_one(env: int, _: None) -> Saved:
+            # Gymnasium makes this generator at its first use. An unseeded reset could not be replayed.
+            if state.states[env] == NEW:
+                getattr(self._envs[env].unwrapped, "np_random", None)
+            extra = {"state": STATE_NAMES[state.states[env]], "obs": state.last_obs[env]}
+            extra["digests"] = [digests.values[env], digests.earlier[env]] if digests else [0, 0]
+            generators = Generators(shared, drawn, env, self.size) if shared else None
+            return Saved(capture(self._envs[env], extra, self.arguments[env]), generators)
+
+        return self._each_or_refuse("unsupported", save_one, envs, itertools.repeat(None))
+
+    def prepare(self, envs: Sequence[int], saved: Sequence[Saved]) -> list[Prepared]:
+        """Check that these envs can take these states, and change nothing."""
+
+        def prepare_one(env: int, own: Saved) -> Prepared:
+            prepared = prepare(self._envs[env], own.captured, self.arguments[env])
+            if prepared.extra["state"] == "done" and self.rules.autoreset.resets_at_once:
+                raise SnapshotError(
+                    "the snapshot is of an env between two episodes, which same-step autoreset does not "
+                    "have; use the autoreset_mode that it was taken in"
+                )
+            return prepared
+
+        return self._each_or_refuse("bad_snapshot", prepare_one, envs, saved)
+
+    def load(self, envs: Sequence[int], saved: Sequence[Saved], out: Results | None) -> list[str]:
+        """Give envs these states, or raise before any has changed. Return warnings for the client.
+
+        Args:
+            out: Gets their observations, from which their digests start. With None, the digests go on.
+        """
+        state, digests, prepared = self._state, self._state.digests, self.prepare(envs, saved)
+        self._each(lambda _, own: own.apply(), envs, prepared)
+        self._until_shortcuts = _SHORTCUT_AFTER
+        for row, (env, own) in enumerate(zip(envs, prepared, strict=True)):
+            state.states[env], state.last_obs[env] = STATE_NAMES.index(own.extra["state"]), own.extra["obs"]
+            if digests:
+                digests.values[env], digests.earlier[env] = (0, 0) if out else own.extra["digests"]
+            if out and own.extra["obs"] is not None:
+                Writer(state, out).write_obs(row, own.extra["obs"])
+        if out and out.digests is not None:
+            out.digests[:] = 0
+        return self._load_generators(envs, [each.generators for each in saved])
+
+    def _load_generators(self, envs: Sequence[int], saved: list[Generators | None]) -> list[str]:
+        own, first = self._state.globals, saved[0]
+        if own and first and sorted(envs) == [*range(first.size)] and first.size == self.size:
+            in_place = [first._replace(env=env) for env in envs]
+            if saved == in_place:
+                own.load(first.state, drawn=first.drawn)
+                return []
+        if not any(each and each.drawn for each in saved):
+            return []
+        return [
+            "the snapshot's envs drew from `random` or `numpy.random`, which a whole batch shares, so their "
+            "draws will differ here. Restore all envs onto the layout that they had, or use `self.np_random`"
+        ]
+
+    def reseed(self, envs: Sequence[int], seeds: Sequence[int | None], *, lose: bool = False) -> None:
+        """Seed those envs that have a seed, and with `lose` end their episodes as lost."""
+        state = self._state
+        chosen = {env: seed for env, seed in zip(envs, seeds, strict=True) if seed is not None}
+        self._each(lambda env, seed: reseed(self._envs[env], seed), [*chosen], chosen.values())
+        if state.globals and len(chosen) == self.size:
+            state.globals.seed(chosen[0])
+        for env in chosen if lose else ():
+            state.states[env] = LOST if state.states[env] == RUNNING else state.states[env]
+
+    def came_out_as(self, env: int, digest: int | None, start: dict[str, Any] | None) -> bool:
+        """Compare an env with the latest digest and start that it gave. One that has none was not reset."""
+        digests = self._state.digests
+        if digest is None or digests is None:
+            return True
+        earlier = start is None or start.get("earlier") == digests.earlier[env]
+        return self._state.states[env] != NEW and digests.values[env] == digest and earlier
+
+    def _each_or_refuse(
+        self, code: str, function: Callable[[int, Any], Any], envs: Sequence[int], arguments: Iterable[Any]
+    ) -> list[Any]:
+        try:
+            return self._each(function, envs, arguments)
+        except EnvFailures as failed:
+            env, error = min(failed.failures.items())
+            if isinstance(error, SnapshotError):
+                raise Refusal(code, f"env {self.rules.first_env + env}: {error}") from error
+            raise
+
+    def normalisers(self) -> list[str]:
+        names = [type(wrapper).__name__ for wrapper in wrappers(self._envs[0])]
+        return [name for name in names if "normali" in name.lower()]
+
     def spec(self) -> Any:
         return spec_of(self._envs[0])
 
     def close(self, on_closed: Callable[[int], None] = lambda _: None) -> None:
         close_envs(self._envs, self._threads, self.rules.first_env, on_closed)
-
-
-class _State:
-    """What a batch knows of its envs, for one client."""
-
-    def __init__(self, batch: EnvBatch, envs: list[Any], rules: Rules) -> None:
-        self.envs, self.rules, self.observations, self.rewards = (
-            envs,
-            rules,
-            batch.observations,
-            batch.rewards,
-        )
-        self.states = [NEW] * len(envs)
-        self.takes_options = [*map(takes_options, envs)]
-        self.last_obs: list[Any] = [None] * len(envs)
-        self.digests = Digests(len(envs), rules.digest) if rules.digest else None
-
-
-class _Writer:
-    """Writes what the loop leaves of one request's rows. These are its hooks, and they do the autoreset."""
-
-    __slots__ = ("_state", "out", "unstepped")
-
-    def __init__(self, state: _State, out: Results) -> None:
-        self._state, self.out = state, out
-        self.unstepped: list[int] = []  # Rows whose observation does not continue the env's episode.
-
-    def step_idle(self, row: int, env: int) -> None:
-        """Answer a step for an env that is not running, whose action is therefore ignored."""
-        state = self._state
-        if state.states[env] == DONE and state.rules.autoreset.resets_next_step:
-            info = self.reset(row, env, None, None)
-            if info and not state.rules.done_infos_only:
-                self.write_info(row, info)
-            return
-        self.unstepped.append(row)
-        self.write_obs(row, state.last_obs[env])
-        if state.states[env] == DONE:
-            self.write_info(row, {"frozen": True})
-        else:
-            self.end_episode(row, env, False, True, {"worker_failure": True})
-            if state.rules.autoreset.resets_at_once:
-                self.out.odd_infos[row]["worker_failure"] = True
-
-    def end_episode(self, row: int, env: int, terminated: Any, truncated: Any, info: Any) -> None:
-        state, out, mode = self._state, self.out, self._state.rules.autoreset
-        out.terminations[row], out.truncations[row] = terminated, truncated
-        if not mode.resets_next_step:  # It is still needed after other envs have stepped.
-            state.last_obs[env] = own_copy(state.last_obs[env])
-        if mode.resets_at_once:
-            final = {"final_obs": state.last_obs[env], "final_info": own_info(info, state.rules.pickles)}
-            out.odd_infos[row] = final | own_info(self.reset(row, env, None, None), state.rules.pickles)
-        else:
-            state.states[env] = DONE
-            self.write_info(row, info)
-
-    def reset(self, row: int, env: int, seed: int | None, options: Any) -> Any:
-        """Reset an env, write its observation, and return its info."""
-        state = self._state
-        if seed is not None and state.rules.seed_globals:
-            seed_globals(seed)
-        start = capture_start(state.envs[env], seed) if state.digests else None
-        if options is not None or state.takes_options[env]:
-            obs, info = state.envs[env].reset(seed=seed, options=options)
-        else:
-            obs, info = state.envs[env].reset(seed=seed)
-        if not store_obs(self.out.places.obs, row, obs):
-            self.write_obs(row, obs)
-        state.last_obs[env], state.states[env] = obs, RUNNING
-        if state.digests:
-            self.out.starts.append([row, start])
-            self.unstepped.append(row)
-            state.digests.start(env, self.out.obs, row)
-        return info
-
-    def write_obs(self, row: int, obs: Any) -> None:
-        for leaf, column in zip(self._state.observations.leaves, self.out.obs, strict=True):
-            value = leaf.pick(obs)
-            leaf.write(column, row, own_copy(value) if leaf.dtype is None else value)
-
-    def write_reward(self, row: int, reward: Any) -> None:
-        reward = self._state.rewards.check(reward)
-        if reward.shape == self.out.rewards.shape[1:]:
-            self.out.rewards[row] = reward
-        else:
-            self.out.odd_rewards[row] = reward
-
-    def write_info(self, row: int, info: Any) -> None:
-        if (type(info) is not dict or info) and not store_info(self.out.places, row, info):
-            self.out.odd_infos[row] = own_info(info, self._state.rules.pickles)
-
-    def fail(self, env: int, error: Exception) -> None:
-        if type(error) is ValueError and "(expected 5, got 4)" in str(error):
-            error.args = (f"{error}. If the env has the old Gym API, wrap it with zmqvec.from_gym",)
-        self._state.states[env] = NEW
-        self.out.failures[env] = error
 
 
 def close_envs(

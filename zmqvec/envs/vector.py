@@ -19,7 +19,7 @@ import numpy as np
 from zmqvec.envs.autoreset import DONE, LOST, MODES, NEW, NEXT_STEP, RUNNING, require_reset
 from zmqvec.envs.batch import Batch, EnvFailures, Rules
 from zmqvec.envs.copies import own_copy
-from zmqvec.envs.episodes import seed_globals
+from zmqvec.envs.global_random import seed_globals
 from zmqvec.envs.results import Results
 from zmqvec.envs.rewards import RewardShape
 from zmqvec.envs.vector_hosts import Host, Seeds

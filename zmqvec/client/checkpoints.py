@@ -1,0 +1,79 @@
+"""The automatic snapshots of `on_failure="restore"`: when a batch takes one, and which it keeps. No I/O."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from zmqvec.protocol.seals import Sealed
+from zmqvec.table.spans import BatchSet
+
+_STEPPING_PER_SNAPSHOT = 100  # The envs step for this many times what their last snapshot took.
+_MOST_FAILURES = 3  # In a row, of snapshots in which the runner died. Then the batch takes no more.
+_RETRY_SECONDS = 1.0  # Of stepping, after a refusal. This doubles with each.
+
+
+class Checkpoint(NamedTuple):
+    position: int  # In the journal's log: the first entry that came after it.
+    rows: list[Sealed]
+
+
+@dataclass
+class Checkpoints:
+    """One batch's.
+
+    Attributes:
+        kept: The latest two. Recovery starts from the older, so that digests check a whole interval.
+        drew: Its envs use the global generators, so they cannot be parted.
+        refusal: Why it has none, if it cannot take them.
+    """
+
+    kept: list[Checkpoint] = field(default_factory=list)
+    drew: bool = False
+    refusal: str | None = None
+    taken_at: float = 0.0  # The seconds that the batch had spent in its envs by then.
+    interval: float = 0.0  # The next is due after so many more.
+    logged: float = 0.0  # What the journal had logged for it by then, in bytes.
+    _failures: int = 0
+
+    @property
+    def hopeless(self) -> bool:
+        return self._failures >= _MOST_FAILURES
+
+    def add(self, checkpoint: Checkpoint, *, seconds: float, drew: bool) -> None:
+        """Keep a snapshot that took `seconds`."""
+        self.kept, self.drew = [*self.kept[-1:], checkpoint], drew
+        self.refusal, self._failures = None, 0
+        self.interval = _STEPPING_PER_SNAPSHOT * seconds if 0 <= seconds < 1e6 else 0.0
+
+    def refuse(self, why: str, *, for_good: bool = False) -> None:
+        """Note that a snapshot could not be had, so that the log since the last need not grow without end."""
+        self.kept, self.refusal = [], why
+        self.interval = math.inf if for_good else max(2 * self.interval, _RETRY_SECONDS)
+
+    def fail(self, *, hung: bool) -> None:
+        """Note that the runner was lost while it took a snapshot."""
+        self._failures += _MOST_FAILURES if hung else 1
+
+
+def due(batches: list[Checkpoints], seconds: np.ndarray, logged: float, most_bytes: float) -> BatchSet:
+    """Return the batches that should take a snapshot now.
+
+    A step waits for its slowest batch, so once one is due, all that are half way there go with it.
+
+    Args:
+        seconds: What each batch has spent in its envs.
+        logged: The bytes that the journal has ever logged for a batch.
+        most_bytes: Of those, between two snapshots.
+    """
+    shares = [
+        max(
+            (spent - own.taken_at) / max(own.interval, 1e-9),
+            (logged - own.logged) / max(most_bytes, 1) if own.kept else 0,
+        )
+        for own, spent in zip(batches, seconds.tolist(), strict=True)
+    ]
+    return sum(1 << batch for batch, share in enumerate(shares) if share >= 0.5) if max(shares) >= 1 else 0

@@ -1,0 +1,28 @@
+"""Fields that several of a batch's requests have."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from zmqvec.envs.batch import Batch
+from zmqvec.errors import ProtocolError
+from zmqvec.protocol.messages import list_field
+
+
+def read_envs(batch: Batch, request: dict[str, Any]) -> Sequence[int]:
+    if request.get("envs") is None:
+        return range(batch.size)
+    envs = list_field(request, "envs", None, [int])
+    if not envs or len(set(envs)) != len(envs) or min(envs) < 0 or max(envs) >= batch.size:
+        raise ProtocolError(f"`envs` must list distinct numbers from 0 to {batch.size - 1}, and at least one")
+    return envs
+
+
+def read_seeds(
+    request: dict[str, Any], rows: int, kinds: list[type], *default: Any, name: str = "seeds"
+) -> list[Any]:
+    seeds = list_field(request, name, rows, kinds, *default)
+    if any(seed is not None and seed < 0 for seed in seeds):
+        raise ProtocolError(f"`{name}` must not be negative")
+    return seeds
