@@ -74,7 +74,9 @@ class EnvStates:
     def start_journal(self) -> None:
         """Call this when a batch has opened. The spaces can be replaced until all have opened once."""
         spec, options = self._spec, self._spec.options
-        if options.recovers and not (self.journal and self.journal.observations is spec.observations):
+        if self.journal:
+            self.journal.use_spaces(spec.observations, spec.actions)
+        elif options.recovers:
             cap = int(options.max_journal_mb * MIB) if options.replays else None
             self.journal = Journal(self.partition, spec.observations, spec.actions, cap)
 

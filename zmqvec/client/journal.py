@@ -72,6 +72,12 @@ class Journal:
         self._starts: list[_Start | None] = [None] * envs
         self._tokens: list[Any] = [None] * envs  # Its latest start in any case, which vouches for its past.
 
+    def use_spaces(self, observations: FlatSpace, actions: FlatSpace) -> None:
+        """Take spaces that list their leaves in another order. Nothing may have been recorded yet."""
+        if observations is not self.observations:
+            self.observations, self._actions = observations, actions
+            self._obs = observations.empty(self._partition.num_envs)
+
     @property
     def logged(self) -> float:
         """About how many bytes have ever been logged for one batch."""
