@@ -295,6 +295,11 @@ def _sent(op="step_batches", /, **changes):
     return {"before": lambda request: asked(op, **changes)["before"](None, request)}
 
 
+def _answered(op, /, **changes):
+    """As `replied`, for `tampering`."""
+    return {"after": lambda reply, _: replied(op, **changes)["after"](reply)}
+
+
 def _rows(name, change):
     """Change one field of each reply that has rows and that field."""
 
@@ -377,5 +382,14 @@ TABLE_FAULTS = {
     "a stale id runs": ("step_batches_refuses_a_stale_id", _renumbered()),
     "one fails all": ("step_batches_goes_on_beside_an_unknown_batch", {"after": _fails_all}),
     "any patience": ("step_batches_that_is_malformed_changes_nothing", _sent(patience=lambda _: None)),
+    "places of 16 bits": (
+        "step_batches_goes_on_beside_a_batch_in_the_same_place",
+        _sent("open", place=lambda old: old and old % 65536),
+    ),
+    "no load in hello": ("handover_hello_gives_the_load", _answered("hello", runners=lambda _: 0)),
+    "memory out of order": (
+        "handover_renewal_gives_memory",
+        _answered("renew", memory=lambda old: old[::-1]),
+    ),
     "always crc32": ("xxh3_digests_have_64_bits", _sent("open", digest=lambda _: None)),
 }

@@ -1,12 +1,15 @@
-"""Features of a worker that several clients share (7.8, 7.10, 7.12, 7.13)."""
+"""Features of a worker that several clients share (7.8, 7.10, 7.12, 7.13, 7.18)."""
 
 from __future__ import annotations
 
+import math
 import os
 
 from zmqvec.conformance.probe import Probe, check
 from zmqvec.conformance.values import same
-from zmqvec.conformance.verdicts import Skip, expect
+from zmqvec.conformance.verdicts import Skip, Words, expect, is_int
+
+_NOTICE_SECONDS = 0.5  # A worker that is leaving says so several times a second.
 
 
 @check("7.8", "lease")
@@ -71,3 +74,27 @@ def direct_offer_may_be_left_unused(probe: Probe) -> None:
     fits = isinstance(offer, dict) and None not in map(offer.get, ("link", "socket", "token"))
     expect(fits, "`direct` as a map with `link`, `socket` and `token`", offer)
     batch.step()
+
+
+@check("7.18", "handover")
+def handover_hello_gives_the_load(probe: Probe) -> None:
+    probe.start().step()
+    hello = probe.ask("hello", client="another client").ok()
+    runners, busy = hello["runners"], hello["busy_cores"]
+    expect(is_int(runners, 1), "`runners` of at least 1 while a batch is open", runners)
+    expect(type(busy) in (int, float) and 0 <= busy < math.inf, "`busy_cores` as a number from 0 up", busy)
+
+
+@check("7.18", "handover")
+def handover_renewal_gives_memory(probe: Probe) -> None:
+    memory = probe.ask("renew", batches=[os.urandom(16), probe.open().id], memory=True).ok()["memory"]
+    fits = type(memory) is list and len(memory) == 2 and memory[0] is None
+    wanted = "`memory` with nil for an unknown batch, and then bytes or nil for an open one"
+    expect(fits and (memory[1] is None or is_int(memory[1], 1)), wanted, memory)
+
+
+@check("7.18", "handover")
+def handover_sends_nothing_while_all_is_well(probe: Probe) -> None:
+    batch = probe.follow("what it gives without `handover`", handover=True)
+    expect(not probe.link.wait(_NOTICE_SECONDS), "no `leaving` from a worker that stays", Words("a message"))
+    batch.close()

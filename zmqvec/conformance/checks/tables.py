@@ -24,14 +24,14 @@ _DTYPES = {dtype.name: dtype for dtype in DTYPES.values()}
 class _Table:
     """One or two batches of a `table`. Together they must step as one plain batch with these fields does."""
 
-    def __init__(self, probe: Probe, **fields: Any) -> None:
+    def __init__(self, probe: Probe, places: tuple[int, int] = (0, 2), **fields: Any) -> None:
         self.fields = fields = fields | {"vector_rewards": probe.has("vector_rewards")}
         self.reference, self.link, self.t = probe.rollout(**fields), probe.link, 0
         self.batches: dict[bytes, Batch] = {}
-        seeds, table = SEEDS[: probe.n], os.urandom(16)
+        seeds, self.id = SEEDS[: probe.n], os.urandom(16)
         cut = 1 if probe.hello["limits"]["max_batches"] > 1 else probe.n
-        for place, own in enumerate(filter(None, (seeds[:cut], seeds[cut:]))):
-            batch = self.last = probe.open(num_envs=len(own), table=table, place=2 * place, **fields)
+        for place, own in zip(places, filter(None, (seeds[:cut], seeds[cut:])), strict=False):
+            batch = self.last = probe.open(num_envs=len(own), table=self.id, place=place, **fields)
             batch.reset(seeds=own)
             self.batches[batch.id] = batch
 
@@ -155,6 +155,19 @@ def step_batches_answers_all_whatever_it_awaits(probe: Probe) -> None:
     table = _Table(probe)
     table.step(patience=0)
     table.finish(awaits=1)
+
+
+@check("7.15", "step_batches")
+def step_batches_goes_on_beside_a_batch_in_the_same_place(probe: Probe) -> None:
+    table = _Table(probe, places=(1 << 40, 1 << 62))
+    table.step()
+    newcomer = probe.new_batch()
+    newcomer.link = probe.connect()
+    reply = newcomer.open(num_envs=1, table=table.id, place=1 << 40, **table.fields)
+    if reply.code == "full":
+        raise Skip("there is no room for another batch")
+    reply.ok()
+    table.finish()
 
 
 @check("7.15", "step_batches")
