@@ -109,7 +109,7 @@ def test_shares_follow_speed_and_cores(seed):
     client = pool.connect(32)
     pool.machines["w1"].slowness = 3
     pool.add("large", cores=8)
-    pool.run(60)
+    pool.run(120)
     assert client.step_time <= 1.3 * 128 / (2 + 2 / 3 + 8)
 
 

@@ -189,12 +189,13 @@ def _surprises(
 
 def _weigh(speed: Speed, surprise: float, eager: bool) -> Speed:
     """Add one round's surprise to the evidence, and change the belief if that is proof."""
-    if not speed.evidence and abs(surprise) <= _LOG_TOLERANCE:
-        return speed
     sign = math.copysign(1.0, speed.evidence or surprise)
-    excess = sign * surprise - _LOG_TOLERANCE
+    # One that is known to be slow gets little tolerance for being slower yet: it would hold up every step.
+    excess = sign * surprise - (0.1 if sign > 0 and speed.slowness > TOLERANCE else _LOG_TOLERANCE)
     evidence = abs(speed.evidence) + min(excess, _MOST_PER_ROUND)
     if evidence <= 0:
+        if not speed.evidence:
+            return speed
         return _weigh(speed._replace(evidence=0.0, surprises=()), surprise, eager)
     latest = (*speed.surprises[-6:], surprise)
     if excess <= 0 or evidence < (_LOG_TOLERANCE if eager else _PROOF):
@@ -207,7 +208,9 @@ def _try(speed: Speed, surprise: float, eager: bool) -> Speed:
     latest = (*speed.surprises, surprise)
     if len(latest) < _TRIAL_ROUNDS and not eager:
         return speed._replace(surprises=latest)
-    return _believe(speed, median([(each, 1) for each in latest]))
+    found = median([(each, 1) for each in latest])
+    # One env for a few steps says whether it is still far slower, but hardly by how much.
+    return _believe(speed, max(found, math.log(speed.tried)) if found > math.log(FAR_SLOWER) else found)
 
 
 def _believe(speed: Speed, surprise: float) -> Speed:
