@@ -47,6 +47,13 @@ def run(
     ] = None,
     native: Annotated[bool, typer.Option("--native", help="Use the env's own vector form.")] = False,
     on_failure: Annotated[str, typer.Option(metavar="WHAT", help="raise, restart or replay.")] = "raise",
+    min_workers: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="Start once this many workers answer. Needs --num-envs."),
+    ] = None,
+    same_revision: Annotated[
+        bool, typer.Option("--same-revision", help="Use only workers with one version of the simulator.")
+    ] = False,
     video: Annotated[
         Path | None, typer.Option(metavar="OUT.mp4", help="Film up to 16 envs. Needs the extra `video`.")
     ] = None,
@@ -57,14 +64,22 @@ def run(
     workers = (os.environ.get("ZMQVEC_WORKERS", "") if workers is None else workers).strip()
     options: dict[str, Any] = {"on_failure": on_failure, "native": native}
     with plain_errors(), contextlib.ExitStack() as stack:
-        if keys and not workers:
-            raise ValueError("--keys is for running workers. Name them with --workers, or leave it out")
+        for flag, given in (
+            ("--keys", keys),
+            ("--min-workers", min_workers),
+            ("--same-revision", same_revision),
+        ):
+            if given and not workers:
+                raise ValueError(f"{flag} is for running workers. Name them with --workers, or leave it out")
+        if min_workers and not num_envs:
+            raise ValueError("--min-workers needs --num-envs, so that the run does not depend on who answers")
         if as_json:
             stack.enter_context(_printing_to_stderr())
         film = stack.enter_context(contextlib.closing(Film(video))) if video else None
         if film:
             options["render_mode"] = "rgb_array"
         if workers:
+            options |= {"min_workers": min_workers, "same_revision": same_revision}
             envs = zmqvec.connect(workers, env=env, num_envs=num_envs, keys=keys, **options)
         else:
             env = env or _DEFAULT_ENV

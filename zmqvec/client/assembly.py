@@ -18,7 +18,6 @@ from zmqvec.client.scheduler import Scheduler
 from zmqvec.client.spec import Spec
 from zmqvec.client.vector_env import ZmqVectorEnv
 from zmqvec.client.worker_info import WorkerInfo
-from zmqvec.errors import RefusedError
 from zmqvec.protocol.limits import Limits
 from zmqvec.protocol.messages import Draft
 from zmqvec.table.spans import Partition
@@ -30,6 +29,7 @@ def assemble(
     discovery: Discovery | None,
     *,
     reserve: Callable[[], bytes | None] = lambda: None,
+    prepare: Callable[[Spec], None] = lambda spec: None,
     factories: Callable[[range], dict[str, Any]] | None = None,
     watch: Sequence[tuple[int, Callable[[], None]]] = (),
     on_close: Callable[[], None] = lambda: None,
@@ -37,20 +37,17 @@ def assemble(
     """Args:
     discovery: None runs the envs in this process.
     reserve: Makes sure of room on the workers, and returns the ticket for it.
+    prepare: Tells the spec what is known of the workers, before any batch opens.
     factories: For a private worker: returns the fields of `open` that build the envs with these ids.
     watch: Descriptors to read while waiting for the envs, each with its callback.
     """
     workers = [share.worker for group in groups for share in group if share.num_envs]
     for worker in workers:
-        for feature, option in options.features().items():
-            if feature not in worker.features:
-                raise RefusedError(
-                    f"worker {worker.address} cannot serve {option}: it lacks the feature `{feature}`",
-                    worker=str(worker.address),
-                )
+        worker.require(options.features())
     features = frozenset.intersection(*(worker.features for worker in workers))
     limits = Limits(*map(min, zip(*(astuple(worker.limits) for worker in workers), strict=True)))
     spec = Spec(options, features, limits, private=factories is not None)
+    prepare(spec)
     total = sum(share.num_envs for group in groups for share in group)
     first_seeds = seeds.expand(options.seed, range(total), big="big_seeds" in features)
     rendering = {} if options.render_mode is None else {"render_mode": options.render_mode}

@@ -371,6 +371,7 @@ class BatchState:
     def _on_open(self, reply: dict[str, Any], now: float) -> None:
         if not self._spec.private:
             self._spec.revisions.check(self.worker, self.env, reply)
+            self._spec.snapshot_keys.use(self.worker)
         self._spec.agree(reply, self.address, self.env_ids)
         self._spec.health.succeeded(self.worker, now)
         self.pid = field(reply, "pid", int, None)

@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import time
+import warnings
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from zmqvec.client.assembly import assemble
 from zmqvec.client.discovery import Discovery, Pool
-from zmqvec.client.options import Options, Remote, seconds
-from zmqvec.client.placement import Share, divide
+from zmqvec.client.mixes import DiffersError, OtherRevisionError
+from zmqvec.client.options import Options, Remote, own_num_envs, seconds, wait_advice
+from zmqvec.client.placement import Share, divide, divide_among, fixed_counts
+from zmqvec.client.roll_call import Present, RollCall, list_absent, read_remotes
+from zmqvec.client.scheduler import SomeDidNotOpenError
+from zmqvec.client.spec import Spec
 from zmqvec.client.vector_env import ZmqVectorEnv
-from zmqvec.client.worker_info import checked
-from zmqvec.errors import RefusedError, ZmqVecError
+from zmqvec.client.worker_info import WorkerInfo, checked
+from zmqvec.errors import RefusedError, WorkerLostError, ZmqVecError
 from zmqvec.protocol.messages import ID_BYTES
-from zmqvec.transport import addresses
 from zmqvec.transport.exchange import exchange
 from zmqvec.transport.keys import client_keys
 from zmqvec.transport.shortage import explained
 
 _RETRY_SECONDS = 0.1
+
+logger = logging.getLogger("zmqvec")
 
 
 def connect(
@@ -41,43 +48,122 @@ def connect(
         env: Which env, if the workers serve several.
         **options: env_kwargs, render_mode, processes, threads, native, seed, autoreset_mode,
             observation_mode, infos, info_steps, timeout, reset_timeout, connect_timeout, open_timeout,
-            wait, on_failure, max_restarts, max_journal_mb, max_message_mb, direct, compression and keys. See
-            docs/api.md.
+            wait, on_failure, max_restarts, min_workers, same_revision, max_journal_mb, max_message_mb,
+            direct, compression and keys. See docs/api.md.
     """
     settings = Options.read({"num_envs": num_envs, **options}, least_processes=1)
     if isinstance(workers, Pool):
-        remotes = _remotes(workers.addresses())
-        discovery = Discovery(workers.addresses, client_keys(settings.keys or workers.keys))
+        remotes, discovery = None, Discovery(workers.addresses, client_keys(settings.keys or workers.keys))
     else:
-        remotes = _remotes(os.environ.get("ZMQVEC_WORKERS", "") if workers is None else workers)
-        discovery = Discovery(lambda: [remote.address for remote in remotes], client_keys(settings.keys))
-    groups = []
-    for remote in remotes:
-        answers = discovery.meet(remote.address, settings.timeouts(remote).connect)
-        # A name may list one worker twice, or one that is on its way out.
-        answers = list({worker.worker_id: worker for worker in reversed(answers)}.values())[::-1]
-        answers = [worker for worker in answers if not worker.draining] or answers
-        groups.append([Share(remote, worker, worker.entry(env)) for worker in answers])
-    listed = len(settings.env_kwargs) if isinstance(settings.env_kwargs, list | tuple) else None
-    divide(groups, settings.num_envs or listed)
-    shares = [share for group in groups for share in group if share.num_envs]
+        remotes = read_remotes(os.environ.get("ZMQVEC_WORKERS", "") if workers is None else workers)
+        names = [remote.address for remote in remotes]
+        discovery = Discovery(lambda: names, client_keys(settings.keys))
+    if settings.min_workers and remotes != []:
+        fixed_counts(remotes or [], own_num_envs(settings))  # A mistake raises before any wait.
+    start = _Start(RollCall(discovery, remotes, settings, env), discovery, settings, env)
     with explained(ZmqVecError, "cannot connect"):
-        return assemble(groups, settings, discovery, reserve=partial(_reserve, shares, settings, discovery))
+        envs = start.with_at_least(settings.min_workers) if settings.min_workers else start.with_everyone()
+    try:
+        while start.warnings:
+            warnings.warn(start.warnings.pop(), stacklevel=2)
+    except BaseException:  # A filter made it an error.
+        envs.close()
+        raise
+    return envs
 
 
-def _remotes(workers: Any) -> list[Remote]:
-    remotes = []
-    for item in [workers] if isinstance(workers, str | Remote) else workers:
-        if not isinstance(item, str | Remote):
-            raise TypeError(f"a worker is an address or a zmqvec.Remote, got {item!r}")
-        remotes += (
-            [item] if isinstance(item, Remote) else [Remote(str(each)) for each in addresses.parse_list(item)]
-        )
-    if not remotes:
-        raise ValueError(
-            "no workers were named: pass addresses such as 'sim1,sim2:6000', or set ZMQVEC_WORKERS"
-        )
-    return remotes
+class _Start:
+    """Opens the batches on the workers that are present.
+
+    Attributes:
+        warnings: Those of the vector env that was opened, and not yet shown.
+    """
+
+    def __init__(self, roll_call: RollCall, discovery: Discovery, options: Options, env: str | None) -> None:
+        self._roll_call, self._discovery, self._options, self._env = roll_call, discovery, options, env
+        self._failed: list[tuple[WorkerInfo, ZmqVecError]] = []  # They answered, but opened no batch.
+        self.warnings: set[str] = set()
+
+    def with_everyone(self) -> ZmqVectorEnv:
+        present = self._roll_call.everyone()
+        groups = [[Share(remote, w, w.entry(self._env)) for w in own] for remote, own in present.workers]
+        divide(groups, own_num_envs(self._options))
+        try:
+            return self._open(groups, present)
+        except OtherRevisionError as error:
+            if len(present.distinct) > 1:
+                error.args = (f"{error}. To start on the workers that agree, pass min_workers=",)
+            raise
+
+    def with_at_least(self, count: int) -> ZmqVectorEnv:
+        """Start over without the workers that fail to open a batch, for as long as enough remain."""
+        while True:
+            present, groups = self._find_room(count)
+            try:
+                envs = self._open(groups, present)
+            except SomeDidNotOpenError as failure:
+                errors = failure.errors
+            except WorkerLostError as error:  # It was gone when asked for room.
+                errors = [error]
+            else:
+                if present.absent:
+                    used, absent = len(present.distinct), list_absent(present.absent)
+                    logger.warning("starting with %d workers, and for now without these:%s", used, absent)
+                return envs
+            tried = {str(share.worker.address): share.worker for group in groups for share in group}
+            self._failed += _to_leave_out(tried, errors)
+
+    def _find_room(self, count: int) -> tuple[Present, list[list[Share]]]:
+        """Wait for that many workers, and for more while those could never hold the envs."""
+        left_out = {str(worker.address): error for worker, error in self._failed}
+        present = self._roll_call.at_least(count, left_out)
+        while True:
+            try:
+                return present, divide_among(present.workers, own_num_envs(self._options), self._env)
+            except RefusedError as no_room:
+                no_room.args = (f"{no_room}{list_absent(present.absent)}",)
+                try:
+                    present = self._roll_call.at_least(len(present.distinct) + 1, left_out)
+                except ZmqVecError:
+                    raise no_room from None
+
+    def _open(self, groups: list[list[Share]], present: Present) -> ZmqVectorEnv:
+        def prepare(spec: Spec) -> None:
+            self.warnings = spec.warnings
+            for worker in present.distinct:
+                spec.snapshot_keys.see(worker)
+            for worker, error in self._failed:
+                spec.health.failed(worker, str(error).partition("\n")[0], time.monotonic(), at_open=True)
+
+        shares = [share for group in groups for share in group if share.num_envs]
+        reserve = partial(_reserve, shares, self._options, self._discovery)
+        return assemble(groups, self._options, self._discovery, reserve=reserve, prepare=prepare)
+
+
+def _to_leave_out(
+    tried: dict[str, WorkerInfo], errors: list[Exception]
+) -> list[tuple[WorkerInfo, ZmqVecError]]:
+    """Return the workers to do without, at least one, after some batches failed to open.
+
+    Spaces and revisions are compared with those of the batch that happened to open first. The side with more
+    workers stays, or else the side that was listed first.
+    """
+    failed: dict[str, ZmqVecError] = {}
+    for error in errors:
+        if not isinstance(error, ZmqVecError) or error.worker not in tried:
+            raise error
+        failed.setdefault(error.worker, error)
+    differing = [address for address in tried if isinstance(failed.get(address), DiffersError)]
+    agreeing = [address for address in tried if address not in failed]
+    if differing and agreeing:
+        first = next(address for address in tried if address in (differing[0], agreeing[0]))
+        if (len(differing), first in differing) > (len(agreeing), first in agreeing):
+            cause = failed[differing[0]]
+            for address in differing:
+                del failed[address]
+            for address in agreeing:
+                failed[address] = RefusedError(f"worker {address} is the odd one: {cause}", worker=address)
+    return [(tried[address], error) for address, error in failed.items()]
 
 
 def _reserve(shares: list[Share], options: Options, discovery: Discovery) -> bytes:
@@ -116,9 +202,9 @@ def _reserve(shares: list[Share], options: Options, discovery: Discovery) -> byt
                     checked(address, answer)
                 except RefusedError as refusal:
                     if full:
-                        refusal.args = (
-                            f"{refusal}. Pass wait= with the seconds to wait in line, or ask for fewer",
-                        )
+                        refusal.args = (f"{refusal}. {wait_advice(options.wait)}",)
+                    elif details.get("code") == "full":
+                        refusal.args = (f"{refusal}. Waiting with wait= cannot help: ask for fewer",)
                     raise
             else:
                 return ticket

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import getpass
 import itertools
+import math
 import os
 import socket
 import time
-from collections.abc import Callable, Sequence
-from typing import Protocol, runtime_checkable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, Protocol, runtime_checkable
 
+from zmqvec.client.lookups import Lookup, Lookups
 from zmqvec.client.worker_info import WorkerInfo
 from zmqvec.errors import WorkerLostError, ZmqVecError
 from zmqvec.transport import addresses
@@ -18,7 +21,9 @@ from zmqvec.transport.exchange import Answer, exchange
 from zmqvec.transport.keys import ClientKeys
 from zmqvec.transport.shortage import own_trouble
 
-_RETRY_SECONDS = 0.2
+_RETRY_SECONDS = 0.25  # Between two look-ups of a name, or two questions to a worker that is shutting down.
+_LOOKUPS_PER_SECOND = 200
+_LOOKUP_PATIENCE = 0.25  # Then a search goes by what the name stood for before.
 _client_numbers = itertools.count(1)
 
 Found = dict[Address, WorkerInfo | ZmqVecError]
@@ -34,70 +39,181 @@ class Pool(Protocol):
     def addresses(self) -> list[str]: ...
 
 
+class Roll:
+    """The answers so far to one round of `hello`.
+
+    Attributes:
+        lookups: For each name that is being asked, its addresses of both families.
+        found: It lacks the addresses that have not answered yet.
+    """
+
+    def __init__(self) -> None:
+        self.lookups: dict[str, Lookup[list[Address]]] = {}
+        self.found: Found = {}
+
+    def _families(self, name: str) -> list[list[Address]]:
+        """A host with addresses of both families is one machine, whose worker may listen on either."""
+        resolved = self.lookups[name].value or []
+        groups = ([each for each in resolved if each.ipv6 == ipv6] for ipv6 in (False, True))
+        return [group for group in groups if group]
+
+    def _best_family(self, name: str) -> list[Address]:
+        def share_answered(group: list[Address]) -> float:
+            return sum(isinstance(self.found.get(each), WorkerInfo) for each in group) / len(group)
+
+        return max(self._families(name), key=share_answered, default=[])
+
+    def workers(self, name: str) -> list[WorkerInfo]:
+        """Return those of a name's workers that have answered, in the order of their addresses."""
+        answers = map(self.found.get, self._best_family(name))
+        return [answer for answer in answers if isinstance(answer, WorkerInfo)]
+
+    def is_complete(self, name: str) -> bool:
+        return 0 < len(self.workers(name)) == len(self._best_family(name))
+
+    def has_spoken(self, name: str) -> bool:
+        """Tell whether each of a name's workers has answered or refused."""
+        return any(all(each in self.found for each in group) for group in self._families(name))
+
+    def errors(self, name: str) -> list[ZmqVecError]:
+        """Return why a name is not complete, as far as that is known. Refusals come first."""
+        lookup = self.lookups[name]
+        if not lookup.value:
+            named, cause = addresses.parse(name), own_trouble() or lookup.error or "its look-up did not end"
+            return [
+                WorkerLostError(f"the name of worker {named} does not resolve: {cause}", worker=str(named))
+            ]
+        if self.is_complete(name):
+            return []
+        asked = self._best_family(name) if self.workers(name) else lookup.value
+        errors = [error for each in asked if isinstance(error := self.found.get(each), ZmqVecError)]
+        return sorted(errors, key=lambda error: isinstance(error, WorkerLostError))
+
+    def is_refused(self, name: str) -> bool:
+        answers = map(self.found.get, self.lookups[name].value or [])
+        return any(isinstance(answer, ZmqVecError) for answer in answers) and not self.is_complete(name)
+
+
 class Discovery:
-    """Args:
-    names: Returns the workers' addresses as the user gave them. It is called again for each search.
+    """Any thread may use it.
+
+    Args:
+        names: Returns the workers' addresses as the user gave them. It is called again for each search.
     """
 
     def __init__(self, names: Callable[[], Sequence[str]], keys: ClientKeys | None) -> None:
         self.names, self.keys = names, keys
         self.client = f"{_user()}@{socket.gethostname()}:{os.getpid()}#{next(_client_numbers)}"
+        self._lookups = Lookups[list[Address]]()
+        self._on_ipv6: set[Address] = set()  # Workers that answered there, though their name has IPv4 too.
 
-    def _ask(self, candidates: Sequence[Address], timeout: float, enough: Callable[[Found], bool]) -> Found:
-        found: Found = {}
+    def _look_up(self, name: str, since: float) -> Lookup[list[Address]]:
+        named = addresses.parse(name)
+        if not named.is_name:
+            return Lookup(addresses.resolve(named) if named.path else [named], asked_at=math.inf)
+        return self._lookups.get(name, partial(addresses.resolve, named, both_families=True), since)
 
-        def read(answers: dict[Address, Answer]) -> Found:
-            for address in answers.keys() - found.keys():
+    def _refresh(self, roll: Roll, names: Sequence[str], since: float) -> None:
+        known = roll.lookups
+        roll.lookups = {
+            name: known[name]
+            if name in known and known[name].asked_at >= since
+            else self._look_up(name, since)
+            for name in names
+        }
+
+    def _ask(
+        self, roll: Roll, wanted: Callable[[], Iterable[Address]], timeout: float, enough: Callable[[], bool]
+    ) -> None:
+        """Greet each address that `wanted` gives, as often as it is missing from `roll.found`."""
+        pending: set[Address] = set()
+        hello = {"op": "hello", "client": self.client}
+
+        def read(answers: dict[Address, Answer]) -> None:
+            for address in pending & answers.keys():
+                pending.remove(address)
                 try:
-                    found[address] = WorkerInfo.read(address, answers[address])
+                    roll.found[address] = WorkerInfo.read(address, answers[address])
                 except ZmqVecError as error:
-                    found[address] = error
-            return found
+                    roll.found[address] = error
 
-        hellos = dict.fromkeys(candidates, {"op": "hello", "client": self.client})  # noqa: RUF024
-        read(exchange(hellos, self.keys, timeout, lambda answers: enough(read(answers))))
-        return {address: found[address] for address in candidates}
+        def done(answers: dict[Address, Answer]) -> bool:
+            read(answers)
+            return enough()
+
+        def more() -> dict[Address, dict[str, Any]]:
+            new = {each: hello for each in wanted() if each not in pending and each not in roll.found}
+            pending.update(new)
+            return new
+
+        read(exchange(more(), self.keys, timeout, done, more))
+
+    def call_roll(
+        self, names: Callable[[], Sequence[str]], timeout: float, enough: Callable[[Roll], bool]
+    ) -> Roll:
+        """Ask all names together until `enough` or the timeout, and look them up afresh meanwhile.
+
+        `names` is called often and must not block. A worker that is shutting down is asked again, for its
+        successor.
+        """
+        roll, since = Roll(), time.monotonic()
+
+        def wanted() -> list[Address]:
+            nonlocal since
+            now, listed = time.monotonic(), names()
+            if now - since > max(_RETRY_SECONDS, len(listed) / _LOOKUPS_PER_SECOND):
+                since = now
+                for address, worker in [*roll.found.items()]:
+                    if isinstance(worker, WorkerInfo) and worker.draining:
+                        del roll.found[address]
+            self._refresh(roll, listed, since)
+            return [address for lookup in roll.lookups.values() for address in lookup.value or ()]
+
+        self._ask(roll, wanted, max(timeout, _RETRY_SECONDS), lambda: enough(roll))
+        met = (each.address for name in roll.lookups for each in roll.workers(name))
+        self._on_ipv6.update(address for address in met if address.ipv6)
+        return roll
 
     def meet(self, name: str, timeout: float) -> list[WorkerInfo]:
         """Return the worker at each address of a name. Raises unless all of them answer."""
-        deadline, named = time.monotonic() + timeout, addresses.parse(name)
-        while True:
-            try:
-                resolved = addresses.resolve(named, both_families=True)
-                break
-            except OSError as error:  # A container's name appears only once it runs.
-                if time.monotonic() + _RETRY_SECONDS > deadline:
-                    raise WorkerLostError(
-                        f"the name of worker {named} does not resolve: {own_trouble() or error}",
-                        worker=str(named),
-                    ) from error
-                time.sleep(_RETRY_SECONDS)
-        # A host with addresses of both families is one machine, whose worker may listen on either.
-        families = [
-            group for ipv6 in (False, True) if (group := [each for each in resolved if each.ipv6 == ipv6])
-        ]
-
-        def enough(answers: Found) -> bool:
-            refused = any(isinstance(answer, ZmqVecError) for answer in answers.values())
-            return refused or any(all(each in answers for each in group) for group in families)
-
-        found = self._ask(resolved, max(deadline - time.monotonic(), _RETRY_SECONDS), enough)
-        for group in families:
-            infos = [info for each in group if isinstance(info := found[each], WorkerInfo)]
-            if len(infos) == len(group):
-                return infos
-        errors = [each for each in found.values() if isinstance(each, ZmqVecError)]
-        raise min(errors, key=lambda error: isinstance(error, WorkerLostError))
+        roll = self.call_roll(lambda: [name], timeout, lambda r: r.is_complete(name) or r.is_refused(name))
+        if not roll.is_complete(name):
+            raise roll.errors(name)[0]
+        return roll.workers(name)
 
     def survey(self, homes: set[Address], timeout: float, enough: Callable[[Found], bool]) -> Found:
-        """Ask every worker that the names stand for now, and `homes` if a name cannot say."""
-        candidates = {home for home in homes if home.ipv6}
-        for name in self.names():
-            try:
-                candidates.update(addresses.resolve(addresses.parse(name)))
-            except OSError:
-                continue
-        return self._ask(sorted(candidates or homes, key=str), timeout, enough)
+        """Ask every worker that the names stand for now, and `homes` if no name can say.
+
+        It waits for up to `timeout`, so it is for a thread that does not step.
+        """
+        roll, names, started = Roll(), self.names(), time.monotonic()
+        candidates: set[Address] = set()
+        settled = False  # Every look-up has ended.
+
+        def wanted() -> list[Address]:
+            nonlocal settled
+            if not settled:
+                self._refresh(roll, names, started)
+                fresh = [each for each in roll.lookups.values() if each.asked_at >= started]
+                settled = len(fresh) == len(roll.lookups)
+                patient = not settled and time.monotonic() < started + _LOOKUP_PATIENCE
+                candidates.clear()
+                for resolved in (each.value or [] for each in (fresh if patient else roll.lookups.values())):
+                    candidates.update(
+                        each for each in resolved if each.ipv6 == resolved[0].ipv6 or each in self._on_ipv6
+                    )
+                candidates.update(() if candidates or patient else homes)
+            return [*candidates]
+
+        def answers() -> Found:
+            return {address: roll.found[address] for address in candidates if address in roll.found}
+
+        def done() -> bool:
+            found = answers()
+            return (settled and len(found) == len(candidates)) or enough(found)
+
+        self._ask(roll, wanted, timeout, done)
+        return dict(sorted(answers().items(), key=lambda item: str(item[0])))
 
 
 def _user() -> str:

@@ -1,4 +1,4 @@
-"""Workers that differ in a way that no space shows: the revision of their simulator. No I/O."""
+"""Workers that differ in a way that no space shows: their simulator's revision and their snapshot keys."""
 
 from __future__ import annotations
 
@@ -9,8 +9,14 @@ from zmqvec.errors import RefusedError, printable
 from zmqvec.protocol.messages import field
 from zmqvec.transport.addresses import Address
 
+_MOST_KEYS = 64
 
-class OtherRevisionError(RefusedError):
+
+class DiffersError(RefusedError):
+    """A batch is not like the first that opened. Which of the two is the odd one, the error cannot say."""
+
+
+class OtherRevisionError(DiffersError):
     """Under `same_revision`, a worker's simulator is not the one that the run began with."""
 
 
@@ -46,6 +52,9 @@ class Revisions:
 
     def obstacle(self, worker: WorkerInfo, env: str) -> str | None:
         """Return how a worker's revision rules it out. What an `open` showed holds until it restarts."""
+        stated = next((entry.revision for entry in worker.catalog if entry.name == env), None)
+        if self._strict and stated is not None:
+            return self._difference(env, stated)
         worker_id, difference = self._others.get((worker.address, env), (None, None))
         return difference if worker_id == worker.worker_id else None
 
@@ -59,3 +68,47 @@ class Revisions:
             f"has revision {printable(revision, 200)} of {printable(env, 200)}, "
             f"but the run began with {printable(first, 200)} on {address}"
         )
+
+
+class SnapshotKeys:
+    """The keys that workers seal snapshots with. It adds one warning if a worker cannot read another's."""
+
+    def __init__(self, warnings: set[str]) -> None:
+        self._warnings, self._warned = warnings, False
+        self._seen: dict[tuple[str, ...], Address] = {}  # One worker with each list of keys.
+        self._in_use: set[str] = set()
+
+    def see(self, worker: WorkerInfo) -> None:
+        """Take note of a worker of the pool, whether or not it has any of our envs."""
+        keys = worker.snapshot_keys
+        if self._warned or not keys or keys in self._seen or len(self._seen) >= _MOST_KEYS:
+            return
+        self._seen[keys] = worker.address
+        for other in self._seen:
+            for sealer, reader in ((other, keys), (keys, other)):
+                if sealer[0] not in reader and not self._warned:
+                    self._warned = True
+                    self._warnings.add(
+                        f"the workers have different snapshot keys: {self._seen[reader]} cannot read what "
+                        f"{self._seen[sealer]} seals with the key {sealer[0]}, so those snapshots cannot be "
+                        "restored there. Start all workers with the same --snapshot-key or --keys"
+                    )
+
+    def use(self, worker: WorkerInfo) -> None:
+        """Take note of a worker that has opened a batch, and so may seal its snapshots."""
+        self.see(worker)
+        if len(self._in_use) < _MOST_KEYS:
+            self._in_use.update(worker.snapshot_keys[:1])
+
+    def unreadable(self, worker: WorkerInfo) -> int:
+        """Return how many of the keys in use a worker lacks, and more than all if it has no snapshots."""
+        if "snapshots" not in worker.features:
+            return _MOST_KEYS + 1
+        return len(self._in_use.difference(worker.snapshot_keys))
+
+
+def reads_snapshots_of(reader: WorkerInfo, sealer: WorkerInfo) -> bool:
+    """Tell whether envs that go from `sealer` to `reader` keep their snapshots, or have none to lose."""
+    if "snapshots" not in sealer.features:
+        return True
+    return "snapshots" in reader.features and set(sealer.snapshot_keys[:1]) <= set(reader.snapshot_keys)

@@ -43,6 +43,11 @@ _OF_MAKE_VEC = {  # With what a user of `connect` can do instead.
     "max_concurrency": "use processes= for each worker",
 }
 
+_OF_CONNECT = {  # With why `make_vec` has no use for it.
+    "min_workers": "make_vec has one worker, which it starts itself",
+    "same_revision": "make_vec builds its envs from this process's own code, not on workers that may differ",
+}
+
 
 @dataclass(frozen=True)
 class Remote:
@@ -71,6 +76,11 @@ class Remote:
         _check_shared(self, least_processes=1)
         if self.seed is not None:
             check_seed(self.seed)
+
+
+def own_num_envs(owner: Remote | Options) -> int | None:
+    """Return the number of envs that it asks for, by `num_envs` or by listing their arguments."""
+    return owner.num_envs or (len(owner.env_kwargs) if isinstance(owner.env_kwargs, list | tuple) else None)
 
 
 @dataclass(frozen=True)
@@ -103,6 +113,7 @@ class Options:
     wait: float | None = 0.0
     on_failure: str = "raise"
     max_restarts: int = 5
+    min_workers: int | None = None
     same_revision: bool = False
     max_journal_mb: float = 64
     max_message_mb: float = Limits.max_message_bytes / MIB
@@ -121,6 +132,8 @@ class Options:
         for name in given:
             if name in _OF_MAKE_VEC and least_processes:
                 raise TypeError(f"only make_vec takes {name!r}; {_OF_MAKE_VEC[name]}")
+            if name in _OF_CONNECT and not least_processes:
+                raise TypeError(f"only connect takes {name!r}; {_OF_CONNECT[name]}")
             if name not in names and name not in ignored:
                 close = difflib.get_close_matches(name, names, 1)
                 hint = f"did you mean {close[0]!r}?" if close else "arguments for the env go in env_kwargs"
@@ -133,6 +146,9 @@ class Options:
         _check_shared(self, least_processes)
         _count("threads", self.threads, 1, MAX_THREADS)
         _count("max_restarts", self.max_restarts, 0)
+        if self.min_workers is not None:
+            _count("min_workers", self.min_workers, 1)
+        _choice("same_revision", self.same_revision, (False, True))
         _amount("wait", 0 if self.wait is None else self.wait, zero=True)
         _amount("max_journal_mb", self.max_journal_mb, zero=True)
         _amount("max_message_mb", self.max_message_mb, most=2047)

@@ -41,6 +41,13 @@ _FINISH_SECONDS = 1.0  # At close, for requests in flight.
 _SILENCE_SECONDS = 3.0  # At close, for the next word that envs are still closing.
 
 
+class SomeDidNotOpenError(Exception):
+    """Under `min_workers`, the errors of the batches that did not open, while all the others did."""
+
+    def __init__(self, errors: list[Exception]) -> None:
+        self.errors = errors
+
+
 class Scheduler:
     """Args:
     make_router: Gets the list of batches, which `add_batch` fills later, and `on_steps`.
@@ -77,17 +84,17 @@ class Scheduler:
         """Open every batch."""
         batches = self.batches
         self._shortest_timeout = min(min(each.timeouts.request, each.timeouts.reset) for each in batches)
+        patient = self.spec.options.min_workers is not None  # `connect` may go on without those that fail.
+
+        def must_stop() -> bool:
+            return not patient and any(each.error for each in batches)
+
         with self.interrupts:
             for batch in batches:
                 batch.open(batch.worker, time.monotonic())
-            self.run(
-                lambda: (
-                    all(each.state is State.READY for each in batches) or any(each.error for each in batches)
-                )
-            )
-        for batch in batches:
-            if batch.error:
-                raise batch.error
+            self.run(lambda: all(each.state is State.READY or each.error for each in batches) or must_stop())
+        if errors := [batch.error for batch in batches if batch.error]:
+            raise SomeDidNotOpenError(errors) if patient else errors[0]
 
     # Submitting. If anything is amiss, these raise before a single request is sent.
 

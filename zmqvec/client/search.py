@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from zmqvec.client.batch_state import BatchState, State
 from zmqvec.client.discovery import Discovery, Found
+from zmqvec.client.mixes import reads_snapshots_of
 from zmqvec.client.options import wait_advice
 from zmqvec.client.spec import Spec
 from zmqvec.client.worker_info import WorkerInfo
@@ -58,6 +59,7 @@ class Search:
         self._seekers: list[BatchState] = []
         self._found: Found = {}
         self._problem = ""
+        self._restores = spec.options.on_failure == "restore"
         self._closed = threading.Event()
 
     def search(self, pause: float = 0.0) -> None:
@@ -86,7 +88,10 @@ class Search:
                 for address, worker in found.items()
                 if isinstance(worker, WorkerInfo)
                 and not health.avoids(worker, now)
-                and any(not self._obstacle(batch, worker, worker.free, now) for batch in self._seekers)
+                and any(
+                    not (self._obstacle(batch, worker, worker.free, now) or self._loses(batch, worker))
+                    for batch in self._seekers
+                )
             }
             return self._closed.is_set() or homes <= good or (bool(good) and now > started + _HOME_PATIENCE)
 
@@ -106,6 +111,9 @@ class Search:
         free = {
             address: worker.free for address, worker in self._found.items() if isinstance(worker, WorkerInfo)
         }
+        for worker in self._found.values():
+            if isinstance(worker, WorkerInfo):
+                self._spec.snapshot_keys.see(worker)
         for batch in self._seekers:
             if batch.state is State.PLACING:
                 self._place(batch, free)
@@ -141,14 +149,20 @@ class Search:
             avoided, strikes = bool(health.avoids(worker, now)), health.strikes(worker)
             return (
                 strikes if avoided else 0,
+                self._loses(batch, worker),
                 health.is_crowded(worker, now),
                 worker.address != batch.worker.address or flees,
+                self._spec.snapshot_keys.unreadable(worker) if self._restores else 0,
                 flees and worker.address not in working,  # It has been through enough to try an unknown one.
                 strikes if flees else 0,
                 ours[worker.address] / worker.cores,
             )
 
         return min(usable, key=rank)
+
+    def _loses(self, batch: BatchState, worker: WorkerInfo) -> bool:
+        """Tell whether the batch's snapshots would be of no use there."""
+        return self._restores and not reads_snapshots_of(worker, batch.worker)
 
     def _obstacle(
         self, batch: BatchState, worker: WorkerInfo, free: tuple[int, int], now: float

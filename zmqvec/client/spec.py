@@ -15,7 +15,7 @@ from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
 from zmqvec.client.closings import Closings
 from zmqvec.client.health import Health
-from zmqvec.client.mixes import Revisions
+from zmqvec.client.mixes import DiffersError, Revisions, SnapshotKeys
 from zmqvec.client.options import Options
 from zmqvec.client.requests import Call, Request
 from zmqvec.client.worker_info import WorkerInfo
@@ -70,7 +70,7 @@ class Spec:
         self.warnings: set[str] = set()  # From workers, and not yet shown.
         self.closings = Closings(self.warnings, private=private)
         self.health, self.revisions = Health(), Revisions(self.warnings, strict=options.same_revision)
-        self.private = private
+        self.snapshot_keys, self.private = SnapshotKeys(self.warnings), private
         self.env_spec: EnvSpec | None = None
         self._first: str | None = None  # Where the spaces came from.
         self._spaces: dict[int, list[Space]] = {}  # Each env's observation space, by its batch's first env.
@@ -208,7 +208,7 @@ class Spec:
                     "; so the sub-environments observation spaces are not equivalent. "
                     "If this is intentional, use `observation_mode='different'` instead."
                 )
-            raise RefusedError(
+            raise DiffersError(
                 f"the {kind} spaces differ: here it is {printable(str(space))}, "
                 f"but {self._first} has {printable(str(first))}{hint}"
             )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
@@ -92,6 +92,15 @@ class WorkerInfo:
             )
         except ProtocolError as error:
             raise ProtocolError(f"worker {address} sent a bad hello: {error}", worker=str(address)) from error
+
+    def require(self, features: Mapping[str, str]) -> None:
+        """Raise RefusedError unless it has these features. Each comes with the option that needs it."""
+        for feature, option in features.items():
+            if feature not in self.features:
+                raise RefusedError(
+                    f"worker {self.address} cannot serve {option}: it lacks the feature `{feature}`",
+                    worker=str(self.address),
+                )
 
     def entry(self, name: str | None) -> Entry:
         for entry in self.catalog:

@@ -34,6 +34,15 @@ class Address:
         return ":" in self.host
 
     @property
+    def is_name(self) -> bool:
+        """Tell whether it must be looked up."""
+        try:
+            ipaddress.ip_address(self.host)
+        except ValueError:
+            return self.path is None
+        return False
+
+    @property
     def is_local(self) -> bool:
         """Tell whether only this machine can reach a resolved address."""
         return self.path is not None or ipaddress.ip_address(self.host).is_loopback

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import socket
 import time
 from collections import deque
@@ -73,19 +72,30 @@ def exchange(
     keys: ClientKeys | None,
     timeout: float,
     enough: Callable[[dict[Address, Answer]], bool] = lambda answers: False,
+    more: Callable[[], Mapping[Address, dict[str, Any]]] | None = None,
 ) -> dict[Address, Answer]:
     """Return each worker's reply, or the error that stands for it. The requests must be safe to repeat.
 
     `enough` is asked often, with the answers so far, and can end the wait early. A shortage of descriptors or
     memory is waited out, and named in the errors if it lasts.
+
+    `more` is asked as often for further requests, to new workers or to those that have answered. With it,
+    only `enough` or the timeout ends the wait.
     """
-    deadline = time.monotonic() + timeout
+    requests, started = dict(requests), time.monotonic()
+    deadline = started + timeout
     answers: dict[Address, Answer] = {}
     questions: dict[Address, _Question] = {}
     unasked, shortage, excused = deque(requests), None, False
-    slow = min(_SLOW_SECONDS, timeout / 2 * _AT_ONCE / max(len(requests), 1))  # All get their turn in time.
     try:
-        while (unasked or questions) and (now := time.monotonic()) < deadline and not enough(answers):
+        while (more or unasked or questions) and (now := time.monotonic()) < deadline and not enough(answers):
+            if more and (added := more()):
+                unasked.extend(address for address in added if address not in requests or address in answers)
+                requests.update(added)
+                for address in added:
+                    answers.pop(address, None)
+            # All get their turn in time.
+            slow = min(_SLOW_SECONDS, timeout / 2 * _AT_ONCE / max(len(requests), 1))
             recent = sum(now - question.asked_at < slow for question in questions.values())
             try:
                 for _ in range(min(_AT_ONCE - recent, len(unasked))):
@@ -109,7 +119,7 @@ def exchange(
     finally:
         for question in questions.values():
             question.dealer.close()
-    within = "" if math.isinf(timeout) else f" within {timeout:.3g} s"
+    within = f" within {min(timeout, round(time.monotonic() - started, 1)):.3g} s"
     advice = ". Is `zmqvec serve` running there, and bound to an address that this machine can reach?"
     for address in (*questions, *unasked):
         what = f"was not reached{within}: {shortage}" if shortage else f"did not answer{within}{advice}"
