@@ -95,6 +95,9 @@ class World:
     def answered(self, batch, now):
         self._unanswered = None
 
+    def keep_lease(self, batch):
+        pass
+
     def attach(self, batch, reply):
         batch_id, self.with_table = batch.id, int(self.rng.random() < 0.5)
         if self.with_table:

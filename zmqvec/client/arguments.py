@@ -32,7 +32,10 @@ class Arguments:
     def __init__(self, spec: Spec, partition: Partition, first_seeds: Sequence[int | None]) -> None:
         self._spec, self._partition, self._first_seeds = spec, partition, list(first_seeds)
         self._checked: dict[object, ActionForm] = {}  # Arrays like these need no second look.
-        self.everyone = partition.span((1 << partition.num_batches) - 1)
+        self.follow_partition()
+
+    def follow_partition(self) -> None:
+        self.everyone = self._partition.span((1 << self._partition.num_batches) - 1)
 
     def span(self, env_ids: EnvIds) -> Span:
         if env_ids is None:

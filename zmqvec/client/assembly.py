@@ -14,6 +14,7 @@ from zmqvec.client.env_states import EnvStates
 from zmqvec.client.links.router import Router
 from zmqvec.client.options import Options, kwargs_per_env
 from zmqvec.client.placement import Share
+from zmqvec.client.rebalancer import Rebalancer
 from zmqvec.client.scheduler import Scheduler
 from zmqvec.client.spec import Spec
 from zmqvec.client.vector_env import ZmqVectorEnv
@@ -21,6 +22,7 @@ from zmqvec.client.worker_info import WorkerInfo
 from zmqvec.protocol.limits import Limits
 from zmqvec.protocol.messages import Draft
 from zmqvec.table.spans import Partition
+from zmqvec.transport.addresses import Address
 
 
 def assemble(
@@ -70,23 +72,23 @@ def assemble(
     try:
         for fd, callback in watch:
             scheduler.router.watch(fd, callback)
-        for number, (share, size) in enumerate(planned):
+        for number, (share, _) in enumerate(planned):
             ids = partition.envs_of(number)
             fields = {
                 **(factories(ids) if factories else {}),  # First, as they prepare for the others' pickles.
                 "env": share.entry.name,
-                "num_envs": size,
-                "kwargs": _compact(kwargs[ids.start : ids.stop]),
-                "first_env": ids.start,
                 "objects": True,
                 "always_render": True,
             }
-            opening = partial(_opening, spec, number, shared, fields)
-            opening(share.worker, False)  # What cannot be sent raises now, before any batch is open.
+            opening = partial(_opening, spec, shared, fields, kwargs)
+            opening(ids, share.worker, False)  # What cannot be sent raises now, before any batch is open.
             scheduler.add_batch(share.entry.name, share.worker, timeouts[number], opening)
         shared["ticket"] = reserve()
         scheduler.open()
-        return ZmqVectorEnv(scheduler)
+        shared["ticket"] = None
+        rebalancer = Rebalancer(scheduler, discovery, _processes(groups, options)) if discovery else None
+        scheduler.watcher = rebalancer
+        return ZmqVectorEnv(scheduler, rebalancer)
     except BaseException:
         scheduler.close()
         raise
@@ -101,8 +103,25 @@ def _compact(kwargs: list[dict[str, Any]]) -> Any:
 
 
 def _opening(
-    spec: Spec, number: int, shared: dict[str, Any], own: dict[str, Any], worker: WorkerInfo, restart: bool
+    spec: Spec,
+    shared: dict[str, Any],
+    own: dict[str, Any],
+    kwargs: list[dict[str, Any]],
+    ids: range,
+    worker: WorkerInfo,
+    restart: bool,
 ) -> Draft:
+    """Return the `open` for some or all of the envs that began in one batch, which had the fields `own`."""
+    fields = {"num_envs": len(ids), "kwargs": _compact(kwargs[ids.start : ids.stop]), "first_env": ids.start}
     return spec.open_request(
-        own | shared | ({"ticket": None, "restart": True} if restart else {}), worker, number
+        own | fields | shared | ({"restart": True} if restart else {}), worker, ids.start
     )
+
+
+def _processes(groups: Sequence[Sequence[Share]], options: Options) -> Callable[[Address], int | None]:
+    """Return a function that gives a worker's `processes`. One that joins later gets the lowest of any."""
+    given = {
+        share.worker.address: share.remote.processes or options.processes for each in groups for share in each
+    }
+    lowest = min(filter(None, given.values()), default=None)
+    return lambda address: given.get(address, options.processes or lowest)

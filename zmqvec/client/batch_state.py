@@ -1,7 +1,7 @@
 """One batch's state machine: opening it, its messages in order, its deadlines, and recovering it.
 
 It has no sockets and no clock, so it can be tested under any schedule of faults. It keeps its env ids for
-life, while the batch behind it, and its worker, may be replaced.
+life (a move ends it), while the batch behind it, and its worker, may be replaced.
 
 A step in a table passes it by, unless that step fails or is late. It then takes its own part of the step as a
 message to itself, so that failures are handled in one way only.
@@ -9,6 +9,7 @@ message to itself, so that failures are handled in one way only.
 
 from __future__ import annotations
 
+import copy
 import enum
 import logging
 import math
@@ -52,6 +53,7 @@ logger = logging.getLogger("zmqvec")
 class State(enum.Enum):
     PLACING = "looking for a worker"
     OPENING = "waiting for the reply to `open`"
+    STANDBY = "open for a move, and not yet a part of the vector"
     ATTACHING = "connecting to the runner, if that is on this host"
     RESTORING = "setting attributes and episodes as they were"
     READY = "taking the caller's requests"
@@ -60,10 +62,11 @@ class State(enum.Enum):
 
 # Each state's successors, beside PLACING and BROKEN, to which a failure can lead from any.
 _NEXT = {
-    State.PLACING: State.OPENING,
-    State.OPENING: State.ATTACHING,
-    State.ATTACHING: State.RESTORING,
-    State.RESTORING: State.READY,
+    State.PLACING: (State.OPENING,),
+    State.OPENING: (State.ATTACHING, State.STANDBY),
+    State.STANDBY: (State.ATTACHING,),
+    State.ATTACHING: (State.RESTORING,),
+    State.RESTORING: (State.READY,),
 }
 
 
@@ -75,6 +78,9 @@ class Carrier(Protocol):
 
     def answered(self, batch: BatchState, now: float) -> None:
         """The message was answered."""
+
+    def keep_lease(self, batch: BatchState) -> None:
+        """Renew the lease of a batch that has opened, until it is abandoned."""
 
     def attach(self, batch: BatchState, reply: dict[str, Any]) -> bool:
         """The batch is open. True means that a direct link is being made; `batch.attached` follows."""
@@ -100,7 +106,7 @@ class BatchState:
     """Args:
     number: Its place among the vector's batches.
     env: The name of its env in a worker's catalog.
-    opening: Returns its `open` request for a worker; the flag says that it replaces a lost batch.
+    opening: Returns the `open` request for some envs and a worker; the flag says that they were lost.
     """
 
     def __init__(
@@ -109,7 +115,7 @@ class BatchState:
         env: str,
         worker: WorkerInfo,
         timeouts: Timeouts,
-        opening: Callable[[WorkerInfo, bool], Draft],
+        opening: Callable[[range, WorkerInfo, bool], Draft],
         spec: Spec,
         envs: EnvStates,
         rebuilder: Rebuilder,
@@ -118,6 +124,11 @@ class BatchState:
     ) -> None:
         self.number, self.env, self.worker, self.timeouts = number, env, worker, timeouts
         self.span, self.env_ids = envs.partition.span(1 << number), envs.partition.envs_of(number)
+        self.origin = number  # The batch that its envs began in.
+        self.leaving = False  # Its worker is shutting down, and waits for it to be moved.
+        self.retires = False  # Its runner must not be kept warm for another batch.
+        self._stands_by, self._open_reply = False, dict[str, Any]()
+        self._moved: str | None = None  # The move for which it is being rebuilt, in words.
         self.state = State.PLACING
         self.id: bytes | None = None  # Of the batch on its worker.
         self.pid: int | None = None
@@ -149,14 +160,47 @@ class BatchState:
         return self._message or self._table_steps.of(self.number)
 
     @property
+    def is_idle(self) -> bool:
+        return self.state in (State.READY, State.STANDBY) and not (
+            self.flight or self._queue or self._snapshot_due
+        )
+
+    @property
+    def takes_checkpoint(self) -> bool:
+        return bool(self._message and _is_checkpoint(self._message))
+
+    @property
     def timeout(self) -> float:
         """The time that the message in flight was given."""
         return self._wait.deadline - self._wait.since if self._wait else math.inf
 
     def _enter(self, state: State) -> None:
-        assert state in (State.PLACING, State.BROKEN, _NEXT.get(self.state)), f"{self.state} to {state}"
+        assert state in (State.PLACING, State.BROKEN, *_NEXT.get(self.state, ())), f"{self.state} to {state}"
         self.state = state
         self._table_steps.mark(self.number, routine=False)
+
+    # Moving.
+
+    def successor(self, number: int, env_ids: range, worker: WorkerInfo) -> BatchState:
+        """Return a batch for envs of our origin, which stands by once it is open. Any failure breaks it."""
+        shared = self._spec, self._envs, self._rebuilder, self._table_steps, self._carrier
+        batch = BatchState(self.number, self.env, worker, self.timeouts, self._opening, *shared)
+        batch.number, batch.origin, batch.env_ids, batch._stands_by = number, self.origin, env_ids, True
+        batch.span, batch._budget = (
+            self._envs.partition.select(np.array(env_ids)),
+            copy.deepcopy(self._budget),
+        )
+        return batch
+
+    def renumber(self, number: int) -> None:
+        """Take this place in a new partition."""
+        self.number, self.span = number, self._envs.partition.span(1 << number)
+
+    def take_over(self, now: float, *, rebuild_after: str | None) -> None:
+        """Stop standing by. Unless its envs were loaded, `rebuild_after` has the move in words."""
+        self._stands_by, self._restores, self._moved = False, bool(rebuild_after), rebuild_after
+        self._start(self._open_reply, now, set_attributes=bool(rebuild_after))
+        self.advance(now)
 
     # Sending.
 
@@ -170,7 +214,7 @@ class BatchState:
         self._enter(State.OPENING)
         self.worker, self.id, self._request_id = worker, os.urandom(ID_BYTES), -1
         request = Request("open", self.span)
-        request.draft = self._opening(worker, self._ever_opened)
+        request.draft = self._opening(self.env_ids, worker, self._ever_opened)
         self._send(request, self.timeouts.open, now)
 
     def not_placed(self, obstacle: str) -> None:
@@ -197,7 +241,7 @@ class BatchState:
 
     def advance(self, now: float) -> None:
         """Send the next message, unless something is under way."""
-        if self.state in (State.RESTORING, State.READY) and not self.flight:
+        if self.state in (State.RESTORING, State.READY, State.STANDBY) and not self.flight:
             self._wait = None
             if self._drafting:
                 self._draft_restore(self._drafting)
@@ -217,7 +261,7 @@ class BatchState:
 
     def take_snapshot(self, now: float) -> None:
         """Take a checkpoint before the next of the caller's requests."""
-        if self.state is State.READY and not (self._message and _is_checkpoint(self._message)):
+        if self.state is State.READY and not self.takes_checkpoint:
             self._snapshot_due = True
             self.advance(now)
 
@@ -281,6 +325,8 @@ class BatchState:
             self._take(self._message, reply, now, placed)
         elif reply_id is None and type(op := reply.get("op")) is str and op == "notice":
             self.fail(WorkerLostError("the worker is shutting down"), now, planned=True)
+        elif reply_id is None and type(op) is str and op == "leaving":
+            self.leaving = True
         # Anything else is a second copy of a reply, after a resend.
 
     def on_reply_for_rows(self, reply: dict[str, Any], now: float) -> None:
@@ -377,7 +423,16 @@ class BatchState:
         self.pid = field(reply, "pid", int, None)
         self._envs.start_journal()
         self._rebuilder.on_open(self.env_ids.start, reply)
-        self._setup.extend(self._rebuilder.attribute_requests(self.span))
+        self._carrier.keep_lease(self)
+        if self._stands_by:
+            self._enter(State.STANDBY)
+            self._open_reply = reply
+        else:
+            self._start(reply, now, set_attributes=True)
+
+    def _start(self, reply: dict[str, Any], now: float, *, set_attributes: bool) -> None:
+        if set_attributes:
+            self._setup.extend(self._rebuilder.attribute_requests(self.span))
         if self._restores:
             self._drafting = self._rebuilder.requests(self.number, self.worker)
         elif self._causes:
@@ -390,11 +445,11 @@ class BatchState:
             self._enter(State.RESTORING)
 
     def _recovered(self, how: str) -> None:
-        self._envs.tally.restarts[self.number] += 1
+        self._envs.tally.restarts[self.number] += bool(self._causes)
         what, *notes = how.strip().split("\n")
-        causes = ". ".join(["; ".join(self._causes), *notes])
+        causes = ". ".join(["; ".join(filter(None, [self._moved, *self._causes])), *notes])
         logger.warning("%s %s, on %s, after: %s", name_envs(self.env_ids), what, self.address, causes)
-        self._causes = []
+        self._causes, self._moved = [], None
 
     def _on_error(self, request: Request, reply: dict[str, Any], now: float, placed: Any) -> None:
         error, span, call = exception(reply["error"]), request.span, request.call
@@ -565,6 +620,7 @@ class BatchState:
         if self.id is not None:
             self._carrier.abandon(self, force=force)
         self.id = self._drafting = None
+        self.leaving = self.retires = self._snapshot_due = False
         self._setup.clear()
         if request and request.call:
             self._queue.appendleft(request)
@@ -591,7 +647,7 @@ class BatchState:
         self._carrier.find_worker(self)
 
     def close(self, *, force: bool) -> None:
-        self._abandon(force=force or bool(self.flight and not _is_checkpoint(self.flight)))
+        self._abandon(force=force or bool(self.flight and not self.takes_checkpoint))
         self._break(ZmqVecError("the env is closed"))
 
 

@@ -21,7 +21,7 @@ class Checkpoint(NamedTuple):
     rows: list[Sealed]
 
 
-@dataclass
+@dataclass(eq=False)
 class Checkpoints:
     """One batch's.
 

@@ -181,8 +181,14 @@ class Discovery:
             raise roll.errors(name)[0]
         return roll.workers(name)
 
-    def survey(self, homes: set[Address], timeout: float, enough: Callable[[Found], bool]) -> Found:
-        """Ask every worker that the names stand for now, and `homes` if no name can say.
+    def survey(
+        self,
+        homes: set[Address],
+        timeout: float,
+        enough: Callable[[Found], bool],
+        skipped: Iterable[Address] = (),
+    ) -> Found:
+        """Ask every worker that the names stand for now but the `skipped`, and `homes` if no name can say.
 
         It waits for up to `timeout`, so it is for a thread that does not step.
         """
@@ -203,6 +209,7 @@ class Discovery:
                         each for each in resolved if each.ipv6 == resolved[0].ipv6 or each in self._on_ipv6
                     )
                 candidates.update(() if candidates or patient else homes)
+                candidates.difference_update(skipped)
             return [*candidates]
 
         def answers() -> Found:

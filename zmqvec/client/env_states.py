@@ -25,7 +25,8 @@ class Tally:
     """The figures of `stats()`, for each batch. Steps are added up only now and then, which is cheaper."""
 
     def __init__(self, partition: Partition) -> None:
-        self.restarts, self.replayed, self.truncated = np.zeros((3, partition.num_batches), np.int64)
+        self._counts = np.zeros((4, partition.num_batches), np.int64)
+        self.restarts, self.replayed, self.truncated, self.moves = self._counts
         self._sizes = partition.sizes
         self._sums = np.zeros((3, partition.num_batches))  # Env steps, seconds in the envs, and in all.
         self._recent: list[tuple[Span, bool, bytes, float]] = []
@@ -35,6 +36,14 @@ class Tally:
         self._recent.append((steps.span, stepped, steps.seconds, seconds))
         if len(self._recent) >= _RECENT_STEPS:
             self._sums, self._recent = self.sums(), []
+
+    def hand_down(self, heirs: list[int], sizes: list[int]) -> None:
+        """Give each batch's figures to one of a new partition, so that their sums never fall."""
+        counts, sums = np.zeros((4, len(sizes)), np.int64), np.zeros((3, len(sizes)))
+        np.add.at(counts.T, heirs, self._counts.T)
+        np.add.at(sums.T, heirs, self.sums().T)
+        self._counts, self._sums, self._recent, self._sizes = counts, sums, [], np.array(sizes)
+        self.restarts, self.replayed, self.truncated, self.moves = counts
 
     def env_seconds(self) -> np.ndarray:
         self._sums, self._recent = self.sums(), []
@@ -154,6 +163,19 @@ class EnvStates:
         self._unflagged &= ~span.envs
         self._done[span.index] = False
         self.forget(span)
+
+    def divide(self, sizes: list[int]) -> None:
+        """Divide the envs into other batches."""
+        assert self.journal is not None
+        self.journal.copy_spares()
+        heirs = np.repeat(np.arange(len(sizes)), sizes)[self.partition.starts[:-1]]
+        self.tally.hand_down(heirs.tolist(), sizes)
+        self.partition.divide(sizes)
+        self.journal.follow_partition()
+
+    def is_between_episodes(self, env: int) -> bool:
+        """Tell whether an env has ended its episode, or has taken no step in it."""
+        return self.state_of(env) != "running" or bool(self.journal and self.journal.has_just_begun(env))
 
     def note_rebuilt(self, envs: EnvSet) -> None:
         self.loaded &= ~envs

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from gymnasium.error import AlreadyPendingCallError
 
 from zmqvec.client.requests import Call
@@ -57,6 +59,14 @@ class Inbox:
                     call.errors = [each for each in call.errors if each[1] & own]
                 if not own:
                     del self._calls[call]
+
+    def follow_partition(self) -> None:
+        """Take in that the envs are divided anew. No call may be waiting for a batch."""
+        for call in self._calls:
+            results, call.results = call.results.values(), {}
+            for steps in results:
+                span = self._partition.select(steps.span.ids)
+                call.results[span] = replace(steps, span=span, seconds=bytes(8 * span.batches.bit_count()))
 
     def has(self, min_envs: int) -> bool:
         """Tell whether `recv` has that many envs to return, or all that it can have, or an error to raise."""

@@ -64,7 +64,8 @@ class Journal:
         self._obs = observations.empty(envs)
         self._spares: np.ndarray | None = None  # For each batch, a _Spare that is newer than `_obs`, or None.
         self._log: list[log.Entry] = []
-        self.position = self._bytes = self._data_ever = 0
+        self.position = self._bytes = 0
+        self.logged = 0.0  # About how many bytes have ever been logged for one batch.
         self._keep_from = np.full(partition.num_batches, _NEVER)
         self._trim_at: float = _TRIM_BYTES
         self._digests = np.zeros(envs, np.uint64)
@@ -77,11 +78,6 @@ class Journal:
         if observations is not self.observations:
             self.observations, self._actions = observations, actions
             self._obs = observations.empty(self._partition.num_envs)
-
-    @property
-    def logged(self) -> float:
-        """About how many bytes have ever been logged for one batch."""
-        return self.position * _ENTRY_BYTES + self._data_ever / self._partition.num_batches
 
     def record(self, steps: Steps, actions: list[Column] | None, options: list[Any] | None) -> None:
         """Note a step with its `actions`, or else a reset with its `options`."""
@@ -115,7 +111,7 @@ class Journal:
         self._log.append(log.Entry(self.position, span, actions, seconds, _ENTRY_BYTES + size, message))
         self.position += 1
         self._bytes += _ENTRY_BYTES + size
-        self._data_ever += size
+        self.logged += _ENTRY_BYTES + size / self._partition.num_batches
 
     def _keep_obs(self, steps: Steps) -> None:
         """Copy these observations, since the caller may write into what it is given."""
@@ -138,6 +134,25 @@ class Journal:
             own, self._spares[batch] = self._partition.span(1 << batch), None
             for number, column in spare.columns.items():
                 self._obs[number][own.index] = column[spare.span.locate(own)]
+
+    def copy_spares(self) -> None:
+        for batch in range(self._partition.num_batches):
+            self._copy_spare(batch)
+        self._spares = None
+
+    def follow_partition(self) -> None:
+        """Take in that the envs are divided anew. Call `copy_spares` before that, and `keep_from` after."""
+        self._keep_from = np.full(self._partition.num_batches, _NEVER)
+        for number, entry in enumerate(self._log):
+            span, count = self._partition.select(entry.span.ids), len(entry.seconds) // 8
+            slowest = struct.pack("<d", max(struct.unpack(f"<{count}d", entry.seconds)))
+            self._log[number] = entry._replace(span=span, seconds=slowest * span.batches.bit_count())
+
+    def has_just_begun(self, env: int) -> bool:
+        if (start := self._starts[env]) is None:
+            return False
+        since = itertools.takewhile(lambda entry: entry.position >= start.first, reversed(self._log))
+        return not any(entry.span.envs >> env & 1 and not entry.message for entry in since)
 
     def end(self, envs: np.ndarray) -> None:
         """Note that the episodes of these envs have just ended, so that their later actions were ignored."""

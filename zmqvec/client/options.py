@@ -45,6 +45,7 @@ _OF_MAKE_VEC = {  # With what a user of `connect` can do instead.
 
 _OF_CONNECT = {  # With why `make_vec` has no use for it.
     "min_workers": "make_vec has one worker, which it starts itself",
+    "rebalance": "make_vec has one worker, so there is nowhere to move envs to",
     "same_revision": "make_vec builds its envs from this process's own code, not on workers that may differ",
 }
 
@@ -115,6 +116,8 @@ class Options:
     max_restarts: int = 5
     min_workers: int | None = None
     same_revision: bool = False
+    rebalance: bool = False
+    recycle_mb: float | None = None
     max_journal_mb: float = 64
     max_message_mb: float = Limits.max_message_bytes / MIB
     direct: bool = True
@@ -156,6 +159,16 @@ class Options:
         _choice("infos", self.infos, ("dict", "list"))
         _choice("info_steps", self.info_steps, ("all", "done"))
         _choice("on_failure", self.on_failure, ("raise", "restart", "replay", "restore"))
+        _choice("rebalance", self.rebalance, (False, True))
+        if self.recycle_mb is not None:
+            _amount("recycle_mb", self.recycle_mb)
+            if self.processes == 0:
+                raise ValueError("recycle_mb replaces the envs' processes, and processes=0 has none")
+        for name in ("rebalance", "recycle_mb"):
+            if getattr(self, name) and not self.takes_snapshots:
+                raise ValueError(
+                    f'{name} needs on_failure="restore", which keeps the snapshots that envs move by'
+                )
         _choice("compression", self.compression, ("auto", "lz4", None))
         mode = (
             self.autoreset_mode.value

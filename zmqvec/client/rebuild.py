@@ -122,6 +122,15 @@ class Rebuilder:
         own.taken_at, own.logged = self._envs.tally.env_seconds()[batch], journal.logged
         journal.keep_from(batch, own.kept[0].position)
 
+    def follow_partition(self, checkpoints: list[Checkpoints]) -> None:
+        """Take the checkpoints of each batch of a new partition."""
+        before, self.checkpoints = set(self.checkpoints), checkpoints
+        seconds = self._envs.tally.env_seconds()
+        for batch, own in enumerate(checkpoints):
+            if own not in before:
+                own.taken_at, own.logged = seconds[batch], self._journal.logged
+            self._journal.keep_from(batch, own.kept[0].position if own.kept else None)
+
     def no_snapshot(self, batch: int, why: str, *, for_good: bool = False) -> None:
         own = self.checkpoints[batch]
         own.refuse(why, for_good=for_good)
@@ -208,9 +217,11 @@ class Rebuilder:
             request = yield from in_turns(self._restore_request(batch))
         yield [*first, request]
 
-    def load_request(self, batch: int, envs: range, first: int) -> Generator[None, None, Request]:
+    def load_request(
+        self, batch: int, envs: range, first: int, checkpoint: int = 0
+    ) -> Generator[None, None, Request]:
         """Return the `load` that makes some of a batch's envs again, in a new one that starts at `first`."""
-        position, rows = self.checkpoints[batch].kept[0]
+        position, rows = self.checkpoints[batch].kept[checkpoint]
         start, new = self._partition.starts[batch], self._envs.new
         request = Request("load", self._partition.select(np.array(envs)))
         request.replays = self._journal.replay_seconds(batch)

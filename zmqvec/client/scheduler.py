@@ -11,13 +11,14 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from gymnasium.error import ResetNeeded
 
 from zmqvec.client.arguments import Arguments
 from zmqvec.client.batch_state import BatchState, State
+from zmqvec.client.checkpoints import Checkpoints
 from zmqvec.client.env_states import EnvStates
 from zmqvec.client.inbox import Inbox
 from zmqvec.client.interrupts import Interrupts
@@ -48,6 +49,14 @@ class SomeDidNotOpenError(Exception):
         self.errors = errors
 
 
+class Watcher(Protocol):
+    """Looks after the pool while the scheduler waits."""
+
+    def tick(self, now: float, was_away: bool) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class Scheduler:
     """Args:
     make_router: Gets the list of batches, which `add_batch` fills later, and `on_steps`.
@@ -69,12 +78,18 @@ class Scheduler:
         self.interrupts = Interrupts(enabled=not self.router.inline)
         self.inbox = Inbox(envs.partition)
         self.pid, self.closed = os.getpid(), False
+        self.watcher: Watcher | None = None
+        self.switching = False  # A move is waiting for all batches to be idle.
         self._on_close = on_close
         self._last_tick = time.monotonic()
         self._shortest_timeout = 0.0
 
     def add_batch(
-        self, env: str, worker: WorkerInfo, timeouts: Timeouts, opening: Callable[[WorkerInfo, bool], Draft]
+        self,
+        env: str,
+        worker: WorkerInfo,
+        timeouts: Timeouts,
+        opening: Callable[[range, WorkerInfo, bool], Draft],
     ) -> None:
         """Add the next batch of the partition; see `BatchState`."""
         shared = self.spec, self.envs, self.rebuilder, self.table_steps, self.router
@@ -95,6 +110,20 @@ class Scheduler:
             self.run(lambda: all(each.state is State.READY or each.error for each in batches) or must_stop())
         if errors := [batch.error for batch in batches if batch.error]:
             raise SomeDidNotOpenError(errors) if patient else errors[0]
+
+    def replace_batches(self, batches: list[BatchState], checkpoints: list[Checkpoints]) -> None:
+        """Divide the envs among these batches. All must be idle, and those that go must be closed."""
+        numbers = {batch.number: number for number, batch in enumerate(batches)}
+        self.envs.divide([len(batch.env_ids) for batch in batches])
+        self.batches[:], self.table_steps.routine = batches, 0
+        for number, batch in enumerate(batches):
+            batch.renumber(number)
+        self.router.renumber(numbers)
+        self.rebuilder.follow_partition(checkpoints)
+        self.arguments.follow_partition()
+        self.inbox.follow_partition()
+        for batch in batches:
+            batch.advance(time.monotonic())
 
     # Submitting. If anything is amiss, these raise before a single request is sent.
 
@@ -176,7 +205,9 @@ class Scheduler:
         self.router.tick(now)
         for number in members(self._needing_attention(now)):
             self.batches[number].tick(now, was_away=was_away)
-        if self.spec.options.takes_snapshots and self.envs.journal and not self.closed:
+        if self.watcher:
+            self.watcher.tick(now, was_away)
+        if self.spec.options.takes_snapshots and self.envs.journal and not (self.closed or self.switching):
             for number in members(self.rebuilder.due()):
                 self.batches[number].take_snapshot(now)
 
@@ -234,6 +265,9 @@ class Scheduler:
         slowest = max((batch.timeouts.request for batch in batches), default=0)
         deadline = started + (min(max(slowest, 2), CLOSE_SECONDS) if timeout is None else timeout)
         try:
+            if watcher := self.watcher:
+                self.watcher = None
+                watcher.close()
             if not terminate and not self.router.inline:
                 finish = started + _FINISH_SECONDS if timeout is None else deadline
                 self.run(lambda: not any(batch.flight and batch.flight.call for batch in batches), finish)

@@ -29,7 +29,6 @@ from zmqvec.protocol.encode import Encoder
 from zmqvec.protocol.features import DISPENSABLE, HAS_DIRECT
 from zmqvec.protocol.limits import LimitError, Limits, too_large
 from zmqvec.protocol.messages import ID_BYTES, Draft, field, list_field
-from zmqvec.protocol.step_batches import MAX_PLACES
 from zmqvec.table.layout import MAX_ACTION_FORMS, ActionForm, table_leaves
 from zmqvec.table.leaves import Column, FlatSpace, Leaf
 from zmqvec.table.spans import Span
@@ -125,7 +124,7 @@ class Spec:
         if self.rewards_settled or rewards.shape[1:] != self._declared_rewards:
             self.reward_shape = rewards.shape[1:]
 
-    def open_request(self, fields: dict[str, Any], worker: WorkerInfo, place: int) -> Draft:
+    def open_request(self, fields: dict[str, Any], worker: WorkerInfo, first_env: int) -> Draft:
         """Return an `open` with these fields, which also asks for what we use of this worker's features."""
         options = self.options
         by_feature: dict[str, dict[str, Any]] = {
@@ -137,7 +136,8 @@ class Spec:
             "threads": {"threads": int(options.threads)},
             "native": {"native": bool(options.native)},
             "vector_rewards": {"vector_rewards": True},
-            "step_batches": {"table": self._table_id, "place": place} if place < MAX_PLACES else {},
+            "step_batches": {"table": self._table_id, "place": first_env},
+            "handover": {"handover": bool(options.rebalance)},
             "notify": {"notify": True},
             "direct": {"direct": bool(options.direct) and HAS_DIRECT},
         }

@@ -14,6 +14,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from zmqvec.client.arguments import EnvIds, ResetOptions
 from zmqvec.client.options import Seed
+from zmqvec.client.rebalancer import Rebalancer
 from zmqvec.client.rebuild import snapshot_obstacle
 from zmqvec.client.requests import Call, Request
 from zmqvec.client.results import ResultBuilder
@@ -38,13 +39,14 @@ class ZmqVectorEnv(VectorEnv):
     results follow their order. One thread at a time may use it.
     """
 
-    def __init__(self, scheduler: Scheduler, /, **_: Any) -> None:
+    def __init__(self, scheduler: Scheduler, rebalancer: Rebalancer | None = None, /, **_: Any) -> None:
         if not isinstance(scheduler, Scheduler):
             self.closed = True
             raise TypeError("a ZmqVectorEnv comes from zmqvec.make_vec(env_fns) or zmqvec.connect(workers)")
         self._scheduler, spec = scheduler, scheduler.spec
         self.num_envs = scheduler.envs.partition.num_envs
         self._arguments, self._results = scheduler.arguments, ResultBuilder(spec, self.num_envs)
+        self._rebalancer, self._mover = rebalancer, rebalancer and rebalancer.mover
         self._pending: Call | None = None  # Submitted, and not yet returned.
         self._interrupted = False  # The wait for the pending call ended early, so a reset may take its place.
         self._troubled = False  # The caller has seen a failure or an interrupt since its last full reset.
@@ -240,6 +242,25 @@ class ZmqVectorEnv(VectorEnv):
         """Copies of the envs' generators."""
         return self.get_attr("np_random")
 
+    def rebalance(self, force: bool = False) -> list[dict[str, Any]]:
+        """Look at the pool now, move envs if that makes steps faster, and return the moves.
+
+        Each is a dict with `env_ids`, and the workers' addresses as `from` and `to`.
+
+        Args:
+            force: Also move envs that have no snapshots, which then fare as in a recovery.
+        """
+        options = self._scheduler.spec.options
+        if not (options.takes_snapshots or (force and options.recovers)):
+            raise ValueError(
+                'rebalance needs on_failure="restore"; with force=True, "replay" or "restart" will do'
+            )
+        with self._scheduler.interrupts:
+            self._check_free("rebalance")
+            if self._rebalancer is None or self._scheduler.spec.private:
+                return []
+            return self._rebalancer.rebalance(force=force)
+
     def stats(self) -> list[dict[str, Any]]:
         """Return one dict per batch; docs/api.md lists the keys."""
         tally, rows = self._scheduler.envs.tally, []
@@ -256,6 +277,7 @@ class ZmqVectorEnv(VectorEnv):
                     "restarts": int(tally.restarts[number]),
                     "replayed": int(tally.replayed[number]),
                     "truncated": int(tally.truncated[number]),
+                    "moves": int(tally.moves[number]),
                     "steps": int(steps),
                     "env_seconds": env_seconds,
                     "other_seconds": max(seconds - env_seconds, 0.0),
@@ -291,6 +313,8 @@ class ZmqVectorEnv(VectorEnv):
 
     def _submit_step(self, name: str, actions: Any, env_ids: EnvIds, *, first_ready: bool = False) -> Call:
         self._check_free(name)
+        if self._mover and self._mover.due:
+            self._mover.switch()
         call = Call(name="step", op="step", span=self._arguments.span(env_ids))
         try:
             self._scheduler.submit_step(call, name, actions, first_ready)
@@ -303,12 +327,16 @@ class ZmqVectorEnv(VectorEnv):
 
     def _submit_many(self, actions: Any, env_ids: EnvIds) -> Call:
         self._check_free("step_many")
+        if self._mover and self._mover.due:
+            self._mover.switch()
         call = Call(name="step", op="step_many", span=self._arguments.span(env_ids))
         self._scheduler.submit(call, "step", self._arguments.step_many(call, actions))
         return call
 
     def _submit_reset(self, name: str, seed: Seed, options: Any, env_ids: EnvIds) -> Call:
         self._check_free(name, may_overtake=True)
+        if self._mover and self._mover.due and not self._pending:
+            self._mover.switch()
         call = Call(name="reset", op="reset", span=self._arguments.span(env_ids))
         self._submit_start(call, "reset", self._arguments.reset(call, seed, options))
         self._arguments.spend_first_seeds(call.span, seed, options)

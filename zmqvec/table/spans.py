@@ -29,6 +29,10 @@ def last(bits: int) -> int:
     return bits.bit_length() - 1
 
 
+def renumbered(bits: BatchSet, numbers: dict[int, int]) -> BatchSet:
+    return sum(1 << numbers[number] for number in members(bits))
+
+
 @dataclass(slots=True, eq=False)
 class Span:
     """Some envs, in an order. A `Partition` makes it, and it is shared, so nothing may change it."""
@@ -60,6 +64,10 @@ class Partition:
     """How envs are divided into batches: batch `n` has the next `sizes[n]` env ids, perhaps none."""
 
     def __init__(self, sizes: Sequence[int]) -> None:
+        self.divide(sizes)
+
+    def divide(self, sizes: Sequence[int]) -> None:
+        """Divide the envs anew. Of an earlier Span, only `ids`, `index` and `envs` are then still true."""
         self.sizes = np.array(sizes, np.int64)
         self.starts = [0, *itertools.accumulate(sizes)]
         self.num_batches, self.num_envs = len(sizes), self.starts[-1]

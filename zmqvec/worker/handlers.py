@@ -141,7 +141,7 @@ class Handlers:
         batch.contact.time = time.monotonic()
         if not repeat:
             batch.request, batch.busy, batch.reply = head, True, None
-            if head["op"] != "load":  # A client that moves envs loads them first, and then attaches.
+            if head["op"] not in ("load", "invoke"):  # A client that moves envs attaches after these.
                 batch.token = None
             self._batches.forward(batch, incoming.frames)
         elif not batch.busy:
@@ -249,6 +249,8 @@ class Handlers:
         batch = self._batches.live.get(head["batch"])
         if batch is None or batch.owner != incoming.key:
             return {}
+        if field(request, "retire", bool, False):
+            batch.signature = None
         batch.progress = field(request, "progress", bool, False)
         batch.grace = field(request, "grace", float, None) if self._settings.private else None
         self._batches.close(batch, incoming.route, head, force=field(request, "force", bool, False))

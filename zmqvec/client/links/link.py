@@ -12,7 +12,7 @@ from zmqvec.client.spec import Spec
 from zmqvec.errors import ProtocolError
 from zmqvec.table.layout import Layout
 from zmqvec.table.reader import Reader
-from zmqvec.table.spans import BatchSet, Partition
+from zmqvec.table.spans import BatchSet, Partition, renumbered
 from zmqvec.table.steps import Steps
 from zmqvec.transport.poller import Poller
 
@@ -78,6 +78,10 @@ class Link(abc.ABC):
     @abc.abstractmethod
     def abandon(self, batch: BatchState, *, force: bool) -> None:
         """Let go of a batch, and deliver nothing more from it."""
+
+    def renumber(self, numbers: dict[int, int]) -> None:
+        """Follow a new partition, which gave the batches these numbers in place of their old ones."""
+        self.with_table = renumbered(self.with_table, numbers)
 
     def drain(self) -> bool:
         """Handle what has come, and tell whether anything had."""

@@ -128,6 +128,7 @@ class PerBatchLink(Link):
         self._closing[batch.id] = now
         request = {"v": VERSION, "op": "close", "id": 0, "batch": batch.id}
         request |= self._context.spec.closings.begin(batch.id, batch.env_ids, force=force)
+        request |= {"retire": True} if batch.retires else {}
         self._connection.send(batch.id, pack(request), now, self._close_seconds)
 
     def _stop_closing(self, batch_id: bytes) -> None:

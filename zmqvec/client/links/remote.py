@@ -179,6 +179,11 @@ class RemoteLink(PerBatchLink):
                 extras.append((self._context.batches[number].span, None))
         return extras
 
+    def renumber(self, numbers: dict[int, int]) -> None:
+        super().renumber(numbers)
+        for remembered in (self._names, self._spans, self._given_up):
+            remembered.clear()
+
     def _waiting(self) -> list[BatchState]:
         stepping = [number for request in self._steps.values() for number in members(request.waiting)]
         return [*super()._waiting(), *(self._context.batches[number] for number in stepping)]

@@ -21,7 +21,7 @@ from zmqvec.client.links.shared import SharedLink
 from zmqvec.client.requests import Request
 from zmqvec.client.search import Search
 from zmqvec.client.spec import Spec
-from zmqvec.table.spans import BatchSet, Partition
+from zmqvec.table.spans import BatchSet, Partition, renumbered
 from zmqvec.table.steps import Steps
 from zmqvec.transport.addresses import Address
 from zmqvec.transport.poller import Poller
@@ -87,9 +87,11 @@ class Router:
     def answered(self, batch: BatchState, now: float) -> None:
         self.link_of[batch.number].answered(batch, now)
 
-    def attach(self, batch: BatchState, reply: dict[str, Any]) -> bool:
+    def keep_lease(self, batch: BatchState) -> None:
         if batch.id and batch.worker.lease is not None:
             self._leases.keep(batch.id, batch.worker.address, batch.worker.lease)
+
+    def attach(self, batch: BatchState, reply: dict[str, Any]) -> bool:
         if self._context.spec.options.direct and "direct" in reply:
             self._shared = self._shared or SharedLink(self._context, self._on_attach, self._on_severed)
             if self._shared.attach(batch, reply["direct"]):
@@ -123,6 +125,17 @@ class Router:
         if self._shared:
             self._shared.abandon(batch, force=force)
         self._home.pop(batch.number).abandon(batch, force=force)
+
+    def renumber(self, numbers: dict[int, int]) -> None:
+        """Give batches new numbers, by their old ones, while none of them has a request in flight."""
+        self._home, self.link_of = (
+            {numbers.get(old, old): link for old, link in links.items()}
+            for links in (self._home, self.link_of)
+        )
+        self.with_table = renumbered(self.with_table, numbers)
+        for link in (self._shared, *self._workers.values()):
+            if link:
+                link.renumber(numbers)
 
     def find_worker(self, batch: BatchState) -> None:
         if self.inline:

@@ -167,6 +167,13 @@ class SharedLink(Link):
         if connection := self._connections.pop(batch, None):
             connection.close()
 
+    def renumber(self, numbers: dict[int, int]) -> None:
+        for number in members(self.with_table):
+            self._owner.leave(number)
+        super().renumber(numbers)
+        for number in members(self.with_table):
+            self._owner.join(number, self._connections[self._context.batches[number]])
+
     def tick(self, now: float) -> None:
         self._owner.tick(now)
 

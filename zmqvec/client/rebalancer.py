@@ -1,0 +1,245 @@
+"""Keeping an eye on the pool between steps: it measures, asks the policy, and starts its moves."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from zmqvec.client.balance import BatchLoad, Memory, Move, Offer, plan, slow_workers
+from zmqvec.client.batch_state import BatchState, State
+from zmqvec.client.discovery import Discovery, Found
+from zmqvec.client.errand import Errand
+from zmqvec.client.mixes import reads_snapshots_of
+from zmqvec.client.moves import Mover, Transfer, describe
+from zmqvec.client.recycler import Recycler
+from zmqvec.client.scheduler import Scheduler
+from zmqvec.client.search import obstacle
+from zmqvec.client.worker_info import WorkerInfo
+from zmqvec.errors import WorkerLostError
+from zmqvec.transport.addresses import Address
+
+_ROUND_SECONDS = 1.0
+# A `hello` costs a new connection, so workers in use, whose steps tell most, are asked seldom.
+_LOOKOUT_SECONDS, _REFRESH_SECONDS, _ANSWER_SECONDS = 2.0, 20.0, 1.0
+_WORKERS_PER_SECOND = 20  # A large pool is asked less often.
+_SLOW_ROUND_SECONDS, _SLOW_ROUNDS = 2.0, 2  # For the warning of a slow worker.
+_GIVE_WAY_SECONDS = 2.0  # Then a move that is not ready makes way for a worker that is shutting down.
+
+logger = logging.getLogger("zmqvec")
+
+
+class Rebalancer:
+    """Args:
+    processes: Returns the most batches that the user wants on a worker, if any.
+    """
+
+    def __init__(
+        self, scheduler: Scheduler, discovery: Discovery, processes: Callable[[Address], int | None]
+    ) -> None:
+        self._scheduler, self._batches, self._spec = scheduler, scheduler.batches, scheduler.spec
+        self._discovery, self._processes = discovery, processes
+        self.mover, limit = Mover(scheduler), scheduler.spec.options.recycle_mb
+        self._recycler = Recycler(limit, self._batches, self.mover, discovery.keys) if limit else None
+        self._errand = Errand[tuple[Found, set[Address], object]]("zmqvec-lookout")
+        self._workers: dict[Address, WorkerInfo] = {}
+        self._surveyed: object = None  # The `_layout` for which `_workers` tells the free room.
+        self._memory, now = Memory(), time.monotonic()
+        self._next_round, self._next_lookout, self._next_refresh = now + _ROUND_SECONDS, now, now
+        # By batch id, its steps and seconds at the last round, and at the last look for slow workers.
+        self._sums, self._slow_sums = dict[bytes | None, np.ndarray](), dict[bytes | None, np.ndarray]()
+        self._slow_rounds, self._by_hand = 0, False
+
+    def tick(self, now: float, was_away: bool) -> None:
+        if self.mover.transfers:
+            self.mover.tick(now, was_away=was_away)
+        if self._scheduler.switching or self._by_hand:
+            return
+        if self._recycler:
+            self._recycler.tick(now)
+        if self._spec.options.rebalance:
+            self._look_out(now)
+        elif now >= self._next_round and not self._spec.private:
+            self._next_round = now + _SLOW_ROUND_SECONDS
+            self._warn_of_slow_workers(now)
+
+    def _layout(self) -> object:
+        """Return something that changes whenever the room that we take, or a worker's wish to leave, does."""
+        return self.mover.ended, [(batch.id, batch.leaving) for batch in self._batches]
+
+    def _look_out(self, now: float) -> None:
+        leaving = [batch for batch in self._batches if batch.leaving]
+        if surveyed := self._errand.take():
+            self._note(*surveyed)
+        if not leaving and now < self._next_round:
+            return
+        if transfers := self.mover.transfers:
+            if any(all(batch not in each.old for each in transfers) for batch in leaving):
+                for each in [each for each in transfers if now > each.begun_at + _GIVE_WAY_SECONDS]:
+                    if not any(batch.leaving for batch in each.old):
+                        self.mover.drop(each, "a worker is shutting down")
+            return
+        layout = self._layout()
+        if not self._errand.busy and (layout != self._surveyed or now >= self._next_lookout):
+            self._start_survey(layout, now)
+        if layout == self._surveyed and (leaving or all(each.state is State.READY for each in self._batches)):
+            self._next_round = now + _ROUND_SECONDS
+            if not self._round(now):
+                for batch in leaving:  # Nothing can take it now, so its worker need not wait.
+                    batch.fail(WorkerLostError("the worker is shutting down"), now, planned=True)
+
+    def _start_survey(self, layout: object, now: float) -> None:
+        homes, pause = (
+            {batch.worker.address for batch in self._batches},
+            len(self._workers) / _WORKERS_PER_SECOND,
+        )
+        whole = layout != self._surveyed or now >= self._next_refresh
+        skipped = set() if whole else homes & self._workers.keys()
+        self._next_lookout = now + max(_LOOKOUT_SECONDS, pause)
+        if whole:
+            self._next_refresh = now + max(_REFRESH_SECONDS, 10 * pause)
+        self._errand.start(lambda: (self._survey(homes, skipped), skipped, layout))
+
+    def _survey(self, homes: set[Address], skipped: set[Address]) -> Found:
+        return self._discovery.survey(homes, _ANSWER_SECONDS, lambda _: self._errand.cancelled, skipped)
+
+    def _note(self, found: Found, skipped: set[Address], layout: object) -> None:
+        answered = {address: worker for address, worker in found.items() if isinstance(worker, WorkerInfo)}
+        for worker in answered.values():
+            self._spec.snapshot_keys.see(worker)
+        self._workers = {
+            address: self._workers[address] for address in skipped & self._workers.keys()
+        } | answered
+        self._surveyed = layout
+
+    def _loads(self, last: dict[bytes | None, np.ndarray], *, force: bool = False) -> list[BatchLoad]:
+        """Measure the batches since the figures `last`, and bring those up to date."""
+        sums, loads = self._scheduler.envs.tally.sums().T, []
+        before = last.copy()
+        last.clear()
+        last.update({batch.id: sums[batch.number] for batch in self._batches})
+        for batch in self._batches:
+            # A batch that is new since the last round has its forerunners' counts, so it is not measured yet.
+            steps, seconds, _ = sums[batch.number] - (
+                before.get(batch.id, sums[batch.number]) if before else 0
+            )
+            measured = steps > 0 and 0 < seconds < math.inf
+            exact, own = self.mover.is_exact(batch), self._scheduler.rebuilder.checkpoints[batch.number]
+            loads.append(
+                BatchLoad(
+                    batch.env_ids,
+                    batch.address,
+                    float(seconds / steps * len(batch.env_ids)) if measured else None,
+                    batch.origin,
+                    movable=batch.state is State.READY and (exact or force),
+                    divisible=exact and not own.drew,
+                )
+            )
+        return loads
+
+    def _offers(self, workers: dict[Address, WorkerInfo], now: float, *, force: bool = False) -> list[Offer]:
+        spec, homes = self._spec, {batch.worker.address for batch in self._batches}
+        leaving = {batch.worker.address for batch in self._batches if batch.leaving}
+        # What decides where a batch can go, with the origins that have it.
+        kinds: dict[tuple[str, tuple[str, ...], bool], tuple[BatchState, set[int]]] = {}
+        for batch in self._batches:
+            kind = batch.env, batch.worker.snapshot_keys[:1], self.mover.is_exact(batch)
+            kinds.setdefault(kind, (batch, set()))[1].add(batch.origin)
+        offers, seen, shared = [], set(), dict[frozenset[int], frozenset[int]]()
+        for address, worker in sorted(workers.items(), key=lambda item: item[0] not in homes):
+            if worker.worker_id in seen:  # One worker under two addresses.
+                continue
+            seen.add(worker.worker_id)
+            takes, refuses, sizes = set[int](), set[int](), []
+            for (env, _, exact), (batch, origins) in kinds.items():
+                able = "handover" in worker.features and not obstacle(spec, worker, env, 1, (1, 1))
+                able = able and (not exact or reads_snapshots_of(worker, batch.worker))
+                (takes if able else refuses).update(origins)
+                sizes += [entry.max_batch_envs for entry in worker.catalog if entry.name == env]
+            takes -= refuses | (set() if force else self.mover.misfits_on(worker))
+            own = frozenset(() if spec.health.avoids(worker, now) else takes)
+            free_envs, free_batches = (0, 0) if spec.health.is_full(worker, now) else worker.free
+            offers.append(
+                Offer(
+                    str(address),
+                    worker.worker_id,
+                    worker.cores,
+                    worker.busy_cores,
+                    free_envs,
+                    free_batches,
+                    min(sizes, default=1),
+                    self._processes(address),
+                    shared.setdefault(own, own),
+                    worker.draining or address in leaving,
+                )
+            )
+        return offers
+
+    def _round(self, now: float, *, eager: bool = False, force: bool = False) -> list[Transfer]:
+        for batch in self._batches:
+            if (refusal := self._scheduler.rebuilder.checkpoints[batch.number].refusal) and not force:
+                self.mover.warn_of_staying(batch, refusal)
+        loads, offers = self._loads(self._sums, force=force), self._offers(self._workers, now, force=force)
+        moves, self._memory = plan(loads, offers, self._memory, now, eager=eager)
+        return [*map(self._begin, moves)]
+
+    def _begin(self, move: Move) -> Transfer:
+        batch_of, workers = (
+            self._scheduler.envs.partition.batch_of,
+            {str(a): w for a, w in self._workers.items()},
+        )
+        old = [self._batches[batch_of[envs.start]] for envs in move.old]
+        new = [(envs, workers[address]) for envs, address in move.new]
+        fits = all(self.mover.fits(old[0].origin, worker) for _, worker in new)
+        return self.mover.begin(old, new, move.reason, exact=fits and all(map(self.mover.is_exact, old)))
+
+    def rebalance(self, *, force: bool) -> list[dict[str, Any]]:
+        """Do one round now, and wait for its moves."""
+        scheduler, self._by_hand = self._scheduler, True
+        try:
+            self._finish_moves()
+            # A new vector env's first checkpoints may still be on their way.
+            scheduler.run(lambda: not any(batch.takes_checkpoint for batch in self._batches))
+            self._note(
+                self._survey({batch.worker.address for batch in self._batches}, set()), set(), self._layout()
+            )
+            transfers = self._round(time.monotonic(), eager=True, force=force)
+            self._finish_moves()
+        finally:
+            self._by_hand = False
+        return [each for transfer in transfers if transfer.done for each in describe(transfer)]
+
+    def _finish_moves(self) -> None:
+        mover = self.mover
+        for transfer in mover.transfers:
+            transfer.waits_until = 0.0
+        while mover.transfers:
+            self._scheduler.run(lambda: mover.due or not mover.transfers)
+            if any(batch.error for batch in self._batches):
+                mover.close()
+            mover.switch()
+            mover.due = False
+
+    def _warn_of_slow_workers(self, now: float) -> None:
+        workers = {batch.worker.address: batch.worker for batch in self._batches}
+        if len(workers) < 2:
+            return
+        slow = slow_workers(self._loads(self._slow_sums), self._offers(workers, now))
+        self._slow_rounds = self._slow_rounds + 1 if slow else 0
+        if self._slow_rounds >= _SLOW_ROUNDS:
+            self._next_round, (address, factor) = math.inf, max(slow.items(), key=lambda item: item[1])
+            logger.warning(
+                "worker %s is %.0f times slower than the others, and every `step` waits for it. With "
+                'on_failure="restore" and rebalance=True, its envs would move to them',
+                *(address, factor),
+            )
+
+    def close(self) -> None:
+        self.mover.close()
+        self._errand.close()
+        if self._recycler:
+            self._recycler.close()

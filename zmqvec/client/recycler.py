@@ -1,0 +1,93 @@
+"""`recycle_mb`: watching the runners' memory, and replacing those that have too much."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from zmqvec.client.batch_state import BatchState, State
+from zmqvec.client.errand import Errand
+from zmqvec.client.moves import Mover, Transfer
+from zmqvec.client.worker_info import name_envs
+from zmqvec.protocol.limits import MIB
+from zmqvec.transport.addresses import Address
+from zmqvec.transport.exchange import exchange
+from zmqvec.transport.keys import ClientKeys
+
+_PERIOD_SECONDS, _ANSWER_SECONDS = 0.25, 2.0
+_LEAST_GROWTH = 1.05  # A runner that was too large from the start gains nothing from being replaced.
+_URGENT = 1.25  # Times the limit. Then it no longer waits for a moment between episodes.
+_STEADY_LOOKS = 20
+
+logger = logging.getLogger("zmqvec")
+
+
+class Recycler:
+    def __init__(self, limit_mb: float, batches: Sequence[BatchState], mover: Mover, keys: ClientKeys | None):
+        self._limit, self._batches, self._mover, self._keys = limit_mb * MIB, batches, mover, keys
+        self._errand = Errand[dict[bytes, int]]("zmqvec-memory")
+        self._next = 0.0
+        self._first: dict[
+            bytes, tuple[int, int]
+        ] = {}  # By batch id: its memory at first, and the looks since.
+        self._tried: dict[bytes, Transfer] = {}
+        self._warned = False
+
+    def tick(self, now: float) -> None:
+        if memory := self._errand.take():
+            ids = {batch.id for batch in self._batches}
+            self._first = {key: each for key, each in self._first.items() if key in ids}
+            self._tried = {key: each for key, each in self._tried.items() if key in ids}
+            for batch in self._batches:
+                if batch.id and batch.id in memory and batch.state is State.READY:
+                    self._judge(batch, batch.id, memory[batch.id])
+        if now >= self._next and not self._errand.busy:
+            self._next, requests = now + _PERIOD_SECONDS, dict[Address, dict[str, Any]]()
+            for batch in self._batches:
+                if "handover" not in batch.worker.features:
+                    self._warn(f"worker {batch.address} does not tell its runners' memory")
+                elif batch.state is State.READY:
+                    request = {"op": "renew", "memory": True, "batches": []}
+                    requests.setdefault(batch.worker.address, request)["batches"].append(batch.id)
+            self._errand.start(lambda: self._ask(requests))
+
+    def _ask(self, requests: dict[Address, dict[str, Any]]) -> dict[bytes, int]:
+        memory = {}
+        answers = exchange(requests, self._keys, _ANSWER_SECONDS, lambda _: self._errand.cancelled)
+        for address, answer in answers.items():
+            if isinstance(answer, dict) and type(sizes := answer.get("memory")) is list:
+                pairs = zip(requests[address]["batches"], sizes, strict=False)
+                memory.update({key: size for key, size in pairs if type(size) is int})
+        return memory
+
+    def _judge(self, batch: BatchState, key: bytes, size: int) -> None:
+        first, looks = self._first.get(key, (size, 0))
+        self._first[key] = first, looks + 1
+        if size <= self._limit:
+            return
+        reason = f"the last had {size / MIB:.0f} MiB, over recycle_mb={self._limit / MIB:g}"
+        if first > self._limit and size < first * _LEAST_GROWTH:
+            if looks >= _STEADY_LOOKS:
+                self._warn(f"a new runner of {name_envs(batch.env_ids)} has {first / MIB:.0f} MiB already")
+        elif moving := next((each for each in self._mover.transfers if batch in each.old), None):
+            if size > _URGENT * max(self._limit, first):
+                moving.waits_until = 0.0
+        elif (tried := self._tried.get(key)) and not (tried.exact and not self._is_exact(batch)):
+            self._mover.recycle_in_place(batch, f"its runner is replaced, as {reason}")
+        else:
+            same = [(batch.env_ids, batch.worker)]
+            self._tried[key] = self._mover.begin(
+                [batch], same, reason, exact=self._is_exact(batch), recycles=True
+            )
+
+    def _is_exact(self, batch: BatchState) -> bool:
+        return self._mover.is_exact(batch) and self._mover.fits(batch.origin, batch.worker)
+
+    def _warn(self, why: str) -> None:
+        if not self._warned:
+            self._warned = True
+            logger.warning("recycle_mb=%g cannot be kept: %s", self._limit / MIB, why)
+
+    def close(self) -> None:
+        self._errand.close()
