@@ -1,13 +1,16 @@
-"""Where a worker's snapshot keys come from."""
+"""Where a worker's snapshot keys come from, and `zmqvec reseal`."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
 
+import gymnasium as gym
 import pytest
 
+import zmqvec
 from tests.support.operating import Raw, quick_command, report
 from tests.support.workers import Worker
 from zmqvec import RefusedError
+from zmqvec.client.snapshot import rows_of, snapshot_of
 from zmqvec.protocol.seals import fingerprint
 from zmqvec.transport import keys
 from zmqvec.worker.config import make_settings
@@ -111,3 +114,43 @@ def test_hello_offers_snapshots_only_if_they_are_allowed(tmp_path):
         assert "snapshots" in hello["features"]
         assert hello["snapshot_keys"] == [fingerprint(read_key(path)) for path in paths]
         assert TEXT not in worker.log + str(report(worker))
+
+
+@pytest.fixture
+def saved(tmp_path):
+    """The file of a snapshot from `make_vec`, just after a reset with the seed 3."""
+    with zmqvec.make_vec("CartPole-v1", 2, processes=0) as envs:
+        envs.reset(seed=3)
+        envs.snapshot().save(path := tmp_path / "run.snapshot")
+    return path
+
+
+def test_a_pool_takes_a_snapshot_once_it_is_resealed_with_any_of_its_keys(tmp_path, saved):
+    for name in ("new", "old"):
+        (tmp_path / name).write_text(TEXT + name)
+    (config := tmp_path / "worker.toml").write_text("allow_snapshots = true\nsnapshot_keys = ['new', 'old']")
+    reference = gym.make_vec("CartPole-v1", 2, vectorization_mode="sync")
+    with Worker("CartPole-v1", "--config", config) as worker, zmqvec.connect(worker.address, 2) as envs:
+        with pytest.raises(RefusedError, match="zmqvec reseal"):
+            envs.restore(zmqvec.Snapshot.load(saved))
+        adopted = quick_command("reseal", saved, env={"ZMQVEC_SNAPSHOT_KEY": str(tmp_path / "old")})
+        assert "came from make_vec" in adopted.stdout and "You are trusting its author" in adopted.stdout
+        renewed = quick_command("reseal", saved, tmp_path / "copy", "--config", config)
+        assert "trusting" not in renewed.stdout and report(worker)["snapshot_keys"][0] in renewed.stdout
+        for path in (saved, tmp_path / "copy"):
+            assert (envs.restore(zmqvec.Snapshot.load(path))[0] == reference.reset(seed=3)[0]).all()
+            assert (envs.step([0, 1])[0] == reference.step([0, 1])[0]).all()
+
+
+@pytest.mark.parametrize("damage", ["cut short", "altered after it was sealed"])
+def test_reseal_leaves_a_damaged_snapshot_as_it_is(tmp_path, saved, damage):
+    if damage == "cut short":
+        saved.write_bytes(saved.read_bytes()[:-1])
+    else:
+        snapshot_of([row._replace(state=b"other") for row in rows_of(zmqvec.Snapshot.load(saved))]).save(
+            saved
+        )
+    before = saved.read_bytes()
+    (tmp_path / "key").write_text(TEXT)
+    result = quick_command("reseal", saved, "--snapshot-key", tmp_path / "key")
+    assert (result.returncode, damage in result.stderr, saved.read_bytes()) == (2, True, before)

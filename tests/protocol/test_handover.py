@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 import struct
 
 import msgpack
@@ -11,14 +12,16 @@ import pytest
 from tests.support.faulty_envs import WALK, Trap, Walk
 from tests.support.operating import Raw, report
 from tests.support.tool_env import TOOL
-from tests.support.workers import Worker, wait_until
+from tests.support.workers import ROOT, Worker, wait_until
+from zmqvec.transport.unix_connection import CONTROL, UnixConnection
 
+KEY = ROOT / "tests/support/snapshot.key"
 LAYOUT = msgpack.packb({"actions": [[[[], "int64", []]]]})
 
 
 @pytest.fixture(scope="module")
 def worker():
-    with Worker(WALK, "--allow-kwarg", "all") as worker:
+    with Worker(WALK, "--allow-kwarg", "all", "--allow-snapshots", "--snapshot-key", KEY) as worker:
         yield worker
 
 
@@ -113,6 +116,22 @@ def test_batches_that_come_and_go_leave_no_table_behind(worker, table):
         with open(f"/proc/{worker.pid}/maps") as maps:
             counts.append(maps.read().count("memfd"))
     assert counts[-1] <= counts[0] + 2
+
+
+@pytest.mark.parametrize(("op", "attaches"), [("load", True), ("reset", False)])
+def test_only_a_load_leaves_the_direct_token_valid(worker, op, attaches):
+    with Raw(worker) as old, Raw(worker) as new, socket.socket(socket.AF_UNIX) as sock:
+        old.ask("open", num_envs=1)
+        old.ask("reset")
+        saved, offer = old.ask("snapshot"), new.ask("open", num_envs=1, direct=True)["direct"]
+        assert "obs" in new.ask(op, snapshots=saved["snapshots"], parts=saved["parts"])
+        sock.connect("\0" + offer["socket"])
+        link = UnixConnection(sock, 1000)
+        link.control({"op": "attach", "token": offer["token"]})
+        with contextlib.nullcontext() if attaches else pytest.raises(EOFError):
+            assert wait_until(link.receive) == [(CONTROL, {"op": "attached"})]
+        for raw in (old, new):
+            raw.ask("close")
 
 
 def test_renew_gives_each_batchs_memory(worker):

@@ -11,6 +11,7 @@ import typer
 
 from zmqvec.cli.check import check
 from zmqvec.cli.keygen import keygen
+from zmqvec.cli.reseal import reseal
 from zmqvec.cli.run import run
 from zmqvec.cli.serve import serve
 from zmqvec.cli.status import status
@@ -18,7 +19,7 @@ from zmqvec.cli.status import status
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (run, serve, status, keygen, check):
+for command in (run, serve, status, keygen, reseal, check):
     app.command()(command)
 
 

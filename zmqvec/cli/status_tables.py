@@ -48,6 +48,8 @@ def _worker(worker: Row) -> list[RenderableType]:
     if "loop" in worker:
         about += f", {_text(worker['loop'])} loop"
     names = ", ".join(_text(env.get("name")) for env in _rows(worker.get("envs")))
+    if (keys := worker.get("snapshot_keys")) and isinstance(keys, list):
+        names += f"; snapshots with the key {_text(keys[0])}"
     parts: list[RenderableType] = [Text.assemble(address, "  ", state, about), Text(f"serves  {names}")]
     if "batches" not in worker:
         return [*parts, Text("This worker reports no figures.")]

@@ -30,9 +30,7 @@ def from_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 def make_settings(envs: Envs, options: Mapping[str, Any]) -> Settings:
     """Merge and check all sources, without importing env code. Raises TypeError or ValueError."""
-    given = _from_variables(skip=[name for name, value in options.items() if value is not None])
-    given |= check_all(options, OPTIONS)
-    file = read_config(Path(given.pop("config"))) if "config" in given else ConfigFile({}, {})
+    file, given = _sources(options)
     chosen = envs or split_names(os.environ.get("ZMQVEC_ENVS", ""))
     catalog: dict[str, Served] = {}
     for name, target in _named(chosen) if chosen else dict.fromkeys(file.envs).items():
@@ -44,10 +42,25 @@ def make_settings(envs: Envs, options: Mapping[str, Any]) -> Settings:
         raise ValueError(
             "name an env to serve, as in `zmqvec serve CartPole-v1`, or as [envs.NAME] in a config file"
         )
-    of_worker = {name: value for name, value in (file.options | given).items() if name in WORKER_OPTIONS}
-    settings = Settings(list(catalog.values()), **of_worker)
+    settings = Settings(list(catalog.values()), **_of_worker(file, given))
     _check_together(settings)
     return settings
+
+
+def worker_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings of the whole worker that any source gives, for a command that serves no env."""
+    return _of_worker(*_sources(options))
+
+
+def _sources(options: Mapping[str, Any]) -> tuple[ConfigFile, dict[str, Any]]:
+    """Return the file, and the options that win over it."""
+    given = _from_variables(skip=[name for name, value in options.items() if value is not None])
+    given |= check_all(options, OPTIONS)
+    return read_config(Path(given.pop("config"))) if "config" in given else ConfigFile({}, {}), given
+
+
+def _of_worker(file: ConfigFile, given: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in (file.options | given).items() if name in WORKER_OPTIONS}
 
 
 def _from_variables(skip: Sequence[str]) -> dict[str, Any]:

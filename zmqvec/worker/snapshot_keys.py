@@ -31,14 +31,17 @@ def find_keys(files: Sequence[str], folder: keys.Folder | None) -> tuple[bytes, 
     if folder:
         return (_derive(keys.server_keys(folder)[1]),)
     try:
-        path = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "zmqvec", "snapshot.key")
-        make_key_file(path)
+        make_key_file(path := own_key_file())
     except (OSError, RuntimeError) as error:  # RuntimeError: this user has no home.
         raise RefusedError(
             f"snapshots need a key, and none can be kept in this user's home: {error}. "
             f"Pass --snapshot-key FILE or --keys DIR; {_ADVICE}"
         ) from error
     return (read_key(path),)
+
+
+def own_key_file() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "zmqvec", "snapshot.key")
 
 
 def make_key_file(path: Path) -> bool:
