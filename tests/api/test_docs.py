@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support.workers import ROOT, Worker
+from tests.support.workers import ROOT, SNAPSHOT_KEY, Worker
 
 PAGES = sorted(page for folder in ("docs", "client", "server") for page in (ROOT / folder).glob("*.md"))
 
@@ -15,7 +15,8 @@ PAGES = sorted(page for folder in ("docs", "client", "server") for page in (ROOT
 def test_snippets_run(page, tmp_path, monkeypatch):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert len(blocks) > 1
-    with Worker("CartPole-v1") as first, Worker("CartPole-v1") as second:
+    flags = ["CartPole-v1", "--allow-snapshots", "--snapshot-key", SNAPSHOT_KEY]
+    with Worker(*flags) as first, Worker(*flags) as second:
         workers = f"{first.address},{second.address}"
         script = tmp_path / "snippets.py"
         script.write_text("\n".join(blocks).replace("127.0.0.1:5555,127.0.0.1:5556", workers))
@@ -30,3 +31,10 @@ def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
     targets = re.findall(r"\]\((?!https?:)([^)#\s]+)[^)]*\)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_snapshot_example_runs(tmp_path):
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/snapshots.md").read_text(), re.DOTALL)[1]
+    done = subprocess.run([sys.executable, "-c", example], capture_output=True, text=True, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert (tmp_path / "run.snapshot").exists()
