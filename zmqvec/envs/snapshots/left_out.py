@@ -82,5 +82,7 @@ def attributes_left_out(cls: type) -> frozenset[str]:
     return frozenset(each for name in _names(cls) for each in _ATTRIBUTES.get(name, ()))
 
 
-def is_standard_stream(value: Any) -> bool:
-    return any(value is stream for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__))
+def stream_name(value: Any) -> str | None:
+    """Return "stdout" or "stderr" if this is one of them."""
+    names = ("stdout", "stderr", "__stdout__", "__stderr__")
+    return next((name.strip("_") for name in names if getattr(sys, name) is value), None)

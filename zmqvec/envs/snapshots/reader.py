@@ -241,6 +241,9 @@ class Reader:
     def _constant(self, _: str, holder: str, name: str, node: list[Any]) -> Any:
         """Return the module's own object, unless it has changed: then it is state, whatever its name says."""
         found = constants_near(self._finder.find_class(holder)).get(name, MISSING)
+        if found is MISSING:  # cloudpickle sends a script's constant only with the code that uses it.
+            near = (constants_near(each) for each in self._finder.near() if isinstance(each, type))
+            found = next((constants[name] for constants in near if name in constants), MISSING)
         plain = {key: item for key, item in node[2].items() if type(item) is not list}
         own = {key: paths.follow(found, paths.ATTRIBUTE, key) for key in plain}
         alike = found is not MISSING and names.name_of(type(found)) == node[1]

@@ -199,7 +199,8 @@ class Writer:
         return ["left out", type(value).__name__ if type(value).__module__ == "_thread" else None, None]
 
     def _stream(self, value: Any) -> Node:
-        return self._left_out(value) if left_out.is_standard_stream(value) else self._refuse(value)
+        name = left_out.stream_name(value)
+        return ["named", f"sys:{name}"] if name else self._refuse(value)
 
     def _refuse(self, value: Any) -> Node:
         cls = type(value)
