@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from zmqvec.cli.check import check
+from zmqvec.cli.doctor import doctor
 from zmqvec.cli.keygen import keygen
 from zmqvec.cli.reseal import reseal
 from zmqvec.cli.run import run
@@ -19,7 +20,7 @@ from zmqvec.cli.status import status
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (run, serve, status, keygen, reseal, check):
+for command in (run, serve, status, keygen, reseal, check, doctor):
     app.command()(command)
 
 

@@ -1,0 +1,86 @@
+"""`zmqvec doctor` finds what is wrong with an env, and says where and what to do."""
+
+import json
+
+import pytest
+
+from tests.support.operating import quick_command
+
+SICK = "tests.support.sick_envs"
+
+
+def doctor(name, *options):
+    done = quick_command("doctor", f"{SICK}:{name}", "--steps", "60", "--json", *options)
+    report = json.loads(done.stdout)
+    assert report["ok"] == (done.returncode == 0)
+    return done.returncode, {finding["name"]: finding for finding in report.get("findings", ())} or report
+
+
+def not_ok(findings):
+    return {name: finding["status"] for name, finding in findings.items() if finding["status"] != "ok"}
+
+
+def test_an_env_with_snapshots_and_no_replay_has_no_fault():
+    status, findings = doctor("normalised")
+    assert (status, not_ok(findings)) == (0, {"replay": "limit"})
+    assert 'on_failure="restore"' in findings["replay"]["way_out"]
+    assert findings["cost"]["figures"]["step_seconds"] > 0
+
+
+def test_an_env_with_replay_and_no_snapshots_has_no_fault():
+    done = quick_command("doctor", f"{SICK}:Generating", "--steps", "60")
+    assert done.returncode == 0
+    labels = [line.split()[:2] for line in done.stdout.splitlines() if line[0] != " "]
+    assert labels == [
+        ["ok", "seed"],
+        ["ok", "sharing"],
+        ["ok", "replay"],
+        ["limit", "snapshots"],
+        ["ok", "cost"],
+    ]
+    assert "`env.world` is a generator" in done.stdout
+
+
+def test_an_engine_with_one_world_for_each_process_is_caught():
+    status, findings = doctor("OneWorld")
+    assert (status, not_ok(findings)) == (1, {"sharing": "fault", "snapshots": "fault"})
+    assert findings["sharing"]["difference"].startswith("at step 1 of episode 1, observation was ")
+    assert "one world" in findings["sharing"]["way_out"]
+    assert "processes=num_envs" in findings["cost"]["way_out"]
+
+
+def test_a_global_generator_is_a_fault_for_sharing_and_not_for_snapshots():
+    status, findings = doctor("GlobalGenerator")
+    assert (status, not_ok(findings)) == (1, {"sharing": "fault", "replay": "limit"})
+    assert "`numpy.random`" in findings["sharing"]["way_out"]
+
+
+def test_a_counter_on_a_class_is_caught_and_named():
+    status, findings = doctor("Counting")
+    assert (status, not_ok(findings)) == (1, dict.fromkeys(["sharing", "replay", "snapshots"], "fault"))
+    assert findings["sharing"]["difference"] == "at step 1 of episode 1, observation was 2.0 and not 1.0"
+    assert "`Counting.total`" in findings["snapshots"]["way_out"]
+
+
+@pytest.mark.parametrize(
+    ("name", "way_out", "sharing"), [("SetOrder", "hash seed", "ok"), ("Unseeded", "no clock", "unknown")]
+)
+def test_an_env_that_a_seed_does_not_repeat_is_caught(name, way_out, sharing):
+    status, findings = doctor(name)
+    assert (status, findings["seed"]["status"], findings["sharing"]["status"]) == (1, "fault", sharing)
+    assert way_out in findings["seed"]["way_out"]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--kwargs", '{"how": "raise"}'], "raised KeyError: 'missing' (at "),
+        (["--kwargs", '{"how": "exit"}'], "ended its process (status 3), after printing: "),
+        (["--kwargs", '{"how": "hang"}', "--timeout", "0.5"], "took over 0.5 s"),
+        (["--kwargs", "how=1"], "--kwargs must be a JSON object"),
+    ],
+)
+def test_an_env_that_cannot_be_run_is_told_apart_from_a_fault(options, cause):
+    status, report = doctor("Ending", *options)
+    assert status == 2
+    assert cause in report["error"]

@@ -1,0 +1,1 @@
+"""`zmqvec doctor`: what can be promised for an env. `findings.py` is the way in."""
