@@ -223,6 +223,8 @@ class Rebalancer:
                 mover.close()
             mover.switch()
             mover.due = False
+        # New batches still make their direct links, or recover.
+        self._scheduler.run(lambda: all(each.state is State.READY or each.error for each in self._batches))
 
     def _warn_of_slow_workers(self, now: float) -> None:
         workers = {batch.worker.address: batch.worker for batch in self._batches}
