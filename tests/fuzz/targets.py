@@ -6,10 +6,12 @@ returns if the message was taken, or refused in the documented way; whatever it 
 
 import contextlib
 import functools
+import hashlib
 import itertools
 import os
 import socket
 import struct
+import tempfile
 from collections import deque
 from dataclasses import replace
 from types import SimpleNamespace
@@ -27,15 +29,18 @@ from tests.support.simulated import Vector
 from zmqvec.client.batch_state import State
 from zmqvec.client.options import Options
 from zmqvec.client.placement import Share, divide
+from zmqvec.client.requests import Call
 from zmqvec.client.results import ResultBuilder
+from zmqvec.client.snapshot import Snapshot, rows_of
 from zmqvec.client.worker_info import WorkerInfo
 from zmqvec.envs.attributes import Access
 from zmqvec.envs.session import Session
-from zmqvec.errors import ProtocolError, WorkerTimeoutError, ZmqVecError
+from zmqvec.errors import ProtocolError, WorkerLostError, WorkerTimeoutError, ZmqVecError
 from zmqvec.protocol.decode import Decoder
 from zmqvec.protocol.encode import Encoder, NumpyMapEncoder
 from zmqvec.protocol.limits import MIB, Limits
 from zmqvec.protocol.messages import envelope, field, list_field, pack, peek
+from zmqvec.protocol.seals import Sealed, read_sealed, write_sealed
 from zmqvec.protocol.spaces import describe
 from zmqvec.protocol.step_batches import read_batches, write_batches
 from zmqvec.table.buffers import shared_file
@@ -55,6 +60,7 @@ ADDRESS = Address(path="fuzz")
 ERROR_CODES = {
     *("bad_message", "bad_version", "unknown_op", "unknown_batch", "bad_id", "busy", "unknown_env", "full"),
     *("bad_request", "unsupported", "not_allowed", "needs_reset", "env_error", "too_large", "no_table"),
+    "bad_snapshot",
 }
 
 
@@ -137,7 +143,9 @@ class Tabled(Plain):
 
 
 def new_session(env):
-    return Session(LIMITS, Access(["knob", "echo"]), lambda: (env, {}), in_caller=True)
+    return Session(
+        LIMITS, Access(["knob", "echo"], snapshot_keys=[b"key"]), lambda: (env, {}), in_caller=True
+    )
 
 
 def requests(env):
@@ -311,7 +319,7 @@ class Links:
     def answered(self, *_, **__):
         pass
 
-    abandon = find_worker = answered
+    abandon = find_worker = keep_lease = answered
 
 
 _OPTIONS = [
@@ -698,10 +706,172 @@ def scribbles_seeds():
         yield join(number, pack(fields))
 
 
+# Snapshots: their file, the requests `snapshot` and `load`, and the replies to those.
+
+
+def _as_file(body):
+    return struct.pack("<16sIQ32s", b"zmqvec snapshot\n", 1, len(body), hashlib.sha256(body).digest()) + body
+
+
+def fuzz_snapshot_file(data):
+    """In even situations the input is only the body, and gets a header with the right checksum."""
+    situation, content = split(data)[0], data[1:]
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(content if situation % 2 else _as_file(content))
+        file.flush()
+        try:
+            snapshot = Snapshot.load(file.name)
+        except ValueError as error:
+            assert str(error).startswith(file.name) and not str(error).endswith(" "), (
+                "a refusal names the file, and then the cause"
+            )
+            return None
+    again = Snapshot.__new__(Snapshot)
+    again.__setstate__(snapshot.__getstate__())
+    assert rows_of(again) == rows_of(snapshot[:])
+    return snapshot
+
+
+def snapshot_file_seeds():
+    parts = {hashlib.sha256(b"model").hexdigest(): b"model"}
+    for rows in ([Sealed.of(b"state", parts, b"key")] * 2, [Sealed.of(b"", {}, None)]):
+        body = msgpack.packb(write_sealed(rows))
+        yield from (b"\0" + body, b"\1" + _as_file(body))
+
+
+class Small(Plain):
+    """Its snapshots fit into an input, and are the same each time."""
+
+    def __init__(self):
+        self._np_random = np.random.default_rng(0)
+
+    def step(self, action):
+        return *super().step(action)[:4], {}
+
+
+_LOADERS = [{}, {"journal": True}, {"journal": True, "autoreset": "same_step", "digest": "xxh3"}]
+
+
+def _session_with_snapshots(situation):
+    session = new_session(Small)
+    session.handle(encode(op="open", id=0, num_envs=2, **_LOADERS[situation % len(_LOADERS)]))
+    if not situation & 8:
+        session.handle(_RESET)
+    return session
+
+
+def fuzz_load(data):
+    situation, frames = split(data)
+    session, probe = _session_with_snapshots(situation), encode(op="snapshot", id=3)
+    before = check_reply(session.handle(probe))["snapshots"]
+    reply = check_reply(session.handle(frames))
+    after = check_reply(session.handle(probe))
+    refused = "error" in reply and reply["error"]["code"] in ("bad_request", "bad_snapshot")
+    if refused and b"\xa3log" not in frames[0]:  # A log's items are checked only as they are played.
+        assert after["snapshots"] == before, "a refused request changes no env"
+    return reply
+
+
+def load_seeds():
+    for situation in (0, 1, 2, 9):
+        session = _session_with_snapshots(situation % len(_LOADERS))
+        session.handle(encode(op="step", id=2, actions=np.array([0, 1])))
+        rows = read_sealed(check_reply(session.handle(encode(op="snapshot", id=3))), 2)
+        both, one = write_sealed(rows), write_sealed(rows[:1]) | {"envs": [1]}
+        yield join(situation, encode(op="snapshot", id=2, envs=[1, 0]))
+        for fields in (both | {"seeds": [1, None]}, one, one | {"check": True}):
+            yield join(situation, encode(op="load", id=2, **fields))
+        events = [
+            {"op": "steps", "envs": [0, 1], "turns": 2, "actions": np.array([0, 1, 1, 0])},
+            {"op": "reset", "envs": [0], "seeds": [1]},
+            {"op": "invoke", "kind": "set", "name": "knob", "values": [1, 2]},
+            {"op": "lose", "envs": [1], "seeds": [1]},
+            {"op": "load", "envs": [1], **one},
+        ]
+        for log in (events[:4], events[4:]) if _LOADERS[situation % len(_LOADERS)] else ():
+            checks = {"digests": [0, None], "starts": [{"earlier": 0}, None]}
+            yield join(situation, encode(op="load", id=2, log=log, **both | checks))
+
+
+_RESTORING = Options.read(
+    {"max_message_mb": LIMITS.max_message_bytes / MIB, "on_failure": "restore"}, least_processes=1
+)
+
+
+class Conversation:
+    """A client that saves, loads and twice recovers, against real sessions.
+
+    The reply to its `snapshot` or `load` with this `number` is replaced by `forged`.
+    """
+
+    def __init__(self, number=None, forged=None):
+        self.replies, self._number, self._forged = [], number, forged
+        self._links, self._session = Links(), None
+        self.vector = Vector(_RESTORING, self._links, 2, {})
+
+    def _settle(self):
+        batch = self.vector.batch
+        for _ in range(20):
+            if batch.state is State.PLACING:
+                batch.open(batch.worker, 0.0)
+            if not batch.flight:
+                return
+            op = batch.flight.op
+            self._session = new_session(Small) if op == "open" else self._session
+            reply = check_reply(self._session.handle(self._links.frames))
+            if op in ("snapshot", "load"):
+                if len(self.replies) == self._number:
+                    reply = self._forged | {"id": reply["id"]}
+                self.replies.append(reply)
+            batch.on_reply(reply, 0.0)
+        raise AssertionError("a recovery comes to an end")
+
+    def _result(self, call):
+        self._settle()
+        if call.errors or self.vector.batch.error:
+            raise call.errors[0][0] if call.errors else self.vector.batch.error
+        return ResultBuilder(self.vector.spec, 2).of(call)
+
+    def run(self):
+        vector, scheduler = self.vector, self.vector.scheduler
+        self._settle()
+        self._result(vector.submit("reset", seeds=1))
+        rows = self._result(vector.submit("snapshot"))
+        call = Call("reset", "load", scheduler.arguments.span(None))
+        scheduler.submit(call, "restore", scheduler.arguments.load(call, rows, None, check=False))
+        self._result(call)
+        for _ in range(2):
+            self._result(vector.submit("step", actions=np.array([0, 1])))
+            vector.batch.take_snapshot(0.0)
+            self._settle()
+            vector.batch.fail(WorkerLostError("it was killed"), 0.0)
+            self._settle()
+        return self._result(vector.submit("step", actions=np.array([0, 1])))
+
+
+def fuzz_loaded(data):
+    situation, frames = split(data)
+    try:
+        return Conversation(situation % 8, _DECODERS[0].decode(frames)).run()
+    except (ZmqVecError, ResetNeeded) as error:
+        return str(error)
+
+
+def loaded_seeds():
+    (conversation := Conversation()).run()
+    for number, reply in enumerate(conversation.replies):
+        yield join(number, encode(**reply))
+        yield join(number, encode(error=_ERRORS[number % len(_ERRORS)]))
+        if "replayed" in reply:
+            rows = read_sealed(conversation.replies[1], 2)
+            yield join(number, encode(replayed=[True, False], **write_sealed([rows[0], None])))
+
+
 def spare_values():
     """Return msgpack values for the fuzzer to put in the place of others."""
     words = ["rows", "values", "array", "columns", "final_obs", "render_mode", "step", "env_error", "\ud800"]
     words += ["typed", "plain", "bool", "uint8", "int64", "float64", "complex64", "image", "n", "no_table"]
+    words += ["steps", "reset", "invoke", "load", "lose", "new", "running", "done"]
     numbers = [0, 1, 2, 3, 65536, 1 << 31, (1 << 32) - 1, -(1 << 63), float("nan"), float("inf")]
     lists = [[each] * count for each, count in itertools.product((0, None, {}, [], (1 << 32) - 1), (1, 2))]
     header = encode(all=[*values(), *words, *numbers, *lists])[0]
@@ -714,11 +884,14 @@ TARGETS = {
     "session": (fuzz_session, session_seeds, 70),
     "worker": (fuzz_worker, worker_seeds, 40),
     "hello": (fuzz_hello, hello_seeds, 40),
-    "decoder": (fuzz_decoder, decoder_seeds, 540),
+    "decoder": (fuzz_decoder, decoder_seeds, 460),
     "layout": (fuzz_layout, layout_seeds, 100),
     "step_batches": (fuzz_step_batches, step_batches_seeds, 20),
     "rows": (fuzz_rows, rows_seeds, 30),
     "framing": (fuzz_framing, framing_seeds, 60),
     "table": (fuzz_table, table_seeds, 20),
     "scribbles": (fuzz_scribbles, scribbles_seeds, 10),
+    "snapshot": (fuzz_snapshot_file, snapshot_file_seeds, 50),
+    "load": (fuzz_load, load_seeds, 20),
+    "loaded": (fuzz_loaded, loaded_seeds, 10),
 }

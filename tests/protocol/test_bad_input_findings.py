@@ -16,6 +16,7 @@ from zmqvec.table.table import DONE_WITH_EXTRAS
 PAIR = np.arange(2)  # Comparing it, or asking for its truth, raises ValueError.
 
 
+@pytest.mark.filterwarnings("ignore:on_failure")
 @pytest.mark.parametrize("name", TARGETS)
 def test_a_target_takes_its_seeds(name):
     target, seeds, _ = TARGETS[name]
@@ -56,6 +57,22 @@ def test_the_seeds_of_table_make_the_runner_step():
 def test_the_seeds_of_scribbles_spoil_some_steps_and_not_others():
     outcomes = {type(targets.fuzz_scribbles(seed)) for seed in targets.scribbles_seeds()}
     assert outcomes >= {tuple, ProtocolError}
+
+
+def test_the_seeds_of_snapshots_are_taken():
+    assert all(targets.fuzz_snapshot_file(seed) for seed in targets.snapshot_file_seeds())
+    for seed in targets.load_seeds():
+        assert len(seed) < 2048 and "error" not in targets.fuzz_load(seed)
+
+
+def test_the_client_that_gets_forged_snapshots_otherwise_recovers_from_real_ones():
+    (conversation := targets.Conversation()).run()
+    assert [reply["replayed"] for reply in conversation.replies if "replayed" in reply] == [[True, True]] * 2
+    assert len(conversation.replies) <= 8  # So that each of them can be forged.
+
+
+def test_a_snapshot_file_whose_body_is_no_msgpack_is_refused_with_a_cause():
+    assert targets.fuzz_snapshot_file(b"\0\xc1") is None
 
 
 def test_a_hello_that_gets_a_batchs_error_is_a_protocol_error():

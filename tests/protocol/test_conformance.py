@@ -13,7 +13,16 @@ import typer
 import zmq
 from typer.testing import CliRunner
 
-from tests.support.broken_workers import FAULTS, TABLE_FAULTS, Silence, Tampered, replied, serving, tampering
+from tests.support.broken_workers import (
+    FAULTS,
+    SNAPSHOT_FAULTS,
+    TABLE_FAULTS,
+    Silence,
+    Tampered,
+    replied,
+    serving,
+    tampering,
+)
 from tests.support.worker_programs import MINIMAL_WORKER, ROOT, ZMQVEC, listening
 from zmqvec.cli.check import check
 from zmqvec.conformance import run_checks
@@ -22,6 +31,7 @@ from zmqvec.transport import keys
 
 EVERY_SPACE = "tests.support.protocol_envs:every_space"
 MIXED, VECTORS = "tests.support.protocol_envs:Mixed", "tests.support.protocol_envs:mixed_vectors"
+SNAPSHOTS = ["--allow-snapshots", "--snapshot-key", ROOT / "tests/support/snapshot.key"]
 PROTOCOL = (ROOT / "docs" / "protocol.md").read_text()
 FEATURES = re.findall(r"`(\w+)`", " ".join(re.findall(r"^### 7\.\d+ (.*)", PROTOCOL, re.MULTILINE)))
 
@@ -50,7 +60,7 @@ def python_worker(tmp_path_factory):
     folder = tmp_path_factory.mktemp("keys")
     keys.generate(folder)
     with listening(
-        *ZMQVEC, "serve", "CartPole-v1", EVERY_SPACE, "--keys", folder, "--max-envs", "8"
+        *ZMQVEC, "serve", "CartPole-v1", EVERY_SPACE, "--keys", folder, "--max-envs", "8", "--allow-snapshots"
     ) as address:
         yield functools.partial(outcomes, address, keys=folder)
 
@@ -72,6 +82,8 @@ def test_python_worker_passes_with_every_kind_of_space(python_worker):
         "lz4_in_replies_*",
         "msgpack_numpy_*",
         "replay_*",
+        "load_goes_on_*",
+        "load_plays_*",
         "render_gives_*",
     ]
     results = python_worker(env=EVERY_SPACE, only=only)
@@ -80,7 +92,7 @@ def test_python_worker_passes_with_every_kind_of_space(python_worker):
 
 @pytest.fixture(scope="module")
 def table_worker():
-    with listening(*ZMQVEC, "serve", MIXED, VECTORS, "--max-envs", "8") as address:
+    with listening(*ZMQVEC, "serve", MIXED, VECTORS, "CartPole-v1", "--max-envs", "8", *SNAPSHOTS) as address:
         yield address
 
 
@@ -106,6 +118,15 @@ def test_fault_in_a_table_is_caught_by_its_check(table_worker, case):
         failed = outcomes(address, env=MIXED, only=[name], timeout=3)["failed"]
     assert [result.name for result in failed] == [name]
     assert failed[0].received.startswith("nothing in") == (case == "only the first")
+
+
+@pytest.mark.parametrize("case", SNAPSHOT_FAULTS)
+def test_fault_in_snapshots_is_caught_by_its_check(table_worker, case):
+    name, fault = SNAPSHOT_FAULTS[case]
+    with tampering(table_worker, **fault) as address:
+        failed = outcomes(address, env="CartPole-v1", only=[name])["failed"]
+    assert [result.name for result in failed] == [name]
+    assert not failed[0].received.startswith(("nothing in", "TypeError", "KeyError"))
 
 
 @pytest.mark.parametrize("forced", [True, False])

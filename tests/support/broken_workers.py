@@ -393,3 +393,59 @@ TABLE_FAULTS = {
     ),
     "always crc32": ("xxh3_digests_have_64_bits", _sent("open", digest=lambda _: None)),
 }
+
+
+def _resets_for_a_snapshot():
+    """Answer `snapshot` with a reset's reply, dressed up as a snapshot."""
+
+    def before(request):
+        if request["op"] == "snapshot":
+            request["op"] = "reset"
+            disguised.add((request["batch"], request["id"]))
+
+    def after(reply, frames):
+        if (reply.get("batch"), reply["id"]) in disguised:
+            reply.update(op="snapshot", snapshots=[{}] * 3)
+
+    disguised = set()
+    return {"before": before, "after": after}
+
+
+def _mends_seals():
+    """Put back the seal that a state had, as if the worker never looked at it."""
+    seals = {}
+
+    def before(request):
+        for row in request.get("snapshots", ()):
+            row["seal"] = seals.get(row["state"], row["seal"])
+
+    def after(reply, frames):
+        seals.update({row["state"]: row["seal"] for row in reply.get("snapshots", ())})
+
+    return {"before": before, "after": after}
+
+
+def _plays_no_log(request):
+    if request.get("log"):
+        request.update(log=[], digests=[None] * 3)
+
+
+_SEALED, _GOES_ON = "snapshot_is_sealed_with_the_first_key_in_hello", "load_goes_on_in_a_new_batch"
+# As TABLE_FAULTS, for a worker that serves CartPole.
+SNAPSHOT_FAULTS = {
+    "another key": (_SEALED, _answered("hello", snapshot_keys=lambda old: ["0" * 16, *old])),
+    "parts left out": (_SEALED, _answered("snapshot", parts=lambda _: [])),
+    "a snapshot resets": ("snapshot_changes_nothing", _resets_for_a_snapshot()),
+    "rows swapped": (_GOES_ON, _sent("load", snapshots=lambda old: old[::-1])),
+    "generators lost": (_GOES_ON, _sent("load", seeds=lambda _: [1, 2, 3])),
+    "never done": (_GOES_ON, _answered("load", states=lambda old: ["running"] * len(old))),
+    "the wrong env": ("load_changes_only_its_envs", _sent("load", envs=lambda _: [2])),
+    "seeds ignored": (
+        "load_with_seeds_gives_a_future_that_the_seeds_decide",
+        _sent("load", seeds=lambda _: None),
+    ),
+    "check loads": ("load_with_check_changes_nothing", _sent("load", check=lambda _: None)),
+    "any seal": ("load_refuses_what_it_did_not_seal_and_changes_nothing", _mends_seals()),
+    "any seeds": ("load_refuses_bad_fields", _sent("load", seeds=lambda _: None)),
+    "no log": ("load_plays_a_log_and_compares_digests", {"before": _plays_no_log}),
+}

@@ -110,7 +110,7 @@ def _read(data: bytes, name: str) -> tuple[Sealed, ...]:
         fields: Any = msgpack.unpackb(body)
         rows = read_sealed(fields, None) if type(fields) is dict else [None]
     except (ProtocolError, ValueError, TypeError) as error:
-        raise ValueError(f"{name} was altered: {error or 'it is not msgpack'}") from None
+        raise ValueError(f"{name} was altered: {str(error) or 'it is not msgpack'}") from None
     if None in rows:
         raise ValueError(f"{name} was altered: it lacks an env's state")
     return tuple(row for row in rows if row)

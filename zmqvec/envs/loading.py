@@ -1,4 +1,4 @@
-"""The requests `snapshot` and `load` (section 7.18 of the protocol)."""
+"""The requests `snapshot` and `load` (section 7.19 of the protocol)."""
 
 from __future__ import annotations
 
