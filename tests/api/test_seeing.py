@@ -144,6 +144,9 @@ def test_metrics_count_steps_on_both_paths_and_name_no_client(tmp_path):
                 assert metrics["zmqvec_batches", "tool", path, "open"] == 1
                 assert (metrics["zmqvec_envs",], metrics["zmqvec_clients",]) == (2, 1)
         assert (scrape()["zmqvec_steps_total", "tool"], scrape()["zmqvec_envs",]) == (40, 0)
+        with Raw(worker, own) as raw:
+            assert "error" in raw.ask("open", num_envs=1, native=True)
+        assert (scrape()["zmqvec_failed_opens_total", "tool"], scrape()["zmqvec_waiting_clients",]) == (1, 0)
         taken = command(
             "serve", TOOL, "--bind", "127.0.0.1:0", "--metrics-port", url.split(":")[2].split("/")[0]
         )
