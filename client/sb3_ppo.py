@@ -1,6 +1,6 @@
 """Stable-Baselines3's PPO on zmqvec's envs.
 
-    python client/sb3_ppo.py --workers sim1:5555,sim2:5555    # Each runs `zmqvec serve CartPole-v1`.
+    python client/sb3_ppo.py --workers sim1:5555,sim2:5555    # `zmqvec serve CartPole-v1 --allow-snapshots`
     python client/sb3_ppo.py                                  # Without workers, the envs run on this machine.
 
 The last line is JSON, in which `mean_return` is the mean over one fresh episode per env, played by the
@@ -22,6 +22,19 @@ import zmqvec
 from zmqvec.adapters.sb3 import SB3VecEnv
 
 
+def open_envs(args: argparse.Namespace) -> SB3VecEnv:
+    options = {"num_envs": args.num_envs, "on_failure": args.on_failure or "restore"}
+    if not args.workers:
+        return SB3VecEnv(args.env or "CartPole-v1", **options)
+    try:
+        return SB3VecEnv.connect(args.workers, env=args.env, **options)
+    except zmqvec.RefusedError as error:
+        if args.on_failure or "`replay`" not in str(error):
+            raise
+        print(f"{error}. Using --on-failure restart", file=sys.stderr)  # As with the C++ worker.
+        return SB3VecEnv.connect(args.workers, env=args.env, **options | {"on_failure": "restart"})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument(
@@ -31,15 +44,15 @@ def main() -> None:
     parser.add_argument("--num-envs", type=int, default=16)
     parser.add_argument("--steps", type=int, default=80_000, help="in all envs together")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--on-failure", choices=["raise", "restart", "replay"], default="restart")
+    parser.add_argument(
+        "--on-failure",
+        choices=["raise", "restart", "replay", "restore"],
+        help="by default restore, if the workers can",
+    )
     args = parser.parse_args()
 
     torch.set_num_threads(1)  # The network is tiny, and the cores are better spent on envs.
-    options = {"num_envs": args.num_envs, "on_failure": args.on_failure}
-    if args.workers:
-        envs = SB3VecEnv.connect(args.workers, env=args.env, **options)
-    else:
-        envs = SB3VecEnv(args.env or "CartPole-v1", **options)
+    envs = open_envs(args)
     with closing(envs):
         monitored = VecMonitor(envs)
         model = PPO(

@@ -2,6 +2,9 @@
 
 import json
 import os
+import runpy
+import shutil
+import signal
 import subprocess
 import sys
 
@@ -10,24 +13,29 @@ import pytest
 
 from tests.support.tools import need_module
 from tests.support.worker_programs import ROOT, ZMQVEC, listening
+from tests.support.workers import SNAPSHOT_KEY, Worker, wait_until
 
-SCRIPTS = {"ppo.py": "torch", "sb3_ppo.py": "stable_baselines3", "evaluate.py": "zmqvec"}
+SCRIPTS = {"ppo.py": "torch", "sb3_ppo.py": "stable_baselines3", "evaluate.py": "zmqvec", "plan.py": "zmqvec"}
 
 pytestmark = pytest.mark.timeout(600)
 
 
 @pytest.fixture(scope="module")
 def workers():
-    serve = [*ZMQVEC, "serve", "CartPole-v1"]
+    serve = [*ZMQVEC, "serve", "CartPole-v1", "--allow-snapshots", "--snapshot-key", SNAPSHOT_KEY]
     with listening(*serve) as first, listening(*serve) as second:
         yield f"{first},{second}"
 
 
-def run(script, *args):
+def launch(script, *args):
+    """Return the arguments for `subprocess`."""
     need_module(SCRIPTS[script])
     environment = {name: value for name, value in os.environ.items() if not name.startswith("ZMQVEC_")}
-    command = [sys.executable, ROOT / "client" / script, *args]
-    return subprocess.run(command, capture_output=True, text=True, timeout=500, env=environment)
+    return {"args": [sys.executable, ROOT / "client" / script, *args], "text": True, "env": environment}
+
+
+def run(script, *args):
+    return subprocess.run(**launch(script, *args), capture_output=True, timeout=500)
 
 
 def lines_of(script, *args):
@@ -48,6 +56,77 @@ def test_ppo_runs_without_workers_and_scores_low_untrained(script):
     result = json.loads(lines_of(script, "--steps", "64", "--num-envs", "2")[-1])
     assert (result["steps"], result["workers"]) == (64, 1)
     assert 0 < result["mean_return"] < 400
+
+
+def test_ppo_falls_back_on_restart_where_workers_cannot_replay():
+    with Worker(
+        "CartPole-v1", module="tests.support.altered_worker", env={"WORKER_LACKS": "replay"}
+    ) as worker:
+        done = run("ppo.py", "--steps", "64", "--num-envs", "2", "--workers", worker.address)
+    assert done.returncode == 0 and "Using --on-failure restart" in done.stderr, done.stderr
+
+
+def test_ppo_killed_with_its_workers_resumes_on_another_layout_to_the_same_weights(tmp_path):
+    env, folder = f"{ROOT}/tests/support/trainer_envs.py:normalised_cartpole", tmp_path / "run"
+    flags = ["--num-envs", "7", "--steps", "6720", "--checkpoint-every", "1"]
+    undisturbed = json.loads(lines_of("ppo.py", *flags, "--env", env)[-1])
+    flags += ["--checkpoint", folder, "--resume"]
+    serve = [env, "--allow-snapshots", "--snapshot-key", SNAPSHOT_KEY]
+
+    def updates_saved():
+        return min((int(each.stem) for each in folder.glob("*.snapshot")), default=0)
+
+    with Worker(*serve, "--cores", 1) as first, Worker(*serve, "--cores", 1) as second:
+        workers = f"{first.address},{second.address}"
+        with subprocess.Popen(
+            **launch("ppo.py", *flags, "--workers", workers), stderr=subprocess.PIPE
+        ) as ppo:
+            try:
+                wait_until(lambda: updates_saved() >= 3 or ppo.poll() is not None, "a checkpoint", 300)
+            finally:
+                ppo.kill()
+            first.kill(), second.kill()
+            assert ppo.wait() == -signal.SIGKILL, ppo.stderr.read()
+    assert 3 <= updates_saved() < 30
+    shutil.copytree(folder, tmp_path / "copy")
+    with Worker(*serve, "--cores", 3) as worker:
+        resumed = run("ppo.py", *flags, "--workers", worker.address)
+    here = run("ppo.py", *flags, "--checkpoint", tmp_path / "copy", "--env", env, "--trust")
+    for done in (resumed, here):
+        assert done.returncode == 0 and "resuming after update" in done.stderr, done.stderr
+        result = json.loads(done.stdout.splitlines()[-1])
+        assert (result["weights"], result["mean_return"]) == (
+            undisturbed["weights"],
+            undisturbed["mean_return"],
+        )
+    assert sorted(each.name for each in folder.glob("[!.]*")) == ["30.snapshot", "trainer.pt"]
+
+
+def test_ppo_refuses_a_checkpoint_that_it_would_overwrite_or_cannot_go_on_from(tmp_path, monkeypatch):
+    need_module("torch")
+    monkeypatch.delenv("ZMQVEC_WORKERS", raising=False)
+    script = runpy.run_path(str(ROOT / "client" / "ppo.py"))
+
+    def ppo(*args):
+        flags = ["--steps", "64", "--num-envs", "2", "--checkpoint", str(tmp_path)]
+        monkeypatch.setattr(sys, "argv", ["ppo.py", *flags, *args])
+        script["main"]()
+
+    ppo()
+    with pytest.raises(SystemExit, match="Pass --resume"):
+        ppo()
+    with pytest.raises(SystemExit, match="--seed 0"):
+        ppo("--resume", "--seed", "1")
+    for name in ("1.snapshot", "trainer.pt"):
+        for size in (200, 0):
+            os.truncate(tmp_path / name, size)
+            with pytest.raises(SystemExit, match="cannot resume"):
+                ppo("--resume")
+
+
+def test_planning_with_clones_balances_the_pole(workers):
+    lines = lines_of("plan.py", "--steps", "80", "--num-envs", "12", "--horizon", "40", "--workers", workers)
+    assert json.loads(lines[-1]) == {"mean_return": 80, "steps": 80}  # Random moves last about 22 steps.
 
 
 def play_alone(task):

@@ -6,6 +6,7 @@ import operator
 import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -93,6 +94,32 @@ class SB3VecEnv(VecEnv):
 
     def close(self) -> None:
         self.vector_env.close()
+
+    def snapshot(self, indices: Indices = None) -> zmqvec.Snapshot:
+        """Return the envs' state. It holds nothing of a VecEnvWrapper, such as VecNormalize's statistics."""
+        return self.vector_env.snapshot(self._env_ids(indices))
+
+    def restore(self, snapshot: zmqvec.Snapshot, indices: Indices = None, *, trust: bool = False) -> Any:
+        """Give these envs the snapshot's rows, and return their observations, which no VecEnvWrapper sees.
+
+        Their `reset_infos` are emptied. What `seed` and `set_options` gave still waits for the next `reset`.
+        """
+        env_ids = self._env_ids(indices)
+        if self._step_pending and indices is None:  # As in `reset`.
+            with suppress(zmqvec.ZmqVecError):
+                self.step_wait()
+        obs, _ = self.vector_env.restore(snapshot, env_ids, trust=trust)
+        for env in env_ids:
+            self.reset_infos[env] = {}
+        return obs
+
+    def clone(self, source: int, indices: Indices, seed: int | None = None) -> Any:
+        """Make these envs copies of env `source`, with its `reset_infos`, and return their observations."""
+        (source,), env_ids = self._env_ids(operator.index(source)), self._env_ids(indices)
+        obs, _ = self.vector_env.clone(source, env_ids, seed)
+        for env in env_ids:
+            self.reset_infos[env] = deepcopy(self.reset_infos[source])
+        return obs
 
     def get_images(self) -> Sequence[np.ndarray | None]:
         if self.render_mode != "rgb_array":

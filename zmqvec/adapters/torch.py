@@ -11,6 +11,7 @@ from gymnasium import spaces
 from gymnasium.vector import VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
+from zmqvec import Snapshot
 from zmqvec.table.leaves import FlatSpace
 
 # These carry no observation and no action, so they may go past the wrappers below this one.
@@ -77,6 +78,16 @@ class TorchVectorEnv(VectorWrapper):
         """The env ids stay a NumPy array, which indexes tensors on any device and goes back to `send`."""
         *results, env_ids = self._inner("recv")(*args, **kwargs)
         return (*self._results(*results), env_ids)
+
+    def snapshot(self, env_ids: Any = None) -> Snapshot:
+        """Return the envs' state, which holds nothing of any vector wrapper."""
+        return self.unwrapped.snapshot(_integers(env_ids))  # type: ignore[attr-defined]
+
+    def restore(self, snapshot: Snapshot, env_ids: Any = None, **kwargs: Any) -> tuple[Any, Any]:
+        return self._results(*self._inner("restore")(snapshot, _integers(env_ids), **kwargs))
+
+    def clone(self, source: Any, env_ids: Any, seed: Any = None) -> tuple[Any, Any]:
+        return self._results(*self._inner("clone")(_integers(source), _integers(env_ids), _integers(seed)))
 
     def render(self, **kwargs: Any) -> Any:
         return self.env.render(**_plain(kwargs))
