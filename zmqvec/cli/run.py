@@ -46,11 +46,17 @@ def run(
         Path | None, typer.Option(metavar="DIR", help="The folder of keys; by default $ZMQVEC_KEYS.")
     ] = None,
     native: Annotated[bool, typer.Option("--native", help="Use the env's own vector form.")] = False,
-    on_failure: Annotated[str, typer.Option(metavar="WHAT", help="raise, restart or replay.")] = "raise",
+    on_failure: Annotated[
+        str, typer.Option(metavar="WHAT", help="raise, restart, replay or restore.")
+    ] = "raise",
     min_workers: Annotated[
         int | None,
         typer.Option(metavar="N", min=1, help="Start once this many workers answer. Needs --num-envs."),
     ] = None,
+    rebalance: Annotated[
+        bool,
+        typer.Option("--rebalance", help="Move envs as workers come and go. Needs --on-failure restore."),
+    ] = False,
     same_revision: Annotated[
         bool, typer.Option("--same-revision", help="Use only workers with one version of the simulator.")
     ] = False,
@@ -67,6 +73,7 @@ def run(
         for flag, given in (
             ("--keys", keys),
             ("--min-workers", min_workers),
+            ("--rebalance", rebalance),
             ("--same-revision", same_revision),
         ):
             if given and not workers:
@@ -79,7 +86,7 @@ def run(
         if film:
             options["render_mode"] = "rgb_array"
         if workers:
-            options |= {"min_workers": min_workers, "same_revision": same_revision}
+            options |= {"min_workers": min_workers, "rebalance": rebalance, "same_revision": same_revision}
             envs = zmqvec.connect(workers, env=env, num_envs=num_envs, keys=keys, **options)
         else:
             env = env or _DEFAULT_ENV
