@@ -23,7 +23,9 @@ RUN /opt/zmqvec/bin/pip install --verbose --no-cache-dir --no-deps --force-reins
 FROM ${BASE_IMAGE}
 ARG EXTRAS=""
 # MuJoCo renders with OpenGL, which OSMesa supplies without a display or a GPU.
+# A worker without keys keeps its snapshot key in ~/.config/zmqvec. A volume there takes this folder's mode.
 RUN useradd --uid 10001 --no-create-home --home-dir /tmp zmqvec \
+    && install -d -m 1777 /tmp/.config /tmp/.config/zmqvec \
     && case "$EXTRAS" in *mujoco*) \
         apt-get update && apt-get install -y --no-install-recommends libosmesa6 && rm -rf /var/lib/apt/lists/* ;; \
     esac

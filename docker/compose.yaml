@@ -24,6 +24,12 @@ services:
       # No keys. Every user of this machine can reach the loopback ports, and before Docker Engine 28 so can
       # other hosts on its network segment. If that matters, add compose.keys.yaml.
       ZMQVEC_INSECURE: "true"
+      ZMQVEC_ALLOW_SNAPSHOTS: ${ZMQVEC_ALLOW_SNAPSHOTS:-true}
+      ZMQVEC_PREFLIGHT: ${ZMQVEC_PREFLIGHT:-true}
+      ZMQVEC_HANDOVER: "10"
+    stop_grace_period: 20s # More than the hand-over and the worker's grace of 8 s together.
+    volumes:
+      - snapshot-key:/tmp/.config/zmqvec # The first worker makes the key, and the others read it.
     ports:
       - "127.0.0.1:${ZMQVEC_PORTS:-}:5555" # A free port for each worker, unless given a range.
     restart: unless-stopped
@@ -33,7 +39,9 @@ services:
   trainer:
     <<: *container
     image: ${COMPOSE_PROJECT_NAME}
-    command: [run, --workers, sim, --steps, "1000"] # The name `sim` has one address for each worker.
+    # The name `sim` has one address for each worker.
+    command: [run, --workers, sim, --num-envs, "16", --steps, "1000",
+              --min-workers, "1", --on-failure, restore, --rebalance]
     healthcheck:
       disable: true
     depends_on:
@@ -62,3 +70,6 @@ services:
     healthcheck:
       disable: true
     depends_on: [sim-cpp]
+
+volumes:
+  snapshot-key:

@@ -20,7 +20,7 @@ spec:
       containers:
         - name: trainer
           image: zmqvec
-          args: [run, --num-envs, "64", --steps, "1000"]
+          args: [run, --num-envs, "64", --steps, "1000", --min-workers, "1", --on-failure, restore, --rebalance]
           env:
             - name: ZMQVEC_WORKERS
               value: sim

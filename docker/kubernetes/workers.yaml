@@ -18,6 +18,12 @@ metadata:
   name: sim
 spec:
   replicas: 4
+  # An old worker goes only once a new one has passed its preflight, and trainers have had time to find it:
+  # a cluster's DNS may cache the Service's addresses for 30 s.
+  minReadySeconds: 30
+  strategy:
+    rollingUpdate:
+      maxUnavailable: 0
   selector:
     matchLabels:
       app.kubernetes.io/name: zmqvec-sim
@@ -29,6 +35,7 @@ spec:
       automountServiceAccountToken: false
       enableServiceLinks: false # A Service named zmqvec would fill the environment with ZMQVEC_ variables.
       shareProcessNamespace: true # The pod's first process then reaps what a simulator leaves behind.
+      terminationGracePeriodSeconds: 45 # More than the hand-over and the worker's grace of 8 s together.
       securityContext:
         runAsNonRoot: true
         fsGroup: 10001 # Lets the image's user read the keys.
@@ -41,6 +48,13 @@ spec:
           env:
             - name: ZMQVEC_KEYS
               value: /keys
+            - name: ZMQVEC_ALLOW_SNAPSHOTS # Their key is derived from the Secret zmqvec-server.
+              value: "true"
+            - name: ZMQVEC_PREFLIGHT
+              value: "true"
+            - name: ZMQVEC_HANDOVER
+              value: "30"
+          terminationMessagePolicy: FallbackToLogsOnError # `kubectl describe` then shows a failed preflight.
           ports:
             - name: zmqvec
               containerPort: 5555

@@ -170,17 +170,13 @@ class Project:
     def __call__(self, *arguments, timeout=BUILD_SECONDS, **options):
         return run(*self.command, *arguments, env=self.variables, cwd=ROOT, timeout=timeout, **options)
 
-    def start(self, *arguments):
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        return subprocess.Popen([*self.command, *arguments], env=self.variables, cwd=ROOT, **pipes)
-
     def __enter__(self):
         return self
 
     def __exit__(self, kind, *_):
         if kind is not None:
             print(self("--profile", "cpp", "logs", "--tail", 40, check=False).stdout)
-        self("--profile", "cpp", "down", "--remove-orphans")
+        self("--profile", "cpp", "down", "--remove-orphans", "--volumes")
 
     def containers(self, service):
         return self("ps", "--all", "--quiet", service).stdout.split()
@@ -198,5 +194,5 @@ def project_name():
     try:
         yield name
     finally:
-        if tags := docker("images", "--format", "{{.Repository}}", f"{name}*").split():
+        if tags := docker("images", "--format", "{{.Repository}}:{{.Tag}}", f"{name}*").split():
             docker("rmi", "--no-prune", *tags)

@@ -3,12 +3,15 @@
 import contextlib
 import json
 import os
+import random
 import runpy
+import socket
 
 import gymnasium as gym
 import pytest
 
 import zmqvec
+from tests.heavy.container_trainer import HEALING, MODULE, NUM_ENVS, following
 from tests.heavy.containers import (
     BUILD_SECONDS,
     ROOT,
@@ -20,8 +23,9 @@ from tests.heavy.containers import (
     run,
     wait_until,
 )
-from tests.heavy.lockstep import Lockstep, workers_in_use
+from tests.heavy.lockstep import Lockstep, restarts, workers_in_use
 from zmqvec.transport.keys import generate
+from zmqvec.worker.settings import Settings
 
 pytestmark = pytest.mark.timeout(2 * BUILD_SECONDS)
 
@@ -47,29 +51,37 @@ def published_ips(container):
     return {port["HostIp"] for port in inspect(container)["NetworkSettings"]["Ports"]["5555/tcp"]}
 
 
-@contextlib.contextmanager
-def replaying_trainer(compose):
-    """Run container_trainer.py as the service `trainer`. Yields a function that has it take some steps."""
-    mount = ["--volume", f"{ROOT / 'tests'}:/app/tests:ro"]
-    program = ["--entrypoint", "python", "trainer", "-m", "tests.heavy.container_trainer"]
-    with compose.start("run", "--rm", "-T", "--no-deps", *mount, *program) as process:
-
-        def step(count):
-            print(count, file=process.stdin, flush=True)
-            answer = process.stdout.readline()
-            assert answer, "the trainer failed"
-            return json.loads(answer)
-
-        try:
-            yield step
-            process.stdin.close()
-            assert process.wait(60) == 0
-        finally:
-            process.kill()
+def start_workers(compose, count=1):
+    """Start workers without `--wait`, whose first health check comes after 10 s. `connect` waits instead."""
+    compose("up", "--detach", "--no-recreate", "--scale", f"sim={count}", "sim")
+    return compose.containers("sim")
 
 
-def test_up_builds_a_pool_whose_trainer_succeeds(name):
-    with Project(name) as compose:
+def connect(workers, **options):
+    return zmqvec.connect(workers, connect_timeout=120, **options)
+
+
+def override(folder, **services):
+    path = folder / "override.yaml"
+    path.write_text(json.dumps({"services": services}))
+    return path
+
+
+def free_ports(count):
+    """Return consecutive free ports, below those that the system hands out by itself."""
+    for first in random.sample(range(20000, 32000), 100):
+        with contextlib.suppress(OSError):
+            for port in range(first, first + count):
+                socket.create_server(("127.0.0.1", port)).close()
+            return range(first, first + count)
+    raise AssertionError("no ports are free")
+
+
+def test_up_builds_a_pool_whose_trainer_succeeds_and_one_on_the_host_outlives_a_restart(name, tmp_path):
+    ports = free_ports(4)
+    # All the workers stop at once, so a hand-over would only wait.
+    brief = override(tmp_path, sim={"environment": {"ZMQVEC_HANDOVER": "0.5"}})
+    with Project(name, brief, ZMQVEC_PORTS=f"{ports[0]}-{ports[-1]}") as compose:
         compose("up", "--detach")
         assert "steps" in finish(compose)
         workers = compose.containers("sim")
@@ -79,54 +91,76 @@ def test_up_builds_a_pool_whose_trainer_succeeds(name):
             assert docker("exec", worker, "id", "-u") == "10001"
             assert published_ips(worker) == {"127.0.0.1"}
 
-        with zmqvec.connect(compose.published(), num_envs=6) as envs:
-            Lockstep(envs, cartpoles(6)).step(100)
+        with connect(",".join(map(str, ports)), num_envs=6, min_workers=2, **HEALING) as envs:
             assert len(workers_in_use(envs)) == 2
+            rollout = Lockstep(envs, cartpoles(6))
+            rollout.step(100)
+            compose("restart", "sim")
+            rollout.step(100)
+            assert restarts(envs) > 0
+            observations, snapshot = envs.reset()[0].copy(), envs.snapshot()
             compose("stop", "sim")
         # A worker that outstayed Compose's grace period would have been killed, with status 137.
         assert [inspect(worker)["State"]["ExitCode"] for worker in workers] == [0, 0]
 
+        compose("down")  # The snapshot key outlives the containers.
+        start_workers(compose)
+        with connect(compose.published(), num_envs=6) as envs:
+            assert (envs.restore(snapshot)[0] == observations).all()
 
-def test_a_rollout_on_three_workers_outlives_a_kill_a_move_and_a_cut(name):
+
+def test_the_stop_period_covers_the_handover_and_the_grace(name):
+    sim = json.loads(Project(name)("config", "--format", "json").stdout)["services"]["sim"]
+    needed = float(sim["environment"]["ZMQVEC_HANDOVER"]) + Settings([]).grace
+    assert float(sim["stop_grace_period"].removesuffix("s")) > needed
+
+
+def test_a_rollout_spreads_over_added_workers_and_outlives_a_kill_a_move_and_a_cut(name, tmp_path):
     """The trainer is in a container, and knows nothing but the name `sim`."""
     network = f"{name}_default"
+    tests = {"volumes": [f"{ROOT / 'tests'}:/app/tests:ro"]}
+    one_core = {"environment": {"ZMQVEC_CORES": "1", "PYTHONPATH": "/app"}}
+    files = override(tmp_path, sim=tests | one_core, trainer=tests)
 
     def address(container):
         return f"tcp://{inspect(container)['NetworkSettings']['Networks'][network]['IPAddress']}:5555"
 
-    with Project(name) as compose:
-        compose("up", "--wait", "--scale", "sim=3", "sim")
-        first, second, third = workers = compose.containers("sim")
-        with replaying_trainer(compose) as step:
-            assert step(50)["workers"] == sorted(map(address, workers))
+    def await_even_shares(workers):
+        even = dict.fromkeys(map(address, workers), NUM_ENVS // len(workers))
+        wait_until(lambda: step()["shares"] == even, f"the shares are {even}", 180)
+
+    with Project(name, files, ZMQVEC_ENVS="tests.heavy.waiting_env:WaitingCartPole") as compose:
+        workers = start_workers(compose, 2)
+        program = ["run", "--rm", "-T", "--no-deps", "--entrypoint", "python", "trainer", "-m", MODULE]
+        with following([*compose.command, *program], env=compose.variables) as step:
+            await_even_shares(workers)
+            first, second, third = workers = start_workers(compose, 3)
+            await_even_shares(workers)
+            assert step()["restarts"] == 0
 
             old = address(first)
             docker("kill", first)
-            after_kill = step(50)
-            assert after_kill["restarts"] > 0 and old not in after_kill["workers"]
+            after_kill = step()
+            assert after_kill["restarts"] > 0 and old not in after_kill["shares"]
 
             # Another container takes the old address, so the worker comes back at a new one.
             compose("run", "--detach", "--no-deps", "--entrypoint", "sleep infinity", "trainer")
             docker("start", first)
-            wait_until(lambda: inspect(first)["State"]["Health"]["Status"] == "healthy", "it is back")
             assert address(first) != old
-            step(20)
 
             # With one worker silent and the other dead, the rollout can only go on at the new address.
             docker("network", "disconnect", network, second)
-            step(50)
+            step()
             docker("kill", third)
-            assert step(100)["workers"] == [address(first)]
+            assert step()["shares"] == {address(first): NUM_ENVS}
 
 
 def test_a_worker_counts_its_cores_from_quota_and_affinity(name, tmp_path):
     cores = sorted(os.sched_getaffinity(0))
     for limit in ({"cpus": 1}, {"cpuset": str(cores[0])}):
-        override = tmp_path / "limit.yaml"
-        override.write_text(json.dumps({"services": {"sim": limit}}))
-        with Project(name, override) as compose:
-            compose("up", "--wait", "--scale", "sim=1", "sim")
-            with zmqvec.connect(compose.published()) as envs:
+        with Project(name, override(tmp_path, sim=limit)) as compose:
+            start_workers(compose)
+            with connect(compose.published()) as envs:
                 assert envs.num_envs == 1
 
 
@@ -171,22 +205,22 @@ def test_the_example_simulator_serves_more_pixels_than_shared_memory_holds(name)
     beacon = runpy.run_path(ROOT / "docker" / "example" / "beacon.py")["Beacon"]
     Project(name)("build")
     with Project(name, "example/compose.yaml") as compose:
-        compose("up", "--wait", "--scale", "sim=1", "sim")
-        (worker,) = compose.containers("sim")
+        (worker,) = start_workers(compose)
         reference = gym.vector.SyncVectorEnv([beacon] * 96)
         assert reference.observation_space.low.nbytes > inspect(worker)["HostConfig"]["ShmSize"] == 64 * 2**20
-        with zmqvec.connect(compose.published(), num_envs=96) as envs:
+        with connect(compose.published(), num_envs=96) as envs:
             Lockstep(envs, reference).step(4)
 
 
 def test_the_cpp_profile_runs_the_cpp_worker(name):
     twin = runpy.run_path(ROOT / "server" / "cpp" / "example" / "cartpole.py")["make_env"]
     with Project(name) as compose:
-        compose("--profile", "cpp", "up", "--detach")
+        compose("build", "sim")  # The trainer's image.
+        compose("--profile", "cpp", "up", "--detach", "trainer-cpp")
         assert "steps" in finish(compose, "trainer-cpp")
         (worker,) = compose.containers("sim-cpp")
         assert published_ips(worker) == {"127.0.0.1"}
-        with zmqvec.connect(compose.published("sim-cpp"), num_envs=8) as envs:
+        with connect(compose.published("sim-cpp"), num_envs=8) as envs:
             Lockstep(envs, gym.vector.SyncVectorEnv([twin] * 8)).step(100)
         compose("stop", "sim-cpp")
         assert inspect(worker)["State"]["ExitCode"] == 0
@@ -195,9 +229,9 @@ def test_the_cpp_profile_runs_the_cpp_worker(name):
 def test_extras_render_without_a_display(name):
     served = ["HalfCheetah-v5", "ale_py:ALE/Pong-v5"]
     with Project(f"{name}-extras", ZMQVEC_EXTRAS="mujoco,atari", ZMQVEC_ENVS=" ".join(served)) as compose:
-        compose("up", "--wait", "--scale", "sim=1", "sim")
+        start_workers(compose)
         for env in served:
-            with zmqvec.connect(compose.published(), env=env, num_envs=1, render_mode="rgb_array") as envs:
+            with connect(compose.published(), env=env, num_envs=1, render_mode="rgb_array") as envs:
                 envs.reset(seed=0)
                 envs.step(envs.action_space.sample())
                 (frame,) = envs.render()

@@ -1,4 +1,4 @@
-"""The manifests, against the API schemas and against each other. No cluster is involved."""
+"""The manifests, against the API schemas and against each other. `make cluster` runs them on a cluster."""
 
 import os
 import re
@@ -11,6 +11,7 @@ import pytest
 
 from tests.support.tools import need_module
 from zmqvec.transport.keys import generate
+from zmqvec.worker.settings import Settings
 
 need_module("kubernetes_validate")
 
@@ -44,6 +45,12 @@ def test_the_service_and_the_budget_select_the_workers(manifests):
     assert manifests["PodDisruptionBudget"]["spec"]["selector"]["matchLabels"] == labels
     (trainer,) = manifests["Job"]["spec"]["template"]["spec"]["containers"]
     assert {"name": "ZMQVEC_WORKERS", "value": manifests["Service"]["metadata"]["name"]} in trainer["env"]
+
+
+def test_a_pod_has_time_for_the_handover_and_the_grace(manifests):
+    pod = manifests["Deployment"]["spec"]["template"]["spec"]
+    variables = {item["name"]: item["value"] for item in pod["containers"][0]["env"]}
+    assert pod["terminationGracePeriodSeconds"] > float(variables["ZMQVEC_HANDOVER"]) + Settings([]).grace
 
 
 def secrets_of_the_manual(keys):

@@ -2,15 +2,23 @@
 
 import os
 import signal
+import sys
 from pathlib import Path
 
 import gymnasium as gym
 import pytest
 
 import zmqvec
+from tests.heavy.container_trainer import HEALING
 from tests.heavy.containers import wait_until
 from tests.heavy.lockstep import Lockstep, restarts, workers_in_use
+from tests.heavy.waiting_env import WaitingCartPole
 from tests.support.tools import need_module
+from zmqvec.protocol.seals import fingerprint
+from zmqvec.transport.addresses import parse_list
+from zmqvec.transport.exchange import exchange
+from zmqvec.transport.keys import client_keys
+from zmqvec.worker.snapshot_keys import make_key_file, read_key
 
 need_module("ray")
 
@@ -29,8 +37,9 @@ CPUS = 4  # Of the two nodes together. Ray only counts them, so they need not ex
 
 
 @pytest.fixture(scope="module")
-def cluster():
+def cluster(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))  # For the snapshot key.
         # Ray's API server asks the clouds' metadata addresses where it runs, even with usage statistics off.
         patch.setattr("ray._private.node.Node.start_api_server", lambda *args, **kwargs: None)
         cluster = Cluster()
@@ -66,6 +75,16 @@ def reporting_env():
     return make
 
 
+def waiting_env():
+    ray.cloudpickle.register_pickle_by_value(sys.modules[WaitingCartPole.__module__])
+    return WaitingCartPole
+
+
+def snapshot_keys(pool):
+    hellos = {address: {"op": "hello"} for address in parse_list(pool.addresses())}
+    return [reply["snapshot_keys"] for reply in exchange(hellos, client_keys(pool.keys), 60).values()]
+
+
 def is_running(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
@@ -73,41 +92,52 @@ def is_running(pid):
         return False
 
 
-def test_a_rollout_outlives_a_node(cluster):
+def test_a_rollout_outlives_a_node_and_its_worker_gets_a_share_again(cluster):
     with (
-        launch("CartPole-v1", 2) as pool,
-        pool.connect(num_envs=6, on_failure="replay", connect_timeout=60) as envs,
+        launch(waiting_env(), 2, preflight=True) as pool,
+        pool.connect(num_envs=8, min_workers=1, connect_timeout=60, **HEALING) as envs,
     ):
         before = set(pool.addresses())
-        assert len(before) == 2 and workers_in_use(envs) == before
-        rollout = Lockstep(envs, cartpoles(6))
-        rollout.step(50)
+        rollout = Lockstep(envs, cartpoles(8))
+
+        def both_are_used():
+            rollout.step(20)
+            return len(workers_in_use(envs)) == 2 and workers_in_use(envs) == set(pool.addresses())
+
+        wait_until(both_are_used, "both workers have envs")
         cluster.remove_node(*cluster.worker_nodes, allow_graceful=False)
         try:
-            rollout.step(100)
-            wait_until(lambda: len(set(pool.addresses()) - before) == 1, "Ray has moved the worker")
-            rollout.step(50)
-            assert restarts(envs) == 1
-            assert len(set(pool.addresses()) & before) == 1
+            wait_until(both_are_used, "Ray has moved the worker, and it has envs again")
+            assert restarts(envs) >= 1
+            assert len(workers_in_use(envs) & before) == 1
         finally:
             cluster.add_node(num_cpus=2)
 
 
-def test_a_rollout_follows_its_only_worker_to_a_new_address():
+def test_a_rollout_follows_its_only_worker_to_a_new_address_with_no_home_for_a_key(monkeypatch, caplog):
+    monkeypatch.setenv("XDG_CONFIG_HOME", os.devnull)
     with (
         launch("CartPole-v1", 1) as pool,
         zmqvec.connect(pool, num_envs=3, on_failure="replay", connect_timeout=60) as envs,
     ):
         rollout = Lockstep(envs, cartpoles(3))
         rollout.step(30)
+        keys = snapshot_keys(pool)
         os.kill(ray.get(pool._actors[0].__ray_call__.remote(lambda _: os.getpid())), signal.SIGKILL)
         rollout.step(60)
         assert restarts(envs) == 1
         assert workers_in_use(envs) == set(pool.addresses())
+        assert snapshot_keys(pool) == keys and "For a lasting key" in caplog.text
 
 
-def test_workers_use_what_they_reserved_and_leave_nothing_behind():
-    with launch(reporting_env(), 2, num_cpus=0.5, num_gpus=1, num_envs=3) as pool, pool.connect() as envs:
+def test_workers_use_what_they_were_given_and_leave_nothing_behind(tmp_path):
+    files = [tmp_path / "new.key", tmp_path / "old.key"]
+    assert all(map(make_key_file, files))
+    with (
+        launch(reporting_env(), 2, num_cpus=0.5, num_gpus=1, num_envs=3, snapshot_keys=files) as pool,
+        pool.connect() as envs,
+    ):
+        assert snapshot_keys(pool) == [[fingerprint(read_key(file)) for file in files]] * 2
         assert envs.num_envs == 6
         assert sorted(envs.get_attr("gpus")) == ["0", "0", "0", "1", "1", "1"]
         runners = set(envs.get_attr("pid"))
@@ -120,9 +150,11 @@ def test_workers_use_what_they_reserved_and_leave_nothing_behind():
         pool.connect()
 
 
-def test_only_the_pools_own_keys_get_in():
+def test_pools_share_the_snapshot_key_and_no_other():
     with launch("CartPole-v1", 1) as pool, launch("CartPole-v1", 1) as other:
-        zmqvec.connect(pool.addresses(), keys=pool.keys).close()
+        with zmqvec.connect(pool.addresses(), keys=pool.keys) as envs, other.connect() as twins:
+            observations, _ = envs.reset(seed=3)
+            assert (twins.restore(envs.snapshot())[0] == observations).all()
         for keys in (None, other.keys):
             with pytest.raises(zmqvec.RefusedError):
                 zmqvec.connect(pool.addresses(), keys=keys)
@@ -144,6 +176,7 @@ def test_a_request_that_does_not_fit_ends_at_the_deadline():
         ({"num_workers": 0}, ValueError, "num_workers"),
         ({"num_workers": 2, "port": 65535}, ValueError, "port"),
         ({"num_workers": 1, "insecure": True}, TypeError, "takes no insecure"),
+        ({"num_workers": 1, "snapshot_keys": "missing.key"}, zmqvec.RefusedError, "snapshot key missing.key"),
     ],
 )
 def test_bad_arguments_are_refused(options, error, words):

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import math
 import os
 import shutil
 import tempfile
 import threading
 import traceback
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -18,15 +19,18 @@ import ray
 
 import zmqvec
 from zmqvec.envs.factories import Target
-from zmqvec.errors import WorkerLostError, WorkerTimeoutError, printable
+from zmqvec.errors import RefusedError, WorkerLostError, WorkerTimeoutError, printable
 from zmqvec.transport.addresses import Address
 from zmqvec.transport.keys import generate
+from zmqvec.worker.config import worker_options
+from zmqvec.worker.snapshot_keys import find_keys, own_key_file, read_key
 
 __all__ = ["RayPool", "launch"]
 
 _ANSWER_SECONDS = 2.0  # An actor that takes longer to answer is taken to be restarting.
-_SERVER_SECRET = "server.key_secret"
-_SERVER_FILES = (_SERVER_SECRET, "authorized/client.key")
+_SERVER_SECRET, _CLIENT_PUBLIC = "server.key_secret", "authorized/client.key"
+
+logger = logging.getLogger("zmqvec")
 
 
 def launch(
@@ -50,9 +54,12 @@ def launch(
         port: The first worker's port, for a firewall; the others count up from it. 0 takes free ones.
         start_timeout: Seconds to wait for Ray to find room and start them all.
         actor_options: More of Ray's actor options, such as `resources`, `memory` or `runtime_env`.
-        **serve_options: For `zmqvec.serve`, such as `num_envs` or `allow_kwargs`.
+        **serve_options: For `zmqvec.serve`, such as `num_envs` or `preflight`. `allow_snapshots` is on by
+            default. The files of `snapshot_keys` are read here and sent to the workers. The default is this
+            user's own key, so one pool takes the snapshots of another.
 
     Raises:
+        RefusedError: A snapshot key cannot be read.
         WorkerLostError: A worker could not start.
         WorkerTimeoutError: Not all were listening in time. After either, none is left running.
     """
@@ -74,18 +81,41 @@ def launch(
         num_cpus=num_cpus,
         num_gpus=num_gpus,
     )
-    serve_options = {"cores": max(1, math.ceil(num_cpus)), **serve_options}
+    snapshots = worker_options(
+        {name: serve_options.get(name) for name in ("allow_snapshots", "snapshot_keys")}
+    )
+    allowed = snapshots.get("allow_snapshots", True)
+    snapshot_keys = _read_snapshot_keys(snapshots.get("snapshot_keys", ())) if allowed else []
+    serve_options = {"cores": max(1, math.ceil(num_cpus)), **serve_options, "allow_snapshots": allowed}
     pool = RayPool()
     try:
         generate(pool.keys)
-        files = {name: (pool.keys / name).read_bytes() for name in _SERVER_FILES}
+        files = {name: (pool.keys / name).read_bytes() for name in (_SERVER_SECRET, _CLIENT_PUBLIC)}
         for index in range(num_workers):
-            pool._actors.append(actor.remote(env, port and port + index, files, serve_options))
+            pool._actors.append(actor.remote(env, port and port + index, files, snapshot_keys, serve_options))
         _await_start(pool._actors, start_timeout, f"{num_cpus} CPUs and {num_gpus} GPUs")
     except BaseException:
         pool.close()
         raise
     return pool
+
+
+def _read_snapshot_keys(files: Sequence[str]) -> list[bytes]:
+    """Return the contents of the key files, or else of this user's own. The nodes may share no disk."""
+    if not files:
+        try:
+            find_keys((), None)  # Makes the user's own key, if there is none yet.
+        except RefusedError as error:
+            logger.warning(
+                "this pool's snapshots will be sealed with a key that ends with it, since this user's own "
+                "cannot be used: %s. For a lasting key, pass snapshot_keys=FILE",
+                error.__cause__ or error,
+            )
+            return []  # Each worker then derives the same one from the pool's secret key.
+    paths = [Path(file) for file in files] or [own_key_file()]
+    for path in paths:
+        read_key(path)  # An error names the user's file here, and would name a copy on a node.
+    return [path.read_bytes() for path in paths]
 
 
 def _await_start(actors: list[Any], timeout: float, request: str) -> None:
@@ -169,12 +199,21 @@ class RayPool:
 class _Worker:
     """The actor. Ray runs the constructor again at each restart, so the address changes and the keys stay."""
 
-    def __init__(self, env: Target, port: int, key_files: dict[str, bytes], options: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        env: Target,
+        port: int,
+        key_files: dict[str, bytes],
+        snapshot_keys: list[bytes],
+        options: dict[str, Any],
+    ) -> None:
         self._keys = Path(tempfile.mkdtemp(prefix="zmqvec-ray-worker-"))
         self._address: Future[str] = Future()
+        snapshot_files = {f"snapshot-{index}.key": key for index, key in enumerate(snapshot_keys)}
+        options = options | {"snapshot_keys": [self._keys / name for name in snapshot_files] or None}
         try:
             (self._keys / "authorized").mkdir()
-            for name, content in key_files.items():
+            for name, content in (key_files | snapshot_files).items():
                 (self._keys / name).write_bytes(content)
             bind = str(Address(ray.util.get_node_ip_address(), port))
             threading.Thread(
@@ -184,7 +223,8 @@ class _Worker:
         except BaseException:
             self.clean_up()
             raise
-        (self._keys / _SERVER_SECRET).unlink()  # It has been read, and a killed actor could not delete it.
+        for name in (_SERVER_SECRET, *snapshot_files):
+            (self._keys / name).unlink()  # It has been read, and a killed actor could not delete it.
 
     def _serve(self, env: Target, bind: str, options: dict[str, Any]) -> None:
         try:
