@@ -4,7 +4,7 @@ ARGS ?=
 BIN := .venv/bin
 HEAVY := .venv-heavy/bin
 
-.PHONY: run test test-heavy lint bench bench-all chaos soak fuzz clean
+.PHONY: run test test-heavy lint bench bench-all chaos soak fuzz cluster clean
 
 run: .venv/.run .venv/.loop
 	$(BIN)/zmqvec run CartPole-v1 $(ARGS)
@@ -35,6 +35,9 @@ soak: .venv/.test .venv/.loop
 
 fuzz: .venv-heavy/.test .venv-heavy/.loop
 	$(HEAVY)/python -m tests.fuzz $(ARGS)
+
+cluster: .venv-heavy/.test
+	$(HEAVY)/python -m tests.cluster
 
 clean:
 	rm -rf .venv .venv-heavy build client/rust/target zmqvec/envs/*.so
