@@ -23,6 +23,7 @@ LARGE = {"size": 1 << 15}
 CASES = {
     "plain": {},
     "replay": {"on_failure": "replay"},
+    "restore": {"on_failure": "restore"},
     "same_step": {"autoreset_mode": "same_step"},
     "step_async": {},
     "numeric_infos": {"env_kwargs": {"infos": "numbers"}},

@@ -5,6 +5,7 @@ import itertools
 import logging
 import random
 from collections import Counter
+from copy import deepcopy
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
@@ -15,8 +16,10 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from tests.support.faulty_envs import Trap, Walk
 from tests.support.simulated import Vector
+from tests.support.stateful_envs import Opaque, Tuned
 from zmqvec import EnvError, WorkerLostError, WorkerTimeoutError
 from zmqvec.client.batch_state import State
+from zmqvec.client.checkpoints import Checkpoint, Checkpoints, due
 from zmqvec.client.options import Options
 from zmqvec.envs.attributes import Access
 from zmqvec.envs.session import Session
@@ -37,7 +40,7 @@ class World:
     run), "die late" (after), or "vanish", as when the worker restarts. `death` is their chance at random.
     """
 
-    def __init__(self, seed=0, *, loss=0.0, death=0.0, env_kwargs=None, **options):
+    def __init__(self, seed=0, *, loss=0.0, death=0.0, env=Walk, env_kwargs=None, **options):
         self.rng, self.loss, self.death = random.Random(seed), loss, death
         self.now, self.script, self.seen, self.has_worker = 0.0, [], Counter(), True
         self.may_strike = True  # Two deaths of a runner in one request would truncate, by design.
@@ -45,12 +48,12 @@ class World:
         self._sessions, self._latest, self._fates = {}, {}, {}
         self._unanswered, self.open_batches = None, set()
         options = Options.read({"timeout": TIMEOUT, "connect_timeout": TIMEOUT, **options}, least_processes=1)
-        self._limits = options.limits
+        self._limits, self._env = options.limits, env
         self.vector = Vector(options, self, SIZE, env_kwargs or {})
         self.spec, self.batch = self.vector.spec, self.vector.batch
         self.batch.open(self.batch.worker, self.now)
         self.death = 0.0  # A first open that fails is final.
-        self.run(lambda: self.batch.state is State.READY)
+        self.run(lambda: self.batch.state is State.READY and not self.batch.flight)
         self.death = death
 
     @property
@@ -161,7 +164,8 @@ class World:
             self._fates[batch] = fate
             self.seen.update([fate, f"death in {head['op']}"])
         if head["op"] == "open":
-            self._sessions[batch] = Session(self._limits, Access(["all"]), lambda: (Walk, {}), in_caller=True)
+            access = Access(["all"], snapshot_keys=[b"key"])
+            self._sessions[batch] = Session(self._limits, access, lambda: (self._env, {}), in_caller=True)
         return self._sessions[batch].handle(frames) if fate in (None, "die late") else None
 
     def notify(self):
@@ -202,6 +206,13 @@ class World:
     def set_gain(self, gain, rows=ROWS):
         self.finish(self.submit("invoke", rows, kind="set", name="gain", values=[gain] * len(rows)))
 
+    def call(self, name, *args, rows=ROWS):
+        return self.finish(self.submit("invoke", rows, kind="call", name=name, args=[*args]))
+
+    def checkpoint(self):
+        self.batch.take_snapshot(self.now)
+        self.run(lambda: self.batch.state is State.READY and not self.batch.flight)
+
 
 class Twin:
     """What one env of the batch should do, as a SyncVectorEnv of its own."""
@@ -212,6 +223,10 @@ class Twin:
         self._env.set_attr("gain", gain)
         self.done = False
         self.lost = True  # Its seed is unknown.
+
+    @property
+    def walk(self):
+        return self._env.envs[0]
 
     def check_reset(self, obs, seed, options):
         self.lost &= seed is None
@@ -235,6 +250,29 @@ class Twin:
         self.obs, self.done = obs, frozen or ((terminated or truncated) and self._mode != "same_step")
 
 
+def meddle(world, twins):
+    """Do one of the things that only "restore" survives, or ask for a checkpoint and do not wait for it."""
+    rng = world.rng
+    rows, value = rng.sample(ROWS, rng.randint(1, SIZE)), rng.random()
+    what = rng.choice(["push", "gain", "clone", "checkpoint", "checkpoint"])
+    if what == "push":
+        world.call("push", value, rows=rows)
+        for row in rows:
+            twins[row].walk.push(value)
+    elif what == "gain":
+        world.set_gain(value, rows)
+        for row in rows:
+            twins[row].walk.gain = value
+    elif what == "clone":
+        snapshots = world.finish(world.submit("snapshot", [source := rng.choice(ROWS)])) * len(rows)
+        steps = world.finish(world.submit("load", rows, snapshots=snapshots))
+        assert (steps.obs[0] == twins[source].obs).all()
+        for row in rows:
+            twins[row] = deepcopy(twins[source])
+    else:
+        world.batch.take_snapshot(world.now)
+
+
 def wander(world, mode, calls=60):
     """Make random calls, checking each result. Return how many episodes were truncated."""
     rng, truncations = world.rng, 0
@@ -244,6 +282,8 @@ def wander(world, mode, calls=60):
     for twin, obs, seed in zip(twins, world.reset().obs[0], ROWS, strict=True):
         twin.check_reset(obs, seed, None)
     for _ in range(calls):
+        if world.spec.options.takes_snapshots and rng.random() < 0.5:
+            meddle(world, twins)
         rows = rng.choice([ROWS, rng.sample(ROWS, rng.randint(1, SIZE))])
         op, restarts = rng.choices(["step", "step_many", "reset"], [6, 2, 1])[0], world.tally.restarts[0]
         if mode == "disabled":
@@ -289,7 +329,7 @@ def test_loss_duplication_and_delay_change_nothing(mode):
         assert world.seen["lost"] and world.seen["doubled"]
 
 
-@pytest.mark.parametrize("on_failure", ["replay", "restart"])
+@pytest.mark.parametrize("on_failure", ["restore", "replay", "restart"])
 @pytest.mark.parametrize("mode", MODES)
 def test_deaths_are_replayed_or_flagged(mode, on_failure):
     seen = Counter()
@@ -299,7 +339,8 @@ def test_deaths_are_replayed_or_flagged(mode, on_failure):
         seen += world.seen
     assert bool(seen["truncated"]) == (on_failure == "restart")
     assert all(seen[fate] for fate in ("vanish", "hang", "die", "die late", "step in a table"))
-    assert all(seen[f"death in {op}"] for op in ("open", "invoke", "restore", "reset", "step"))
+    rebuilding = ("snapshot", "load") if on_failure == "restore" else ("restore",)
+    assert all(seen[f"death in {op}"] for op in ("open", "invoke", "reset", "step", *rebuilding))
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -423,3 +464,17 @@ def test_under_raise_an_env_error_leaves_the_batch_open(tmp_path):
     with pytest.raises(EnvError, match=r"env 0: .*solver diverged"):
         world.step()
     assert (world.batch.id, world.vector.scheduler.envs.new) == (batch, 0b0001)
+
+
+def restoring(**options):
+    return running(on_failure="restore", **options)
+
+
+def test_a_runner_that_stalls_once_in_a_snapshot_goes_on_taking_them():
+    world = restoring()
+    world.script = ["hang"]
+    world.checkpoint()
+    world.call("push", 100.0)
+    world.checkpoint()
+    world.script = ["die"]
+    assert (world.step().obs[0][:, 1] > 100).all()

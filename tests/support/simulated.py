@@ -44,7 +44,11 @@ class Vector:
                 request.mask = mask
                 fields = {"op": op, "envs": envs, "seeds": seeds, "options": options, "mask": mask}
                 request.draft = self.spec.draft(fields)
+                if request.message:
+                    request.message.columns["mask"] = mask
             scheduler.submit(call, op, [request], overtakes=True)
+        elif op == "load":
+            scheduler.submit(call, op, arguments.load(call, fields["snapshots"], None, check=False))
         else:
             columns = {name: fields.pop(name) for name in ("values", "each") if name in fields}
             scheduler.submit(call, op, arguments.question(call, fields, columns))

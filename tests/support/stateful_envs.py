@@ -68,6 +68,25 @@ class Opaque(Climber):
         self.world = (number for number in range(3))
 
 
+class Tuned(Climber):
+    """Each way to change it is awkward to do again."""
+
+    @property
+    def end(self):
+        return self._end
+
+    @end.setter
+    def end(self, step):
+        self._end = min(step, self._end)  # A new env has none.
+
+    def promote_and_tell(self):
+        self.level += 1
+        return [0] * (1 << 21)  # Too many values for a message.
+
+    def read_level(self, path):
+        self.level = int(Path(path).read_text())
+
+
 class Fragile(gym.Wrapper):
     """Its `__snapshot__` does what the file `orders` says: "slow", "hang", "abort" or "raise"."""
 

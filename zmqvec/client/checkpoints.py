@@ -12,7 +12,8 @@ from zmqvec.protocol.seals import Sealed
 from zmqvec.table.spans import BatchSet
 
 _STEPPING_PER_SNAPSHOT = 100  # The envs step for this many times what their last snapshot took.
-_MOST_FAILURES = 3  # In a row, of snapshots in which the runner died. Then the batch takes no more.
+_MOST_FAILURES = 3  # In a row, of snapshots in which the runner was lost. Then the batch takes no more.
+_HANG = 2  # A hang costs a whole timeout, so it counts as this many. One alone may be the network's doing.
 _RETRY_SECONDS = 1.0  # Of stepping, after a refusal. This doubles with each.
 
 
@@ -56,7 +57,7 @@ class Checkpoints:
 
     def fail(self, *, hung: bool) -> None:
         """Note that the runner was lost while it took a snapshot."""
-        self._failures += _MOST_FAILURES if hung else 1
+        self._failures += _HANG if hung else 1
 
 
 def due(batches: list[Checkpoints], seconds: np.ndarray, logged: float, most_bytes: float) -> BatchSet:
