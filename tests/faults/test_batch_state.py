@@ -478,3 +478,14 @@ def test_a_runner_that_stalls_once_in_a_snapshot_goes_on_taking_them():
     world.checkpoint()
     world.script = ["die"]
     assert (world.step().obs[0][:, 1] > 100).all()
+
+
+def test_a_recovery_that_ended_in_an_error_leaves_nothing_to_the_next():
+    world = restoring(max_restarts=2)
+    world.script = ["die", None, None, "die", "die"]  # The episodes are given up, and then the batch.
+    with pytest.raises(WorkerLostError, match="max_restarts"):
+        world.step()
+    world.reset()
+    world.script = ["die"]
+    assert not world.step().truncations.any()
+    assert (world.tally.replayed[0], world.tally.truncated[0]) == (SIZE, 0)

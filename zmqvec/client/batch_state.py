@@ -635,7 +635,7 @@ class BatchState:
     def _replace(self, now: float) -> None:
         """Start over with a new batch, whose envs all need a reset."""
         self._envs.start_over(self.span)
-        self._rebuilder.drop_checkpoints(self.number)
+        self._rebuilder.start_over(self.number)
         self._restores = False
         self._look_for_worker(now)
 

@@ -146,6 +146,11 @@ class Rebuilder:
             self.checkpoints[batch].kept, self.checkpoints[batch].interval = [], 0.0
             self._journal.keep_from(batch, None)
 
+    def start_over(self, batch: int) -> None:
+        """Note that a batch will be made anew, so that nothing from a recovery that failed applies to it."""
+        self._attempts.pop(self._partition.starts[batch], None)
+        self.drop_checkpoints(batch)
+
     # Recovery.
 
     def on_open(self, first_env: int, reply: Fields) -> None:
