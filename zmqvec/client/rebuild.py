@@ -78,7 +78,8 @@ class Rebuilder:
             self._sets = [*(each for each in earlier if each[1]), (message, envs)]
         if self._spec.options.takes_snapshots:
             self._journal.record_message(request, seconds)
-        else:
+        # The episodes' own log has neither. A call may only have read, and `losses` names it.
+        if not (called and self._spec.options.takes_snapshots):
             self._envs.forget(request.span)
 
     # Checkpoints.
