@@ -469,6 +469,14 @@ class BatchState:
             self._rebuilder.load_failed(self.number, _first_line(error), for_sure=True)
             self._open_anew(now)
             return
+        if (
+            call is None
+            and raised
+            and request.op == "invoke"
+            and self._rebuilder.checkpoints[self.number].kept
+        ):
+            self._complete(request, now)  # A new env may refuse an attribute that the snapshot will bring.
+            return
         if not lost and _is_checkpoint(request):
             self._rebuilder.no_snapshot(self.number, _first_line(error))
             self._complete(request, now)
