@@ -503,3 +503,13 @@ def test_an_attribute_that_only_a_running_env_can_take_is_restored():
     world.finish(world.submit("invoke", kind="set", name="end", values=[3] * SIZE))
     world.script = ["die"]
     assert world.step().terminations.all()
+
+
+@pytest.mark.parametrize("on_failure", ["restore", "replay"])
+def test_a_call_whose_result_cannot_be_sent_has_still_run(on_failure):
+    world = running(on_failure=on_failure, env=Tuned)
+    with pytest.raises(Exception, match="cannot be sent"):
+        world.call("promote_and_tell")
+    world.script = ["die"]
+    steps = world.step()
+    assert (steps.obs[0][:, 2] == 1).all() if on_failure == "restore" else steps.truncations.all()

@@ -488,7 +488,7 @@ class BatchState:
             self._envs.record_failure(span, span)  # Some of them may have their new state.
             self._rebuilder.drop_checkpoints(self.number)
         elif not stepping:
-            if raised and request.op == "invoke":
+            if request.op == "invoke" and (raised or reply.get("called") is True):
                 self._note_change(request, reply, now)
         elif raised and request.op != "step_many" and "obs" in reply:
             steps = self._steps(request, reply, now - request.sent_at, placed)

@@ -80,9 +80,10 @@ class Replies:
             return self._encode(head | reply, rows), True
         except (LimitError, UnencodableError) as error:
             code = "too_large" if isinstance(error, LimitError) else "unsupported"
-            return pack(
-                head | {"error": {"code": code, "message": f"the reply cannot be sent: {error}"}}
-            ), False
+            refusal: Fields = {"error": {"code": code, "message": f"the reply cannot be sent: {error}"}}
+            if reply.get("called"):  # The method has run even so.
+                refusal["called"] = True
+            return pack(head | refusal), False
 
     def _encode(self, reply: Fields, rows: int) -> list[Any]:
         try:
