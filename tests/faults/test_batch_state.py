@@ -513,3 +513,17 @@ def test_a_call_whose_result_cannot_be_sent_has_still_run(on_failure):
     world.script = ["die"]
     steps = world.step()
     assert (steps.obs[0][:, 2] == 1).all() if on_failure == "restore" else steps.truncations.all()
+
+
+def test_a_call_that_raises_only_when_it_is_played_again_is_reported_as_lost(tmp_path, caplog):
+    caplog.set_level(logging.WARNING, "zmqvec")
+    world = restoring(env=Tuned)
+    with pytest.raises(EnvError, match="FileNotFoundError"):
+        world.call("read_level", str(tmp_path / "missing"))
+    (level := tmp_path / "level").write_text("7")
+    world.call("read_level", str(level), rows=[1])
+    level.unlink()
+    world.script = ["die"]
+    world.step()
+    assert "env 1 came out differently" in caplog.text
+    assert "Lost: any effect of the calls to `read_level`" in caplog.text

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -77,6 +77,8 @@ class Rebuilder:
             ]
             self._sets = [*(each for each in earlier if each[1]), (message, envs)]
         if self._spec.options.takes_snapshots:
+            if raised:
+                request.message = replace(message, shared=message.shared | {"raised": True})
             self._journal.record_message(request, seconds)
         # The episodes' own log has neither. A call may only have read, and `losses` names it.
         if not (called and self._spec.options.takes_snapshots):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from zmqvec.envs.attributes import Access
 from zmqvec.envs.autoreset import STATE_NAMES
@@ -76,9 +76,11 @@ class Loader:
         if not batch.rules.digest:
             raise ProtocolError("`log` needs a batch that was opened with `journal`")
         batch.load(envs, saved, None)
-        for event in log:
-            self._play(event)
-        same = [batch.came_out_as(*each) for each in zip(envs, digests, starts, strict=True)]
+        astray = {env for event in log for env in self._play(event)}
+        same = [
+            env not in astray and batch.came_out_as(env, digest, start)
+            for env, digest, start in zip(envs, digests, starts, strict=True)
+        ]
         reply: Fields = {"replayed": same}
         if any(same) and not all(same) and not batch.drew_globals:
             with contextlib.suppress(Refusal, EnvFailures):
@@ -86,8 +88,8 @@ class Loader:
                 reply |= write_sealed([next(rows) if whole else None for whole in same])
         return reply
 
-    def _play(self, event: Fields) -> None:
-        """Errors are passed over: a call may have raised the first time too, and digests tell the rest."""
+    def _play(self, event: Fields) -> Collection[int]:
+        """Return the envs that raised in a call which first succeeded. Digests tell of other errors."""
         op = field(event, "op", str)
         if op == "steps":
             self._play_steps(event)
@@ -95,13 +97,16 @@ class Loader:
             envs = read_envs(self._batch, event)
             self._batch.reseed(envs, read_seeds(event, len(envs), [int]), lose=True)
         elif op == "invoke":
-            with contextlib.suppress(EnvFailures):
+            try:
                 self._dispatch(event)
+            except EnvFailures as failed:
+                return () if field(event, "raised", bool, False) else failed.failures
         elif op == "reset" or (op == "load" and event.get("log") is None):
             with contextlib.suppress(EnvFailures, Refusal):
                 self._dispatch(event)
         else:
             raise ProtocolError("the `op` of each item of `log` must be steps, reset, invoke, load or lose")
+        return ()
 
     def _play_steps(self, event: Fields) -> None:
         batch = self._batch
