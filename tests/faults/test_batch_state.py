@@ -527,3 +527,10 @@ def test_a_call_that_raises_only_when_it_is_played_again_is_reported_as_lost(tmp
     world.step()
     assert "env 1 came out differently" in caplog.text
     assert "Lost: any effect of the calls to `read_level`" in caplog.text
+
+
+def test_a_worker_s_clock_cannot_keep_the_log_growing():
+    kept = [Checkpoint(0, [])]
+    batches = [Checkpoints(kept, interval=1.0), Checkpoints(kept, interval=1.0)]
+    assert due(batches, np.array([np.nan, 1.5]), logged=0, most_bytes=100) == 0b10
+    assert due(batches, np.array([np.nan, -np.inf]), logged=100, most_bytes=100) == 0b11

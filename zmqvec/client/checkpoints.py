@@ -72,6 +72,7 @@ def due(batches: list[Checkpoints], seconds: np.ndarray, logged: float, most_byt
     """
     shares = [
         max(
+            0.0,  # First, so that it wins over a NaN, which a worker's seconds may be.
             (spent - own.taken_at) / max(own.interval, 1e-9),
             (logged - own.logged) / max(most_bytes, 1) if own.kept else 0,
         )
