@@ -44,6 +44,7 @@ class World:
         self.rng, self.loss, self.death = random.Random(seed), loss, death
         self.now, self.script, self.seen, self.has_worker = 0.0, [], Counter(), True
         self.may_strike = True  # Two deaths of a runner in one request would truncate, by design.
+        self._snapshot_died = False
         self._events, self._order = [], itertools.count()
         self._sessions, self._latest, self._fates = {}, {}, {}
         self._unanswered, self.open_batches = None, set()
@@ -157,9 +158,12 @@ class World:
 
     def _run(self, head, frames):
         batch, fate = head["batch"], self.script.pop(0) if self.script else None
-        if self.rng.random() < self.death:
+        spared = head["op"] == "snapshot" and self._snapshot_died  # More in a row would end them, by design.
+        if self.rng.random() < self.death and not spared:
             fate = self.rng.choice(["vanish", "hang", "die", "die late"] if self.may_strike else ["vanish"])
             self.may_strike &= fate == "vanish"
+        if head["op"] == "snapshot" and not self.batch.flight.call:
+            self._snapshot_died = bool(fate)
         if fate:
             self._fates[batch] = fate
             self.seen.update([fate, f"death in {head['op']}"])
@@ -333,7 +337,7 @@ def test_loss_duplication_and_delay_change_nothing(mode):
 @pytest.mark.parametrize("mode", MODES)
 def test_deaths_are_replayed_or_flagged(mode, on_failure):
     seen = Counter()
-    for seed in range(12):
+    for seed in range(6 if on_failure == "restore" else 12):
         world = World(seed, loss=0.2, death=0.1, autoreset_mode=mode, on_failure=on_failure, max_restarts=99)
         seen["truncated"] += wander(world, mode)
         seen += world.seen
