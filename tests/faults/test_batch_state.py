@@ -474,10 +474,11 @@ def restoring(**options):
     return running(on_failure="restore", **options)
 
 
-def test_a_runner_that_stalls_once_in_a_snapshot_goes_on_taking_them():
+def test_a_runner_that_stalls_in_a_snapshot_now_and_then_goes_on_taking_them():
     world = restoring()
-    world.script = ["hang"]
-    world.checkpoint()
+    for _ in range(3):
+        world.script = ["hang"]
+        world.checkpoint()
     world.call("push", 100.0)
     world.checkpoint()
     world.script = ["die"]

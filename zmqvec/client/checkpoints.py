@@ -44,6 +44,11 @@ class Checkpoints:
     def hopeless(self) -> bool:
         return self._failures >= _MOST_FAILURES
 
+    @property
+    def interrupted(self) -> bool:
+        """The latest try lost its runner. The next follows at once, so that two mishaps do not add up."""
+        return self._failures > 0
+
     def add(self, checkpoint: Checkpoint, *, seconds: float, drew: bool) -> None:
         """Keep a snapshot that took `seconds`."""
         self.kept, self.drew = [*self.kept[-1:], checkpoint], drew

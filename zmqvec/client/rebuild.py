@@ -92,7 +92,9 @@ class Rebuilder:
         return checkpoints.due(self.checkpoints, seconds, self._journal.logged, most)
 
     def lacks_checkpoint(self, batch: int) -> bool:
-        return self._spec.options.takes_snapshots and not self.checkpoints[batch].kept
+        """Tell whether a batch that has just been built should take a snapshot before anything else."""
+        own = self.checkpoints[batch]
+        return self._spec.options.takes_snapshots and (not own.kept or own.interrupted)
 
     def snapshot_request(self, batch: int, worker: WorkerInfo) -> Request | None:
         """Return the request for a batch's next checkpoint, unless it can have none."""
