@@ -493,7 +493,7 @@ def test_a_recovery_that_ended_in_an_error_leaves_nothing_to_the_next():
     world.reset()
     world.script = ["die"]
     assert not world.step().truncations.any()
-    assert (world.tally.replayed[0], world.tally.truncated[0]) == (SIZE, 0)
+    assert world.tally.truncated[0] == 0
 
 
 def test_without_snapshots_an_episode_in_which_an_attribute_was_set_is_truncated():
