@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[2]
 
 def build(make):
     env = make()
-    watch()
+    watch(env, {})
     return env
 
 

@@ -1,10 +1,12 @@
 """One env's state as data: what is exact, what is refused, and what is left alone."""
 
 import contextlib
+import multiprocessing
 import socket
 import subprocess
 import sys
 import textwrap
+import threading
 from functools import partial
 from pathlib import Path
 
@@ -26,7 +28,7 @@ from tests.support.captures import (
     play,
     started,
 )
-from zmqvec.envs.snapshots.state import Captured, SnapshotError, capture, prepare, reseed
+from zmqvec.envs.snapshots.state import Captured, SnapshotError, capture, prepare, reseed, watch
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.timeout(400)]
 
@@ -255,6 +257,8 @@ def test_a_restored_env_renders_whichever_of_the_two_had_rendered():
             lambda _: (lambda packer: lambda: packer)(msgpack.Packer()),
             r"`env.world.<variable packer>` is a msgpack",
         ),
+        (lambda _: threading.Thread(), r"`env.world` is a threading.Thread"),
+        (lambda _: multiprocessing.Pipe(), r"`env.world\[0\]` is a multiprocessing.connection"),
         (lambda _: type("b2World", (), {"thisown": True})(), r"`env.world` is a .*b2World"),
     ],
 )
@@ -314,6 +318,27 @@ def test_only_arguments_that_are_data_count():
         prepare(envs.Plain(), captured, arguments(map=np.arange(2000)[::-1]))
     drawing = copy_into(cartpole(render_mode="rgb_array"), started(cartpole))
     assert drawing.render_mode == "rgb_array"
+
+
+def test_an_env_may_change_what_it_was_built_with():
+    def make():
+        kwargs = {"levels": [1, 2, 3]}
+        watch(env := envs.Plain(**kwargs), kwargs)
+        return env, kwargs
+
+    (source, changed), (target, kwargs) = make(), make()
+    source.levels.pop()
+    prepare(target, capture(source, {}, changed), kwargs).apply()
+    assert target.levels == [1, 2]
+
+
+def test_a_large_array_is_a_part_and_is_not_copied_while_it_is_unchanged():
+    source, target = (envs.Plain(prices=np.frombuffer(bytearray(1 << 20))) for _ in range(2))
+    own = target.prices
+    assert len(capture(source, {}, {}).data) < 2000
+    assert copy_into(target, source).prices is own
+    source.prices[-1] = 1
+    assert (copy_into(target, source).prices[-1], own[-1]) == (1, 0)
 
 
 def test_a_newer_format_and_another_engine_version_are_refused():

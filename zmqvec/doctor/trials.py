@@ -58,7 +58,7 @@ class Player:
                 f"it is a {type(self.env).__name__}, and not one Gymnasium env. zmqvec.from_gym(env) makes "
                 "one from an env with the old Gym API"
             )
-        watch()
+        watch(self.env, subject.kwargs)
         self.globals = GlobalRandom()
         self.over = False
 

@@ -130,10 +130,10 @@ def _build_singles(
         if failures:
             found = failures[min(failures)]
             raise found if isinstance(found, _GotVectorEnv) else EnvFailures(failures)
-        watch()
         if separate:
             _separate(envs)
         for number, env in enumerate(envs):
+            watch(env, kwargs[number])
             if env.action_space != envs[0].action_space:
                 raise Refusal(
                     "unsupported",

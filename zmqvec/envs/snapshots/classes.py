@@ -22,6 +22,12 @@ MUTABLE_BASES = (OrderedDict, defaultdict, dict, list, set, deque)
 IMMUTABLE_BASES = (tuple, frozenset, int, float, str, bytes)
 _BASES = (*MUTABLE_BASES, *IMMUTABLE_BASES, SimpleNamespace, object)
 _HEAP_TYPE = 1 << 9
+# These are written in Python, but their attributes are only numbers for something outside it: a process, a
+# descriptor or a world. A package is followed by a dot.
+_HANDLES = (
+    *("subprocess:", "threading:Thread", "tempfile:", "ctypes:", "selectors:", "multiprocessing."),
+    *("concurrent.", "asyncio.", "ray.", "pybullet_utils."),
+)
 
 
 class Shape(NamedTuple):
@@ -49,7 +55,7 @@ def shape_of(cls: Any) -> Shape:
     is_env = hasattr(cls, "step") and hasattr(cls, "reset")
     return Shape(
         name_of(cls),
-        base if all(map(_is_written_in_python, own)) and not issubclass(cls, enum.Enum) else None,
+        base if all(map(_shows_its_state, own)) and not issubclass(cls, enum.Enum) else None,
         slots,
         hooks,
         base is object and (is_env or hasattr(cls, "__del__")),
@@ -59,8 +65,10 @@ def shape_of(cls: Any) -> Shape:
     )
 
 
-def _is_written_in_python(cls: type) -> bool:
+def _shows_its_state(cls: type) -> bool:
     members = vars(cls)
+    if name_of(cls).startswith(_HANDLES):
+        return False
     if not cls.__flags__ & _HEAP_TYPE or "thisown" in members:  # SWIG gives its proxies a `thisown`.
         return False
     return not isinstance(members.get("__new__"), BuiltinFunctionType) and not any(

@@ -7,5 +7,5 @@ class SnapshotError(Exception):
     """Its text names the cause, with the object's path, and the way out."""
 
 
-class Unfit(Exception):
+class Unfit(SnapshotError):
     """Says what is wrong with one object. The reader or the writer puts the object's path before it."""

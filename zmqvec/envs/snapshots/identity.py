@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
+import weakref
 from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
@@ -17,29 +19,43 @@ from zmqvec.envs.snapshots.errors import SnapshotError
 _WAY_OUT = "Restore it into an env that is built as the saved one was"
 _OF_MAKE = ("max_episode_steps", "disable_env_checker")  # These show in the wrappers.
 _MAX_TEXT, _MAX_DEPTH = 200, 6
+_MAX_ITEMS, _MAX_BYTES = 1000, 1 << 20  # Of a larger argument, only the size is compared.
+# The arguments of envs as they were built, by `id`. An env may change a list that it was given.
+_remembered: dict[int, dict[str, str]] = {}
+
+
+def remember(inner: Any, kwargs: Mapping[str, Any]) -> None:
+    """Note the arguments of an innermost env that has just been built."""
+    with contextlib.suppress(TypeError):  # It takes no weak references.
+        weakref.finalize(inner, _remembered.pop, id(inner), None).atexit = False
+        _remembered[id(inner)] = _arguments(inner, kwargs)
 
 
 def identify(layers: list[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    spec = own_dict(layers[-1]).get("spec")
-    if isinstance(getattr(spec, "kwargs", None), dict):
-        given = {name: value for name, value in kwargs.items() if name not in _OF_MAKE}
-        kwargs = {**spec.kwargs, **given}  # type: ignore[union-attr]
-    arguments: list[Any] = [
-        {} if isinstance(layer, RecordVideo) else own_dict(layer).get("_saved_kwargs", {})
-        for layer in layers[:-1]
+    *outer, inner = layers
+    recorded: list[Any] = [
+        {} if isinstance(layer, RecordVideo) else own_dict(layer).get("_saved_kwargs", {}) for layer in outer
     ]
+    own = _remembered[id(inner)] if id(inner) in _remembered else _arguments(inner, kwargs)
     return {
-        "id": str(getattr(spec, "id", "")),
+        "id": str(getattr(own_dict(inner).get("spec"), "id", "")),
         "classes": [shape_of(type(layer)).name for layer in layers],
-        "arguments": [
-            {str(name): _text(value) for name, value in each.items() if name != "render_mode"}
-            for each in (*arguments, kwargs)
-        ],
+        "arguments": [*map(_texts, recorded), own],
     }
 
 
-def check_identity(saved: dict[str, Any], own: dict[str, Any]) -> None:
-    """Raise SnapshotError for the first difference."""
+def _arguments(inner: Any, kwargs: Mapping[str, Any]) -> dict[str, str]:
+    if isinstance(registered := getattr(own_dict(inner).get("spec"), "kwargs", None), dict):
+        kwargs = registered | {name: value for name, value in kwargs.items() if name not in _OF_MAKE}
+    return _texts(kwargs)
+
+
+def _texts(arguments: Mapping[str, Any]) -> dict[str, str]:
+    return {str(name): _text(value) for name, value in arguments.items() if name != "render_mode"}
+
+
+def check_identity(saved: dict[str, Any], own: dict[str, Any], *, same_gymnasium: bool) -> None:
+    """Raise SnapshotError for the first difference. Another Gymnasium may record more or fewer arguments."""
     if saved == own:
         return
     # The same class may be built by its id or directly, which the wrappers and arguments then tell.
@@ -55,8 +71,9 @@ def check_identity(saved: dict[str, Any], own: dict[str, Any]) -> None:
         raise SnapshotError(f"the snapshot has other wrappers: {theirs}; this env has {ours}. {_WAY_OUT}")
     layers = [*zip(own["classes"], saved["arguments"], own["arguments"], strict=True)]
     for cls, theirs, ours in reversed(layers):
+        lenient = not same_gymnasium and cls.startswith("gymnasium.wrappers.")
         for name in {**theirs, **ours}:
-            if theirs.get(name) != ours.get(name):
+            if theirs.get(name) != ours.get(name) and (not lenient or (name in theirs and name in ours)):
                 was, now = (
                     f"{name}={each[name]}" if name in each else f"no {name}" for each in (theirs, ours)
                 )
@@ -70,10 +87,16 @@ def _text(value: Any, depth: int = 0) -> str:
     """Return the same text for equal arguments, in any process, and whether or not they crossed the wire."""
     if isinstance(value, enum.Enum):
         value = value.value
-    if isinstance(value, np.ndarray | np.generic) and value.size <= 1024:
+    if isinstance(value, np.ndarray | np.generic) and value.size <= _MAX_ITEMS:
         value = value.tolist()
     if isinstance(value, PurePath):
         value = str(value)
+    if isinstance(value, np.ndarray) and value.nbytes > _MAX_BYTES:
+        return f"<array {value.shape}>"
+    if isinstance(value, list | tuple | dict | set | frozenset) and len(value) > _MAX_ITEMS:
+        return f"<{len(value)} items>"
+    if isinstance(value, str | bytes) and len(value) > _MAX_BYTES:
+        return f"<{len(value)} characters>"
     if type(value) in ATOMS:
         text = repr(
             int(value) if type(value) is float and value.is_integer() and abs(value) < 1e15 else value

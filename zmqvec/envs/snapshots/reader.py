@@ -344,8 +344,23 @@ class Reader:
     # Arrays.
 
     def _array(self, _: str, dtype: Any, shape: list[int], order: Any, writeable: bool, content: Any) -> Any:
-        content = self.part(content) if type(content) is str else content
-        array = np.ndarray(shape, arrays.plain_dtype(dtype), content, order=order).copy(order)
+        dtype = arrays.plain_dtype(dtype)
+
+        def is_same(twin: Any) -> bool:
+            # A writeable array of its own might be a module's constant, of which the saved env had a copy.
+            return (
+                type(twin) is np.ndarray
+                and (twin.dtype, twin.shape, twin.flags.writeable) == (dtype, tuple(shape), writeable)
+                and twin.flags[order]
+                and (not writeable or arrays.owner(twin).base is not None)
+                and part_name(arrays.flat_bytes(twin).data) == content
+            )
+
+        if type(content) is str:
+            if (twin := self._claim(is_same)) is not MISSING:
+                return twin  # So envs go on sharing the pages of a large argument.
+            content = self.part(content)
+        array = np.ndarray(shape, dtype, content, order=order).copy(order)
         if not writeable:
             self._last.append(partial(array.setflags, write=False))  # A view of it may be writeable.
         return array

@@ -15,10 +15,10 @@ from gymnasium.wrappers import RecordEpisodeStatistics
 
 from zmqvec.envs.shortcuts import add_shortcuts, wrappers
 from zmqvec.envs.snapshots.classes import own_dict
-from zmqvec.envs.snapshots.engines import codec_for, watch
+from zmqvec.envs.snapshots.engines import codec_for, watch_engines
 from zmqvec.envs.snapshots.errors import ADVICE, SnapshotError
 from zmqvec.envs.snapshots.generators import seed_in_place
-from zmqvec.envs.snapshots.identity import check_identity, identify
+from zmqvec.envs.snapshots.identity import check_identity, identify, remember
 from zmqvec.envs.snapshots.reader import Reader
 from zmqvec.envs.snapshots.writer import Writer
 
@@ -47,6 +47,12 @@ class Prepared:
             if isinstance(layer, RecordEpisodeStatistics):
                 layer.episode_start_time = time.perf_counter()
         add_shortcuts(self._layers[0])
+
+
+def watch(env: Any, kwargs: dict[str, Any]) -> None:
+    """Note what could not be told later. Call this as soon as an env is built."""
+    remember(_layers(env)[-1], kwargs)
+    watch_engines()
 
 
 def capture(env: Any, extra: dict[str, Any], kwargs: dict[str, Any]) -> Captured:
@@ -80,8 +86,9 @@ def prepare(env: Any, captured: Captured, kwargs: dict[str, Any]) -> Prepared:
         state = msgpack.unpackb(
             data[1:], ext_hook=_unpack_big_int, strict_map_key=False, unicode_errors="surrogatepass"
         )
-        check_identity(state["env"], identify(layers, kwargs))
-        newer = () if state["gymnasium"] == gymnasium.__version__ else ("gymnasium.",)
+        same = state["gymnasium"] == gymnasium.__version__
+        check_identity(state["env"], identify(layers, kwargs), same_gymnasium=same)
+        newer = () if same else ("gymnasium.",)
         return Prepared(layers, Reader(layers, state["nodes"], state["places"], captured.parts, newer))
     except SnapshotError:
         raise

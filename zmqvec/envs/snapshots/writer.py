@@ -276,9 +276,12 @@ class Writer:
 
     def _own_array(self, array: np.ndarray) -> Node:
         order: Any = "F" if array.flags.fnc else "C"
-        content: Any = array.tobytes(order)
-        if len(content) >= _PART_BYTES:
-            content = self.add_part(content)
+        content: Any
+        if array.nbytes < _PART_BYTES:
+            content = array.tobytes(order)
+        else:
+            content = self.add_part(arrays.flat_bytes(np.asarray(array, order=order)).data)
+            self._find_twin()
         return ["array", arrays.save_dtype(array.dtype), array.shape, order, array.flags.writeable, content]
 
     def _write_views(self) -> None:
@@ -357,6 +360,8 @@ class Writer:
         return ["enum", names.name_of(type(value)), value._name_ if named else int(value._value_)]
 
     def _module(self, value: ModuleType) -> Node:
+        if value.__name__ == "pybullet":  # Its worlds belong to the module.
+            raise Unfit(f"is pybullet, whose state cannot be captured. {ADVICE}")
         return ["named", value.__name__]
 
     def _function(self, value: FunctionType) -> Node:

@@ -73,6 +73,6 @@ def codec_named(name: str) -> Codec | None:
     return next((codec for codec in _codecs(name.partition(".")[0]).values() if codec.name == name), None)
 
 
-def watch() -> None:
+def watch_engines() -> None:
     """Start to note what an engine will not tell later. Call this after building envs and before stepping."""
     _codecs("ale_py")

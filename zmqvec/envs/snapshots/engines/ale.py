@@ -67,7 +67,10 @@ def _replacing_generator(method: Any) -> Any:
 
     @wraps(method)
     def noted(self: Any, *args: Any, **kwargs: Any) -> Any:
-        _logs[id(self)] = _Log(_held(self, _state(self)))
+        try:
+            _logs[id(self)] = _Log(_held(self, _state(self)))
+        except Unfit:  # The caller wants no snapshot, so it must not fail for one.
+            _logs[id(self)] = _Log(None)
         return method(self, *args, **kwargs)
 
     return noted
