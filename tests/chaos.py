@@ -2,8 +2,10 @@
 
     python -m tests.chaos [--faults 1000] [--seed S]
 
-Under "replay" every result must be equal, bit for bit. A quarter as many faults again run under "restart",
-where each lost episode must be flagged and every other env must be equal. The exit status is 1 if not.
+Half of the faults run under "replay", and half under "restore", on stacks that only snapshots can recover.
+Some of the latter have `rebalance=True`, and there workers also leave, join and die in the middle of moves.
+Every result must be equal, bit for bit. An eighth as many faults again run under "restart", where each lost
+episode must be flagged and every other env must be equal. The exit status is 1 if not.
 
 A second runner death or timeout in one step truncates by design. So an env gets a fault only once it is over
 the last, and its timeout follows how fast this machine starts a worker. Most faults are spent waiting,
@@ -15,18 +17,21 @@ import argparse
 import contextlib
 import itertools
 import logging
+import math
 import os
 import queue
 import random
 import signal
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import gymnasium as gym
@@ -36,6 +41,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import iterate
 
 import zmqvec
+from tests.support import training_stacks
 from tests.support.faulty_envs import minigrid
 from tests.support.proxy import Proxy
 from tests.support.shortages import little_memory, no_descriptors
@@ -46,6 +52,17 @@ ENVS = {
     "CartPole-v1": partial(gym.make, "CartPole-v1"),
     "tests.support.faulty_envs:minigrid": minigrid,
     "Hopper-v5": partial(gym.make, "Hopper-v5"),
+}
+STACKS = {
+    f"{make.__module__}:{make.__name__}": make
+    for make in (training_stacks.endless, training_stacks.cheetah, training_stacks.pong)
+}
+# Each with its share of --faults, its options for `connect`, and its envs.
+SETTINGS = {
+    "replay": (0.5, {"on_failure": "replay"}, ENVS),
+    "restore": (0.35, {"on_failure": "restore"}, STACKS),
+    "rebalance": (0.15, {"on_failure": "restore", "rebalance": True}, STACKS),
+    "restart": (0.125, {"on_failure": "restart"}, ENVS),
 }
 # The methods of Faults, each with how often it comes up.
 PROCESS_FAULTS = {
@@ -68,6 +85,8 @@ TCP_FAULTS = {
     "outage": 1,
     "outlast_lease": 1,
 }
+# The methods of PoolChanges, for "rebalance". The first takes the place of `drain_worker`.
+POOL_CHANGES = {"leave_and_join": 6, "kill_while_leaving": 9, "kill_while_joining": 9}
 NUM_ENVS = 6
 FAULTS_PER_ROUND = 20
 HANG_SECONDS = 120
@@ -78,7 +97,7 @@ class Round(NamedTuple):
     """One vector env, from `connect` to `close`."""
 
     env: str
-    on_failure: str
+    setting: str
     direct: bool
     mode: AutoresetMode
     seed: int
@@ -86,9 +105,7 @@ class Round(NamedTuple):
 
     def __str__(self):
         path = "direct" if self.direct else "tcp"
-        return (
-            f"{self.env.rpartition(':')[2]}, {self.on_failure}, {path}, {self.mode.value}, seed {self.seed}"
-        )
+        return f"{self.env.rpartition(':')[2]}, {self.setting}, {path}, {self.mode.value}, seed {self.seed}"
 
 
 def deal(weights, rng):
@@ -100,15 +117,19 @@ def deal(weights, rng):
 
 def plan(faults, seed):
     rng, rounds = random.Random(seed), []
-    for on_failure, count in (("replay", faults), ("restart", -(-faults // 4))):
-        decks = {True: deal(PROCESS_FAULTS, rng), False: deal(PROCESS_FAULTS | TCP_FAULTS, rng)}
+    for setting, (share, _, envs) in SETTINGS.items():
+        count, weights = math.ceil(share * faults), dict(PROCESS_FAULTS)
+        if setting == "rebalance":
+            del weights["drain_worker"]
+            weights |= POOL_CHANGES
+        decks = {True: deal(weights, rng), False: deal(weights | TCP_FAULTS, rng)}
         # Of every four rounds one is direct, so that twelve cover each env on each path.
         number = max(-(-count // FAULTS_PER_ROUND), min(count // 2, 4), 1)
-        for index, env in zip(range(number), itertools.cycle(ENVS)):
+        for index, env in zip(range(number), itertools.cycle(envs)):
             direct, size = index % 4 == 3, len(range(index, count, number))
             kinds = list(itertools.islice(decks[direct], size))
             rounds.append(
-                Round(env, on_failure, direct, rng.choice(list(AutoresetMode)), rng.getrandbits(31), kinds)
+                Round(env, setting, direct, rng.choice(list(AutoresetMode)), rng.getrandbits(31), kinds)
             )
     return rounds
 
@@ -118,7 +139,8 @@ class Host:
 
     def __init__(self, key_folder):
         self.keys = Path(key_folder)
-        self._serve = partial(Worker, *ENVS, "--keys", key_folder, "--lease", LEASE)
+        flags = ["--cores", 2, "--allow-snapshots", "--allow-attr", "promote"]
+        self._serve = partial(Worker, *ENVS, *STACKS, "--keys", key_folder, "--lease", LEASE, *flags)
         self.worker = self._serve()
         self.proxy = Proxy(self.worker.address, round_trip=0.001)
 
@@ -129,10 +151,22 @@ class Host:
         elif status := self.worker.stop():
             raise AssertionError(f"after SIGTERM the worker ended with status {status}:\n{self.worker.log}")
 
+    def leave(self):
+        """Shut down, but take connections until the end, as a client that moves its envs needs."""
+        status = self.worker.stop()
+        self.proxy.refuse()
+        return status
+
     def start(self):
         self.worker = self._serve()
         self.proxy.target = self.worker.address
         self.proxy.accept()
+
+    def start_elsewhere(self):
+        """Start a worker at a new address, which the client has no reason to avoid."""
+        self.worker, old = self._serve(), self.proxy
+        self.proxy = Proxy(self.worker.address, round_trip=0.001)
+        old.close()
 
     def __str__(self):
         last_lines = "".join(self.worker.log.splitlines(keepends=True)[-15:])
@@ -234,11 +268,102 @@ class Faults:
         self._host.proxy.accept()
 
 
+class PoolChanges:
+    """Each method takes a worker out of the pool and adds another, while the envs step.
+
+    Args:
+        step_until: Steps until a condition holds, and tells whether it did within so many seconds.
+    """
+
+    def __init__(self, hosts, envs, rng, step_until, totals, timeout):
+        self._hosts, self._envs, self._step_until, self._totals = hosts, envs, step_until, totals
+        address = rng.choice(envs.stats())["worker"]
+        self._host = next(host for host in hosts if host.proxy.address == address)
+        self._patience = 3 * timeout  # On a busy machine, the client may see no gain in a move.
+        self._by_hand, self._whole_worker = rng.random() < 0.7, rng.random() < 0.6
+        self._side, self._phase = rng.choice(["old", "new"]), rng.choice(["opening", "loading", "switching"])
+
+    def leave_and_join(self):
+        assert self._leave() == 0, f"after SIGTERM the worker failed:\n{self._host.worker.log}"
+        self._host.start_elsewhere()
+        self._join()
+
+    def kill_while_leaving(self):
+        with self._ambush(spared=self._host):
+            self._leave()
+        self._host.start_elsewhere()
+        self._join()
+
+    def kill_while_joining(self):
+        self._host.end(gently=False)
+        assert self._step_until(lambda: not self._is_used(), HANG_SECONDS), "the fault was never noticed"
+        self._host.start_elsewhere()
+        with self._ambush() as sprung:
+            self._join(sprung.is_set)
+
+    def _is_used(self):
+        return any(row["worker"] == self._host.proxy.address for row in self._envs.stats())
+
+    def _leave(self):
+        with ThreadPoolExecutor(1) as thread:
+            leaving = thread.submit(self._host.leave)
+            left = self._step_until(lambda: leaving.done() and not self._is_used(), HANG_SECONDS)
+        assert left, "the envs stayed on a worker that has left"
+        return leaving.result()
+
+    def _join(self, enough=lambda: False):
+        if self._by_hand:
+            self._envs.rebalance()
+        self._step_until(lambda: self._is_used() or enough(), self._patience)
+        self._totals["joins"] += self._is_used()
+
+    def _victim(self):
+        """Return the worker and the runner of a batch in a move, once that is in the chosen phase.
+
+        No public name tells of a move under way.
+        """
+        for transfer in self._envs._rebalancer.mover.transfers[:]:
+            opened = all(batch.pid for batch in transfer.new)
+            phases = {"opening": True, "loading": opened, "switching": self._envs._scheduler.switching}
+            if phases[self._phase]:
+                batch = getattr(transfer, self._side)[0]
+                return next(host for host in self._hosts if host.proxy.address == batch.address), batch.pid
+        return None
+
+    @contextlib.contextmanager
+    def _ambush(self, spared=None):
+        """Kill a worker or a runner in the next move. The `spared` host is not started again."""
+        sprung, over = threading.Event(), threading.Event()
+
+        def lie_in_wait():
+            while not (victim := self._victim()):
+                if over.wait(0.0005):
+                    return
+            host, runner = victim
+            self._totals[f"kills while {self._phase}"] += 1
+            if runner and not self._whole_worker:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(runner, signal.SIGKILL)
+            else:
+                host.end(gently=False)
+                if host is not spared:
+                    host.start()
+            sprung.set()
+
+        with ThreadPoolExecutor(1) as thread:
+            waiting = thread.submit(lie_in_wait)
+            try:
+                yield sprung
+            finally:
+                over.set()
+        waiting.result()
+
+
 class Rollout:
     """Steps a vector env and its reference together. Raises AssertionError at the first difference."""
 
-    def __init__(self, round_, envs, reference):
-        self._round, self._envs, self._reference = round_, envs, reference
+    def __init__(self, round_, envs, reference, timeout):
+        self._round, self._envs, self._reference, self._timeout = round_, envs, reference, timeout
         self._rng = random.Random(round_.seed)
         self._lost = np.zeros(NUM_ENVS, bool)  # These have new seeds, which the reference cannot know.
         self._done = np.zeros(NUM_ENVS, bool)
@@ -250,32 +375,55 @@ class Rollout:
     def suffer(self, kind, hosts):
         for _ in range(self._rng.randrange(1, 12)):
             self._step()
-        self._restarts_before = self._restarts()
-        fault = getattr(Faults(hosts, self._envs.stats(), self._rng), kind)()
+        if self._round.env.endswith("endless"):  # It has a curriculum.
+            for each in (self._envs, self._reference):
+                each.call("promote", [1])
+        if kind in POOL_CHANGES:
+            changes = PoolChanges(hosts, self._envs, self._rng, self._step_until, self.totals, self._timeout)
+            getattr(changes, kind)()
+            self._step()  # The next fault comes only once this one is over.
+            self._step()
+        else:
+            self._suffer_fault(kind, hosts)
+        self.totals[kind] += 1
+
+    def _step_until(self, condition, seconds):
+        deadline = time.monotonic() + seconds
+        while not (holds := condition()) and time.monotonic() < deadline:
+            self._step()
+            time.sleep(0.01)  # The other arenas need the cores.
+        return holds
+
+    def _suffer_fault(self, kind, hosts):
         mid_step = self._rng.random() < 0.5
         if mid_step:
             self._envs.step_async(actions := self._reference.action_space.sample())
             time.sleep(self._rng.random() * 0.002)
+        self._restarts_before, stats = self._restarts(), self._envs.stats()
+        fault = getattr(Faults(hosts, stats, self._rng), kind)()
         self._victims = next(fault)
         if mid_step:
             self._check_step(actions, self._envs.step_wait(HANG_SECONDS))
         else:
             self._step()
-        deadline = time.monotonic() + HANG_SECONDS
-        while not set(self._victims) <= set(self._restarted()):
-            assert time.monotonic() < deadline, "the fault was never noticed"
-            self._step()
+
+        def noticed():
+            if self._round.setting != "rebalance":
+                return set(self._victims) <= set(self._restarted())
+            runners = {row["pid"] for row in self._envs.stats()}  # Moves give batches other numbers.
+            return not any(stats[batch]["pid"] in runners for batch in self._victims)
+
+        assert self._step_until(noticed, HANG_SECONDS), "the fault was never noticed"
         self._step()  # A batch that recovered while it was idle flags its episodes only now.
         self._step()
         next(fault, None)
-        if self._round.on_failure == "restart":
+        if self._round.setting == "restart":
             assert self._restarted() == self._victims, f"batches {self._restarted()} were restarted"
             assert (self._lost == self._envs_of(self._victims)).all(), "a lost episode was not flagged"
         self._victims = []
         if self._lost.any():  # A seeded reset brings them back in step with the reference.
             mask, self._lost = self._lost, np.zeros(NUM_ENVS, bool)
             self._reset(mask, self._rng.getrandbits(31))
-        self.totals[kind] += 1
 
     def _restarts(self):
         return np.array([row["restarts"] for row in self._envs.stats()])
@@ -309,7 +457,7 @@ class Rollout:
         expected = self._reference.step(actions)
         self._excuse_finished()
         for env in np.flatnonzero(infos.get("worker_failure", [])):
-            assert self._round.on_failure == "restart", f"env {env} was truncated instead of replayed"
+            assert self._round.setting == "restart", f"env {env} was truncated instead of replayed"
             assert self._envs_of(self._victims)[env], f"env {env} was flagged, but no fault touched it"
             assert (rewards[env], terminations[env], truncations[env]) == (0, False, True)
             last = infos["final_obs"][env] if mode == AutoresetMode.SAME_STEP else self._rows(obs)[env]
@@ -325,7 +473,7 @@ class Rollout:
 
     def _excuse_finished(self):
         """An env between two episodes has none to flag, and only gets a new seed."""
-        if self._round.on_failure == "restart":
+        if self._round.setting == "restart":
             self._lost |= self._done & self._envs_of(set(self._victims) & set(self._restarted()))
 
     def _compare(self, got, expected):
@@ -344,22 +492,32 @@ def same(first, second):
 
 def play(round_, hosts, timeout):
     """Return the round's counts."""
-    options = {"on_failure": round_.on_failure, "direct": round_.direct, "autoreset_mode": round_.mode}
-    options |= {"timeout": timeout, "connect_timeout": 60, "max_restarts": 1000, "keys": hosts[0].keys}
-    addresses = [host.proxy.address for host in hosts]
-    reference = SyncVectorEnv([ENVS[round_.env]] * NUM_ENVS, autoreset_mode=round_.mode)
+    _, options, makers = SETTINGS[round_.setting]
+    options = options | {"direct": round_.direct, "autoreset_mode": round_.mode, "keys": hosts[0].keys}
+    options |= {"timeout": timeout, "connect_timeout": 60, "max_restarts": 1000}
+    if round_.setting != "rebalance":  # There it would forbid a worker to take in the other's envs.
+        options["processes"] = 1
+    if makers is STACKS:
+        # A fault may fall into a snapshot, which has `open_timeout`, and Pong is slow to reset.
+        options |= {"open_timeout": min(5 * timeout, HANG_SECONDS / 2), "reset_timeout": 2 * timeout}
+        if round_.seed % 2 or round_.env.endswith("endless"):  # Many snapshots, and no room for an episode.
+            options["max_journal_mb"] = 0.02
+    pool = SimpleNamespace(addresses=lambda: [host.proxy.address for host in hosts], keys=hosts[0].keys)
+    workers = pool if round_.setting == "rebalance" else pool.addresses()
+    reference = SyncVectorEnv([makers[round_.env]] * NUM_ENVS, autoreset_mode=round_.mode)
     with (
         contextlib.closing(reference),
-        zmqvec.connect(addresses, NUM_ENVS, env=round_.env, processes=1, **options) as envs,
+        zmqvec.connect(workers, NUM_ENVS, env=round_.env, **options) as envs,
     ):
-        rollout = Rollout(round_, envs, reference)
+        rollout = Rollout(round_, envs, reference, timeout)
         for number, kind in enumerate(round_.faults):
             try:
                 rollout.suffer(kind, hosts)
             except Exception as error:
                 raise AssertionError(f"at fault {number}, {kind}, with {envs.stats()}") from error
         for row in envs.stats():
-            rollout.totals.update(recoveries=row["restarts"], replayed=row["replayed"])
+            rollout.totals.update(recoveries=row["restarts"], replayed=row["replayed"], moves=row["moves"])
+            assert round_.setting == "restart" or not row["truncated"], f"an episode was truncated: {row}"
         return rollout.totals
 
 
@@ -382,18 +540,18 @@ def arena(rounds):
     return results
 
 
-def run(faults, seed, arenas):
-    """Return the counts under each `on_failure`, and how many rounds failed or were never played."""
-    planned, rounds = plan(faults, seed), queue.SimpleQueue()
+def run(planned, arenas):
+    """Play these rounds. Return the counts under each setting, and how many failed or were never played."""
+    rounds = queue.SimpleQueue()
     for round_ in planned:
         rounds.put(round_)
-    for make in ENVS.values():
+    for make in (ENVS | STACKS).values():
         make().close()  # Imports them before there are threads.
-    totals, passed = {"replay": Counter(), "restart": Counter()}, 0
+    totals, passed = {round_.setting: Counter() for round_ in planned}, 0
     with ThreadPoolExecutor(arenas) as pool:
         try:
             for round_, counts in itertools.chain.from_iterable(pool.map(arena, [rounds] * arenas)):
-                totals[round_.on_failure].update(counts)
+                totals[round_.setting].update(counts)
                 passed += counts is not None
         finally:  # After Ctrl-C, no further round starts.
             with contextlib.suppress(queue.Empty):
@@ -404,7 +562,8 @@ def run(faults, seed, arenas):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__.partition("\n")[0])
-    parser.add_argument("--faults", type=int, default=1000, help='how many under "replay"')
+    parser.add_argument("--faults", type=int, default=1000, help="how many must change no bit")
+    parser.add_argument("--only", choices=SETTINGS, help="play only this setting's share of them")
     parser.add_argument("--seed", type=int, default=random.getrandbits(31))
     parser.add_argument("--arenas", type=int, default=6, help="how many pairs of workers run side by side")
     parser.add_argument("--verbose", action="store_true", help="show the client's log of each recovery")
@@ -414,15 +573,20 @@ def main():
     logging.getLogger("zmqvec").setLevel(logging.WARNING if arguments.verbose else logging.ERROR)
     print(f"--faults {arguments.faults} --seed {arguments.seed}", flush=True)
     started = time.monotonic()
-    totals, failed = run(arguments.faults, arguments.seed, arguments.arenas)
-    for on_failure, counts in totals.items():
-        kinds = {kind: counts[kind] for kind in PROCESS_FAULTS | TCP_FAULTS}
+    planned = [
+        each for each in plan(arguments.faults, arguments.seed) if arguments.only in (None, each.setting)
+    ]
+    totals, failed = run(planned, arguments.arenas)
+    for setting, counts in totals.items():
+        kinds = {kind: counts[kind] for kind in PROCESS_FAULTS | TCP_FAULTS | POOL_CHANGES if counts[kind]}
         print(
-            f"\n{on_failure}: {sum(kinds.values())} faults in {counts['steps']} env steps; "
+            f"\n{setting}: {sum(kinds.values())} faults in {counts['steps']} env steps; "
             f"{counts['recoveries']} recoveries, {counts['replayed']} episodes replayed, "
             f"{counts['flagged']} flagged as lost"
         )
         print("  " + ", ".join(f"{kind} {count}" for kind, count in kinds.items()))
+        if moving := sorted(name for name in +counts if name.startswith(("moves", "joins", "kills while"))):
+            print("  " + ", ".join(f"{name} {counts[name]}" for name in moving))
     verdict = f"{failed} rounds failed or were not played" if failed else "No difference from SyncVectorEnv"
     print(f"\n{verdict}, in {time.monotonic() - started:.0f} s.")
     return 1 if failed else 0

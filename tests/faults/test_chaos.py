@@ -1,15 +1,42 @@
 """A short round of `make chaos`."""
 
+import random
+
+from gymnasium.vector import AutoresetMode
+
 from tests import chaos
 from tests.support.tools import need_module
 
+need_module("ale_py")
 need_module("minigrid")
 need_module("mujoco")
 
 
 def test_every_kind_of_fault_leaves_the_rollout_equal_to_the_reference():
-    totals, failed = chaos.run(faults=20, seed=0, arenas=3)
+    kinds = [*chaos.PROCESS_FAULTS | chaos.TCP_FAULTS]
+    random.Random(0).shuffle(kinds)
+    (cartpole, minigrid, hopper), (endless, cheetah, pong) = chaos.ENVS, chaos.STACKS
+    rounds = [
+        (endless, "rebalance", False, AutoresetMode.NEXT_STEP, ["kill_while_joining", "leave_and_join"]),
+        (endless, "restore", False, AutoresetMode.SAME_STEP, kinds[:5]),
+        (minigrid, "replay", False, AutoresetMode.DISABLED, kinds[5:10]),
+        (hopper, "replay", False, AutoresetMode.NEXT_STEP, kinds[10:]),
+        (pong, "restore", True, AutoresetMode.NEXT_STEP, ["kill_runner"]),
+        (cheetah, "restore", True, AutoresetMode.DISABLED, ["kill_runner"] * 2),
+        (cartpole, "restart", True, AutoresetMode.SAME_STEP, ["kill_runner", "kill_worker"]),
+    ]
+    planned = [chaos.Round(*round_, seed, faults) for seed, (*round_, faults) in enumerate(rounds)]
+    totals, failed = chaos.run(planned, arenas=3)
     assert not failed
-    assert all(totals["replay"][kind] for kind in chaos.PROCESS_FAULTS | chaos.TCP_FAULTS)
-    assert totals["replay"]["replayed"]
+    assert totals["replay"]["replayed"] and totals["restore"]["replayed"] and totals["rebalance"]["moves"]
     assert totals["restart"]["flagged"]
+
+
+def test_the_long_round_has_every_fault_under_every_setting():
+    rounds = chaos.plan(faults=1000, seed=0)
+    for setting, (_, _, envs) in chaos.SETTINGS.items():
+        own = [each for each in rounds if each.setting == setting]
+        extra = chaos.POOL_CHANGES if setting == "rebalance" else {"drain_worker"}
+        expected = {*chaos.PROCESS_FAULTS, *chaos.TCP_FAULTS} - {"drain_worker"} | {*extra}
+        assert {kind for each in own for kind in each.faults} == expected
+        assert {each.env for each in own} == {*envs}
