@@ -31,6 +31,7 @@ SUITES = {
     "footprint": "start time, memory and idle CPU",
     "ready": "send/recv against step, when some steps are slow",
     "recovery": "noticing and replacing a dead runner; the cost of replay",
+    "snapshots": "the CPU time of automatic snapshots and of clones; recovery late in an episode",
     "sharing": "32 clients on a worker; status while runners hang; the cost of CURVE",
     "links": "compression; a narrow link; a distant one",
     "scale": "up to 6,400 envs; 256 batches on 16 workers",

@@ -5,6 +5,7 @@ The release runs this module too, so it may use only the public API that both ve
 
 import contextlib
 import re
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -62,6 +63,10 @@ def open_envs(
             envs = zmqvec.make_vec(workload.env, num_envs=workload.num_envs, **options)
         else:
             flags = ["--keys", options["keys"]] if "keys" in options else []
+            if options.get("on_failure") == "restore":
+                key = Path(stack.enter_context(tempfile.TemporaryDirectory()), "snapshot.key")
+                key.write_text(secrets.token_hex(32))
+                flags += ["--allow-snapshots", "--snapshot-key", str(key)]
             (address,) = stack.enter_context(workers(workload.env, *flags))
             if link:
                 address = stack.enter_context(proxy_process(address, **link))
