@@ -84,9 +84,10 @@ class Busy(Walk):
     Outside a machine, as in the `SyncVectorEnv` that it is compared with, it does not wait.
     """
 
-    def __init__(self, seconds=0.0, length=None):
+    def __init__(self, seconds=0.0, length=None, opaque=False):
         super().__init__(length=length)
         self._seconds = seconds
+        self.engine = (step for step in range(1)) if opaque else None  # This leaves it without snapshots.
 
     def step(self, action):
         if self._seconds and (folder := os.environ.get("SIMULATED_MACHINE")):
@@ -100,13 +101,12 @@ class Busy(Walk):
         return super().step(action)
 
 
-class Leaky(Walk):
-    """Its process loses `megabytes` at every reset. With `opaque`, it has no snapshots."""
+class Leaky(Busy):
+    """Its process loses `megabytes` at every reset."""
 
-    def __init__(self, megabytes=0, length=None, opaque=False):
-        super().__init__(length=length)
+    def __init__(self, megabytes=0, **kwargs):
+        super().__init__(**kwargs)
         self._megabytes = megabytes
-        self.engine = (step for step in range(1)) if opaque else None
 
     def reset(self, *, seed=None, options=None):
         _leaked.append(b"x" * (self._megabytes << 20))

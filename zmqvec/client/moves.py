@@ -84,6 +84,7 @@ class Mover:
         self._misfits: dict[
             int, set[str]
         ] = {}  # By origin, the `worker_id`s where it did not come out right.
+        self._entangled: set[int] = set()  # Origins whose envs did not come out right in other batches.
         self._patience, self._not_before = _FIRST_PATIENCE, 0.0
         self._warned = False
 
@@ -91,6 +92,11 @@ class Mover:
         """Tell whether a batch can move without a bit changing, as far as is known."""
         kept = self._rebuilder.checkpoints[batch.number].kept
         return bool(kept) and len(self._misfits.get(batch.origin, ())) < _MOST_MISFITS
+
+    def is_divisible(self, batch: BatchState) -> bool:
+        """Tell whether a batch can be split or joined without a bit changing, as far as is known."""
+        drew = self._rebuilder.checkpoints[batch.number].drew
+        return self.is_exact(batch) and not drew and batch.origin not in self._entangled
 
     def fits(self, origin: int, worker: WorkerInfo) -> bool:
         return worker.worker_id not in self._misfits.get(origin, ())
@@ -194,9 +200,13 @@ class Mover:
             except StopIteration:
                 transfer.work, transfer.ready_at = None, transfer.ready_at or now
             except _MisfitError as error:
-                self._misfits.setdefault(error.batch.origin, set()).add(error.batch.worker.worker_id)
-                if not transfer.recycles:
-                    self.warn_of_staying(transfer.old[0], str(error))
+                if len(transfer.old) + len(transfer.new) > 2:
+                    # They may share a global generator, which only their next snapshot would tell.
+                    self._entangled.add(error.batch.origin)
+                else:
+                    self._misfits.setdefault(error.batch.origin, set()).add(error.batch.worker.worker_id)
+                    if not transfer.recycles:
+                        self.warn_of_staying(transfer.old[0], str(error))
                 self.drop(transfer, str(error))
 
     def drop(self, transfer: Transfer, why: str) -> None:

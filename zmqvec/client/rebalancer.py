@@ -128,15 +128,14 @@ class Rebalancer:
                 before.get(batch.id, sums[batch.number]) if before else 0
             )
             measured = steps > 0 and 0 < seconds < math.inf
-            exact, own = self.mover.is_exact(batch), self._scheduler.rebuilder.checkpoints[batch.number]
             loads.append(
                 BatchLoad(
                     batch.env_ids,
                     batch.address,
                     float(seconds / steps * len(batch.env_ids)) if measured else None,
                     batch.origin,
-                    movable=batch.state is State.READY and (exact or force),
-                    divisible=exact and not own.drew,
+                    movable=batch.state is State.READY and (self.mover.is_exact(batch) or force),
+                    divisible=self.mover.is_divisible(batch),
                 )
             )
         return loads
