@@ -33,6 +33,7 @@ SUITES = {
     "recovery": "noticing and replacing a dead runner; the cost of replay",
     "snapshots": "the CPU time of automatic snapshots and of clones; recovery late in an episode",
     "sharing": "32 clients on a worker; status while runners hang; the cost of CURVE",
+    "pool": "rebalancing as workers come, go and slow down; recycling; takes 8 minutes",
     "links": "compression; a narrow link; a distant one",
     "scale": "up to 6,400 envs; 256 batches on 16 workers",
     "cpp": "4,096 envs on the C++ worker, which it builds",
@@ -55,7 +56,7 @@ def parse() -> tuple[list[str], Settings, Path | None]:
         default="",
         metavar="WORDS",
         help="parts of a workload's name, such as pong; in core and wide also 'camera replay', "
-        "'cartpole default' or '64 plain'",
+        "'cartpole default' or '64 plain'; in pool grow, slow, rolling, leak or even",
     )
     add("--contenders", default="", metavar="A,B", help="column names, such as direct,release-direct")
     add("--json", type=Path, metavar="FILE", help="also write every sample to this file")
@@ -65,8 +66,8 @@ def parse() -> tuple[list[str], Settings, Path | None]:
     if any(value is not None and value <= 0 for value in (given.rounds, given.seconds)):
         parser.error("--rounds and --seconds must be positive")
     settings = Settings(given.rounds, given.seconds, given.only, re.findall(r"[^,\s]+", given.contenders))
-    # The suites core and wide have rows that are not named for a workload alone.
-    if set(given.suites) - {"core", "wide"} and not Report(settings).workloads():
+    # These suites have rows that are not named for a workload alone.
+    if set(given.suites) - {"core", "wide", "pool"} and not Report(settings).workloads():
         parser.error(f"no workload matches {given.only!r}; there are {', '.join(w.name for w in WORKLOADS)}")
     return list(SUITES) if "all" in given.suites else given.suites, settings, given.json
 
