@@ -54,10 +54,10 @@ clean:
 	touch $@
 
 .venv/.test: pyproject.toml tests/requirements.txt | .venv/bin/pip
-	$(BIN)/python -m pip install --quiet --editable '.[atari,metrics,mujoco,video]' -r tests/requirements.txt
+	$(BIN)/python -m pip install --quiet --editable '.[atari,metrics,mujoco,pettingzoo,video]' -r tests/requirements.txt
 	touch $@ .venv/.run
 
 .venv-heavy/.test: pyproject.toml tests/requirements.txt tests/heavy/requirements.txt | .venv-heavy/bin/pip
-	$(HEAVY)/python -m pip install --quiet --editable '.[atari,metrics,mujoco,ray,sb3,torch,video]' \
+	$(HEAVY)/python -m pip install --quiet --editable '.[atari,metrics,mujoco,pettingzoo,ray,sb3,torch,video]' \
 		-r tests/requirements.txt -r tests/heavy/requirements.txt
 	touch $@

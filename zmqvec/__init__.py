@@ -5,6 +5,7 @@ from zmqvec.client.connect import connect
 from zmqvec.client.options import Remote
 from zmqvec.client.snapshot import Snapshot
 from zmqvec.client.vector_env import ZmqVectorEnv
+from zmqvec.envs.games import from_pettingzoo
 from zmqvec.errors import (
     EnvError,
     ProtocolError,
@@ -28,6 +29,7 @@ __all__ = [
     "ZmqVectorEnv",
     "connect",
     "from_gym",
+    "from_pettingzoo",
     "make_vec",
     "serve",
 ]

@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from zmqvec.envs.factories import takes
+from zmqvec.envs.games import is_pettingzoo
 
 _TRUNCATED = "TimeLimit.truncated"
 _SEED_LIMIT = 1 << 32  # Of `numpy.random.RandomState`, which old envs use.
@@ -29,6 +30,8 @@ def from_gym(
     """
     if not all(callable(getattr(env, name, None)) for name in ("reset", "step")) or isinstance(env, type):
         raise TypeError(f"from_gym needs an env, an object with `reset` and `step`; got {env!r}")
+    if is_pettingzoo(env):
+        raise TypeError(f"{env} is a PettingZoo env; use zmqvec.from_pettingzoo in place of from_gym")
     return _OldGymEnv(
         env,
         _space_of(env, "observation_space", observation_space),

@@ -165,6 +165,6 @@ def _checked(env: Any) -> Any:
     if not all(isinstance(getattr(env, name, None), Space) for name in ("observation_space", "action_space")):
         raise TypeError(
             f"the factory returned a {type(env).__name__}, which has no Gymnasium spaces. It must return a "
-            "gymnasium.Env; zmqvec.from_gym(env) makes one from an env with the old Gym API"
+            "gymnasium.Env or a PettingZoo env; zmqvec.from_gym(env) adapts one with the old Gym API"
         )
     return env

@@ -17,6 +17,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import find_highest_version, get_env_id, parse_env_id
 
+from zmqvec.envs.games import from_pettingzoo, is_pettingzoo
 from zmqvec.envs.shortcuts import wrappers
 from zmqvec.protocol.pickles import is_large
 
@@ -144,4 +145,6 @@ def make_env(target: Target, kwargs: dict[str, Any]) -> Any:
     kwargs = dict(kwargs)
     limit = None if takes(target, "max_episode_steps") else kwargs.pop("max_episode_steps", None)
     env = target(**kwargs)
+    if is_pettingzoo(env):
+        env = from_pettingzoo(env)
     return env if limit is None else gym.wrappers.TimeLimit(env, limit)

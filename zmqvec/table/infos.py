@@ -193,6 +193,17 @@ def to_batched(parts: InfoParts, total: int) -> dict[Any, Any]:
     return batched
 
 
+def from_batched(batched: dict[Any, Any], total: int) -> list[dict[Any, Any]]:
+    """Return one dict for each of `total` envs, from Gymnasium's dict. Numbers stay NumPy's."""
+    infos: list[dict[Any, Any]] = [{} for _ in range(total)]
+    for key, column in batched.items():
+        if (mask := batched.get(f"_{key}")) is not None:  # Or else it is a mask itself.
+            values = from_batched(column, total) if isinstance(column, dict) else column
+            for row in np.flatnonzero(mask).tolist():
+                infos[row][key] = values[row]
+    return infos
+
+
 def _batch_uniform(parts: InfoParts, total: int) -> dict[Any, Any] | None:
     """Return `to_batched`'s result if the parts are in order and have the same arrays, and otherwise None."""
     if not parts or "final_obs" in parts[0][0] or not _in_order(parts, total):
