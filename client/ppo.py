@@ -6,6 +6,8 @@
 
 Progress goes to stderr. The last line is JSON, in which `mean_return` is the mean over one fresh episode
 per env, played by the trained policy. The settings suit CartPole.
+
+The agents of a parallel PettingZoo game share the policy, and `mean_return` is then that of one agent.
 """
 
 import argparse
@@ -24,6 +26,7 @@ from torch import nn
 from torch.distributions import Categorical
 
 import zmqvec
+from zmqvec.adapters.pettingzoo import AgentRows
 from zmqvec.adapters.torch import TorchVectorEnv
 
 HORIZON, EPOCHS = 32, 10  # Steps per env between updates; gradient steps per update.
@@ -56,12 +59,20 @@ class Agent(nn.Module):
         return self.critic(features(obs)).squeeze(1)
 
 
+def acting(envs: TorchVectorEnv, infos: dict) -> torch.Tensor:
+    """Return the rows whose action the next step uses: all, but for agents that are out of their game."""
+    return torch.as_tensor(infos.get("agent_active", [True] * envs.num_envs), device=envs.device)
+
+
 @torch.no_grad()
-def collect(envs: TorchVectorEnv, agent: Agent, obs: torch.Tensor, returns: torch.Tensor, finished: deque):
-    """Step HORIZON times. Return the last observation and the samples; add ended episodes to `finished`."""
-    steps = []
+def collect(envs: TorchVectorEnv, agent: Agent, now: tuple, returns: torch.Tensor, finished: deque):
+    """Step HORIZON times from `now`, an observation and its infos. Return the new `now` and the samples.
+
+    The returns of the episodes that end are added to `finished`.
+    """
+    steps, (obs, infos) = [], now
     for _ in range(HORIZON):
-        actions = agent.policy(obs).sample()
+        actions, active = agent.policy(obs).sample(), acting(envs, infos)
         next_obs, rewards, terminations, truncations, infos = envs.step(actions)
         dones, rewards = terminations | truncations, rewards.float()
         returns += rewards
@@ -71,10 +82,10 @@ def collect(envs: TorchVectorEnv, agent: Agent, obs: torch.Tensor, returns: torc
         # A truncated episode would have gone on, whether a time limit or a failed worker ended it.
         for env in (truncations & ~terminations).nonzero().flatten().tolist():
             rewards[env] += GAMMA * agent.value(infos["final_obs"][env][None])[0]
-        steps.append((obs, actions, rewards, dones))  # No copy is needed: results never change afterwards.
+        steps.append((obs, actions, rewards, dones, active))  # Results never change, so they need no copy.
         obs = next_obs
 
-    seen, actions, rewards, dones = map(torch.stack, zip(*steps, strict=True))
+    seen, actions, rewards, dones, active = map(torch.stack, zip(*steps, strict=True))
     seen, actions = seen.flatten(0, 1), actions.flatten()
     values = agent.value(torch.cat([seen, obs])).view(HORIZON + 1, -1)
     advantages = torch.zeros_like(values)
@@ -82,7 +93,8 @@ def collect(envs: TorchVectorEnv, agent: Agent, obs: torch.Tensor, returns: torc
         onward = GAMMA * ~dones[t] * (values[t + 1] + LAMBDA * advantages[t + 1])
         advantages[t] = rewards[t] + onward - values[t]
     targets = (advantages + values)[:-1].flatten()
-    return obs, (seen, actions, agent.policy(seen).log_prob(actions), advantages[:-1].flatten(), targets)
+    samples = seen, actions, agent.policy(seen).log_prob(actions), advantages[:-1].flatten(), targets
+    return (obs, infos), tuple(column[active.flatten()] for column in samples)
 
 
 def learn(agent: Agent, optimizer: torch.optim.Optimizer, samples: tuple, clip: float) -> None:
@@ -173,9 +185,9 @@ def train(
     returns, finished = torch.zeros(envs.num_envs, device=envs.device), deque(maxlen=32)
     run = envs, agent, optimizer, returns, finished
     if checkpoints and checkpoints.saved:
-        done, (obs, _) = checkpoints.load(*run)
+        done, now = checkpoints.load(*run)
     else:
-        done, (obs, _) = 0, envs.reset(seed=seed)
+        done, now = 0, envs.reset(seed=seed)
         if checkpoints:
             checkpoints.save(0, *run)  # Envs that have no snapshots are refused before any training.
     per_update = HORIZON * envs.num_envs
@@ -183,7 +195,7 @@ def train(
     for update in range(done, updates):
         left = 1 - update / updates
         optimizer.param_groups[0]["lr"] = LEARNING_RATE * left
-        obs, samples = collect(envs, agent, obs, returns, finished)
+        now, samples = collect(envs, agent, now, returns, finished)
         learn(agent, optimizer, samples, CLIP * left)
         if checkpoints and ((update + 1) % checkpoints.every == 0 or update + 1 == updates):
             checkpoints.save(update + 1, *run)
@@ -196,14 +208,15 @@ def train(
 @torch.no_grad()
 def evaluate(envs: TorchVectorEnv, agent: Agent, seed: int) -> float:
     """Return the mean return of each env's first episode, taking the likeliest actions."""
-    obs, _ = envs.reset(seed=seed)
+    obs, infos = envs.reset(seed=seed)
     returns = torch.zeros(envs.num_envs, device=envs.device)
-    playing = torch.ones_like(returns, dtype=torch.bool)
+    playing = acting(envs, infos).clone()  # An agent that is not there at the start may never come.
+    counted = int(playing.sum())
     while playing.any():
         obs, rewards, terminations, truncations, _ = envs.step(agent.policy(obs).mode)
         returns += rewards * playing
         playing &= ~(terminations | truncations)
-    return returns.mean().item()
+    return returns.sum().item() / counted
 
 
 def open_envs(args: argparse.Namespace) -> zmqvec.ZmqVectorEnv:
@@ -253,6 +266,11 @@ def main() -> None:
     torch.set_num_threads(1)  # The network is tiny, and the cores are better spent on envs.
     arrays = open_envs(args)
     with arrays:
+        if "turn_based" in arrays.metadata:  # These are PettingZoo games.
+            try:
+                arrays = AgentRows(arrays)
+            except ValueError as error:
+                sys.exit(f"ppo.py: {error}")
         observations, actions = arrays.single_observation_space, arrays.single_action_space
         if not (isinstance(observations, gym.spaces.Box) and isinstance(actions, gym.spaces.Discrete)):
             sys.exit(f"ppo.py needs Box observations and Discrete actions, not {observations} and {actions}")

@@ -21,12 +21,12 @@ _NOT_SHARED = frozenset({*_MASKS, "agents", "final_obs", "final_info"})  # Of a 
 
 
 class AgentRows(VectorWrapper):
-    """Gives each agent of each game a row of its own, so that a single-agent trainer learns one shared policy.
+    """Gives each agent of each game a row, so that a single-agent trainer learns one shared policy.
 
     Agent `a` of game `g` has row `g * len(agents) + a`. A row is terminated or truncated once, in the step
     that ends its agent. Until the agent is back, the row is filler: zeros, reward 0 and no flags.
-    `infos["agent_active"]` is False where the next step will ignore the row's action, so leave those steps out
-    of the loss. A row's info is its agent's own, with the game's beside it, such as "state".
+    `infos["agent_active"]` is False where the next step will ignore the row's action, so leave those steps
+    out of the loss. A row's info is its agent's own, with the game's beside it, such as "state".
 
     Args:
         envs: Parallel PettingZoo games, from `make_vec` or `connect`, whose agents have equal spaces.
@@ -38,7 +38,9 @@ class AgentRows(VectorWrapper):
 
     def __init__(self, envs: VectorEnv) -> None:
         if not isinstance(envs, VectorEnv):
-            raise TypeError(f"AgentRows takes a vector env, as in AgentRows(zmqvec.make_vec(...)), got {envs!r}")
+            raise TypeError(
+                f"AgentRows takes a vector env, as in AgentRows(zmqvec.make_vec(...)), got {envs!r}"
+            )
         super().__init__(envs)
         if (agents := agents_of(envs.metadata)) is None:
             raise ValueError(
@@ -47,8 +49,8 @@ class AgentRows(VectorWrapper):
             )
         if envs.metadata["turn_based"]:
             raise ValueError(
-                "AgentRows cannot take a turn-based game: only one agent acts in a step, and its reward may come "
-                "in another's turn, so a row would not be one agent's transitions. Use the game's "
+                "AgentRows cannot take a turn-based game: only one agent acts in a step, and its reward may "
+                "come in another's turn, so a row would not be one agent's transitions. Use the game's "
                 "`parallel_env` if it has one, or step the games themselves and follow infos['agent_active']"
             )
         self.agents = agents
@@ -56,7 +58,7 @@ class AgentRows(VectorWrapper):
         self.single_action_space = _common(envs.single_action_space, agents, "action")
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
-        self._metadata = {k: v for k, v in envs.metadata.items() if k not in ("agents", "turn_based")}
+        self._row_metadata = {k: v for k, v in envs.metadata.items() if k not in ("agents", "turn_based")}
         self._observations = FlatSpace(self.single_observation_space)
         self._actions = FlatSpace(self.single_action_space)
         self._same_step = envs.metadata.get("autoreset_mode") == AutoresetMode.SAME_STEP
@@ -70,11 +72,11 @@ class AgentRows(VectorWrapper):
     @property
     def metadata(self) -> dict[str, Any]:  # type: ignore[override]
         """The games' metadata, less what would make these rows pass for games."""
-        return self._metadata
+        return self._row_metadata
 
     @metadata.setter
     def metadata(self, value: dict[str, Any]) -> None:
-        self._metadata = value
+        self._row_metadata = value
 
     def __enter__(self) -> AgentRows:
         return self
@@ -192,13 +194,15 @@ def _batched(rows: list[dict[str, Any]]) -> dict[str, Any]:
 def _common(by_agent: Any, agents: list[Any], kind: str) -> Space:
     """Return the space that all agents have."""
     if set(getattr(by_agent, "keys", tuple)()) != set(agents):
-        raise ValueError(f"AgentRows needs one {kind} for each of the agents {agents}, got the space {by_agent}")
+        raise ValueError(
+            f"AgentRows needs one {kind} for each of the agents {agents}, got the space {by_agent}"
+        )
     first = by_agent[agents[0]]
     for agent in agents:
         if by_agent[agent] != first:
             raise ValueError(
                 f"AgentRows is for agents that share a policy, so they need the same {kind} space, but "
-                f"{agents[0]!r} has {first} and {agent!r} has {by_agent[agent]}. Pad them in the game's factory, "
-                "or step the games themselves, which have a space for each agent"
+                f"{agents[0]!r} has {first} and {agent!r} has {by_agent[agent]}. Pad them in the game's "
+                "factory, or step the games themselves, which have a space for each agent"
             )
     return first

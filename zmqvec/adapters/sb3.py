@@ -14,6 +14,9 @@ from gymnasium.vector import AutoresetMode
 from stable_baselines3.common.vec_env import VecEnv
 
 import zmqvec
+from zmqvec.adapters.pettingzoo import AgentRows
+from zmqvec.envs.agent_masks import agents_of
+from zmqvec.table.infos import from_batched
 from zmqvec.table.leaves import FlatSpace
 
 Indices = int | Iterable[int] | None
@@ -28,8 +31,12 @@ class SB3VecEnv(VecEnv):
     `step` and `close`. An episode lost under `on_failure` is done, with `TimeLimit.truncated` and
     `worker_failure` in its info.
 
+    PettingZoo games get a row for each agent, as from `AgentRows`. Attributes and methods are then those of a
+    row's game, which is asked once however many of its rows are named.
+
     Args:
-        env_fns: A factory for each env, or anything else that `zmqvec.make_vec` takes.
+        env_fns: A factory for each env, or anything else that `zmqvec.make_vec` takes. Or an `AgentRows`
+            directly around a ZmqVectorEnv with same-step autoreset.
         start_method: Ignored, as it is here for calls written for SubprocVecEnv. `inherit=True` forks.
         options: Those of `zmqvec.make_vec`, except `autoreset_mode` and `infos`.
 
@@ -38,7 +45,10 @@ class SB3VecEnv(VecEnv):
     """
 
     def __init__(self, env_fns: Any, start_method: str | None = None, **options: Any) -> None:
-        self._adopt(zmqvec.make_vec(env_fns, **_with_conventions({"context": start_method, **options})))
+        if isinstance(env_fns, AgentRows):
+            self._adopt(_games_under(env_fns, options))
+        else:
+            self._adopt(zmqvec.make_vec(env_fns, **_with_conventions({"context": start_method, **options})))
 
     @classmethod
     def connect(cls, *args: Any, **options: Any) -> SB3VecEnv:
@@ -50,14 +60,16 @@ class SB3VecEnv(VecEnv):
     def _adopt(self, envs: zmqvec.ZmqVectorEnv) -> None:
         self.vector_env = envs
         self._step_pending = False
-        self._observations = FlatSpace(envs.single_observation_space)
-        self._actions = FlatSpace(envs.single_action_space)
         try:
-            super().__init__(envs.num_envs, envs.single_observation_space, envs.single_action_space)
+            self._rows = rows = AgentRows(envs) if agents_of(envs.metadata) else envs
+            self._rows_per_env = rows.num_envs // envs.num_envs
+            self._observations = FlatSpace(rows.single_observation_space)
+            self._actions = FlatSpace(rows.single_action_space)
+            super().__init__(rows.num_envs, rows.single_observation_space, rows.single_action_space)
         except BaseException:
             envs.close()
             raise
-        self.metadata = {key: value for key, value in envs.metadata.items() if key != "autoreset_mode"}
+        self.metadata = {key: value for key, value in rows.metadata.items() if key != "autoreset_mode"}
 
     def reset(self) -> Any:
         if self._step_pending:  # A VecEnv's reset drops it, and replaces whatever it broke.
@@ -65,8 +77,8 @@ class SB3VecEnv(VecEnv):
                 self.step_wait()
         seeds = self._seeds if any(seed is not None for seed in self._seeds) else None
         options = [own or None for own in self._options] if any(self._options) else None
-        obs, infos = self.vector_env.reset(seed=seeds, options=options)
-        self.reset_infos = list(infos)
+        obs, infos = self._rows.reset(seed=seeds, options=options)
+        self.reset_infos = self._listed(infos)
         self._reset_seeds()
         self._reset_options()
         return obs
@@ -75,13 +87,13 @@ class SB3VecEnv(VecEnv):
         if not self._actions.flat:  # A VecEnv takes one action per env; Gymnasium takes one column per part.
             columns = [[leaf.pick(action) for action in actions] for leaf in self._actions.leaves]
             actions = self._actions.nest(columns)
-        self.vector_env.step_async(actions)
+        self._rows.step_async(actions)
         self._step_pending = True
 
     def step_wait(self) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
         self._step_pending = False
-        obs, rewards, terminations, truncations, infos = self.vector_env.step_wait()
-        dones, infos = terminations | truncations, list(infos)
+        obs, rewards, terminations, truncations, infos = self._rows.step_wait()
+        dones, infos = terminations | truncations, self._listed(infos)
         for env in np.flatnonzero(dones):
             reset_info = infos[env]
             infos[env] = reset_info.pop("final_info")
@@ -91,6 +103,9 @@ class SB3VecEnv(VecEnv):
         for info, cut_short in zip(infos, (truncations & ~terminations).tolist(), strict=True):
             info["TimeLimit.truncated"] = cut_short
         return obs, rewards.astype(np.float32), dones, infos
+
+    def _listed(self, infos: Any) -> list[dict[str, Any]]:
+        return from_batched(infos, self.num_envs) if isinstance(infos, dict) else list(infos)
 
     def close(self) -> None:
         self.vector_env.close()
@@ -152,12 +167,19 @@ class SB3VecEnv(VecEnv):
         """Return what each env's own `reset` would; they all get the same seed."""
         if not env_ids:
             return []
+        if self._rows is not self.vector_env:
+            raise ValueError("these rows are agents, which cannot be reset without their games; use `reset`")
         obs, infos = self.vector_env.reset(env_ids=env_ids, seed=[seed] * len(env_ids), options=options)
         columns = [leaf.pick(obs) for leaf in self._observations.leaves]
         return list(zip(self._observations.values(columns, len(env_ids)), infos, strict=True))
 
     def _invoke(self, kind: str, name: str | None, indices: Indices, **fields: Any) -> list[Any]:
         env_ids = self._env_ids(indices)
+        if self._rows is not self.vector_env and env_ids:
+            games = sorted({row // self._rows_per_env for row in env_ids})
+            own = fields | {"values": fields.get("values", ())[: len(games)]}
+            answers = dict(zip(games, self.vector_env._invoke(kind, name, env_ids=games, **own), strict=True))
+            return [answers[row // self._rows_per_env] for row in env_ids]
         if len(set(env_ids)) < len(env_ids):  # An env that is named twice is asked twice.
             own = fields | {"values": fields.get("values", ())[:1]}
             return [self._invoke(kind, name, env, **own)[0] for env in env_ids]
@@ -172,6 +194,18 @@ class SB3VecEnv(VecEnv):
         if wrong := [index for index in chosen if not -self.num_envs <= index < self.num_envs]:
             raise IndexError(f"there are {self.num_envs} envs, so the indices {wrong} are out of range")
         return [everyone[index] for index in chosen]
+
+
+def _games_under(rows: AgentRows, options: dict[str, Any]) -> zmqvec.ZmqVectorEnv:
+    games = rows.env
+    if options:
+        raise TypeError(f"these games are open already; pass `{next(iter(options))}` to make_vec or connect")
+    if not isinstance(games, zmqvec.ZmqVectorEnv) or games.autoreset_mode != AutoresetMode.SAME_STEP:
+        raise ValueError(
+            "SB3VecEnv needs AgentRows directly around the result of make_vec or connect, with "
+            "autoreset_mode='SameStep'. Or give it the game's factory, and it arranges that itself"
+        )
+    return games
 
 
 def _with_conventions(options: dict[str, Any]) -> dict[str, Any]:

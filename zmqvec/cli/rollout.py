@@ -9,32 +9,43 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Discrete
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from zmqvec import ZmqVectorEnv
 from zmqvec.cli.video import Film
+from zmqvec.envs.agent_masks import agents_of
+from zmqvec.errors import printable
 
 _REDRAW_SECONDS = 0.1
 
 
 class _Episodes:
-    """Figures of the finished episodes, in constant memory. The step after an episode's end is a reset."""
+    """Figures of the finished episodes, in constant memory. The step after an episode's end is a reset.
+
+    Where a reward is an array, so is each figure of the returns.
+    """
 
     def __init__(self, num_envs: int) -> None:
-        self._returns, self._lengths = np.zeros(num_envs), np.zeros(num_envs, int)
+        self._returns: np.ndarray = np.zeros(num_envs)
+        self._lengths = np.zeros(num_envs, int)
         self.count, self.steps = 0, 0
-        self.total, self.least, self.most = 0.0, math.inf, -math.inf
+        self.total: Any = 0.0
+        self.least: Any = math.inf
+        self.most: Any = -math.inf
 
     def add(self, rewards: np.ndarray, done: np.ndarray) -> None:
+        if rewards.shape != self._returns.shape:  # The first real reward settles the shape.
+            self._returns = np.zeros(rewards.shape)
         self._returns += rewards
         self._lengths += 1
         if done.any():
             ended = self._returns[done]
             self.count += len(ended)
             self.steps += int(self._lengths[done].sum())
-            self.total += float(ended.sum())
-            self.least, self.most = min(self.least, float(ended.min())), max(self.most, float(ended.max()))
+            self.total = self.total + ended.sum(0)
+            self.least, self.most = np.fmin(self.least, ended.min(0)), np.fmax(self.most, ended.max(0))
             self._returns[done], self._lengths[done] = 0, -1
 
     def summary(self) -> dict[str, Any]:
@@ -45,20 +56,36 @@ class _Episodes:
             "max_return": self.most,
             "mean_length": self.steps / count,
         }
-        return {"episodes": self.count} | {k: v if math.isfinite(v) else None for k, v in figures.items()}
+        finite = {
+            name: np.where(np.isfinite(value), np.asarray(value, object), None).tolist()  # type: ignore[call-overload]
+            for name, value in figures.items()
+        }
+        return {"episodes": self.count} | finite
+
+
+def _make_legal(actions: Any, obs: Any, infos: Any, spaces: Any, rng: np.random.Generator) -> None:
+    """Draw a game's actions again where an agent has an `action_mask`, in its observation or its info."""
+    for agent, space in spaces.items():
+        found = (own for own in (obs.get(agent), infos.get("agents", {}).get(agent)) if isinstance(own, dict))
+        masks = next((own["action_mask"] for own in found if "action_mask" in own), None)
+        if isinstance(space, Discrete) and np.shape(masks)[1:] == (space.n,):  # type: ignore[arg-type]
+            actions[agent] = space.start + (rng.random(np.shape(masks)) + (masks != 0)).argmax(1)  # type: ignore[arg-type]
 
 
 def roll_out(envs: ZmqVectorEnv, steps: int, seed: int | None, film: Film | None) -> dict[str, Any]:
     """Step until done or interrupted. The speed counts only the time inside `step`."""
     episodes, taken, seconds, redraw_at = _Episodes(envs.num_envs), 0, 0.0, 0.0
     envs.action_space.seed(seed)
-    envs.reset(seed=seed)
+    agents, rng = agents_of(envs.metadata), np.random.default_rng(seed)
+    obs, infos = envs.reset(seed=seed)
     with _progress() as progress, contextlib.suppress(KeyboardInterrupt):
         task = progress.add_task("", total=steps)
         while taken < steps:
             actions = envs.action_space.sample()
+            if agents and isinstance(actions, dict) and isinstance(obs, dict):  # No wrapper reshaped them.
+                _make_legal(actions, obs, infos, envs.single_action_space, rng)
             started = time.perf_counter()
-            _, rewards, terminations, truncations, _ = envs.step(actions)
+            obs, rewards, terminations, truncations, infos = envs.step(actions)
             now = time.perf_counter()
             taken, seconds = taken + 1, seconds + now - started
             episodes.add(rewards, terminations | truncations)
@@ -77,6 +104,7 @@ def roll_out(envs: ZmqVectorEnv, steps: int, seed: int | None, film: Film | None
         "seconds": seconds,
         "steps_per_second": taken * envs.num_envs / seconds if taken else 0.0,
         **episodes.summary(),
+        **({"agents": [*map(str, agents)]} if agents else {}),
         "restarts": sum(batch["restarts"] for batch in batches),
     }
 
@@ -104,9 +132,21 @@ def describe(summary: dict[str, Any]) -> str:
     }
     if summary["episodes"]:
         lines["episodes"] = "{episodes:,}, of {mean_length:,.1f} steps on average".format(**summary)
-        figures = {name: summary[f"{name}_return"] for name in ("mean", "min", "max")}
-        lines["return"] = ", ".join(
-            f"{name} {'not finite' if value is None else f'{value:,.2f}'}" for name, value in figures.items()
-        )
+        lines["return"] = f"\n{'':<10}".join(_return_lines(summary))
     lines |= {name: summary[name] for name in ("loop", "restarts", "video") if summary.get(name)}
     return "\n".join(f"{name:<10}{text}" for name, text in lines.items())
+
+
+def _return_lines(summary: dict[str, Any]) -> Iterator[str]:
+    """Yield a line of figures for the return, or one for each agent and each part of a reward."""
+    figures = {name: np.array(summary[f"{name}_return"], object) for name in ("mean", "min", "max")}
+    agents = [printable(agent, 80) for agent in summary.get("agents", ())]
+    by_agent = figures["mean"].shape[:1] == (len(agents),)  # A wrapper may have changed the rewards.
+    for index in np.ndindex(figures["mean"].shape):
+        parts = "".join(f"[{number}]" for number in index[by_agent:])
+        label = (agents[index[0]].ljust(max(map(len, agents))) if by_agent else "") + parts
+        values = ", ".join(
+            f"{name} {'not finite' if each[index] is None else f'{each[index]:,.2f}'}"
+            for name, each in figures.items()
+        )
+        yield f"{label}  {values}" if label else values

@@ -28,7 +28,11 @@ def mask_names(metadata: Mapping[str, Any]) -> tuple[str, ...]:
     """Return the masks that an env with this metadata has: none, unless it is a game."""
     if agents_of(metadata) is None:
         return ()
-    return (ACTIVE, TERMINATED, TRUNCATED, PRESENT) if metadata["turn_based"] else (ACTIVE, TERMINATED, TRUNCATED)
+    return (
+        (ACTIVE, TERMINATED, TRUNCATED, PRESENT)
+        if metadata["turn_based"]
+        else (ACTIVE, TERMINATED, TRUNCATED)
+    )
 
 
 def at_rest(latest: Masks, *, over: bool) -> Masks:

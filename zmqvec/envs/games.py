@@ -6,6 +6,7 @@ each. Which agents are in the game is told by the masks of `agent_masks.py`, in 
 
 from __future__ import annotations
 
+import itertools
 import random
 import secrets
 from collections.abc import Iterable, Iterator, Mapping
@@ -80,11 +81,11 @@ class Game(gymnasium.Env):
         self.metadata = {**getattr(game, "metadata", {}), "agents": agents, "turn_based": self.turn_based}
         self.render_mode = getattr(self._owner("render_mode"), "render_mode", None)
         self.agent_masks = self._masks((), (), (), ())
-        self._ended: list[Agent] = []  # Their end has been reported, and they have not come back.
+        self._ended: set[Agent] = set()  # Their end has been reported, and they have not come back.
         self._spare_generator: Any = None  # Stands in while the game has none.
 
     def _begin(self, seed: int | None) -> None:
-        self._ended = []
+        self._ended = set()
         if seed is not None:
             self._spare_generator, self._np_random_seed = seeding.np_random(seed)
 
@@ -105,8 +106,8 @@ class Game(gymnasium.Env):
             raise ValueError(f"the agent {agent!r} is in the game, but not in its `possible_agents`")
         return self._places[agent]
 
-    def _named(self, mask: str) -> list[Agent]:
-        return [agent for agent, on in zip(self._places, self.agent_masks[mask].tolist(), strict=True) if on]
+    def _named(self, mask: str) -> set[Agent]:
+        return {*itertools.compress(self._places, self.agent_masks[mask].tolist())}
 
     def _no_rewards(self) -> np.ndarray:
         return np.zeros(self.reward_space.shape)
@@ -216,37 +217,30 @@ class ParallelGame(Game):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         self._begin(seed)
         seen, infos = self.game.reset(seed=seed, options=options)
-        present = list(self.game.agents)
+        present = {*self.game.agents}
         return self._shown(present, seen, infos, self._masks(present, (), (), present))
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
         before = self._named(ACTIVE)
-        seen, paid, terminations, truncations, infos = self.game.step({name: action[name] for name in before})
+        actions = {agent: action[agent] for agent in self.game.agents if agent in before}
+        seen, paid, terminations, truncations, infos = self.game.step(actions)
         # Some games go on listing an agent that has ended, or go on reporting its end.
-        flagged = [agent for agent in self._places if terminations.get(agent) or truncations.get(agent)]
-        present = [
-            agent
-            for agent in self.game.agents
-            if agent not in flagged and (agent in seen or agent not in self._ended)
-        ]
-        ending = [
-            agent
-            for agent in self._places
-            if agent not in present
-            and (agent in before or (agent in flagged and agent in seen and agent not in self._ended))
-        ]
-        self._ended = [agent for agent in self._ended if agent not in present] + ending
-        terminated = [agent for agent in ending if terminations.get(agent)]
+        flagged = {agent for agent in self._places if terminations.get(agent) or truncations.get(agent)}
+        listed = {*self.game.agents} - flagged
+        present = {agent for agent in listed if agent in seen or agent not in self._ended}
+        ending = (before | (flagged.intersection(seen) - self._ended)) - present
+        self._ended = (self._ended - present) | ending
+        terminated = {agent for agent in ending if terminations.get(agent)}
         # An agent that leaves with no flag counts as truncated.
-        truncated = [agent for agent in ending if truncations.get(agent) or agent not in terminated]
+        truncated = {agent for agent in ending if truncations.get(agent) or agent not in terminated}
         rewards = self._no_rewards()
-        for agent in present + ending:
+        for agent in present | ending:
             self._pay(rewards, agent, paid.get(agent, 0.0))
         masks = self._masks(present, terminated, truncated, present)
-        obs, info = self._shown(present + ending, seen, infos, masks)
+        obs, info = self._shown(present | ending, seen, infos, masks)
         return obs, rewards, *self._flags(), info
 
-    def _shown(self, agents: list[Agent], seen: Any, infos: Any, masks: Masks) -> tuple[Any, dict]:
+    def _shown(self, agents: set[Agent], seen: Any, infos: Any, masks: Masks) -> tuple[Any, dict]:
         """Report only these agents. An info that is under no agent's name, such as "common", stays."""
         kept = {key: own for key, own in (infos or {}).items() if key in agents or key not in self._places}
         return self._report({agent: seen.get(agent) for agent in agents}, kept, masks)
@@ -271,7 +265,7 @@ class TurnBasedGame(Game):
         self._owed = self._no_rewards()
         for agent, reward in self.game._cumulative_rewards.items():
             self._pay(self._owed, agent, reward)
-        return self._go_to_next_turn(self._owed, before=[])
+        return self._go_to_next_turn(self._owed, before=set())
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
         game, before = self.game, self._named(PRESENT)
@@ -284,7 +278,7 @@ class TurnBasedGame(Game):
         obs, info = self._go_to_next_turn(rewards, before)
         return obs, rewards, *self._flags(), info
 
-    def _go_to_next_turn(self, rewards: np.ndarray, before: list[Agent]) -> tuple[Any, dict]:
+    def _go_to_next_turn(self, rewards: np.ndarray, before: set[Agent]) -> tuple[Any, dict]:
         """Step the ended agents until it is a living one's turn, and report. This adds to `rewards`."""
         game, seen, infos = self.game, {}, {}
         terminated: list[Agent] = []
@@ -292,7 +286,7 @@ class TurnBasedGame(Game):
         while True:
             for agent in game.agents:
                 if self._is_over(agent) and agent not in self._ended:  # Its None step will wipe all this.
-                    self._ended.append(agent)
+                    self._ended.add(agent)
                     seen[agent] = own_copy(game.observe(agent))
                     infos[agent] = own_copy(game.infos.get(agent, {}))
                     terminated += [agent] * bool(game.terminations[agent])
@@ -305,7 +299,7 @@ class TurnBasedGame(Game):
         for agent in present:
             seen[agent], infos[agent] = game.observe(agent), game.infos.get(agent, {})
         truncated += [agent for agent in before if agent not in seen]  # They left with no flag.
-        self._ended = [agent for agent in self._ended if agent in game.agents and agent not in present]
+        self._ended = self._ended.intersection(game.agents).difference(present)
         active = [game.agent_selection] if present else []
         return self._report(seen, infos, self._masks(active, terminated, truncated, present))
 
