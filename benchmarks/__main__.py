@@ -28,6 +28,7 @@ SUITES = {
     "core": "four workloads against the release, Gymnasium's vector envs, the limit and the barrier",
     "wide": "the client's and the worker's CPU per step with 2, 16 and 64 runners",
     "peers": "against Stable-Baselines3, EnvPool and Ray, which it needs; draws docs/benchmark.png",
+    "agents": "simple_spread against SuperSuit, which it needs, and the limit",
     "footprint": "start time, memory and idle CPU",
     "ready": "send/recv against step, when some steps are slow",
     "recovery": "noticing and replacing a dead runner; the cost of replay",

@@ -38,7 +38,7 @@ ENVPOOL_TASKS: dict[str, dict[str, Any]] = {
 }
 
 
-class _Fastest(contextlib.ExitStack):
+class Fastest(contextlib.ExitStack):
     """Runs the fastest of several variants, and closes the others.
 
     The trial is held in the first call, which is the warm-up: nothing else runs then.
@@ -78,8 +78,8 @@ def subproc(workload: Workload) -> Iterator[Run]:
         yield stepping(envs.step, draw_actions(envs.action_space, envs.num_envs))
 
 
-def envpool(workload: Workload) -> _Fastest:
-    return _Fastest(
+def envpool(workload: Workload) -> Fastest:
+    return Fastest(
         {
             f"num_threads={threads}, thread_affinity_offset={offset}": partial(
                 _envpool, workload, num_threads=threads, thread_affinity_offset=offset
@@ -136,7 +136,7 @@ def ray_actors(workload: Workload) -> Iterator[Run]:
                 for count in sorted({1, len(CORES)})
                 for how in ("plain calls", "compiled graph")
             }
-            with _Fastest(variants) as run:
+            with Fastest(variants) as run:
                 yield run
         finally:
             ray.shutdown()

@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from mpe2 import simple_spread_v4, simple_tag_v4
-from pettingzoo.classic import connect_four_v3
+from pettingzoo.classic.connect_four import connect_four
 
 import zmqvec
 from tests.support.games import MASKS, Arena, Poker, Referee, arena_with_state, masks_of, poker, row_of
@@ -21,7 +21,7 @@ from zmqvec.adapters.pettingzoo import AgentRows
 GAMES = {
     "spread": ("mpe2.simple_spread_v4:parallel_env", simple_spread_v4.parallel_env, {"max_cycles": 4}),
     "tag": ("mpe2.simple_tag_v4:parallel_env", simple_tag_v4.parallel_env, {"max_cycles": 4}),
-    "four": ("pettingzoo.classic.connect_four_v3:env", connect_four_v3.env, {}),
+    "four": ("pettingzoo.classic.connect_four.connect_four:env", connect_four.env, {}),
     "arena": ("tests.support.games:Arena", Arena, {}),
     "poker": ("tests.support.games:poker", poker, {}),
     "stately": ("tests.support.games:arena_with_state", arena_with_state, {}),
@@ -169,7 +169,7 @@ def test_turns_pay_what_pettingzoo_s_own_loop_counts(style):
 
 
 def test_an_illegal_move_ends_connect_four_as_its_wrapper_says():
-    env = zmqvec.from_pettingzoo(connect_four_v3.env())
+    env = zmqvec.from_pettingzoo(connect_four.env())
     env.reset()
     for _ in range(7):
         _, rewards, terminated, _, info = env.step({"player_0": 0, "player_1": 0})

@@ -21,7 +21,7 @@ from gymnasium.vector.utils import create_empty_array
 
 from zmqvec.envs.agent_masks import ACTIVE, PRESENT, TERMINATED, TRUNCATED, Masks
 from zmqvec.envs.copies import own_copy
-from zmqvec.envs.episodes import reseed
+from zmqvec.envs.snapshots.state import reseed
 from zmqvec.table.leaves import FlatSpace
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
@@ -214,6 +214,8 @@ class Game(gymnasium.Env):
 class ParallelGame(Game):
     """All agents that are in the game act in each step."""
 
+    _snapshot_alias = "zmqvec:from_pettingzoo.parallel"  # Snapshots hold this, and the attributes' names.
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         self._begin(seed)
         seen, infos = self.game.reset(seed=seed, options=options)
@@ -253,6 +255,7 @@ class TurnBasedGame(Game):
     taken here, as part of the turn before them.
     """
 
+    _snapshot_alias = "zmqvec:from_pettingzoo.turn_based"  # Snapshots hold this, and the attributes' names.
     turn_based = True
 
     def __init__(self, game: Any, state: bool) -> None:
