@@ -163,6 +163,10 @@ def poker(**kwargs):
     return OrderEnforcingWrapper(Poker(**kwargs))
 
 
+def alike():
+    return Arena(alike=True)
+
+
 def arena_with_state(**kwargs):
     return zmqvec.from_pettingzoo(Arena(**kwargs), state=True)
 

@@ -13,11 +13,13 @@ class RewardShape:
 
     Attributes:
         shape: None until a real reward has been seen.
-        declared: What the env's `reward_space` says, if it has one.
+        space: The env's `reward_space`, if it has one.
+        declared: That space's shape.
     """
 
     def __init__(self, env: Any) -> None:
-        self.declared = _declared(env)
+        self.space = _declared(env)
+        self.declared = None if self.space is None else tuple(self.space.shape)
         self.begin(arrays_allowed=False)
 
     def begin(self, *, arrays_allowed: bool) -> None:
@@ -48,7 +50,7 @@ class RewardShape:
         return array
 
 
-def _declared(env: Any) -> tuple[int, ...] | None:
+def _declared(env: Any) -> gym.spaces.Box | None:
     """Look for `reward_space`, but only through wrappers that are known to leave rewards alone."""
     while (space := getattr(env, "reward_space", None)) is None:
         harmless = (
@@ -57,4 +59,4 @@ def _declared(env: Any) -> tuple[int, ...] | None:
         if not (harmless and isinstance(env, gym.Wrapper)):
             return None
         env = env.env
-    return tuple(space.shape) if isinstance(space, gym.spaces.Box) else None
+    return space if isinstance(space, gym.spaces.Box) else None
