@@ -1,4 +1,5 @@
 """Training on PettingZoo games, and MO-Gymnasium's envs under PyTorch."""
+# ruff: noqa: E402
 
 import json
 import subprocess
