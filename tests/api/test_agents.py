@@ -1,6 +1,7 @@
 """PettingZoo games, against the same games stepped by hand."""
 
 import json
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -17,6 +18,7 @@ from tests.support.games import MASKS, Arena, Poker, Referee, arena_with_state, 
 from tests.support.links import kill_runner
 from tests.support.workers import ROOT, Worker
 from zmqvec.adapters.pettingzoo import AgentRows
+from zmqvec.envs.snapshots.state import capture
 
 GAMES = {
     "spread": ("mpe2.simple_spread_v4:parallel_env", simple_spread_v4.parallel_env, {"max_cycles": 4}),
@@ -141,6 +143,52 @@ def test_a_lost_step_pays_nothing_and_truncates_just_the_agents_that_were_there(
         assert (rewards[env].tolist(), terminations[env], truncations[env]) == ([0] * 4, False, True)
         assert masks_of(last, env) == [[False] * 4, [False] * 4, there[env]]
         assert any(masks_of(infos, env)[0]) == (mode == "same_step")
+
+
+@pytest.mark.parametrize(
+    ("game", "path"), [("spread", "inline"), ("four", "inline"), ("arena", "tcp"), ("poker", "direct")]
+)
+def test_a_snapshot_brings_back_the_masks_and_the_game(refereed, open_game, game, path):
+    referee = refereed(game, path, info_steps="done")
+    while not referee.ended.any():
+        referee.play(1)
+    snapshot = referee.envs.snapshot()
+    referee.envs = open_game(game, path, info_steps="done")
+    referee.check_at_rest(*referee.envs.restore(snapshot))
+    referee.play(12)
+
+
+@own_games
+def test_clones_play_alike_unless_they_get_seeds(open_game, game):
+    envs = open_game(game)
+    _, infos = envs.reset(seed=0)
+    assert envs.clone(0, [1, 2])[1]["agent_active"].tolist() == [infos["agent_active"][0].tolist()] * 2
+    envs.clone(0, [2], seed=9)
+    rewards = envs.step(row_of(envs.action_space.sample(), [0, 0, 0]))[1].tolist()
+    assert rewards[0] == rewards[1] != rewards[2]
+
+
+@own_games
+def test_a_saved_state_names_no_class_of_ours(game):
+    env = zmqvec.from_pettingzoo(GAMES[game][1]())
+    env.reset()
+    assert set(re.findall(rb"zmqvec[.:][a-z]+", capture(env, {}, {}).data)) == {b"zmqvec:from"}
+
+
+def test_a_snapshot_of_another_game_is_refused(open_game):
+    envs = open_game("four")
+    envs.reset()
+    with pytest.raises(zmqvec.RefusedError, match=r"another env: .*connect_four.*, and this is .*Poker"):
+        open_game("poker").restore(envs.snapshot())
+
+
+@own_games
+def test_restore_recovers_a_game(refereed, game):
+    referee = refereed(game, "direct", "same_step", processes=1, on_failure="restore")
+    referee.play(20)
+    kill_runner(referee.envs, 0)
+    referee.play(10)
+    assert [(row["replayed"], row["truncated"]) for row in referee.envs.stats()] == [(3, 0)]
 
 
 @pytest.mark.parametrize("style", ["standard", "patient", "stale", "generous"])

@@ -87,7 +87,7 @@ class EnvStates:
             self.journal.use_spaces(spec.observations, spec.actions)
         elif options.recovers:
             cap = int(options.max_journal_mb * MIB) if options.replays else None
-            self.journal = Journal(self.partition, spec.observations, spec.actions, cap)
+            self.journal = Journal(self.partition, spec.observations, spec.actions, cap, spec.first_metadata)
 
     def unready(self, span: Span) -> list[int]:
         """Return those of these envs that need a reset before they can step."""

@@ -22,7 +22,9 @@ import numpy as np
 
 from zmqvec.client import log
 from zmqvec.client.requests import Request
+from zmqvec.envs.agent_masks import ACTIVE, PRESENT, blank_masks
 from zmqvec.errors import ProtocolError
+from zmqvec.table.infos import arrays_named
 from zmqvec.table.leaves import Column, FlatSpace
 from zmqvec.table.spans import Partition, Span, last, members
 from zmqvec.table.steps import Steps
@@ -54,14 +56,23 @@ class _Spare:
 class Journal:
     """Args:
     cap: The most bytes of actions to keep for a batch; None keeps none.
+    metadata: The envs'. If they are games, their latest masks of agents are kept, for a lost step's flags.
     """
 
     def __init__(
-        self, partition: Partition, observations: FlatSpace, actions: FlatSpace, cap: int | None
+        self,
+        partition: Partition,
+        observations: FlatSpace,
+        actions: FlatSpace,
+        cap: int | None,
+        metadata: dict[str, Any],
     ) -> None:
         self._partition, self.observations, self._actions, self._cap = partition, observations, actions, cap
         envs = partition.num_envs
         self._obs = observations.empty(envs)
+        self._masks = {
+            name: m for name, m in blank_masks(metadata, envs).items() if name in (ACTIVE, PRESENT)
+        }
         self._spares: np.ndarray | None = None  # For each batch, a _Spare that is newer than `_obs`, or None.
         self._log: list[log.Entry] = []
         self.position = self._bytes = 0
@@ -85,6 +96,10 @@ class Journal:
         if self._cap is not None and steps.digests is None:
             raise ProtocolError("a reply lacks its `digests`")
         self._keep_obs(steps)
+        for name, kept in self._masks.items():
+            for rows, masks in arrays_named(steps.infos, name):
+                if masks.shape[1:] == kept.shape[1:]:
+                    kept[span.ids[rows]] = masks
         if self._cap is None or steps.digests is None:
             return
         self._digests[span.index] = steps.digests
@@ -229,6 +244,8 @@ class Journal:
             "seeds": [new_seed() for _ in states],
             "obs": self.observations.as_field([column[index] for column in self._obs]),
         }
+        if self._masks:
+            fields["agents"] = {name: kept[index] for name, kept in self._masks.items()}
         if self._cap is not None:
             self._trim(self._cap)
             if any(self._starts[index]):

@@ -13,6 +13,7 @@ import numpy as np
 
 from zmqvec.client.requests import Call
 from zmqvec.client.spec import Spec
+from zmqvec.envs.agent_masks import blank_masks
 from zmqvec.table.buffers import BUFFERS, Buffers
 from zmqvec.table.infos import parts_to_list, to_batched
 from zmqvec.table.layout import LARGE_BYTES
@@ -58,8 +59,10 @@ class ResultBuilder:
         infos: Any
         if self._as_list:
             infos = parts_to_list(steps.infos, len(span))
-        else:
-            infos = to_batched(steps.infos, len(span)) if steps.infos else {}
+        elif steps.infos:
+            infos = to_batched(steps.infos, len(span))
+        else:  # A game's masks come even with no envs, so that a loop over `recv` needs no special case.
+            infos = {} if len(steps.rewards) else blank_masks(spec.first_metadata, 0)
         return self._space.batched(steps.obs), steps.rewards, steps.terminations, steps.truncations, infos
 
     def _empty_obs(self, rows: int) -> list[Column]:

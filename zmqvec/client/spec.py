@@ -19,6 +19,7 @@ from zmqvec.client.mixes import DiffersError, Revisions, SnapshotKeys
 from zmqvec.client.options import Options
 from zmqvec.client.requests import Call, Request
 from zmqvec.client.worker_info import WorkerInfo
+from zmqvec.envs.agent_masks import unlike
 from zmqvec.envs.autoreset import MODES
 from zmqvec.envs.copies import own_copy
 from zmqvec.errors import ProtocolError, RefusedError, printable
@@ -65,6 +66,8 @@ class Spec:
         self._declared_rewards: tuple[int, ...] = ()
         self.rewards_settled = False
         self.metadata: dict[str, Any] = {}
+        self.first_metadata: dict[str, Any] = {}  # Of the batch that opened first, which tells its agents.
+        self.reward_space: Space | None = None
         self.render_mode: str | None = None
         self.warnings: set[str] = set()  # From workers, and not yet shown.
         self.closings = Closings(self.warnings, private=private)
@@ -180,17 +183,22 @@ class Spec:
         if self._first is None:
             self._first = f"env {env_ids[0]} on {worker}"
             self.observations, self.actions = flat_spaces
+            self.first_metadata = field(reply, "metadata", dict, {})
             self.reward_shape = self._declared_rewards = checked_shape(field(reply, "reward_shape", list, []))
             if 8 * len(env_ids) * math.prod(self.reward_shape) > limit:
                 raise ProtocolError(f"rewards of shape {self.reward_shape} do not fit into a message")
         self._compare("action", acted, self.actions.space, acted == self.actions.space)
         for space in observed:
             self._compare("observation", space, self.observations.space, self._fits(space))
+        if problem := unlike(self._first, self.first_metadata, "this", field(reply, "metadata", dict, {})):
+            raise RefusedError(problem)
         if env_ids[0] == 0:
             if 0 not in self._spaces:  # A Dict's keys have env 0's order, whichever batch opens first.
                 self.observations, self.actions = flat_spaces
             self.metadata = field(reply, "metadata", dict, {})
             self.render_mode = field(reply, "render_mode", str, None)
+            if reply.get("reward_space") is not None:
+                self.reward_space = spaces.build(reply["reward_space"], limits)
             built = objects.build(reply.get("spec"))
             self.env_spec = built if isinstance(built, EnvSpec) else None
         self._spaces[env_ids[0]] = observed * (len(env_ids) // len(observed))

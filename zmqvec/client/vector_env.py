@@ -58,6 +58,8 @@ class ZmqVectorEnv(VectorEnv):
         self.metadata = {**spec.metadata, "autoreset_mode": self.autoreset_mode}
         self.render_mode = spec.render_mode
         self.spec = spec.env_spec
+        if spec.reward_space is not None:  # That of one env, as in MO-Gymnasium's vector envs.
+            self.reward_space = spec.reward_space
         weakref.finalize(self, scheduler.close)
 
     def __reduce__(self) -> NoReturn:

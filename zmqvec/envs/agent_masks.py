@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from zmqvec.errors import printable
+
 ACTIVE = "agent_active"  # Whose action the next step uses.
 TERMINATED, TRUNCATED = "agent_terminated", "agent_truncated"  # Set only in the step that ends the agent.
 PRESENT = "agent_present"  # Who is in the game. Only a turn-based one has it, as elsewhere it equals ACTIVE.
@@ -24,15 +26,12 @@ def agents_of(metadata: Mapping[str, Any]) -> list[Any] | None:
     return agents if type(agents) is list and type(metadata.get("turn_based")) is bool else None
 
 
-def mask_names(metadata: Mapping[str, Any]) -> tuple[str, ...]:
-    """Return the masks that an env with this metadata has: none, unless it is a game."""
-    if agents_of(metadata) is None:
-        return ()
-    return (
-        (ACTIVE, TERMINATED, TRUNCATED, PRESENT)
-        if metadata["turn_based"]
-        else (ACTIVE, TERMINATED, TRUNCATED)
-    )
+def blank_masks(metadata: Mapping[str, Any], rows: int) -> Masks:
+    """Return masks of nobody for that many envs with this metadata. Unless they are games, there are none."""
+    if (agents := agents_of(metadata)) is None:
+        return {}
+    names = [ACTIVE, TERMINATED, TRUNCATED, *[PRESENT] * metadata["turn_based"]]
+    return {name: np.zeros((rows, len(agents)), bool) for name in names}
 
 
 def at_rest(latest: Masks, *, over: bool) -> Masks:
@@ -41,12 +40,28 @@ def at_rest(latest: Masks, *, over: bool) -> Masks:
     return {name: mask.copy() if name in kept else np.zeros_like(mask) for name, mask in latest.items()}
 
 
-def at_end(masks: Masks, *, terminated: bool) -> Masks:
+def at_end(latest: Masks, info: Mapping[str, Any], *, terminated: bool) -> Masks:
     """Return the masks of an episode's last step, which also ends the agents that are still in the game.
 
-    There are some if the episode was lost, or if a wrapper such as TimeLimit ended it.
+    There are some if a wrapper such as TimeLimit ended it, or if it was lost: `info` then has no masks.
     """
+    masks = {name: info.get(name, mask) for name, mask in at_rest(latest, over=False).items()}
     ended, flag = at_rest(masks, over=True), TERMINATED if terminated else TRUNCATED
     ended[TERMINATED], ended[TRUNCATED] = masks[TERMINATED].copy(), masks[TRUNCATED].copy()
     ended[flag] |= masks.get(PRESENT, masks[ACTIVE])
     return ended
+
+
+def _describe(metadata: Mapping[str, Any]) -> str:
+    """Say what kind of env this is, in words that are equal just if masks and rewards mean the same."""
+    if (agents := agents_of(metadata)) is None:
+        return "no game"
+    return f"a {'turn-based' if metadata['turn_based'] else 'parallel'} game of {', '.join(map(str, agents))}"
+
+
+def unlike(one: str, first: Mapping[str, Any], another: str, second: Mapping[str, Any]) -> str | None:
+    """Return why two envs with this metadata cannot be in one vector, if they cannot. Spaces do not tell."""
+    if _describe(first) == _describe(second):
+        return None
+    kinds = printable(_describe(first), 500), printable(_describe(second), 500)
+    return f"all games need the same agents in the same order, but {one} is {kinds[0]}, and {another} is {kinds[1]}"

@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
+from zmqvec.envs.agent_masks import agents_of
 from zmqvec.envs.batch import Batch
 from zmqvec.errors import ProtocolError
-from zmqvec.protocol.messages import list_field
+from zmqvec.protocol.messages import field, list_field
 
 
 def read_envs(batch: Batch, request: dict[str, Any]) -> Sequence[int]:
@@ -26,3 +29,13 @@ def read_seeds(
     if any(seed is not None and seed < 0 for seed in seeds):
         raise ProtocolError(f"`{name}` must not be negative")
     return seeds
+
+
+def read_masks(batch: Batch, request: dict[str, Any]) -> dict[str, np.ndarray]:
+    """Return the field `agents` of a `restore`."""
+    masks, shape = field(request, "agents", dict, {}), (batch.size, len(agents_of(batch.metadata) or ()))
+    if not all(
+        type(each) is np.ndarray and (each.dtype, each.shape) == (bool, shape) for each in masks.values()
+    ):
+        raise ProtocolError(f"each of `agents` must be a bool array of shape {shape}")
+    return masks

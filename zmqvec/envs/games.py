@@ -140,6 +140,10 @@ class Game(gymnasium.Env):
         terminated = bool(masks[TERMINATED].any())
         return terminated, not terminated
 
+    def assume(self, masks: Masks) -> None:
+        """Take over the masks of the lost game that this one replaces, for the step that ends its episode."""
+        self.agent_masks = {name: masks.get(name, own) for name, own in self.agent_masks.items()}
+
     def render(self) -> Any:
         return None if self.render_mode is None else self.game.render()
 

@@ -19,7 +19,7 @@ from zmqvec.envs.copies import own_copy
 from zmqvec.envs.copy_on_write import CopyOnWrite
 from zmqvec.envs.episodes import Episode
 from zmqvec.envs.factories import Target
-from zmqvec.envs.fields import read_envs, read_seeds
+from zmqvec.envs.fields import read_envs, read_masks, read_seeds
 from zmqvec.envs.loading import Loader
 from zmqvec.envs.opening import Opening
 from zmqvec.envs.replies import Fields, Replies, extra_fields, result_fields
@@ -192,6 +192,7 @@ class Session:
             reply["observation_spaces"] = [describe(space) for space in batch.observation_spaces]
         if batch.rewards.expected:
             reply["reward_shape"] = list(batch.rewards.expected)
+            reply["reward_space"] = describe(batch.rewards.space)  # type: ignore[arg-type]
         self._replies.objects = opening.objects and not private
         if opening.objects and not opening.rules.first_env:
             with contextlib.suppress(Exception):  # An env need not have a spec that makes sense.
@@ -308,7 +309,10 @@ class Session:
         obs = batch.observations.read(request.get("obs"), batch.size, "obs", exact=True)
         described = list_field(request, "episodes", batch.size, [dict, type(None)], [None] * batch.size)
         episodes = [None if fields is None else _episode(batch, fields) for fields in described]
-        return {"replayed": batch.restore(states, seeds, given, obs, episodes)}
+        masks = read_masks(batch, request)
+        replayed = batch.restore(states, seeds, given, obs, episodes)
+        batch.restore_agents(masks)
+        return {"replayed": replayed}
 
     def _loader(self, batch: Batch) -> Loader:
         return Loader(batch, self._access, lambda request: self._dispatch(request, {}))

@@ -67,6 +67,7 @@ class EnvBatch(Batch):
                         writer.write_info(row, writer.reset(row, env, seeds[row], options[row]))
                     else:
                         writer.write_obs(row, state.last_obs[env])
+                        writer.write_at_rest(row, env)
                 except Exception as error:
                     writer.fail(env, error)
 
@@ -84,6 +85,8 @@ class EnvBatch(Batch):
             places = Places(places.obs, places.rewards, None, places.schema_numbers)
         writer, values = Writer(state, out), self.actions.values(actions, len(envs))
         self._threads.run(step_envs, envs, values, self._envs, state.states, state.last_obs, places, writer)
+        if rules.done_infos_only and state.games:
+            writer.write_dropped_masks(envs)
         if state.digests:
             state.digests.add_steps(envs, out, out.shaped_rewards(self.rewards.shape), writer.unstepped)
         self._until_shortcuts -= 1
@@ -146,6 +149,11 @@ class EnvBatch(Batch):
             return False
 
         return self._each(restore_one, range(self.size), self.observations.values(obs, self.size))
+
+    def restore_agents(self, masks: dict[str, Any]) -> None:
+        for env, game in self._state.games.items():
+            if self._state.states[env] == LOST:
+                game.assume({name: column[env] for name, column in masks.items()})
 
     def _replay(self, writer: Writer, env: int, episode: Episode) -> bool:
         """Play an episode again, and tell whether it came out the same."""
@@ -233,6 +241,7 @@ class EnvBatch(Batch):
                 digests.values[env], digests.earlier[env] = (0, 0) if out else own.extra["digests"]
             if out and own.extra["obs"] is not None:
                 Writer(state, out).write_obs(row, own.extra["obs"])
+                Writer(state, out).write_at_rest(row, env)
         if out and out.digests is not None:
             out.digests[:] = 0
         return self._load_generators(envs, [each.generators for each in saved])

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
+from zmqvec.envs.agent_masks import at_end, at_rest
 from zmqvec.envs.autoreset import DONE, NEW, RUNNING
 from zmqvec.envs.batch import Batch, Rules
 from zmqvec.envs.copies import own_copy, own_info
 from zmqvec.envs.episodes import Digests, capture_start
 from zmqvec.envs.factories import takes_options
+from zmqvec.envs.games import Game
 from zmqvec.envs.global_random import GlobalRandom
 from zmqvec.envs.loop import store_info, store_obs
 from zmqvec.envs.results import Results
@@ -29,6 +32,8 @@ class ClientState:
         self.last_obs: list[Any] = [None] * len(envs)
         self.digests = Digests(len(envs), rules.digest) if rules.digest else None
         self.globals = GlobalRandom() if rules.seed_globals else None
+        inner = enumerate(getattr(env, "unwrapped", None) for env in envs)
+        self.games = {number: env for number, env in inner if isinstance(env, Game)}
 
 
 class Writer:
@@ -51,7 +56,7 @@ class Writer:
         self.unstepped.append(row)
         self.write_obs(row, state.last_obs[env])
         if state.states[env] == DONE:
-            self.write_info(row, {"frozen": True})
+            self.write_at_rest(row, env, {"frozen": True})
         else:
             self.end_episode(row, env, False, True, {"worker_failure": True})
             if state.rules.autoreset.resets_at_once:
@@ -60,6 +65,8 @@ class Writer:
     def end_episode(self, row: int, env: int, terminated: Any, truncated: Any, info: Any) -> None:
         state, out, mode = self._state, self.out, self._state.rules.autoreset
         out.terminations[row], out.truncations[row] = terminated, truncated
+        if env in state.games:
+            info = {**info, **at_end(state.games[env].agent_masks, info, terminated=terminated)}
         if not mode.resets_next_step:  # It is still needed after other envs have stepped.
             state.last_obs[env] = own_copy(state.last_obs[env])
         if mode.resets_at_once:
@@ -107,6 +114,20 @@ class Writer:
     def write_info(self, row: int, info: Any) -> None:
         if (type(info) is not dict or info) and not store_info(self.out.places, row, info):
             self.out.odd_infos[row] = own_info(info, self._state.rules.pickles)
+
+    def write_at_rest(self, row: int, env: int, info: dict[str, Any] | None = None) -> None:
+        """Write the info of a row whose env did not move. A game's has its masks even so."""
+        state, info = self._state, info or {}
+        if env in state.games:
+            info = at_rest(state.games[env].agent_masks, over=state.states[env] == DONE) | info
+        self.write_info(row, info)
+
+    def write_dropped_masks(self, envs: Sequence[int]) -> None:
+        """Give the games their masks back, after a step that kept only the infos of episodes' ends."""
+        games, out = self._state.games, self.out
+        for row, env in enumerate(envs):
+            if env in games and row not in out.odd_infos and not out.places.schema_numbers[row]:
+                self.write_info(row, games[env].agent_masks)
 
     def fail(self, env: int, error: Exception) -> None:
         if type(error) is ValueError and "(expected 5, got 4)" in str(error):

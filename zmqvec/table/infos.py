@@ -7,7 +7,7 @@ dict is made, from all envs at once, so the result does not depend on how the en
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -143,6 +143,15 @@ def parts_to_list(parts: InfoParts, total: int) -> list[dict[Any, Any]]:
             if info:
                 infos[position] = info
     return infos
+
+
+def arrays_named(parts: InfoParts, key: str) -> Iterator[tuple[list[int], np.ndarray]]:
+    """Yield the pieces of one info that are arrays, each with the positions of its rows."""
+    for columns, positions in parts:
+        if key in columns:
+            rows, content = _split(columns[key], len(positions))
+            if type(content) is np.ndarray:
+                yield [*map(positions.__getitem__, rows)], content
 
 
 def replace_values(columns: Columns, replace: Callable[[Any, Any], Any], count: int) -> Columns:
