@@ -2,8 +2,6 @@
 
 import json
 import re
-import subprocess
-import sys
 from collections import Counter
 from functools import partial
 
@@ -14,9 +12,20 @@ from mpe2 import simple_spread_v4, simple_tag_v4
 from pettingzoo.classic.connect_four import connect_four
 
 import zmqvec
-from tests.support.games import MASKS, Arena, Poker, Referee, arena_with_state, masks_of, poker, row_of
+from tests.support.commands import run
+from tests.support.games import (
+    MASKS,
+    Arena,
+    Poker,
+    Referee,
+    arena_with_state,
+    masks_of,
+    poker,
+    reordered,
+    row_of,
+)
 from tests.support.links import kill_runner
-from tests.support.workers import ROOT, Worker
+from tests.support.workers import Worker
 from zmqvec.adapters.pettingzoo import AgentRows
 from zmqvec.envs.snapshots.state import capture
 
@@ -26,10 +35,12 @@ GAMES = {
     "four": ("pettingzoo.classic.connect_four.connect_four:env", connect_four.env, {}),
     "arena": ("tests.support.games:Arena", Arena, {}),
     "poker": ("tests.support.games:poker", poker, {}),
+    "reordered": ("tests.support.games:reordered", reordered, {}),
     "stately": ("tests.support.games:arena_with_state", arena_with_state, {}),
 }
 MODES = ["next_step", "same_step", "disabled", "freeze"]
-own_games = pytest.mark.parametrize("game", ["arena", "poker"])
+OWN = ["arena", "poker"]  # The others take their runners a second to import.
+own_games = pytest.mark.parametrize("game", OWN)
 both_paths = pytest.mark.parametrize("path", ["direct", "tcp"])
 
 
@@ -72,15 +83,15 @@ def refereed(open_game):
 @both_paths
 @pytest.mark.parametrize("game", ["spread", "tag", "four", "arena", "poker"])
 def test_a_rollout_with_a_kill_equals_the_game_stepped_by_hand(refereed, game, path):
-    referee = refereed(game, path, on_failure="replay")
+    referee = refereed(game, path, processes=2 if game in OWN else 1, on_failure="replay")
     envs = referee.envs
     assert envs.metadata["agents"] == list(envs.single_action_space) == referee.hands[0].agents
     while referee.episodes < 5:  # Later episodes have no seed, so their replay needs the game's generator.
         referee.play(1)
     referee.play(2)
-    kill_runner(envs, 1)
+    killed = kill_runner(envs, 0)
     referee.play(8)
-    assert [(row["replayed"], row["truncated"]) for row in envs.stats()] == [(0, 0), (1, 0)]
+    assert [envs.stats()[0][name] for name in ("replayed", "truncated")] == [len(killed), 0]
 
 
 @own_games
@@ -274,7 +285,7 @@ def test_attributes_and_rendering_reach_the_game_inside_its_wrappers(open_game):
 
 def test_make_vec_takes_a_game_s_own_factory():
     with zmqvec.make_vec(
-        Arena, 2, processes=1, wrappers=[partial(zmqvec.from_pettingzoo, state=True)]
+        Arena, 2, processes=0, wrappers=[partial(zmqvec.from_pettingzoo, state=True)]
     ) as envs:
         Referee(envs, Arena).play(20)
         assert envs.reset()[1]["state"].shape == (2, 2)
@@ -289,16 +300,11 @@ def test_a_warm_game_does_not_go_on_with_the_last_client_s_seed(open_game):
     assert obs["zed"][0, 1] != plain.reset()[0]["zed"][1]
 
 
-def reordered():
-    game = Arena()
-    game.possible_agents.reverse()
-    return game
-
-
-@pytest.mark.parametrize("processes", [0, 2])
-def test_games_that_list_their_agents_in_different_orders_are_refused(processes):
+def test_games_that_list_their_agents_in_different_orders_are_refused(worker):
     with pytest.raises(zmqvec.RefusedError, match="same agents in the same order"):
-        zmqvec.make_vec([Arena, reordered], processes=processes)
+        zmqvec.make_vec([Arena, reordered], processes=0)
+    with pytest.raises(zmqvec.RefusedError, match="same agents in the same order"):
+        zmqvec.connect(worker.address, env=["arena", "reordered"])
 
 
 def test_mistakes_are_explained():
@@ -387,13 +393,6 @@ def test_agent_rows_say_why_they_refuse(open_game):
         rows.step(np.zeros(3, int))
     with pytest.raises(ValueError, match="reset as a whole"):
         rows.reset(options={"reset_mask": np.arange(9) == 4})
-
-
-def run(*arguments):
-    command = [sys.executable, "-m", "zmqvec", "run", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 def test_run_reports_each_agent_s_returns_and_plays_legal_moves(worker):

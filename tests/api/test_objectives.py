@@ -1,8 +1,6 @@
 """MO-Gymnasium's envs on a shared worker, against its own vector env."""
 
 import json
-import subprocess
-import sys
 
 import mo_gymnasium
 import numpy as np
@@ -10,8 +8,10 @@ import pytest
 from mo_gymnasium.wrappers.vector import MORecordEpisodeStatistics, MOSyncVectorEnv
 
 import zmqvec
+from tests.support.commands import run
 from tests.support.links import kill_runner
 from tests.support.workers import Worker
+from zmqvec.conformance import run_checks
 
 TREASURE = "deep-sea-treasure-v0"
 
@@ -20,12 +20,6 @@ TREASURE = "deep-sea-treasure-v0"
 def worker():
     with Worker(f"mo_gymnasium:{TREASURE}") as worker:
         yield worker
-
-
-def zmqvec_command(*arguments):
-    done = subprocess.run([sys.executable, "-m", "zmqvec", *arguments], capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 @pytest.mark.parametrize("direct", [True, False], ids=["direct", "tcp"])
@@ -50,9 +44,14 @@ def test_an_env_without_a_reward_space_gives_the_vector_none():
 
 
 def test_run_reports_each_objective(worker):
-    run = ("run", "--workers", worker.address, "--num-envs", "1", "--steps", "300", "--seed", "0")
-    summary = json.loads(zmqvec_command(*run, "--json"))
+    arguments = ("--workers", worker.address, "--num-envs", "1", "--steps", "300", "--seed", "0")
+    summary = json.loads(run(*arguments, "--json"))
     treasure, time = summary["mean_return"]
     assert treasure > 0
     assert time == pytest.approx(-summary["mean_length"])
-    assert f"\n          [1]  mean {time:.2f}, " in zmqvec_command(*run)
+    assert f"\n          [1]  mean {time:.2f}, " in run(*arguments)
+
+
+def test_the_conformance_checks_pass(worker):
+    results = [*run_checks(worker.address, only=["vector_rewards_*", "step_gives_*", "autoreset_gives_*"])]
+    assert [result.status for result in results] == ["passed"] * len(results) != []

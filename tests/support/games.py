@@ -163,6 +163,12 @@ def poker(**kwargs):
     return OrderEnforcingWrapper(Poker(**kwargs))
 
 
+def reordered():
+    game = Arena()
+    game.possible_agents.reverse()
+    return game
+
+
 def alike():
     return Arena(alike=True)
 

@@ -13,7 +13,7 @@ from typing import Any
 from zmqvec.client.assembly import assemble
 from zmqvec.client.discovery import Discovery, Pool
 from zmqvec.client.mixes import DiffersError, OtherRevisionError
-from zmqvec.client.options import Options, Remote, own_num_envs, seconds, wait_advice
+from zmqvec.client.options import Options, Remote, Tasks, own_num_envs, read_tasks, seconds, wait_advice
 from zmqvec.client.placement import Share, divide, divide_among, fixed_counts
 from zmqvec.client.roll_call import Present, RollCall, list_absent, read_remotes
 from zmqvec.client.scheduler import SomeDidNotOpenError
@@ -35,7 +35,7 @@ def connect(
     workers: str | Remote | Sequence[str | Remote] | Pool | None = None,
     num_envs: int | None = None,
     *,
-    env: str | None = None,
+    env: str | Sequence[str] | None = None,
     **options: Any,
 ) -> ZmqVectorEnv:
     """Return one vector env over running workers.
@@ -45,7 +45,7 @@ def connect(
             `zmqvec.adapters.ray.launch`. The default is $ZMQVEC_WORKERS. A name with several addresses
             means a worker at each.
         num_envs: The total, split by the workers' cores. The default is what each worker suggests.
-        env: Which env, if the workers serve several.
+        env: Which env, if the workers serve several; or a list with a name for each env.
         **options: env_kwargs, render_mode, processes, threads, native, seed, autoreset_mode,
             observation_mode, infos, info_steps, timeout, reset_timeout, connect_timeout, open_timeout,
             wait, on_failure, max_restarts, min_workers, same_revision, max_journal_mb, max_message_mb,
@@ -58,9 +58,10 @@ def connect(
         remotes = read_remotes(os.environ.get("ZMQVEC_WORKERS", "") if workers is None else workers)
         names = [remote.address for remote in remotes]
         discovery = Discovery(lambda: names, client_keys(settings.keys))
-    if settings.min_workers and remotes != []:
+    tasks = read_tasks(env, remotes or [], settings)
+    if (settings.min_workers or isinstance(tasks, tuple)) and remotes != []:
         fixed_counts(remotes or [], own_num_envs(settings))  # A mistake raises before any wait.
-    start = _Start(RollCall(discovery, remotes, settings, env), discovery, settings, env)
+    start = _Start(RollCall(discovery, remotes, settings, tasks), discovery, settings, tasks)
     with explained(ZmqVecError, "cannot connect"):
         envs = start.with_at_least(settings.min_workers) if settings.min_workers else start.with_everyone()
     try:
@@ -79,15 +80,21 @@ class _Start:
         warnings: Those of the vector env that was opened, and not yet shown.
     """
 
-    def __init__(self, roll_call: RollCall, discovery: Discovery, options: Options, env: str | None) -> None:
+    def __init__(self, roll_call: RollCall, discovery: Discovery, options: Options, env: Tasks) -> None:
         self._roll_call, self._discovery, self._options, self._env = roll_call, discovery, options, env
         self._failed: list[tuple[WorkerInfo, ZmqVecError]] = []  # They answered, but opened no batch.
         self.warnings: set[str] = set()
 
     def with_everyone(self) -> ZmqVectorEnv:
         present = self._roll_call.everyone()
-        groups = [[Share(remote, w, w.entry(self._env)) for w in own] for remote, own in present.workers]
-        divide(groups, own_num_envs(self._options))
+        env, total = self._env, own_num_envs(self._options)
+        if isinstance(env, tuple):
+            groups = divide_among(present.workers, total, env, stand_ins=False)
+        else:
+            groups = [
+                [Share(remote, w, w.entry(remote.env or env)) for w in own] for remote, own in present.workers
+            ]
+            divide(groups, total)
         try:
             return self._open(groups, present)
         except OtherRevisionError as error:

@@ -32,6 +32,7 @@ class _Inherit(enum.Enum):
 INHERIT: Any = _Inherit.INHERIT  # The default of a timeout, since None means "wait for ever".
 
 EnvKwargs = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
+Tasks = str | tuple[str, ...] | None  # The name of the env that workers serve, or one for each env.
 Seed = int | Sequence[int | None] | np.ndarray | np.random.SeedSequence | None
 
 _MODES = {name.replace("_", ""): name for name in MODES}
@@ -57,6 +58,7 @@ class Remote:
     If the name has several addresses, `num_envs` is shared among them and `processes` is for each.
 
     Args:
+        env: Which env these are, if not the one named in `connect`. A worker may be listed once for each.
         seed: This worker's env `j` gets `seed + j` in its first reset that is given no seed.
         env_kwargs: Added to `connect`'s: a dict, or a list with one for each of this worker's envs.
     """
@@ -71,12 +73,30 @@ class Remote:
     open_timeout: float | None = INHERIT
     processes: int | None = None
     env_kwargs: EnvKwargs = None
+    env: str | None = None
 
     def __post_init__(self) -> None:
         addresses.parse(self.address)
+        if self.env is not None and not (isinstance(self.env, str) and self.env):
+            raise TypeError(f"a Remote's env must be a name, got {self.env!r}; only `connect` takes a list")
         _check_shared(self, least_processes=1)
         if self.seed is not None:
             check_seed(self.seed)
+
+
+def read_tasks(env: Any, remotes: Sequence[Remote], options: Options) -> Tasks:
+    """Check `connect`'s `env`. A list also settles `options.num_envs`."""
+    if env is None or isinstance(env, str):
+        return env
+    names = tuple(env) if isinstance(env, list | tuple | np.ndarray) else ()
+    if not names or not all(isinstance(name, str) and name for name in names):
+        raise TypeError(f"env must be a name that the workers serve, or a list with one per env, got {env!r}")
+    if (count := own_num_envs(options)) not in (None, len(names)):
+        raise ValueError(f"env lists {len(names)} names for {count} envs; give one each, or one name")
+    if any(remote.env for remote in remotes):
+        raise ValueError("name the envs either in a list or in the Remotes, not in both")
+    options.num_envs = len(names)
+    return (*map(str, names),)
 
 
 def own_num_envs(owner: Remote | Options) -> int | None:

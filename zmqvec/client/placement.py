@@ -7,10 +7,15 @@ import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from zmqvec.client.options import Options, Remote, own_num_envs
+from zmqvec.client.options import Options, Remote, Tasks, own_num_envs
 from zmqvec.client.worker_info import Entry, WorkerInfo
 from zmqvec.errors import RefusedError, printable
+
+Present = Sequence[
+    tuple[Remote, Sequence[WorkerInfo]]
+]  # Each Remote, with those of its workers that answered.
 
 
 @dataclass
@@ -19,6 +24,7 @@ class Share:
 
     Attributes:
         fraction: Its part of our envs on that worker, and so of the runners that we use there by default.
+        fraction_of_remote: Its part of that Remote's envs there, and so of a given `processes`.
     """
 
     remote: Remote
@@ -26,6 +32,7 @@ class Share:
     entry: Entry
     num_envs: int = 0
     fraction: float = 1.0
+    fraction_of_remote: float = 1.0
 
     def room(self, *, now: bool) -> int:
         envs, batches = self.worker.free if now else self.worker.capacity
@@ -35,8 +42,9 @@ class Share:
         if not self.num_envs:
             return []
         least = -(-self.num_envs // self.entry.max_batch_envs)
-        wanted = self.remote.processes or options.processes
-        if not wanted:
+        if given := self.remote.processes or options.processes:
+            wanted = int(given * self.fraction_of_remote)
+        else:
             runners = min(self.worker.cores, self.worker.free[1] or self.worker.capacity[1])
             wanted = int(runners * self.fraction)
         count = min(max(wanted, least), self.num_envs)
@@ -66,17 +74,17 @@ def _left_over(total: int, fixed: int, has_takers: bool) -> int:
 
 
 def fixed_counts(remotes: Sequence[Remote], total: int | None) -> list[int]:
-    """Return how many env ids each Remote stands for under `min_workers`, whoever answers.
+    """Return how many env ids each Remote stands for under `min_workers` or a list of tasks.
 
     Those without a number of their own count for equal parts of the rest. That only settles at which ids the
     others' envs lie: the rest runs on whichever of these workers answer.
     """
     counts = [own_num_envs(remote) for remote in remotes]
     for remote, count in zip(remotes, counts, strict=True):
-        if not count and (remote.seed is not None or remote.env_kwargs):
+        if not count and (remote.seed is not None or remote.env_kwargs or remote.env):
             raise ValueError(
-                f"with min_workers, Remote({remote.address!r}) needs its own num_envs, so that the same envs "
-                "get its seed and env_kwargs whoever answers"
+                f"with min_workers or a list as env, Remote({remote.address!r}) needs its own num_envs, so "
+                "that the same envs get its seed, env and env_kwargs whoever hosts them"
             )
     takers, fixed = counts.count(None), sum(count or 0 for count in counts)
     if total is None and (takers or not remotes):
@@ -86,44 +94,108 @@ def fixed_counts(remotes: Sequence[Remote], total: int | None) -> list[int]:
     return [count or next(parts) for count in counts]
 
 
+class _Run(NamedTuple):
+    """Neighbouring env ids that have one task, and belong to one Remote or else to none in particular."""
+
+    owner: int | None  # The Remote's place in the list.
+    task: str
+    size: int
+
+
 def divide_among(
-    present: Sequence[tuple[Remote, Sequence[WorkerInfo]]], total: int | None, env: str | None
+    present: Present, total: int | None, env: Tasks, *, stand_ins: bool = True
 ) -> list[list[Share]]:
-    """As `divide`, when some Remotes have no worker. Returns the groups in the order of their env ids."""
-    counts = fixed_counts([remote for remote, _ in present], total)
-    own = [[Share(remote, worker, worker.entry(env)) for worker in workers] for remote, workers in present]
-    if len(names := {share.entry.name for group in own for share in group}) > 1:
+    """As `divide`, when some Remotes have no worker, or `env` lists a task for each env.
+
+    Returns the groups in the order of their env ids. A share has one task.
+
+    Args:
+        stand_ins: Other workers may take the envs of a Remote whose own cannot.
+    """
+    runs = _runs(present, total, env)
+    hosts = [_hosts(present, run, stand_ins=stand_ins) for run in runs]
+    # Runs that the same workers can take are dealt out as one, so that few of them are cut between workers.
+    lots: dict[tuple[int | None, tuple[str, ...]], list[int]] = {}
+    for number, (run, own) in enumerate(zip(runs, hosts, strict=True)):
+        lots.setdefault((run.owner, tuple(share.worker.worker_id for share in own)), []).append(number)
+
+    def freedom(lot: tuple[int | None, tuple[str, ...]]) -> tuple[int, int]:
+        """Lots that have less choice are dealt first."""
+        owner, workers = lot
+        return (1, len(workers)) if owner is None else (0 if present[owner][1] else 2, 0)
+
+    taken, shares = Counter[str](), [list[Share]() for _ in runs]
+    for lot in sorted(lots, key=freedom):
+        dealt = hosts[lots[lot][0]]
+        _spread(dealt, sum(runs[number].size for number in lots[lot]), taken)
+        taken.update({share.worker.worker_id: share.num_envs for share in dealt})
+        dealt = [share for share in dealt if share.num_envs]
+        for number in lots[lot]:
+            shares[number] = _take(dealt, runs[number].size)
+    groups: list[list[Share]] = []
+    of_remote = Counter[tuple[int | None, str]]()
+    for run, own in zip(runs, shares, strict=True):
+        of_remote.update({(run.owner, share.worker.worker_id): share.num_envs for share in own})
+    for number, (run, own) in enumerate(zip(runs, shares, strict=True)):
+        for share in own:
+            share.entry = share.worker.entry(run.task)
+            share.fraction = share.num_envs / taken[share.worker.worker_id]
+            share.fraction_of_remote = share.num_envs / of_remote[run.owner, share.worker.worker_id]
+        if run.owner is None:
+            groups += [[share] for share in own]
+        elif number and runs[number - 1].owner == run.owner:
+            groups[-1] += own
+        else:
+            groups.append(own)
+    return groups
+
+
+def _runs(present: Present, total: int | None, env: Tasks) -> list[_Run]:
+    owners: list[int | None] = []
+    for at, count in enumerate(fixed_counts([remote for remote, _ in present], total)):
+        owners += [at if own_num_envs(present[at][0]) else None] * count
+    if isinstance(env, tuple):
+        tasks: Sequence[str | None] = env
+    else:
+        tasks = [env if owner is None else present[owner][0].env or env for owner in owners]
+    return [
+        _Run(owner, task or _only_task(present), len([*same]))
+        for (owner, task), same in itertools.groupby(zip(owners, tasks, strict=True))
+    ]
+
+
+def _only_task(present: Present) -> str:
+    """Return the env that is meant where none was named."""
+    unnamed = [worker for remote, workers in present if not remote.env for worker in workers]
+    names = {worker.entry(None).name for worker in unnamed} or {
+        entry.name for _, workers in present for worker in workers for entry in worker.catalog
+    }
+    if len(names) > 1:
         raise ValueError(
             f"with min_workers, pass env=, since the workers serve {printable(' and '.join(sorted(names)))}"
         )
-    numbered = [bool(own_num_envs(remote)) for remote, _ in present]
-    taken = Counter[str]()
+    return names.pop()
 
-    def place(candidates: Sequence[Share], count: int) -> list[Share]:
-        shares = [*{each.worker.worker_id: replace(each) for each in candidates}.values()]
-        _spread(shares, count, taken)
-        taken.update({share.worker.worker_id: share.num_envs for share in shares})
-        return [share for share in shares if share.num_envs]
 
-    everyone = [share for group in own for share in group]
-    groups = {at: place(group, counts[at]) for at, group in enumerate(own) if numbered[at] and group}
-    plain = [at for at in range(len(own)) if not numbered[at]]
-    takers = [share for at in plain for share in own[at]] or [
-        replace(share, remote=Remote(share.remote.address)) for share in everyone
-    ]
-    rest = place(takers, sum(counts[at] for at in plain))
-    for at, (remote, workers) in enumerate(present):
-        if numbered[at] and not workers:
-            groups[at] = place([replace(share, remote=remote) for share in everyone], counts[at])
-    result = []
-    for is_numbered, run in itertools.groupby(range(len(own)), numbered.__getitem__):
-        if is_numbered:
-            result += [groups[at] for at in run]
-        else:
-            result += [[share] for share in _take(rest, sum(counts[at] for at in run))]
-    for share in itertools.chain(*result):
-        share.fraction = share.num_envs / taken[share.worker.worker_id]
-    return result
+def _hosts(present: Present, run: _Run, *, stand_ins: bool) -> list[Share]:
+    """Return an empty share for each worker that may take a run. Raises RefusedError if there is none."""
+    everyone = [(remote, worker) for remote, workers in present for worker in workers]
+    if run.owner is None:
+        own = [(remote, worker) for remote, worker in everyone if not own_num_envs(remote)]
+        others = [(Remote(remote.address), worker) for remote, worker in everyone]
+    else:
+        remote, workers = present[run.owner]
+        own, others = [(remote, each) for each in workers], [(remote, each) for _, each in everyone]
+    for pairs in (own, others) if stand_ins else (own,):
+        serving = {
+            worker.worker_id: Share(remote, worker, worker.entry(run.task))
+            for remote, worker in pairs
+            if any(entry.name == run.task for entry in worker.catalog)
+        }
+        if serving:
+            return [*serving.values()]
+    (own or others)[0][1].entry(run.task)  # This raises, and says what that worker does serve.
+    raise AssertionError(run)
 
 
 def _take(shares: list[Share], count: int) -> list[Share]:

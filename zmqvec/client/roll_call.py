@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from zmqvec.client.discovery import Discovery, Roll
 from zmqvec.client.lookups import Lookups
-from zmqvec.client.options import Options, Remote
+from zmqvec.client.options import Options, Remote, Tasks
 from zmqvec.client.worker_info import WorkerInfo
 from zmqvec.errors import RefusedError, WorkerLostError, ZmqVecError, printable
 from zmqvec.transport import addresses
@@ -39,7 +39,7 @@ class RollCall:
     """
 
     def __init__(
-        self, discovery: Discovery, remotes: Sequence[Remote] | None, options: Options, env: str | None
+        self, discovery: Discovery, remotes: Sequence[Remote] | None, options: Options, env: Tasks
     ) -> None:
         self._discovery, self._options, self._env, self._is_pool = discovery, options, env, remotes is None
         self._remotes = read_remotes(discovery.names()) if remotes is None else remotes
@@ -129,7 +129,13 @@ class RollCall:
         if worker.draining:
             return WorkerLostError(f"worker {address} is shutting down", worker=address)
         try:
-            worker.entry(self._env)
+            wanted = (
+                [*self._env] if isinstance(self._env, tuple) else [r.env or self._env for r in self._remotes]
+            )
+            if not any(entry.name in wanted for entry in worker.catalog):
+                worker.entry(
+                    None if None in wanted else wanted[0]
+                )  # It raises, unless None can mean its only env.
             worker.require(self._options.features())
         except RefusedError as error:
             return error

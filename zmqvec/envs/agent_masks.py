@@ -64,4 +64,7 @@ def unlike(one: str, first: Mapping[str, Any], another: str, second: Mapping[str
     if _describe(first) == _describe(second):
         return None
     kinds = printable(_describe(first), 500), printable(_describe(second), 500)
-    return f"all games need the same agents in the same order, but {one} is {kinds[0]}, and {another} is {kinds[1]}"
+    return (
+        f"all games need the same agents in the same order, but {one} is {kinds[0]}, "
+        f"and {another} is {kinds[1]}"
+    )

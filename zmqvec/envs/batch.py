@@ -96,7 +96,7 @@ class Batch(abc.ABC):
         """Section 7.9 of the protocol. Returns whether each env was replayed."""
 
     def restore_agents(self, masks: dict[str, Any]) -> None:  # noqa: B027
-        """After `restore`, tell the games that were lost which agents they had. Each mask has a row per env."""
+        """After `restore`, tell lost games which agents they had. Each mask has a row per env."""
 
     @abc.abstractmethod
     def close(self, on_closed: Callable[[int], None] = lambda _: None) -> None:

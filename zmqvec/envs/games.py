@@ -21,6 +21,7 @@ from gymnasium.vector.utils import create_empty_array
 
 from zmqvec.envs.agent_masks import ACTIVE, PRESENT, TERMINATED, TRUNCATED, Masks
 from zmqvec.envs.copies import own_copy
+from zmqvec.envs.snapshots.names import name_of
 from zmqvec.envs.snapshots.state import reseed
 from zmqvec.table.leaves import FlatSpace
 
@@ -83,6 +84,11 @@ class Game(gymnasium.Env):
         self.agent_masks = self._masks((), (), (), ())
         self._ended: set[Agent] = set()  # Their end has been reported, and they have not come back.
         self._spare_generator: Any = None  # Stands in while the game has none.
+
+    @property
+    def _snapshot_id(self) -> str:
+        game = name_of(type(getattr(self.game, "unwrapped", self.game)))
+        return f"{game} with state=True" if self._with_state else game
 
     def _begin(self, seed: int | None) -> None:
         self._ended = set()

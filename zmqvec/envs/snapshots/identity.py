@@ -38,7 +38,8 @@ def identify(layers: list[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     ]
     own = _remembered[id(inner)] if id(inner) in _remembered else _arguments(inner, kwargs)
     return {
-        "id": str(getattr(own_dict(inner).get("spec"), "id", "")),
+        # An adapter's class does not tell what it adapts, so it names that itself.
+        "id": str(getattr(own_dict(inner).get("spec"), "id", "") or getattr(inner, "_snapshot_id", "")),
         "classes": [shape_of(type(layer)).name for layer in layers],
         "arguments": [*map(_texts, recorded), own],
     }
