@@ -89,7 +89,7 @@ def main() -> None:
     parser.add_argument("--num-envs", type=int, default=16, help="games")
     parser.add_argument("--steps", type=int, default=30_000, help="in all games together")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--on-failure", choices=["raise", "restart", "replay"], default="restart")
+    parser.add_argument("--on-failure", choices=["raise", "restart", "replay", "restore"], default="restart")
     args = parser.parse_args()
 
     torch.manual_seed(args.seed)

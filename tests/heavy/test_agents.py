@@ -40,7 +40,7 @@ def result_of(script, *args):
 def test_a_shared_policy_learns_simple_spread_on_two_workers():
     serve = ("mpe2.simple_spread_v4:parallel_env", "--cores", 1)
     with Worker(*serve) as first, Worker(*serve) as second:
-        result = result_of("spread_ppo.py", "--workers", f"{first.address},{second.address}", "--steps", 8000)
+        result = result_of("spread_ppo.py", "--workers", f"{first.address},{second.address}", "--steps", 6400)
     assert result["workers"] == 2
     assert result["mean_return"] > result["random_return"] + 4
 
@@ -67,9 +67,13 @@ def test_stable_baselines3_learns_a_shared_policy(given):
         model = PPO("MlpPolicy", VecMonitor(envs), device="cpu", **settings).learn(3000)
         obs = torch.as_tensor(envs.reset()[:2])
         assert model.policy.get_distribution(obs).distribution.probs[:, 2].min() > 0.6  # Action 2 pays most.
+        snapshot, actions = envs.snapshot(), np.ones(16, int)
+        ahead = envs.step(actions)[:3]
+        assert envs.restore(snapshot).shape == (16, 2)
+        np.testing.assert_equal(envs.step(actions)[:3], ahead)
         envs.set_attr("length", 3, indices=[4, 5])
         assert envs.get_attr("length") == [7] * 4 + [3] * 4 + [7] * 8
-        with pytest.raises(ValueError, match="cannot be reset without their games"):
+        with pytest.raises(ValueError, match="without their games"):
             envs.env_method("reset", indices=0)
 
 

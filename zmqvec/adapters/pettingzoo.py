@@ -11,6 +11,7 @@ from gymnasium import Space
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
+from zmqvec.client.snapshot import Snapshot
 from zmqvec.envs.agent_masks import ACTIVE, TERMINATED, TRUNCATED, agents_of
 from zmqvec.table.infos import from_batched, to_batched, to_columns
 from zmqvec.table.leaves import FlatSpace
@@ -33,7 +34,7 @@ class AgentRows(VectorWrapper):
 
     Attributes:
         agents: The names of one game's agents, in the order of their rows.
-        env: The games, for calls that have a result for each game, such as `get_attr` and `snapshot`.
+        env: The games, for calls that have a result for each game, such as `get_attr` and `stats`.
     """
 
     def __init__(self, envs: VectorEnv) -> None:
@@ -112,6 +113,17 @@ class AgentRows(VectorWrapper):
 
     def step_wait(self, timeout: float | None = None) -> tuple[Any, Any, Any, Any, Any]:
         return self._step_rows(*self.env.step_wait(timeout))  # type: ignore[attr-defined]
+
+    def snapshot(self) -> Snapshot:
+        """Return the state of all games, with a row for each game."""
+        return self.env.snapshot()  # type: ignore[attr-defined]
+
+    def restore(self, snapshot: Snapshot, env_ids: None = None, *, trust: bool = False) -> tuple[Any, Any]:
+        """Give all games the snapshot's states, and return observations and infos as `reset` does."""
+        if env_ids is not None:
+            raise ValueError("AgentRows restores all its games at once, so it takes no env_ids")
+        obs, *_, infos = self._rows(*self.env.restore(snapshot, trust=trust))  # type: ignore[attr-defined]
+        return obs, infos
 
     def _for_games(self, given: Any) -> Any:
         for_rows = isinstance(given, list | tuple | np.ndarray) and len(given) == self.num_envs

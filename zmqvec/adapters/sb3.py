@@ -112,24 +112,25 @@ class SB3VecEnv(VecEnv):
 
     def snapshot(self, indices: Indices = None) -> zmqvec.Snapshot:
         """Return the envs' state. It holds nothing of a VecEnvWrapper, such as VecNormalize's statistics."""
-        return self.vector_env.snapshot(self._env_ids(indices))
+        return self.vector_env.snapshot(self._whole_envs(indices, "snapshot"))
 
     def restore(self, snapshot: zmqvec.Snapshot, indices: Indices = None, *, trust: bool = False) -> Any:
         """Give these envs the snapshot's rows, and return their observations, which no VecEnvWrapper sees.
 
         Their `reset_infos` are emptied. What `seed` and `set_options` gave still waits for the next `reset`.
         """
-        env_ids = self._env_ids(indices)
+        env_ids = self._whole_envs(indices, "restore")
         if self._step_pending and indices is None:  # As in `reset`.
             with suppress(zmqvec.ZmqVecError):
                 self.step_wait()
-        obs, _ = self.vector_env.restore(snapshot, env_ids, trust=trust)
-        for env in env_ids:
+        obs, _ = self._rows.restore(snapshot, env_ids, trust=trust)  # type: ignore[arg-type]
+        for env in self._env_ids(indices) if env_ids is None else env_ids:
             self.reset_infos[env] = {}
         return obs
 
     def clone(self, source: int, indices: Indices, seed: int | None = None) -> Any:
         """Make these envs copies of env `source`, with its `reset_infos`, and return their observations."""
+        self._whole_envs(source, "clone")
         (source,), env_ids = self._env_ids(operator.index(source)), self._env_ids(indices)
         obs, _ = self.vector_env.clone(source, env_ids, seed)
         for env in env_ids:
@@ -167,8 +168,7 @@ class SB3VecEnv(VecEnv):
         """Return what each env's own `reset` would; they all get the same seed."""
         if not env_ids:
             return []
-        if self._rows is not self.vector_env:
-            raise ValueError("these rows are agents, which cannot be reset without their games; use `reset`")
+        self._whole_envs(env_ids, "reset")
         obs, infos = self.vector_env.reset(env_ids=env_ids, seed=[seed] * len(env_ids), options=options)
         columns = [leaf.pick(obs) for leaf in self._observations.leaves]
         return list(zip(self._observations.values(columns, len(env_ids)), infos, strict=True))
@@ -184,6 +184,12 @@ class SB3VecEnv(VecEnv):
             own = fields | {"values": fields.get("values", ())[:1]}
             return [self._invoke(kind, name, env, **own)[0] for env in env_ids]
         return list(self.vector_env._invoke(kind, name, env_ids=env_ids, **fields)) if env_ids else []
+
+    def _whole_envs(self, indices: Indices, call: str) -> list[int] | None:
+        """Return the env ids for a call that cannot act on one agent of a game. None means all."""
+        if indices is not None and self._rows is not self.vector_env:
+            raise ValueError(f"these rows are agents, and `{call}` cannot take some without their games")
+        return None if indices is None else self._env_ids(indices)
 
     def _env_ids(self, indices: Indices) -> list[int]:
         """Read indices as DummyVecEnv's list of envs does: negative ones count from the end."""
