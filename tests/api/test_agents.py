@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from functools import partial
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -25,8 +26,9 @@ from tests.support.games import (
     row_of,
 )
 from tests.support.links import kill_runner
-from tests.support.workers import Worker
+from tests.support.workers import ROOT, Worker
 from zmqvec.adapters.pettingzoo import AgentRows
+from zmqvec.conformance import run_checks
 from zmqvec.envs.snapshots.state import capture
 
 GAMES = {
@@ -402,3 +404,15 @@ def test_run_reports_each_agent_s_returns_and_plays_legal_moves(worker):
     assert sum(summary["mean_return"]) == 0  # An illegal move would cost one player, and pay nobody.
     assert (summary["min_return"], summary["max_return"]) == ([-1, -1], [1, 1])
     assert "\n          ghost  mean 0.00, min 0.00, max 0.00\n" in run("arena", *shared, "--steps", 50)
+
+
+def test_the_conformance_checks_pass(worker):
+    results = [*run_checks(worker.address, env="arena", only=["*freez*", "*mask*", "info_steps_*"])]
+    assert {result.status for result in results} == {"passed"}
+
+
+def test_the_docs_snippets_run():
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/agents.md").read_text(), re.DOTALL)
+    assert len(blocks) > 3
+    with mock.patch("zmqvec.make_vec", partial(zmqvec.make_vec, processes=0)):
+        exec("\n".join(blocks), {})

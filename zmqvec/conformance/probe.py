@@ -17,6 +17,7 @@ from zmqvec.conformance.verdicts import Skip, expect, is_array, show
 from zmqvec.transport.addresses import Address
 from zmqvec.transport.keys import ClientKeys
 
+_AGENT_MASKS = ("agent_active", "agent_terminated", "agent_truncated", "agent_present")
 SEEDS = [11, 22, 33]
 EPISODE_STEPS = 3
 ROLLOUT_STEPS = 9  # Crosses two autoresets.
@@ -77,6 +78,9 @@ class Target:
     hello: dict[str, Any] = field(default_factory=dict)
     entry: dict[str, Any] = field(default_factory=dict)
     reference: list[list[Row]] | None = None
+    pays_vectors: bool | None = (
+        None  # The env cannot step without `vector_rewards`. None until that is tried.
+    )
 
 
 class Probe:
@@ -210,7 +214,10 @@ class Batch:
             self.ask(op, **fields | {name: value}).refused("bad_request", to=f"`{name}` {show(value)}")
 
     def open(self, **fields: Any) -> Reply:
-        self._asked = {"env": self._probe.entry["name"], "num_envs": self._probe.n, **fields}
+        needed = {"vector_rewards": True} if self._probe.target.pays_vectors else {}
+        self._asked = {"env": self._probe.entry["name"], "num_envs": self._probe.n, **needed, **fields}
+        if self._asked.get("vector_rewards", True) is None:
+            del self._asked["vector_rewards"]
         self.opened = reply = self.ask("open", **self._asked)
         if reply.code is None:
             self.n: int = self._asked["num_envs"]
@@ -234,8 +241,14 @@ class Batch:
         self.t = 0
         reply = self.ask("reset", **{"seeds": [SEEDS[env] for env in envs], **fields}).ok()
         obs = spaces.split(self.observation_space, reply["obs"], len(envs))
-        infos = spaces.split_infos(reply["infos"], len(envs))
+        infos = self._infos(reply["infos"], len(envs))
         return [Row(value, 0.0, False, False, info) for value, info in zip(obs, infos, strict=True)]
+
+    def _infos(self, infos: Any, n: int) -> list[dict[Any, Any]]:
+        """Return each row's info. A game's masks are left out, since they come where no other info may."""
+        metadata = self.opened["metadata"]
+        masks = _AGENT_MASKS if type(metadata) is dict and "turn_based" in metadata else ()
+        return [{k: v for k, v in info.items() if k not in masks} for info in spaces.split_infos(infos, n)]
 
     def step(self, raw_frames: Sequence[bytes] = (), /, **fields: Any) -> list[Row]:
         envs = fields.get("envs")
@@ -251,7 +264,7 @@ class Batch:
             shape = [n, *np.shape(column)[1:]] if name == "rewards" and vectors else [n]
             expect(is_array(column, dtype, *shape), f"`{name}` as {dtype}{shape}", column, "5.4")
         obs = spaces.split(self.observation_space, step.get("obs"), n)
-        infos = spaces.split_infos(step.get("infos"), n)
+        infos = self._infos(step.get("infos"), n)
         rewards = [each.tolist() if each.any() else 0.0 for each in step["rewards"]]  # Zeros have any shape.
         digests = [0] * n if step.get("digests") is None else step["digests"].tolist()
         journal = [(digests[row], row in starts) for row in range(n)]

@@ -87,10 +87,27 @@ def run_checks(
                 yield Result(check.name, check.section, "skipped", reason=reason)
                 continue
             result, silent = _run(check, target)
+            if result.status == "failed" and not silent and _learns_of_vectors(target):
+                result, silent = _run(check, target)
             yield result
             silences += silent
             if silent and (silences == _MAX_SILENCES or _run(_HELLO, replace(target, hello={}))[1]):
                 stopped = "the worker stopped answering"
+
+
+def _learns_of_vectors(target: Target) -> bool:
+    """Find out, once, whether the env's rewards are vectors. Every batch must then ask for those."""
+    if target.pays_vectors is not None or "vector_rewards" not in target.hello["features"]:
+        return False
+
+    def step(probe: Probe) -> None:
+        batch = probe.start(vector_rewards=True)
+        batch.step()
+        target.pays_vectors = batch.last_reply["rewards"][0].size > 1
+
+    target.pays_vectors = False
+    _run(Check("rewards", "7.17", (), step), target)
+    return bool(target.pays_vectors)
 
 
 def _select(patterns: Sequence[str]) -> list[Check]:

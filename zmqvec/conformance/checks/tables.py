@@ -214,7 +214,7 @@ def vector_rewards_come_only_when_asked_for(probe: Probe) -> None:
     shape, rewards = batch.opened["reward_shape"], batch.last_reply["rewards"]
     expect(shape is None or is_list(shape, int), "`reward_shape` as a list of sizes", shape)
     batch.close()
-    plain = probe.start()
+    plain = probe.start(vector_rewards=None)
     if rewards[0].size > 1:
         plain.ask("step", actions=plain.actions()).refused("env_error", to="a vector that was not asked for")
     elif rewards.ndim == 1:
