@@ -205,5 +205,6 @@ def run(report: Report) -> None:
             if report.wants(name) and (name != "even direct" or report.settings.only):
                 scenario(report, name, path == "direct")
     report.notes.append(
-        f"{NUM_ENVS} envs wait {1e3 * ENV_SECONDS:.0f} ms in a step, or half that in `slow`. Each worker has 2 cores."
+        f"{NUM_ENVS} envs wait {1e3 * ENV_SECONDS:.0f} ms in a step, or half that in `slow`. "
+        "Each worker has 2 cores."
     )

@@ -32,7 +32,8 @@ def _control():
     from shimmy import DmControlCompatibilityV0
 
     physics = pendulum.Physics.from_xml_string(
-        '<mujoco><worldbody><body name="pole"><joint name="hinge" axis="0 1 0"/><geom size=".1" pos="0 0 .5"/>'
+        '<mujoco><worldbody><body name="pole"><joint name="hinge" axis="0 1 0"/>'
+        '<geom size=".1" pos="0 0 .5"/>'
         '</body></worldbody><actuator><motor joint="hinge" ctrlrange="-1 1"/></actuator></mujoco>'
     )
     return DmControlCompatibilityV0(Environment(physics, pendulum.SwingUp()))
