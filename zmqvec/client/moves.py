@@ -81,9 +81,8 @@ class Mover:
         self._scheduler, self._rebuilder = scheduler, scheduler.rebuilder
         self.transfers: list[Transfer] = []
         self.due, self.ended = False, 0
-        self._misfits: dict[
-            int, set[str]
-        ] = {}  # By origin, the `worker_id`s where it did not come out right.
+        # By origin, the `worker_id`s where it did not come out right.
+        self._misfits: dict[int, set[str]] = {}
         self._entangled: set[int] = set()  # Origins whose envs did not come out right in other batches.
         self._patience, self._not_before = _FIRST_PATIENCE, 0.0
         self._warned = False

@@ -26,6 +26,7 @@ from zmqvec.transport.addresses import Address
 _ROUND_SECONDS = 1.0
 # A `hello` costs a new connection, so workers in use, whose steps tell most, are asked seldom.
 _LOOKOUT_SECONDS, _REFRESH_SECONDS, _ANSWER_SECONDS = 2.0, 20.0, 1.0
+_HURRIED_SECONDS = 0.2  # While a worker is shutting down, for those that did not answer the last time.
 _WORKERS_PER_SECOND = 20  # A large pool is asked less often.
 _SLOW_ROUND_SECONDS, _SLOW_ROUNDS = 2.0, 2  # For the warning of a slow worker.
 _GIVE_WAY_SECONDS = 2.0  # Then a move that is not ready makes way for a worker that is shutting down.
@@ -52,7 +53,7 @@ class Rebalancer:
         self._next_round, self._next_lookout, self._next_refresh = now + _ROUND_SECONDS, now, now
         # By batch id, its steps and seconds at the last round, and at the last look for slow workers.
         self._sums, self._slow_sums = dict[bytes | None, np.ndarray](), dict[bytes | None, np.ndarray]()
-        self._slow_rounds, self._by_hand = 0, False
+        self._slow_rounds, self._by_hand, self._handing_over = 0, False, False
 
     def tick(self, now: float, was_away: bool) -> None:
         if self.mover.transfers:
@@ -73,6 +74,7 @@ class Rebalancer:
 
     def _look_out(self, now: float) -> None:
         leaving = [batch for batch in self._batches if batch.leaving]
+        self._handing_over = bool(leaving)
         if surveyed := self._errand.take():
             self._note(*surveyed)
         if not leaving and now < self._next_round:
@@ -93,10 +95,8 @@ class Rebalancer:
                     batch.fail(WorkerLostError("the worker is shutting down"), now, planned=True)
 
     def _start_survey(self, layout: object, now: float) -> None:
-        homes, pause = (
-            {batch.worker.address for batch in self._batches},
-            len(self._workers) / _WORKERS_PER_SECOND,
-        )
+        homes = {batch.worker.address for batch in self._batches}
+        pause = len(self._workers) / _WORKERS_PER_SECOND
         whole = layout != self._surveyed or now >= self._next_refresh
         skipped = set() if whole else homes & self._workers.keys()
         self._next_lookout = now + max(_LOOKOUT_SECONDS, pause)
@@ -105,7 +105,13 @@ class Rebalancer:
         self._errand.start(lambda: (self._survey(homes, skipped), skipped, layout))
 
     def _survey(self, homes: set[Address], skipped: set[Address]) -> Found:
-        return self._discovery.survey(homes, _ANSWER_SECONDS, lambda _: self._errand.cancelled, skipped)
+        hurry_at, expected = time.monotonic() + _HURRIED_SECONDS, self._workers.keys() - skipped
+
+        def enough(found: Found) -> bool:
+            hurried = self._handing_over and time.monotonic() >= hurry_at and expected <= found.keys()
+            return hurried or self._errand.cancelled
+
+        return self._discovery.survey(homes, _ANSWER_SECONDS, enough, skipped)
 
     def _note(self, found: Found, skipped: set[Address], layout: object) -> None:
         answered = {address: worker for address, worker in found.items() if isinstance(worker, WorkerInfo)}
@@ -187,10 +193,8 @@ class Rebalancer:
         return [*map(self._begin, moves)]
 
     def _begin(self, move: Move) -> Transfer:
-        batch_of, workers = (
-            self._scheduler.envs.partition.batch_of,
-            {str(a): w for a, w in self._workers.items()},
-        )
+        batch_of = self._scheduler.envs.partition.batch_of
+        workers = {str(address): worker for address, worker in self._workers.items()}
         old = [self._batches[batch_of[envs.start]] for envs in move.old]
         new = [(envs, workers[address]) for envs, address in move.new]
         fits = all(self.mover.fits(old[0].origin, worker) for _, worker in new)

@@ -28,9 +28,8 @@ class Recycler:
         self._limit, self._batches, self._mover, self._keys = limit_mb * MIB, batches, mover, keys
         self._errand = Errand[dict[bytes, int]]("zmqvec-memory")
         self._next = 0.0
-        self._first: dict[
-            bytes, tuple[int, int]
-        ] = {}  # By batch id: its memory at first, and the looks since.
+        # By batch id: its memory at first, and the looks since.
+        self._first: dict[bytes, tuple[int, int]] = {}
         self._tried: dict[bytes, Transfer] = {}
         self._warned = False
 
