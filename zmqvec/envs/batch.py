@@ -11,6 +11,7 @@ from gymnasium import Space
 
 from zmqvec.envs.autoreset import NEXT_STEP, Mode
 from zmqvec.envs.results import Results
+from zmqvec.envs.returns import Returns
 from zmqvec.envs.rewards import RewardShape
 from zmqvec.table.layout import Layout
 from zmqvec.table.leaves import Column, FlatSpace
@@ -52,6 +53,7 @@ class Batch(abc.ABC):
     metadata: dict[str, Any]
     render_mode: str | None
     rewards: RewardShape
+    returns: Returns  # Whoever steps or resets the batch keeps it up. `restore` and `load` do so themselves.
     arguments: Sequence[dict[str, Any]]  # Of each env, as they were before it could change them.
     rules = Rules()
     without: Sequence[str] = ()  # The protocol's features that this batch lacks.

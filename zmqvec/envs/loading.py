@@ -122,7 +122,9 @@ class Loader:
                 out = batch.blank(len(rows))
             out.clear()
             actions = [take(column, [first + row for row in rows]) for column in columns]
-            batch.step([envs[row] for row in rows], actions, out)
+            stepping = [envs[row] for row in rows]
+            batch.step(stepping, actions, out)
+            batch.returns.add_step(stepping, out)  # The episodes that end here were counted the first time.
             for env, error in out.failures.items():
                 number = batch.rules.first_env + env
                 logger.warning("env %d raised while its steps were replayed", number, exc_info=error)

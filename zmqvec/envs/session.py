@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -24,6 +25,7 @@ from zmqvec.envs.loading import Loader
 from zmqvec.envs.opening import Opening
 from zmqvec.envs.replies import Fields, Replies, extra_fields, result_fields
 from zmqvec.envs.results import Results
+from zmqvec.envs.returns import finite_sum
 from zmqvec.envs.revisions import Revision
 from zmqvec.envs.rows import BatchRows
 from zmqvec.errors import ProtocolError, printable
@@ -70,6 +72,8 @@ class Session:
         self.steps = 0  # Env steps so far, the requests that they came in, and their time.
         self.requests = 0
         self.seconds = 0.0
+        self.episodes = 0  # Those that these steps ended, and the sum of their returns.
+        self.returns = 0.0
         self.last_failure: BaseException | None = None
         self._limits, self._access = limits, access
         self._recipe, self._native = recipe, native
@@ -224,7 +228,9 @@ class Session:
         out = batch.blank(len(envs), placed)
         started = time.perf_counter()
         batch.reset(envs, seeds, options, mask, out)
-        return self._fields(batch, out, time.perf_counter() - started, placed, reset=True)
+        seconds = time.perf_counter() - started
+        batch.returns.begin(envs if mask is None else [*itertools.compress(envs, mask)])
+        return self._fields(batch, out, seconds, placed, reset=True)
 
     def _step(self, batch: Batch, request: Fields, placed: Placed) -> Fields:
         envs = read_envs(batch, request)
@@ -240,6 +246,9 @@ class Session:
         self.steps += len(envs)
         self.requests += 1
         self.seconds += seconds
+        if finished := batch.returns.add_step(envs, out):
+            self.episodes += len(finished)
+            self.returns += finite_sum(finished)
         return seconds
 
     def _fields(self, batch: Batch, out: Results, seconds: float, placed: Placed, *, reset: bool) -> Fields:

@@ -14,6 +14,7 @@ from zmqvec.envs.episodes import Episode, rewind
 from zmqvec.envs.factories import spec_of
 from zmqvec.envs.loop import step_envs
 from zmqvec.envs.results import Results
+from zmqvec.envs.returns import Returns
 from zmqvec.envs.rewards import RewardShape
 from zmqvec.envs.sealing import Generators, Saved
 from zmqvec.envs.shortcuts import add_shortcuts, remove_shortcuts, wrappers
@@ -41,7 +42,7 @@ class EnvBatch(Batch):
         self.observations, self.actions = FlatSpace(envs[0].observation_space), FlatSpace(self.action_space)
         self.metadata = dict(getattr(envs[0], "metadata", {}))
         self.render_mode = getattr(envs[0], "render_mode", None)
-        self.rewards = RewardShape(envs[0])
+        self.rewards, self.returns = RewardShape(envs[0]), Returns(self.size)
         self._until_shortcuts = _SHORTCUT_AFTER
         self._state = ClientState(self, envs, Rules())
 
@@ -138,6 +139,8 @@ class EnvBatch(Batch):
             if episodes[env] and self._replay(writer, env, episodes[env]):
                 state.states[env] = DONE if done else RUNNING
                 return True
+            self.returns.begin([env])
+            self.returns.lose([] if done else [env])
             try:
                 writer.reset(0, env, seeds[env], None)
             except Exception:  # It may take only some seeds, such as the numbers of its scenes.
@@ -163,17 +166,17 @@ class EnvBatch(Batch):
         try:
             rewind(self._envs[env], episode.start)
             writer.reset(0, env, episode.start["seed"], episode.options)
-            over = False
+            over, earned = False, 0.0
             for columns, count in episode.actions:
                 for action in self.actions.values(columns, count):
                     if over:
                         return False
                     state.last_obs[env], reward, terminated, truncated, _ = self._envs[env].step(action)
                     writer.write_obs(0, state.last_obs[env])
-                    state.digests.add(
-                        env, writer.out.obs, 0, self.rewards.check(reward), terminated, truncated
-                    )
-                    over = terminated or truncated
+                    reward = self.rewards.check(reward)
+                    state.digests.add(env, writer.out.obs, 0, reward, terminated, truncated)
+                    over, earned = terminated or truncated, earned + float(reward.sum())
+            self.returns.begin([env], 0.0 if over else earned)
         except Exception:
             number = self.rules.first_env + env
             logger.warning("env %d raised while its episode was replayed", number, exc_info=True)
@@ -207,6 +210,7 @@ class EnvBatch(Batch):
                 getattr(self._envs[env].unwrapped, "np_random", None)
             extra = {"state": STATE_NAMES[state.states[env]], "obs": state.last_obs[env]}
             extra["digests"] = [digests.values[env], digests.earlier[env]] if digests else [0, 0]
+            extra["return"] = self.returns.so_far(env)
             generators = Generators(shared, drawn, env, self.size) if shared else None
             return Saved(capture(self._envs[env], extra, self.arguments[env]), generators)
 
@@ -237,6 +241,8 @@ class EnvBatch(Batch):
         self._until_shortcuts = _SHORTCUT_AFTER
         for row, (env, own) in enumerate(zip(envs, prepared, strict=True)):
             state.states[env], state.last_obs[env] = STATE_NAMES.index(own.extra["state"]), own.extra["obs"]
+            self.returns.begin([env], own.extra.get("return", 0.0))  # Older snapshots lack it.
+            self.returns.lose([env] if state.states[env] == LOST else [])
             if digests:
                 digests.values[env], digests.earlier[env] = (0, 0) if out else own.extra["digests"]
             if out and own.extra["obs"] is not None:
@@ -267,8 +273,10 @@ class EnvBatch(Batch):
         self._each(lambda env, seed: reseed(self._envs[env], seed), [*chosen], chosen.values())
         if state.globals and len(chosen) == self.size:
             state.globals.seed(chosen[0])
-        for env in chosen if lose else ():
-            state.states[env] = LOST if state.states[env] == RUNNING else state.states[env]
+        lost = [env for env in chosen if lose and state.states[env] == RUNNING]
+        for env in lost:
+            state.states[env] = LOST
+        self.returns.lose(lost)
 
     def came_out_as(self, env: int, digest: int | None, start: dict[str, Any] | None) -> bool:
         """Compare an env with the latest digest and start that it gave. One that has none was not reset."""

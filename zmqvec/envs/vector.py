@@ -21,6 +21,7 @@ from zmqvec.envs.batch import Batch, EnvFailures, Rules
 from zmqvec.envs.copies import own_copy
 from zmqvec.envs.global_random import seed_globals
 from zmqvec.envs.results import Results
+from zmqvec.envs.returns import Returns
 from zmqvec.envs.rewards import RewardShape
 from zmqvec.envs.vector_hosts import Host, Seeds
 from zmqvec.envs.vector_infos import from_batched
@@ -51,7 +52,7 @@ class NativeBatch(Batch):
         self._all = np.arange(self.size)
         self._last = self.observations.empty(self.size)
         self._states: Any = np.full(self.size, NEW)
-        self.rewards = RewardShape(env)
+        self.rewards, self.returns = RewardShape(env), Returns(self.size)
 
     def begin(self, rules: Rules) -> None:
         if rules.digest:
@@ -237,6 +238,8 @@ class NativeBatch(Batch):
         together = self.rules.autoreset is NEXT_STEP and not self._host.masks and "running" in states
         codes = {"new": NEW, "running": LOST, "done": LOST if together else DONE}
         self._states[:] = [codes[state] for state in states]
+        self.returns.begin(range(self.size))
+        self.returns.lose(np.flatnonzero(self._states == LOST).tolist())
         return [False] * self.size
 
     def spec(self) -> Any:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 MAX_RUNNERS = 4096
 _ROW_BYTES = 64  # A cache line each, so that runners do not slow one another.
-_COUNTS = struct.Struct("3d")
+_COUNTS = struct.Struct("5d")
 TABLE_BYTES = (MAX_RUNNERS + 1) * _ROW_BYTES  # The last row is the worker's.
 
 
@@ -18,6 +18,8 @@ class Counts(NamedTuple):
     steps: float = 0.0  # Of single envs.
     requests: float = 0.0  # Steps of the batch.
     seconds: float = 0.0  # Spent in the envs.
+    episodes: float = 0.0  # Finished ones: not those that a failure cut short, or that a replay ends again.
+    returns: float = 0.0  # The sum of those episodes' returns.
 
     def plus(self, other: Counts) -> Counts:
         return Counts(*(a + b for a, b in zip(self, other, strict=True)))
@@ -36,10 +38,10 @@ class Counters:
     def crowded(self, crowded: bool) -> None:
         self._table[-1] = crowded
 
-    def writer(self, slot: int) -> Callable[[float, float, float], None]:
+    def writer(self, slot: int) -> Callable[[float, float, float, float, float], None]:
         """Return a function that sets the slot's Counts."""
         return partial(_COUNTS.pack_into, self._table, slot * _ROW_BYTES)
 
     def read(self, slot: int) -> Counts:
         start = slot * _ROW_BYTES // 8
-        return Counts(*self._table[start : start + 3])
+        return Counts(*self._table[start : start + len(Counts._fields)])

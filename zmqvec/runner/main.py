@@ -86,7 +86,7 @@ class Runner:
         if NEEDS_FENCE:
             memory_fence()
         status, frames, wish = session.step_rows(rows)
-        self._count(session.steps, session.requests, session.seconds)
+        self._count(session.steps, session.requests, session.seconds, session.episodes, session.returns)
         try:
             if wish:
                 owner.control(wish)
@@ -128,7 +128,7 @@ class Runner:
             return
         session, was_open = self._session, self._session.opened
         reply = session.handle(message, self._rows.large(tag) if self._rows and tag >= 0 else None)
-        self._count(session.steps, session.requests, session.seconds)
+        self._count(session.steps, session.requests, session.seconds, session.episodes, session.returns)
         if not was_open:
             self._batch = batch = session.batch
             if batch and session.opened:

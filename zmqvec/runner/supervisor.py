@@ -17,7 +17,7 @@ from typing import Any
 
 from zmqvec.protocol.limits import MIB, Limits
 from zmqvec.runner import processes
-from zmqvec.runner.counters import TABLE_BYTES, Counters
+from zmqvec.runner.counters import TABLE_BYTES, Counters, Counts
 from zmqvec.runner.output import Echo, Output
 from zmqvec.table.buffers import shared_file
 from zmqvec.transport.poller import Poller
@@ -88,7 +88,7 @@ class Supervisor:
         """Start a runner in the lowest free slot, with `environ(slot)`. Raises OSError if it cannot."""
         taken = {process.slot for process in self.processes.values()}
         key, slot = next(self._keys), next(n for n in itertools.count() if n not in taken)
-        self.counters.writer(slot)(0, 0, 0)
+        self.counters.writer(slot)(*Counts())
         order = {"op": "spawn", "key": key, "slot": slot, "environ": environ(slot)}
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             near, far = socket.socketpair()

@@ -333,7 +333,7 @@ class Batches:
         name = batch.served.name
         self.past[name] = self.past[name].plus(self.counts(batch))
         if batch.process:
-            self.supervisor.counters.writer(batch.process.slot)(0, 0, 0)
+            self.supervisor.counters.writer(batch.process.slot)(*Counts())
             del self._batch_of[batch.process]
         if batch.closer:
             self._listener.send(batch.closer[0], pack(batch.closer[1]))
