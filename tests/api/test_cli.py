@@ -27,6 +27,12 @@ def test_version():
     assert command("--version").stdout == f"zmqvec {importlib.metadata.version('zmqvec')}\n"
 
 
+def test_help_gives_each_command_a_whole_sentence():
+    lines = quick_command("--help").stdout.partition("Commands:\n")[2].splitlines()
+    assert len(lines) >= 7
+    assert [line for line in lines if line.endswith("...") or not line.endswith(".")] == []
+
+
 def test_run_reports_the_episodes_that_gymnasium_sees(worker):
     envs = gym.make_vec("CartPole-v1", 3, "sync", wrappers=[gym.wrappers.RecordEpisodeStatistics])
     envs.action_space.seed(5)

@@ -46,7 +46,7 @@ def python(isolated, tmp_path_factory):
     """The start of a command that runs Windows' Python."""
     wine, wineserver = need_program("wine"), need_program("wineserver")
     # Wine 8 lacks functions that NumPy 2 calls. Pip would not add colorama, as it runs on Linux.
-    folder = conda_python("win-64", "--platform=win_amd64", "numpy<2", "typer==0.16.*", "colorama")
+    folder = conda_python("win-64", "--platform=win_amd64", "numpy<2", "typer==0.26.*", "colorama")
     # Nor has it the library from which Rust code, such as cramjam, gets random bytes. This one forwards.
     exports = folder / "bcryptprimitives.def"
     exports.write_text("LIBRARY bcryptprimitives.dll\nEXPORTS\nProcessPrng = advapi32.SystemFunction036\n")

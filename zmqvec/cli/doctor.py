@@ -36,9 +36,10 @@ def doctor(
     timeout: Annotated[float, typer.Option(metavar="S", help="Seconds that each trial may take.")] = 120.0,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Test whether an env repeats, shares a process, replays and has exact snapshots, and time it.
+    """Test whether an env repeats itself and can be recovered.
 
-    The exit status is 0 if there is no fault, 1 if there is one, and 2 if the env could not be run.
+    It tries seeds, two envs in one process, replay and snapshots, and times the env. The exit status is 0 if
+    there is no fault, 1 if there is one, and 2 if the env could not be run.
     """
     from zmqvec.doctor.children import TrialFailed  # The other commands start faster without these.
     from zmqvec.doctor.findings import examine

@@ -23,7 +23,10 @@ def keygen(
         Path | None, typer.Option(metavar="FILE", help="Make a pool's snapshot key, unless the file exists.")
     ] = None,
 ) -> None:
-    """Make the keys for a worker and a client, add a client, or make a snapshot key. No key is replaced."""
+    """Make keys for workers, clients or snapshots.
+
+    With DIR alone, it makes the keys of a worker and one client. It never replaces a key.
+    """
     with plain_errors():
         if folder is None and (snapshot_key is None or client is not None):
             raise ValueError(

@@ -18,14 +18,16 @@ def reseal(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A file from Snapshot.save.")],
     out: Annotated[Path | None, typer.Argument(metavar="OUT", help="Where to write. Default: FILE.")] = None,
     snapshot_key: Annotated[
-        list[str] | None, typer.Option(metavar="FILE", help="As for serve. The first seals.")
+        list[str] | None,
+        typer.Option(metavar="FILE", help="The workers' snapshot key. Of several, the first seals."),
     ] = None,
-    keys: Annotated[str | None, typer.Option(metavar="DIR", help="As for serve.")] = None,
+    keys: Annotated[str | None, typer.Option(metavar="DIR", help="The workers' folder of keys.")] = None,
     config: Annotated[str | None, typer.Option(metavar="FILE", help="The worker's worker.toml.")] = None,
 ) -> None:
-    """Seal a snapshot with your workers' key, which is found as `zmqvec serve` finds it.
+    """Let your workers load a snapshot that came from elsewhere.
 
-    Do this only for a snapshot whose author you would let run code on the workers.
+    It seals the file with their key, which it finds as `zmqvec serve` does. Do this only for a snapshot whose
+    author you would let run code on the workers.
     """
     with plain_errors():
         rows = rows_of(Snapshot.load(file))
