@@ -9,7 +9,6 @@ from unittest import mock
 import gymnasium as gym
 import numpy as np
 import pytest
-from mpe2 import simple_spread_v4, simple_tag_v4
 from pettingzoo.classic.connect_four import connect_four
 
 import zmqvec
@@ -26,10 +25,15 @@ from tests.support.games import (
     row_of,
 )
 from tests.support.links import kill_runner
+from tests.support.tools import need_module
 from tests.support.workers import ROOT, Worker
 from zmqvec.adapters.pettingzoo import AgentRows
 from zmqvec.conformance import run_checks
 from zmqvec.envs.snapshots.state import capture
+
+need_module("mpe2")  # It has no release for Python 3.10 with these games.
+
+from mpe2 import simple_spread_v4, simple_tag_v4  # noqa: E402
 
 GAMES = {
     "spread": ("mpe2.simple_spread_v4:parallel_env", simple_spread_v4.parallel_env, {"max_cycles": 4}),
