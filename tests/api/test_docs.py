@@ -11,6 +11,11 @@ from tests.support.workers import ROOT, SNAPSHOT_KEY, Worker
 PAGES = sorted(page for folder in ("docs", "client", "server") for page in (ROOT / folder).glob("*.md"))
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
 def test_snippets_run(page, tmp_path, monkeypatch):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
@@ -29,8 +34,12 @@ def test_snippets_run(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", [ROOT / "README.md", *PAGES], ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!https?:)([^)#\s]+)[^)]*\)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    links = re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)]*)\)", prose)
+    targets = [(page.parent / path if path else page, anchor) for path, anchor in links]
+    assert [path for path, _ in targets if not path.exists()] == []
+    assert [
+        f"{path.name}#{anchor}" for path, anchor in targets if anchor and anchor not in anchors(path)
+    ] == []
 
 
 def test_the_snapshot_example_runs(tmp_path):
@@ -38,3 +47,11 @@ def test_the_snapshot_example_runs(tmp_path):
     done = subprocess.run([sys.executable, "-c", example], capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert (tmp_path / "run.snapshot").exists()
+
+
+@pytest.mark.parametrize("page", ["architecture.md", "snapshots.md"])
+def test_source_files_that_a_page_names_exist(page):
+    files = [f"/{path.relative_to(ROOT).as_posix()}" for path in (ROOT / "zmqvec").rglob("*.*")]
+    named = re.findall(r"(?<!\[)`([\w/]+\.(?:py|c))`", (ROOT / "docs" / page).read_text())
+    assert named
+    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []

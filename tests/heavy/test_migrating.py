@@ -91,7 +91,7 @@ def check_stacked_infos(chances, **_):
 
 
 CHECKS = {
-    "From AsyncVectorEnv": check_eight_steps,
+    "Moving over": check_eight_steps,
     "From SubprocVecEnv": check_eight_steps,
     "W workers of K envs that freeze when done and return image tensors": check_frozen_images,
     "A running return per env": check_returns,
@@ -102,7 +102,7 @@ CHECKS = {
     "A thread pool with stacked infos": check_stacked_infos,
 }
 MIGRATING = examples("migrating.md")
-PREAMBLE = MIGRATING.pop("Moving over")
+PREAMBLE = MIGRATING["Moving over"].partition("envs = ")[0]  # Its imports and `make_env`.
 
 
 @pytest.mark.parametrize("heading", {**MIGRATING, **CHECKS})
