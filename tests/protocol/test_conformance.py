@@ -60,7 +60,16 @@ def python_worker(tmp_path_factory):
     folder = tmp_path_factory.mktemp("keys")
     keys.generate(folder)
     with listening(
-        *ZMQVEC, "serve", "CartPole-v1", EVERY_SPACE, "--keys", folder, "--max-envs", "8", "--allow-snapshots"
+        *ZMQVEC,
+        "serve",
+        "CartPole-v1",
+        EVERY_SPACE,
+        "--keys",
+        folder,
+        "--max-envs",
+        "8",
+        "--allow-snapshots",
+        "--allow-watch",
     ) as address:
         yield functools.partial(outcomes, address, keys=folder)
 

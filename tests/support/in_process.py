@@ -19,7 +19,9 @@ from zmqvec.transport.unix_connection import UnixConnection
 from zmqvec.worker import batches, handlers
 from zmqvec.worker.listener import Incoming
 
-_COUNTERS = SimpleNamespace(read=lambda slot: Counts(), writer=lambda slot: lambda *_: None)
+_COUNTERS = SimpleNamespace(
+    read=lambda slot: Counts(), writer=lambda slot: lambda *_: None, busy_since=lambda slot: [0.0]
+)
 
 
 def _run_ready(poller):

@@ -16,6 +16,7 @@ from zmqvec.errors import printable
 Row = dict[str, Any]
 
 _PIPE_COLUMNS = 400  # Lines stay whole for grep.
+_LONG_SECONDS = 2.0
 
 
 @contextlib.contextmanager
@@ -73,6 +74,14 @@ def _worker(worker: Row) -> list[RenderableType]:
         ),
     ]
     parts += [
+        Text(
+            f"played  {_text(env.get('name'))}, {_number(env['episodes'])} episodes, "
+            f"mean return {_return(_mean_return(env))}"
+        )
+        for env in _rows(worker.get("envs"))
+        if env.get("episodes")
+    ]
+    parts += [
         Text(f"failed  {_text(env.get('name'))}, last: {printable(env['last_error'], 300)}", "red")
         for env in _rows(worker.get("envs"))
         if env.get("last_error")
@@ -97,6 +106,8 @@ def _batches(batches: Sequence[Row]) -> Table:
         ("state", "state", _text),
         ("steps/s", "steps_per_second", _number),
         ("step", "step_seconds", _duration),
+        ("episodes", "episodes", _number),
+        ("return", "mean_return", _return),
         ("memory", "memory_bytes", _memory),
         ("revision", "revision", _text),
     ]
@@ -107,8 +118,29 @@ def _batches(batches: Sequence[Row]) -> Table:
             title, justify=justify, overflow="fold", no_wrap=title not in ("client", "env", "revision")
         )
     for batch in batches:
-        table.add_row(*(Text(show(batch.get(key))) for _, key, show in columns))
+        cells = batch | {"state": _state(batch), "mean_return": _mean_return(batch)}
+        table.add_row(*(Text(show(cells.get(key))) for _, key, show in columns))
     return table
+
+
+def _state(batch: Row) -> Any:
+    """Return a batch's state, or for one that is long over a request, how long."""
+    busy = batch.get("busy_seconds")
+    is_slow = batch.get("state") == "open" and isinstance(busy, int | float) and busy >= _LONG_SECONDS
+    return f"busy {_duration(busy)}" if is_slow else batch.get("state")
+
+
+def _mean_return(row: Row) -> float | None:
+    total, episodes = row.get("return_sum"), row.get("episodes")
+    return (
+        total / episodes
+        if isinstance(total, int | float) and isinstance(episodes, int) and episodes
+        else None
+    )
+
+
+def _return(value: float | None) -> str:
+    return "-" if value is None else f"{value:.4g}"
 
 
 def _rows(value: Any) -> list[Row]:

@@ -81,7 +81,7 @@ def assemble(
                 "always_render": True,
             }
             opening = partial(_opening, spec, shared, fields, kwargs)
-            opening(ids, share.worker, False)  # What cannot be sent raises now, before any batch is open.
+            opening(ids, share.worker, None)  # What cannot be sent raises now, before any batch is open.
             scheduler.add_batch(share.entry.name, share.worker, timeouts[number], opening)
         shared["ticket"] = reserve()
         scheduler.open()
@@ -109,13 +109,15 @@ def _opening(
     kwargs: list[dict[str, Any]],
     ids: range,
     worker: WorkerInfo,
-    restart: bool,
+    purpose: str | None,
 ) -> Draft:
-    """Return the `open` for some or all of the envs that began in one batch, which had the fields `own`."""
+    """Return the `open` for some or all of the envs that began in one batch, which had the fields `own`.
+
+    Args:
+        purpose: "restart" or "move", which the worker tells its operator; None for a vector's first batches.
+    """
     fields = {"num_envs": len(ids), "kwargs": _compact(kwargs[ids.start : ids.stop]), "first_env": ids.start}
-    return spec.open_request(
-        own | fields | shared | ({"restart": True} if restart else {}), worker, ids.start
-    )
+    return spec.open_request(own | fields | shared | ({purpose: True} if purpose else {}), worker, ids.start)
 
 
 def _processes(groups: Sequence[Sequence[Share]], options: Options) -> Callable[[Address], int | None]:

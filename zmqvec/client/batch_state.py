@@ -115,7 +115,7 @@ class BatchState:
         env: str,
         worker: WorkerInfo,
         timeouts: Timeouts,
-        opening: Callable[[range, WorkerInfo, bool], Draft],
+        opening: Callable[[range, WorkerInfo, str | None], Draft],
         spec: Spec,
         envs: EnvStates,
         rebuilder: Rebuilder,
@@ -214,7 +214,8 @@ class BatchState:
         self._enter(State.OPENING)
         self.worker, self.id, self._request_id = worker, os.urandom(ID_BYTES), -1
         request = Request("open", self.span)
-        request.draft = self._opening(self.env_ids, worker, self._ever_opened)
+        purpose = "restart" if self._ever_opened else "move" if self._stands_by else None
+        request.draft = self._opening(self.env_ids, worker, purpose)
         self._send(request, self.timeouts.open, now)
 
     def not_placed(self, obstacle: str) -> None:

@@ -89,7 +89,7 @@ class Scheduler:
         env: str,
         worker: WorkerInfo,
         timeouts: Timeouts,
-        opening: Callable[[range, WorkerInfo, bool], Draft],
+        opening: Callable[[range, WorkerInfo, str | None], Draft],
     ) -> None:
         """Add the next batch of the partition; see `BatchState`."""
         shared = self.spec, self.envs, self.rebuilder, self.table_steps, self.router

@@ -88,6 +88,14 @@ class Batch(abc.ABC):
     def render(self, envs: Sequence[int]) -> list[Any]: ...
 
     @abc.abstractmethod
+    def was_reset(self, env: int) -> bool:
+        """Tell whether an env has been reset, and has not raised since."""
+
+    @abc.abstractmethod
+    def last_observation(self, env: int) -> Any:
+        """Return the latest observation of an env that was reset. It is not a copy."""
+
+    @abc.abstractmethod
     def apply(self, function: Any, envs: Sequence[int], arguments: Sequence[Any]) -> list[Any]:
         """Return `function(env, argument)` for each env."""
 

@@ -103,6 +103,16 @@ class EnvBatch(Batch):
         # Copied, as envs may draw into one buffer.
         return self._each(lambda env, _: own_copy(self._envs[env].render()), envs, itertools.repeat(None))
 
+    def was_reset(self, env: int) -> bool:
+        return self._state.states[env] != NEW
+
+    def last_observation(self, env: int) -> Any:
+        return self._state.last_obs[env]
+
+    def inspect(self, env: int, function: Callable[[Any], Any]) -> Any:
+        """Return `function` of one env, from that env's thread. Unlike in `apply`, it must change nothing."""
+        return self._each(lambda *_: function(self._envs[env]), [env], [None])[0]
+
     def apply(self, function: Any, envs: Sequence[int], arguments: Sequence[Any]) -> list[Any]:
         for env in envs:
             remove_shortcuts(self._envs[env])

@@ -219,6 +219,12 @@ class NativeBatch(Batch):
         except Exception as error:
             raise EnvFailures(dict.fromkeys(envs, error)) from error
 
+    def was_reset(self, env: int) -> bool:
+        return bool(self._states[env] != NEW)
+
+    def last_observation(self, env: int) -> Any:
+        return self.observations.nest([column[env] for column in self._last])
+
     def apply(self, function: Any, envs: Sequence[int], arguments: Sequence[Any]) -> list[Any]:
         raise self._lacks("reach the attributes or methods of single envs")
 

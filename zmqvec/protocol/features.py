@@ -16,12 +16,12 @@ HAS_DIRECT = sys.platform == "linux"  # The direct link needs abstract socket na
 # `records` is an older worker's, which no client of ours asks for.
 DISPENSABLE = frozenset(
     {"direct", "handover", "lease", "notify", "records", "reserve", "snapshots", "status", "step_batches"}
-    | {"vector_rewards", "xxh3"}
+    | {"pictures", "vector_rewards", "xxh3"}
 )
 
 
-def of_worker(*, private: bool, snapshots: bool) -> list[str]:
+def of_worker(*, private: bool, snapshots: bool, pictures: bool) -> list[str]:
     """Return what a worker lists in `hello`. A private one ends with its client, so it needs no leases."""
     own = ["resend", "notify", "reserve", "status", "step_batches", "handover"]
     of_batch = [feature for feature in OF_BATCH if feature != "snapshots" or snapshots or private]
-    return [*of_batch, *own, *["direct"] * HAS_DIRECT, *["lease"] * (not private)]
+    return [*of_batch, *own, *["direct"] * HAS_DIRECT, *["lease"] * (not private), *["pictures"] * pictures]

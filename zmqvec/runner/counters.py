@@ -42,6 +42,11 @@ class Counters:
         """Return a function that sets the slot's Counts."""
         return partial(_COUNTS.pack_into, self._table, slot * _ROW_BYTES)
 
+    def busy_since(self, slot: int) -> memoryview[float]:
+        """Return a cell with the `time.monotonic()` at which the runner began its work, or 0 if idle."""
+        end = (slot + 1) * _ROW_BYTES // 8
+        return self._table[end - 1 : end]
+
     def read(self, slot: int) -> Counts:
         start = slot * _ROW_BYTES // 8
         return Counts(*self._table[start : start + len(Counts._fields)])

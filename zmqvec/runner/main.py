@@ -1,10 +1,11 @@
 """The runner: the process that hosts one batch, for its worker or for an attached client.
 
 Control messages from the worker: `serve` (expect an `open`), `attach` (a client's socket), `release` (forget
-the client, keep the envs), `records` (a socket for log records), `preflight` (try one env) and `exit`.
+the client, keep the envs), `records` (a socket for log records), `preflight` (try one env), `pictures`
+and `exit`.
 To the worker: `opened`, ahead of the reply to an `open` that worked;
 `detached` (the client's connection closed); `released`; `closed`, for each env at the end; `error`, for a
-request that failed; `tried`, after `preflight`.
+request that failed; `tried`, after `preflight`; `pictures`, and before it `rendering` ahead of each render.
 Whichever of the two steps the batch also sends `table`, and gets a `wish` for more columns.
 """
 
@@ -27,6 +28,7 @@ from zmqvec.errors import ProtocolError, printable
 from zmqvec.protocol.limits import Limits
 from zmqvec.protocol.messages import count_field, field, list_field
 from zmqvec.runner import records
+from zmqvec.runner.camera import Camera
 from zmqvec.runner.counters import Counters
 from zmqvec.runner.spin import Spinner
 from zmqvec.table.layout import Layout, read_layout, table_leaves
@@ -40,6 +42,8 @@ class Runner:
     def __init__(self, worker: UnixConnection, limits: Limits, counters: Counters, slot: int) -> None:
         self._worker, self._limits, self._counters = worker, limits, counters
         self._count = counters.writer(slot)
+        self._busy_since = counters.busy_since(slot)
+        self._camera: Camera | None = None
         self._client: UnixConnection | None = None
         self._session = Session(limits, Access())
         self._batch: Batch | None = None
@@ -52,11 +56,14 @@ class Runner:
         self._closing = threading.Lock()  # Envs close in their own threads.
 
     def run(self) -> None:
-        spinner = Spinner(self._poller)
+        spinner, busy_since = Spinner(self._poller), self._busy_since
         try:
             while self._running:
+                busy_since[0] = 0.0
+                ready = spinner.wait(may_spin=not self._counters.crowded)
+                busy_since[0] = spinner.woke_at
                 # All that is ready runs, so that a request already sent is answered before an `exit`.
-                for callback in spinner.wait(may_spin=not self._counters.crowded):
+                for callback in ready:
                     callback()
         except EOFError:
             pass  # The worker is gone.
@@ -184,8 +191,12 @@ class Runner:
                 )
             case "attach":
                 self._attach(socket.socket(fileno=self._worker.fds.popleft()))
+            case "pictures" if self._batch:
+                self._camera = self._camera or Camera(self._batch, self._worker.control)
+                self._camera.take(order["count"], order["size"], order["no_render"])
             case "release":
                 self._detach()
+                self._camera = None
                 spoilt = self._session.changed or self._session.last_failure is not None
                 self._worker.control({"op": "released", "reusable": not spoilt})
             case "records":

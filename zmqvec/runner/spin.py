@@ -48,13 +48,13 @@ class Spinner:
         self._poll = poller.wait
         self._credit = 0
         self._contention, self._contended, self._look_at = Contention(), False, 0.0
-        self._woke_at = time.monotonic()
+        self.woke_at = time.monotonic()
 
     def wait(self, *, may_spin: bool) -> list[Callback]:
         """Return what is ready."""
         now = time.monotonic()
         # Batches drift apart in proportion to their work, and then their results have to travel.
-        end = now + min(_LEAST_SECONDS + now - self._woke_at, _MOST_SECONDS)
+        end = now + min(_LEAST_SECONDS + now - self.woke_at, _MOST_SECONDS)
         if may_spin and now > self._look_at:
             self._contended, self._look_at = self._contention.look(), now + _LOOK_SECONDS
         ready = None
@@ -63,7 +63,7 @@ class Spinner:
             while not (ready := self._poll(0)) and time.monotonic() < end:
                 _give_way()
         ready = ready or self._poll(None)
-        self._woke_at = time.monotonic()
-        if self._woke_at < end:
+        self.woke_at = time.monotonic()
+        if self.woke_at < end:
             self._credit = _CREDIT
         return ready

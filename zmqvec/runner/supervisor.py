@@ -89,6 +89,7 @@ class Supervisor:
         taken = {process.slot for process in self.processes.values()}
         key, slot = next(self._keys), next(n for n in itertools.count() if n not in taken)
         self.counters.writer(slot)(*Counts())
+        self.counters.busy_since(slot)[0] = 0.0
         order = {"op": "spawn", "key": key, "slot": slot, "environ": environ(slot)}
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             near, far = socket.socketpair()

@@ -28,21 +28,23 @@ from zmqvec.transport.sockets import ZERO_COPY_BYTES
 from zmqvec.transport.unix_connection import CONTROL, PLAIN
 from zmqvec.worker.attach import AttachListener
 from zmqvec.worker.capacity import Capacity, Claim, left
+from zmqvec.worker.events import Event, Events, Kind
 from zmqvec.worker.hosted_batch import HostedBatch
 from zmqvec.worker.listener import Listener, Route
 from zmqvec.worker.logs import Throttle
+from zmqvec.worker.pictures import Pictures
 from zmqvec.worker.relay import Relay
 from zmqvec.worker.settings import Settings
 from zmqvec.worker.snapshot_keys import find_keys
 
 _REMEMBERED = 4096
-_SPARE_DESCRIPTORS = (
-    24  # Runners leave some for connections: on ipc://, ZeroMQ aborts if it has none for one.
-)
+_SPARE_DESCRIPTORS = 24  # Kept for connections: on ipc://, ZeroMQ aborts if it has none for one.
 _SHORTAGE_SECONDS = 5.0  # How long a new batch waits for the descriptors or the memory for its runner.
 _ORPHAN_CLOSE_SECONDS = 8.0  # For each env of a private worker whose caller was killed.
 _STEPPING_OPS = ("reset", "step", "step_many")
 _REFUSALS_OF_RUNNERS = ("not_allowed", "bad_snapshot")  # Those that an operator can do something about.
+_LOG_LEVELS = {"failed_open": logging.WARNING, "env_error": logging.WARNING, "crash": logging.ERROR}
+_PURPOSES = {"recovery": " in place of a batch that failed", "move": " for envs that are moving"}
 
 logger = logging.getLogger("zmqvec.worker")
 
@@ -58,11 +60,17 @@ class Failures:
 
     failed_opens: int = 0
     env_errors: int = 0  # Resets and steps in which an env raised.
-    last_error: str | None = None
+    last_error: Event | None = None
 
 
 def gone(why: str, code: str = "unknown_batch") -> dict[str, Any]:
     return {"code": code, "message": why}
+
+
+def _event(batch: HostedBatch, kind: Kind, what: str) -> Event:
+    return Event(
+        kind, what, time.monotonic(), batch.owner, batch.client, batch.served.name, batch.slot, batch.size
+    )
 
 
 def _may_wait(batch: HostedBatch) -> bool:
@@ -86,6 +94,7 @@ class Batches:
         self.draining = False
         self.past = {served.name: Counts() for served in settings.envs}  # Of batches that have ended.
         self.failures = {served.name: Failures() for served in settings.envs}
+        self.events = Events()
         self.opened = self.restarts = self.crashes = self.kills = 0
         self._settings, self._listener = settings, listener
         self.snapshot_keys = (
@@ -103,6 +112,7 @@ class Batches:
         self.supervisor = Supervisor(
             poller, settings.limits, self._on_message, self._on_exit, echo=echo, forkserver=forkserver
         )
+        self.pictures = Pictures(self.supervisor, settings.limits.max_message_bytes)
         self._attach_listener = (
             AttachListener(poller, self._attach, own_user_only=settings.private) if HAS_DIRECT else None
         )
@@ -138,7 +148,7 @@ class Batches:
             own = [claim for claim in claims if claim.client == client]
             over_own = batch.client == client and min(left(self.capacity.per_client, own)) < 0
             if over_own or min(left(self.capacity.total, claims)) < 0:
-                self.end(batch, gone("its lease expired, and another batch needed its room"))
+                self.end(batch, gone("its lease expired, and another batch needed its room"), "expiry")
 
     def _start_waiting(self) -> None:
         for batch in [batch for batch in self.live.values() if not batch.process and not batch.ending]:
@@ -226,20 +236,19 @@ class Batches:
     def _fail_open(self, batch: HostedBatch, error: dict[str, Any]) -> None:
         failures = self.failures[batch.served.name]
         failures.failed_opens += 1
-        failures.last_error = error["message"]
-        self.end(batch, error, level=logging.WARNING)
+        failures.last_error = _event(batch, "failed_open", error["message"])
+        self.end(batch, error, "failed_open")
 
     def _on_failed_request(self, batch: HostedBatch, op: str, code: str, text: str) -> None:
+        kind = batch.client, batch.served.name, code
         if code == "env_error" and op in _STEPPING_OPS:
             failures = self.failures[batch.served.name]
             failures.env_errors += 1
-            failures.last_error = what = f"an env raised in `{op}`: {text}"
-        elif code in _REFUSALS_OF_RUNNERS:
-            what = f"refused `{op}`: {text}"
-        else:
-            return
-        if self._throttle.allows((batch.client, batch.served.name, code)):
-            self._log(batch, logging.WARNING, what)
+            failures.last_error = _event(batch, "env_error", f"an env raised in `{op}`: {text}")
+            if self._throttle.allows(kind):
+                self._announce(batch, "env_error", failures.last_error.what)
+        elif code in _REFUSALS_OF_RUNNERS and self._throttle.allows(kind):
+            self._log(batch, logging.WARNING, f"refused `{op}`: {text}")
 
     def _on_report(self, batch: HostedBatch, process: Process, report: dict[str, Any]) -> None:
         if report["op"] == "opened":
@@ -249,7 +258,10 @@ class Batches:
                 self.relay.join(batch, process.link, read_layout(report["layout"]))
             self.opened += 1
             took = f"{time.monotonic() - batch.opened_at:.2f} s"
-            self._log(batch, logging.INFO, f"opened in {took} (pid {process.pid}), revision {batch.revision}")
+            what = f"opened in {took} (pid {process.pid}){_PURPOSES.get(batch.purpose, '')}"
+            self._announce(batch, batch.purpose, f"{what}, revision {batch.revision}")
+        elif report["op"] in ("rendering", "pictures"):
+            self.pictures.on_report(batch, report, time.monotonic())
         elif report["op"] == "error":
             self._on_failed_request(batch, report["request"], report["code"], report["text"])
         elif report["op"] == "closed":
@@ -279,18 +291,16 @@ class Batches:
             batch.token, batch.direct = None, True
             self.relay.leave(batch, gone("its client has attached to its runner"))
 
-    def end(
-        self, batch: HostedBatch, error: dict[str, Any], *, force: bool = False, level: int = logging.INFO
-    ) -> None:
-        """Begin to end a batch. `error` is for any request that it will not run."""
+    def end(self, batch: HostedBatch, error: dict[str, Any], kind: Kind = "close") -> None:
+        """Begin to end a batch, with "kill" at once. `error` is for any request that it will not run."""
         first = batch.ending is None
         if first:
             batch.ending = error
-            self._log(batch, level, f"closing: {error['message']}")
+            self._announce(batch, kind, f"closing: {error['message']}")
         process = batch.process
         if process is None:
             self._finish(batch)
-        elif force or (batch.busy and not batch.opened):
+        elif kind == "kill" or (batch.busy and not batch.opened):
             self.kills += first and batch.opened
             self.supervisor.stop(process, 0)
         elif first and batch.opened and batch.signature and not self.draining:
@@ -301,7 +311,7 @@ class Batches:
 
     def close(self, batch: HostedBatch, route: Route, reply: dict[str, Any], *, force: bool) -> None:
         batch.closer = (route, reply)
-        self.end(batch, gone("its client closed it"), force=force)
+        self.end(batch, gone("its client closed it" + " by force" * force), "kill" if force else "close")
         if batch.grace:
             self._renew_grace(batch)
 
@@ -312,12 +322,12 @@ class Batches:
                 del self._batch_of[process]  # No process could be had, so the next tick tries again.
                 batch.process = None
                 return
+            self.pictures.on_exit(batch, time.monotonic())
             if not batch.ending:
                 self.crashes += 1
                 failures = self.failures[batch.served.name]
                 failures.failed_opens += not batch.opened
-                failures.last_error = f"its runner {how}"
-                self._log(batch, logging.ERROR, f"its runner {how}")
+                failures.last_error = self._announce(batch, "crash", f"its runner {how}")
                 said = f". Its last output:\n{last_lines}" if last_lines else ""
                 batch.ending = gone(f"the runner {how}{said}", "runner_died")
             elif batch.closed and (unclosed := batch.unclosed):
@@ -330,6 +340,7 @@ class Batches:
 
     def _finish(self, batch: HostedBatch) -> None:
         self.relay.leave(batch, batch.ending or {})
+        self.pictures.forget(batch)
         name = batch.served.name
         self.past[name] = self.past[name].plus(self.counts(batch))
         if batch.process:
@@ -390,6 +401,7 @@ class Batches:
         self._ticked = now
         self._start_waiting()
         self.supervisor.tick(now)
+        self.pictures.tick(now)
         if self._attach_listener:
             self._attach_listener.tick(now)
         for process in [process for process, warm in self.warm.items() if warm.until < now]:
@@ -405,23 +417,20 @@ class Batches:
             if batch.owner is not None and batch.owner not in self._listener.allowed.names:
                 self.end(batch, gone("its client's key was revoked", "unauthorized"))
             elif now - batch.contact.time > self._settings.longest_silence:
-                self.end(batch, gone(f"its client was silent for {now - batch.contact.time:.0f} s"))
+                self.end(batch, gone(f"its client was silent for {now - batch.contact.time:.0f} s"), "expiry")
             elif self.draining:
                 self._see_off(batch, now)
 
+    def _announce(self, batch: HostedBatch, kind: Kind, what: str) -> Event:
+        """Put an event in the log and in `status`."""
+        self._log(batch, _LOG_LEVELS.get(kind, logging.INFO), what)
+        self.events.add(event := _event(batch, kind, what))
+        return event
+
     def _log(self, batch: HostedBatch, level: int, what: str) -> None:
-        slot = batch.process.slot if batch.process else None
-        extra = {"slot": slot, "client": batch.client, "env": batch.served.name}
-        logger.log(
-            level,
-            "slot %s, %d x %s for %s: %s",
-            slot,
-            batch.size,
-            batch.served.name,
-            batch.client,
-            what,
-            extra=extra,
-        )
+        slot, env, client = batch.slot, batch.served.name, batch.client
+        extra = {"slot": slot, "client": client, "env": env}
+        logger.log(level, "slot %s, %d x %s for %s: %s", slot, batch.size, env, client, what, extra=extra)
 
     def close_all(self) -> None:
         if self._attach_listener:

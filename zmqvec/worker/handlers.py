@@ -15,6 +15,7 @@ from zmqvec.envs.opening import MAX_BATCH_ENVS, Opening
 from zmqvec.errors import ProtocolError, printable
 from zmqvec.protocol import features
 from zmqvec.protocol.decode import Decoder, check_frames
+from zmqvec.protocol.encode import Encoder
 from zmqvec.protocol.limits import SMALL
 from zmqvec.protocol.messages import (
     BATCH_OPS,
@@ -33,8 +34,9 @@ from zmqvec.runner.processes import resident_bytes
 from zmqvec.worker.batches import Batches
 from zmqvec.worker.capacity import Claim
 from zmqvec.worker.cores import count_cores
+from zmqvec.worker.events import Kind
 from zmqvec.worker.hosted_batch import Contact, HostedBatch
-from zmqvec.worker.listener import Incoming, Listener
+from zmqvec.worker.listener import Incoming, Listener, Unsent
 from zmqvec.worker.logs import Throttle
 from zmqvec.worker.relay import UNKNOWN_BATCH
 from zmqvec.worker.settings import Served, Settings
@@ -58,15 +60,19 @@ class Handlers:
         self.cores = settings.cores or count_cores()
         self._identity = {"worker": os.urandom(8).hex(), "software": _software(), "cores": self.cores}
         self.status = Status(settings, batches, self._identity)
-        self._features = features.of_worker(private=settings.private, snapshots=settings.allow_snapshots)
+        self._features = features.of_worker(
+            private=settings.private, snapshots=settings.allow_snapshots, pictures=settings.allow_watch
+        )
         self._throttle = Throttle()
+        self._unsent_pictures = Unsent()
         self._ops: dict[str, Callable[[Incoming, Fields, Fields], Fields | None]] = {
             "hello": self._hello,
             "open": self._open,
             "close": self._close,
             "renew": self._renew,
             "reserve": self._reserve,
-            "status": lambda *_: {"status": self.status.report()},
+            "status": self._status,
+            "pictures": self._pictures,
         }
 
     def handle(self, incoming: Incoming) -> None:
@@ -90,7 +96,9 @@ class Handlers:
 
     def _log_refusal(self, incoming: Incoming, request: Fields, error: Fields) -> None:
         if error["code"] in _LOGGED_REFUSALS:
-            name = self._listener.allowed.names.get(incoming.key or b"") or request.get("client")
+            # In `pictures`, the field names the client that is watched.
+            label = None if request.get("op") == "pictures" else request.get("client")
+            name = self._listener.allowed.names.get(incoming.key or b"") or label
             client = printable(name, 80) if type(name) is str else "a client"
             if self._throttle.allows((client, error["code"])):
                 logger.warning(
@@ -216,6 +224,8 @@ class Handlers:
         table, now = request.get("table"), time.monotonic()
         if table is not None and (not is_id(table) or opening.numpy_maps):
             raise ProtocolError("`table` must be 16 bytes of msgpack binary, and cannot go with `encoding`")
+        replaces = field(request, "restart", bool, False)
+        purpose: Kind = "move" if field(request, "move", bool, False) else "recovery" if replaces else "open"
         reusable = served.keep_warm and len(incoming.frames) == 1
         batch = HostedBatch(
             id=head["batch"],
@@ -224,6 +234,8 @@ class Handlers:
             label=_label(request),
             served=served,
             size=len(opening.kwargs),
+            first_env=opening.rules.first_env,
+            purpose=purpose,
             route=incoming.route,
             request=head,
             opening=incoming.frames,
@@ -238,7 +250,6 @@ class Handlers:
             compression=None if self._settings.private else opening.compression,
             max_message_bytes=min(opening.max_message_bytes, self._limits.max_message_bytes),
         )
-        replaces = field(request, "restart", bool, False)
         self._batches.capacity.admit(
             field(request, "ticket", bytes, None), batch.claim, self._batches.held(now), now
         )
@@ -283,6 +294,34 @@ class Handlers:
         self._batches.capacity.reserve(ticket, want, self._batches.held(now), now, wait=wait)
         self._batches.make_room(want.client, now)
         return {}
+
+    def _is_watcher(self, key: bytes | None) -> bool:
+        """Tell whether a key may see all clients' pictures and errors. Without keys, anyone may."""
+        watchers = self._settings.watchers
+        return key is None or "all" in watchers or self._listener.allowed.names[key] in watchers
+
+    def _status(self, incoming: Incoming, *_: Fields) -> Fields:
+        is_watcher = self._is_watcher(incoming.key)
+        return {"status": self.status.report(may_see=lambda owner: is_watcher or owner == incoming.key)}
+
+    def _pictures(self, incoming: Incoming, request: Fields, head: Fields) -> None:
+        if not self._settings.allow_watch:
+            raise Refusal("not_allowed", "pictures need `--allow-watch` on the worker")
+        client, is_watcher = field(request, "client", str), self._is_watcher(incoming.key)
+        count = count_field(request, "count", 1, 1 << 62, 16)
+        size = count_field(request, "size", 1, 1 << 62, 256)
+        if not is_watcher and client != (asker := self._client(incoming, request)):
+            raise Refusal("not_allowed", f"another client's pictures need `--watcher {asker}` on the worker")
+        batches = [
+            batch
+            for batch in self._batches.live.values()
+            if batch.client == client and batch.opened and not batch.ending
+            if is_watcher or batch.owner == incoming.key
+        ]
+        pictures = self._batches.pictures.show(batches, count, size, time.monotonic())
+        reply = Encoder(self._limits).encode(head | {"pictures": pictures})
+        if frames := self._unsent_pictures.admit(incoming.route, reply):
+            self._listener.send(incoming.route, frames)
 
 
 def _label(request: Fields) -> str:

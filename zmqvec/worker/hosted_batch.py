@@ -8,6 +8,7 @@ from typing import Any
 from zmqvec.protocol.messages import Refusal
 from zmqvec.runner.supervisor import Process
 from zmqvec.worker.capacity import Claim
+from zmqvec.worker.events import Kind
 from zmqvec.worker.listener import Route, Unsent
 from zmqvec.worker.settings import Served
 
@@ -28,6 +29,8 @@ class HostedBatch:
     label: str  # What the client calls itself. Unlike `client`, it tells apart programs that share a key.
     served: Served
     size: int
+    first_env: int  # The client's number for its first env.
+    purpose: Kind  # The event that its opening is: "open", "recovery" or "move".
     route: Route  # Of the latest request.
     request: dict[str, Any]  # The envelope of the latest request.
     opening: list[Any]  # The frames of `open`, until a runner has answered them.
@@ -59,6 +62,10 @@ class HostedBatch:
     @property
     def claim(self) -> Claim:
         return Claim(self.client, self.size, since=self.contact.time)
+
+    @property
+    def slot(self) -> int | None:
+        return self.process.slot if self.process else None
 
     @property
     def unclosed(self) -> list[int]:

@@ -31,6 +31,7 @@ _COUNTERS_BY_ENV = (
     ("steps", "steps", "Steps of single envs, on every path."),
     ("batch_steps", "batch_steps", "Steps of whole batches."),
     ("env_seconds", "env_seconds", "Time spent in the envs."),
+    ("episodes", "episodes", "Episodes that ended."),
     ("failed_opens", "failed_opens", "Batches that could not be built."),
     ("env_errors", "env_errors", "Resets and steps in which an env raised."),
 )
@@ -55,6 +56,11 @@ class _Collector:
             for env in report["envs"]:
                 counter.add_metric([env["name"]], env[key])
             yield counter
+        # No counter, since Prometheus would take a negative return for a restart.
+        returns = GaugeMetricFamily("zmqvec_return_sum", "The sum of the episodes' returns.", labels=["env"])
+        for env in report["envs"]:
+            returns.add_metric([env["name"]], env["return_sum"])
+        yield returns
         batches = GaugeMetricFamily("zmqvec_batches", "Open batches.", labels=["env", "path", "state"])
         kinds = Counter((row["env"], row["path"], row["state"]) for row in report["batches"])
         for labels, count in kinds.items():

@@ -60,6 +60,8 @@ def serve(
             logger.info("sealing snapshots with the key %s", fingerprint(worker.batches.snapshot_keys[0]))
         elif settings.snapshot_keys:
             logger.warning("--snapshot-key has no effect without --allow-snapshots")
+        if settings.watchers and not settings.keys:
+            logger.warning("--watcher has no effect without --keys: anyone who can connect sees as much")
         logger.info("listening on %s", worker.listener.address, extra={"address": worker.listener.address})
         if on_ready:
             on_ready(worker.listener.address)

@@ -23,9 +23,7 @@ from zmqvec.worker.listener import Listener
 from zmqvec.worker.settings import Settings
 
 _TICK_SECONDS = 0.25
-_REQUESTS_PER_TURN = (
-    32  # Then runners' replies get their turn, so a flood of requests delays no one for long.
-)
+_REQUESTS_PER_TURN = 32  # Then runners' replies get their turn, so a flood delays no one for long.
 _AWAY_SECONDS = 0.5  # A tick this late means that the worker was frozen, or its clock jumped.
 _KILL_SECONDS = 1.0  # After the grace period, for killed runners to be reported.
 
@@ -63,8 +61,9 @@ class Worker:
         self._cleanup.close()
 
     def report(self) -> dict[str, Any]:
+        """Return the status as a stranger sees it. Safe in other threads."""
         with self._lock:
-            return self.handlers.status.report()
+            return self.handlers.status.report(may_see=lambda owner: owner is None)
 
     def stop(self, *_: object) -> None:
         """Shut down in good order, or at a second call at once. Safe in signal handlers and threads."""

@@ -45,6 +45,9 @@ class Served:
         0.0, options.SWITCH_OR_SECONDS, "Keep closed envs for the next client: seconds, or true for ever."
     )
     native: bool = setting(False, options.SWITCH, "Host the env's own vector implementation.")
+    render_mode: str | None = setting(
+        None, options.TEXT, "Build envs with this render mode. rgb_array gives pictures.", metavar="MODE"
+    )
     environ: Mapping[str, Any] = setting({}, options.ENVIRON)  # For each runner, by `slot_environ`'s rules.
     revision: str | None = setting(
         None,
@@ -58,9 +61,10 @@ class Served:
         """Return the message that tells a runner to serve this env."""
         # What the main script defines travels inside the recipe, so a runner never sees that file.
         script = getattr(sys.modules["__main__"], "__file__", None)
+        rendering = {"render_mode": self.render_mode} if self.render_mode else {}
         return {
             "op": "serve",
-            "recipe": pickles.dumps((self.target, dict(self.kwargs))),
+            "recipe": pickles.dumps((self.target, {**rendering, **self.kwargs})),
             "allow_attrs": list(self.allow_attrs),
             "native": self.native,
             "private": private,
@@ -102,6 +106,13 @@ class Settings:
         options.PATHS,
         "A key for snapshots. Repeatable: the first seals. Default: from --keys, or this user's own.",
         flag="--snapshot-key",
+    )
+    allow_watch: bool = setting(False, options.SWITCH, "Give out pictures of the envs, for `zmqvec watch`.")
+    watchers: Collection[str] = setting(
+        (),
+        options.NAMES,
+        "A key's name that may see all clients' pictures and errors. Repeatable, or all.",
+        flag="--watcher",
     )
     cores: int | None = setting(None, whole(1, MAX_RUNNERS), "Cores to offer. Default: all that it may use.")
     max_envs: int = setting(16384, whole(1), "Envs for all clients together. Default: {}.")

@@ -6,7 +6,6 @@ import os
 import time
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import asdict
 from typing import Any
 
 from zmqvec.envs import loop
@@ -14,6 +13,7 @@ from zmqvec.protocol.seals import fingerprint
 from zmqvec.runner.counters import Counts
 from zmqvec.runner.processes import resident_bytes
 from zmqvec.worker.batches import Batches
+from zmqvec.worker.events import MaySee
 from zmqvec.worker.hosted_batch import HostedBatch
 from zmqvec.worker.settings import Settings
 
@@ -39,7 +39,7 @@ class Status:
         )
         return max(seconds, 0.0) / max(now - then, 1.0)
 
-    def report(self) -> dict[str, Any]:
+    def report(self, may_see: MaySee) -> dict[str, Any]:
         now, batches = time.monotonic(), self._batches
         rows = [self._batch(batch, now) for batch in batches.live.values()]
         totals = dict(batches.past)
@@ -68,6 +68,8 @@ class Status:
             ],
             "snapshot_keys": [fingerprint(key) for key in batches.snapshot_keys],
             "steps_per_second": sum(row["steps_per_second"] for row in rows),
+            "episodes": sum(int(total.episodes) for total in totals.values()),
+            "return_sum": sum(total.returns for total in totals.values()),
             "memory_bytes": sum(resident_bytes(pid) or 0 for pid in pids),
             "batches_opened": batches.opened,
             "failed_opens": sum(each.failed_opens for each in batches.failures.values()),
@@ -75,17 +77,23 @@ class Status:
             "restarts": batches.restarts,
             "runner_crashes": batches.crashes,
             "runner_kills": batches.kills,
-            "envs": [
-                {
-                    "name": name,
-                    "steps": int(total.steps),
-                    "batch_steps": int(total.requests),
-                    "env_seconds": total.seconds,
-                    **asdict(batches.failures[name]),
-                }
-                for name, total in totals.items()
-            ],
+            "envs": [self._env(name, total, may_see) for name, total in totals.items()],
             "batches": rows,
+            "events": batches.events.report(now, may_see),
+        }
+
+    def _env(self, name: str, total: Counts, may_see: MaySee) -> dict[str, Any]:
+        failures = self._batches.failures[name]
+        return {
+            "name": name,
+            "steps": int(total.steps),
+            "batch_steps": int(total.requests),
+            "env_seconds": total.seconds,
+            "episodes": int(total.episodes),
+            "return_sum": total.returns,
+            "failed_opens": failures.failed_opens,
+            "env_errors": failures.env_errors,
+            "last_error": failures.last_error and failures.last_error.text(may_see),
         }
 
     def _batch(self, batch: HostedBatch, now: float) -> dict[str, Any]:
@@ -93,9 +101,12 @@ class Status:
         counts, before = self._batches.counts(batch), sample.get(batch.id, Counts())
         requests = counts.requests - before.requests
         pid = batch.process.pid if batch.process else None
+        busy_since = (
+            0.0 if batch.slot is None else self._batches.supervisor.counters.busy_since(batch.slot)[0]
+        )
         state = "expired" if self._batches.expired(batch, now) else "open" if batch.opened else "opening"
         return {
-            "slot": batch.process.slot if batch.process else None,
+            "slot": batch.slot,
             "pid": pid,
             "client": batch.client,
             "env": batch.served.name,
@@ -107,5 +118,8 @@ class Status:
             "steps": int(counts.steps),
             "steps_per_second": (counts.steps - before.steps) / max(now - max(then, batch.opened_at), 1e-3),
             "step_seconds": (counts.seconds - before.seconds) / requests if requests else None,
+            "busy_seconds": max(now - busy_since, 0.0) if busy_since else 0.0,
+            "episodes": int(counts.episodes),
+            "return_sum": counts.returns,
             "memory_bytes": resident_bytes(pid),
         }

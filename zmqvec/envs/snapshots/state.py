@@ -22,7 +22,7 @@ from zmqvec.envs.snapshots.identity import check_identity, identify, remember
 from zmqvec.envs.snapshots.reader import Reader
 from zmqvec.envs.snapshots.writer import Writer
 
-__all__ = ["Captured", "Prepared", "SnapshotError", "capture", "prepare", "reseed", "watch"]
+__all__ = ["Captured", "Prepared", "SnapshotError", "capture", "inner_envs", "prepare", "reseed", "watch"]
 
 FORMAT = 1
 _BIG_INT = 1  # The msgpack extension for an integer of more than 64 bits.
@@ -103,7 +103,7 @@ def reseed(env: Any, seed: int) -> None:
     """Seed an env's generator, and that of an engine that we know, in place and without a reset."""
     inner = getattr(env, "unwrapped", env)
     seed_in_place(getattr(inner, "np_random", None), seed)  # Gymnasium makes it when it is first asked for.
-    for each in _inner_envs(inner):
+    for each in inner_envs(inner):
         attributes = own_dict(each)
         for name in ("_np_random", "np_random"):
             seed_in_place(attributes.get(name), seed)
@@ -116,7 +116,7 @@ def reseed(env: Any, seed: int) -> None:
                 codec.reseed(value, seed)
 
 
-def _inner_envs(env: Any) -> list[Any]:
+def inner_envs(env: Any) -> list[Any]:
     """Return `env` and the envs of other libraries that it adapts, which have generators of their own."""
     found = [env]
     for each in found:

@@ -1,0 +1,241 @@
+"""What a worker shows to those who watch it: pictures, events and episodes."""
+
+import os
+import re
+import signal
+import time
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from gymnasium.vector import SyncVectorEnv
+
+import zmqvec
+from tests.support.operating import Raw, quick_command, report
+from tests.support.reference import assert_same, sync
+from tests.support.tools import need_module
+from tests.support.watched_envs import (
+    PAINTER,
+    Painter,
+    has_image,
+    has_reason,
+    own_name,
+    pictures_once,
+    watching,
+)
+from tests.support.workers import SNAPSHOT_KEY, Worker, wait_until
+from zmqvec.transport import keys
+
+CAMERA = "tests.support.envs:Camera"
+
+
+@pytest.fixture(scope="module")
+def worker():
+    names = [f"{name}={PAINTER}" for name in ("painter", "crasher", "hanger")]
+    flags = ["--allow-watch", "--allow-kwarg", "all", "--allow-attr", "all"]
+    flags += ["--allow-snapshots", "--snapshot-key", SNAPSHOT_KEY]
+    with Worker(*names, f"camera={CAMERA}", "CartPole-v1", *flags) as worker:
+        yield worker
+
+
+def connect(worker, env="painter", num_envs=2, render_mode="rgb_array", **options):
+    options = {"processes": 1} | options
+    return zmqvec.connect(worker.address, env=env, num_envs=num_envs, render_mode=render_mode, **options)
+
+
+def step_alike(envs, reference, until):
+    """Step both with the same actions until a condition holds, and a few times more."""
+
+    def step():
+        actions = reference.action_space.sample()
+        assert_same(envs.step(actions), reference.step(actions))
+        return until()
+
+    wait_until(step, "enough pictures", 60)
+    for _ in range(10):
+        step()
+
+
+def painters(count, **kwargs):
+    return SyncVectorEnv([lambda: Painter(**kwargs)] * count)
+
+
+@pytest.mark.parametrize("direct", [True, False])
+def test_pictures_are_the_latest_image_observations(worker, direct):
+    options = {"render_mode": None, "env_kwargs": {"noise": True, "nested": True}, "direct": direct}
+    with connect(worker, "camera", 5, processes=2, **options) as envs:
+        pictures_once(worker, has_reason("waits for a reset"))
+        envs.reset(seed=0)
+        obs = envs.step([1] * 5)[0]["rgb"]
+        pictures = pictures_once(
+            worker, lambda each: np.array_equal(each.get("image"), obs[each["index"]]), count=4
+        )
+        assert [(each["index"], each["env"]) for each in pictures] == [(n, "camera") for n in range(4)]
+        assert len({each["slot"] for each in pictures}) == 2
+        assert pictures_once(worker, has_image, count=1, size=50)[0]["image"].shape == (40, 40, 3)
+
+
+@pytest.mark.parametrize("options", [{"direct": True}, {"direct": False, "threads": 2}], ids=str)
+def test_a_render_that_draws_random_numbers_changes_no_result(worker, options):
+    with connect(worker, **options) as envs, watching(worker) as seen:
+        reference = painters(2)
+        assert_same(envs.reset(seed=3), reference.reset(seed=3))
+        step_alike(envs, reference, until=lambda: len(seen) >= 3)
+        if "threads" in options:  # Each env was built, stepped and rendered by one thread.
+            pictures_once(worker, has_image)
+            assert [*map(len, envs.call("thread_ids"))] == [1, 1]
+
+
+def test_a_render_that_draws_from_global_generators_changes_no_result(worker):
+    rewards = []
+    for watched in (False, True):
+        with connect(worker, env_kwargs={"vice": "globals"}) as envs:
+            envs.reset(seed=3)
+            if watched:
+                pictures_once(worker, has_image)
+            assert all(envs.get_attr("renders")) == watched  # Nothing is rendered until someone asks.
+            rewards.append(envs.step([0, 0])[1])
+    assert_same(*rewards)
+
+
+@pytest.mark.parametrize("on_failure", ["replay", "restore"])
+def test_watched_cartpoles_recover_exactly(worker, on_failure):
+    need_module("pygame")
+    with connect(worker, "CartPole-v1", on_failure=on_failure) as envs, watching(worker) as seen:
+        reference = sync("CartPole-v1", 2)
+        assert_same(envs.reset(seed=3), reference.reset(seed=3))
+        step_alike(envs, reference, until=lambda: len(seen) >= 2)
+        envs.snapshot()  # What pygame has left in the envs is no obstacle.
+        os.kill(envs.stats()[0]["pid"], signal.SIGKILL)
+        step_alike(envs, reference, until=lambda: True)
+        assert envs.stats()[0]["restarts"] == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"render_mode": None}, "--render-mode rgb_array"),
+        ({"render_mode": "rgb_array_list"}, "--render-mode rgb_array"),
+        ({"env_kwargs": {"vice": "raise"}}, r"RuntimeError('no display\x1b[2J')"),
+        ({"env_kwargs": {"vice": "text"}}, "not height x width x 3"),
+    ],
+    ids=["no mode", "list", "raises", "no array"],
+)
+def test_a_missing_picture_has_a_reason_and_the_envs_go_on(worker, options, reason):
+    with connect(worker, **options) as envs:
+        reference = painters(2)
+        assert_same(envs.reset(seed=3), reference.reset(seed=3))
+        pictures_once(worker, has_reason(reason))
+        step_alike(envs, reference, until=lambda: True)
+        assert sum(envs.get_attr("renders")) == ("env_kwargs" in options)
+
+
+@pytest.mark.parametrize(
+    ("env", "vice", "reason"), [("crasher", "crash", "crashed"), ("hanger", "hang", "hung")]
+)
+def test_a_render_that_costs_a_runner_is_not_tried_again(worker, env, vice, reason):
+    with connect(worker, env, env_kwargs={"vice": vice}, on_failure="replay", timeout=1) as envs:
+        reference = painters(2)
+        assert_same(envs.reset(seed=3), reference.reset(seed=3))
+        with watching(worker):
+            step_alike(envs, reference, until=lambda: envs.stats()[0]["restarts"])
+        pictures_once(worker, has_reason(f"a runner {reason} in `render`"))
+        assert envs.get_attr("renders") == (0, 0)
+
+
+def test_a_slow_render_is_rationed(worker):
+    with connect(worker, env_kwargs={"vice": "dawdle"}) as envs:
+        envs.reset(seed=0)
+        started = time.monotonic()
+        with watching(worker):
+            wait_until(lambda: sum(envs.get_attr("renders")) >= 3)
+        # The first is free, and the second is paid for by what was saved and by 2% of the time after it.
+        assert time.monotonic() - started > 0.01 / 0.02
+
+
+def test_a_hung_runner_shows_as_busy_and_keeps_its_last_pictures(worker, tmp_path):
+    with connect(worker) as envs:
+        envs.reset(seed=0)
+        pictures_once(worker, has_image)
+        wait_until(lambda: report(worker)["batches"][-1]["busy_seconds"] == 0)
+        envs.set_attr("gate", str(tmp_path / "open"))
+        envs.step_async([0, 0])
+        wait_until(lambda: report(worker)["batches"][-1]["busy_seconds"] > 0.3)
+        pictures_once(worker, lambda each: has_image(each) and each["age_seconds"] > 0.3)
+        (tmp_path / "open").touch()
+        envs.step_wait()
+        pictures_once(worker, lambda each: each["image"][0, 0, 1] == 1)  # It paints its number of steps.
+
+
+def test_events_tell_what_happened_in_order(worker):
+    known = len(events := report(worker)["events"]) and events[-1]["number"]
+    with connect(worker, on_failure="restart") as envs:
+        client = own_name(worker)
+        envs.reset(seed=0)
+        os.kill(envs.stats()[0]["pid"], signal.SIGKILL)
+        envs.step([0, 0])
+    with Raw(worker) as moved, Raw(worker) as failed:
+        moved.ask("open", env="painter", num_envs=1, client=client, move=True)
+        moved.ask("reset")
+        moved.ask("step", actions=[Painter.POISON])
+        moved.ask("close", force=True)
+        failed.ask("open", env="painter", num_envs=1, client=client, kwargs={"no_such": 1})
+    events = [each for each in report(worker)["events"] if each["number"] > known]
+    kinds = ["open", "crash", "recovery", "close", "move", "env_error", "kill", "failed_open"]
+    assert [each["kind"] for each in events] == kinds
+    assert {(each["client"], each["env"]) for each in events} == {(client, "painter")}
+    assert "the action was poison" in events[5]["text"] and "SIGKILL" in events[1]["text"]
+
+
+def test_status_counts_episodes_and_returns(worker):
+    before = report(worker)
+    with connect(worker, "camera", render_mode=None, env_kwargs={"length": 2}) as envs:
+        envs.reset(seed=0)
+        for _ in range(5):
+            envs.step([1, 2])
+        batch, table = report(worker)["batches"][-1], quick_command("status", worker.address).stdout
+    assert (batch["episodes"], batch["return_sum"]) == (4, 12)
+    assert re.search(r"camera +2 +direct .* 4 +3 +\d+ MiB", table) and "played  camera" in table
+    after = report(worker)
+    assert [after[key] - before[key] for key in ("episodes", "return_sum")] == [4, pytest.approx(12)]
+
+
+def test_pictures_need_the_flag(shared_workers):
+    with Raw(SimpleNamespace(address=shared_workers[0])) as raw:
+        assert "pictures" not in raw.ask("hello")["features"]
+        error = raw.ask("pictures", client="anyone")["error"]
+    assert error["code"] == "not_allowed" and "--allow-watch" in error["message"]
+
+
+def test_with_keys_only_the_owner_and_watchers_see_pictures_and_errors(tmp_path):
+    keys.generate(tmp_path)
+    for name in ("ada", "eve", "ops"):
+        assert quick_command("keygen", tmp_path, "--client", name).returncode == 0
+    ada, eve, ops = (tmp_path / "clients" / name for name in ("ada", "eve", "ops"))
+    flags = ["--keys", tmp_path, "--render-mode", "rgb_array", "--allow-kwarg", "vice"]
+    with (
+        Worker(PAINTER, *flags, env={"ZMQVEC_ALLOW_WATCH": "true", "ZMQVEC_WATCHER": "ops"}) as worker,
+        zmqvec.connect(worker.address, num_envs=1, keys=ada, env_kwargs={"vice": "tell"}) as envs,
+    ):
+        envs.reset(seed=0)
+        for folder in (ada, ops):
+            with Raw(worker, folder) as raw:
+                wait_until(lambda raw=raw: has_image(raw.ask("pictures", client="ada")["pictures"][0]))
+        with Raw(worker, eve) as raw:
+            assert raw.ask("pictures", client="eve")["pictures"] == []
+            error = raw.ask("pictures", client="ada")["error"]
+        assert error["code"] == "not_allowed" and "--watcher eve" in error["message"]
+        with pytest.raises(zmqvec.EnvError):
+            envs.step([0])
+        wait_until(lambda: report(worker, eve)["env_errors"])
+        assert [repr(report(worker, each)).count("swordfish") for each in (ada, ops, eve)] == [2, 2, 0]
+
+
+def test_a_reply_fits_the_message_limit_whatever_is_asked():
+    with (
+        Worker(CAMERA, "--allow-watch", "--max-message-mb", 0.5) as worker,
+        zmqvec.connect(worker.address, num_envs=12, processes=3) as envs,
+    ):
+        envs.reset(seed=0)
+        pictures = pictures_once(worker, has_image, count=10**9, size=10**9)
+    assert len(pictures) == 12 and sum(each["image"].nbytes for each in pictures) < 2**19
