@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from zmqvec.envs.batch import Batch, EnvFailures
 from zmqvec.envs.shortcuts import wrappers
@@ -36,39 +36,61 @@ class Access:
             raise Refusal("not_allowed", f"{verb} `{shown}` needs `--allow-attr {shown}` on the worker")
 
 
-def invoke(batch: Batch, envs: Sequence[int], request: dict[str, Any], access: Access) -> dict[str, Any]:
-    """Return the fields of the reply."""
-    kind = field(request, "kind", str)
-    nothing = [None] * len(envs)
-    if kind == "wrappers":
-        return {"results": batch.apply(lambda env, _: _wrapper_names(env), envs, nothing)}
-    name = field(request, "name", str)
-    access.check_name(name)
-    if kind == "get":
-        return {"results": batch.apply(lambda env, _: _get(env, name), envs, nothing)}
-    if kind == "has":
-        return {"results": batch.apply(lambda env, _: _has(env, name), envs, nothing)}
+class Invocation(NamedTuple):
+    """The fields of an `invoke`. Those that its kind does not use are empty."""
+
+    kind: str
+    name: str = ""
+    values: Sequence[Any] = ()
+    arguments: tuple[list[Any], dict[str, Any]] = ([], {})
+    each: list[list[Any]] | None = None
+
+
+def read_invocation(request: dict[str, Any], rows: int, access: Access) -> Invocation:
+    """Check all that can be checked without the envs. Raises ProtocolError or Refusal."""
+    if (kind := field(request, "kind", str)) == "wrappers":
+        return Invocation(kind)
+    access.check_name(name := field(request, "name", str))
+    if kind in ("get", "has"):
+        return Invocation(kind, name)
     if kind == "set":
-        values = list_field(request, "values", len(envs))
+        values = list_field(request, "values", rows)
         access.check_change("setting", name)
-        return {"results": batch.apply(lambda env, value: _set(env, name, value), envs, values)}
-    if kind == "call":
-        return _call(batch, envs, request, name, access)
-    raise ProtocolError(f"`kind` must be get, call, set, has or wrappers, got {printable(kind, 40)}")
-
-
-def _call(
-    batch: Batch, envs: Sequence[int], request: dict[str, Any], name: str, access: Access
-) -> dict[str, Any]:
+        return Invocation(kind, name, values)
+    if kind != "call":
+        raise ProtocolError(f"`kind` must be get, call, set, has or wrappers, got {printable(kind, 40)}")
     if name in STEPPING_METHODS:
         raise ProtocolError(f"`{name}` cannot be called as a method; use the request of that name")
-    args, kwargs = field(request, "args", list, []), field(request, "kwargs", dict, {})
-    each = list_field(request, "each", len(envs), [list], None)
+    arguments = field(request, "args", list, []), field(request, "kwargs", dict, {})
+    return Invocation(kind, name, (), arguments, list_field(request, "each", rows, [list], None))
+
+
+def check_call(call: Invocation, access: Access) -> None:
+    """Refuse to call a method that the operator has not allowed. A plain `render` needs no leave."""
+    if call.name != "render" or any(call.arguments) or call.each:
+        access.check_change("calling", call.name)
+
+
+def invoke(batch: Batch, envs: Sequence[int], request: dict[str, Any], access: Access) -> dict[str, Any]:
+    """Return the fields of the reply."""
+    asked, nothing = read_invocation(request, len(envs), access), [None] * len(envs)
+    if asked.kind == "wrappers":
+        return {"results": batch.apply(lambda env, _: _wrapper_names(env), envs, nothing)}
+    if asked.kind == "get":
+        return {"results": batch.apply(lambda env, _: _get(env, asked.name), envs, nothing)}
+    if asked.kind == "has":
+        return {"results": batch.apply(lambda env, _: _has(env, asked.name), envs, nothing)}
+    if asked.kind == "set":
+        return {"results": batch.apply(lambda env, value: _set(env, asked.name, value), envs, asked.values)}
+    return _call(batch, envs, asked, access)
+
+
+def _call(batch: Batch, envs: Sequence[int], asked: Invocation, access: Access) -> dict[str, Any]:
+    name, (args, kwargs), each = asked.name, asked.arguments, asked.each
     found = batch.apply(lambda env, _: _get(env, name), envs, [None] * len(envs))
     if not any(map(callable, found)):
         return {"results": found}
-    if name != "render" or args or kwargs or each:
-        access.check_change("calling", name)
+    check_call(asked, access)
 
     def call(env: Any, row: int) -> Any:
         if not callable(found[row]):

@@ -31,6 +31,17 @@ def read_seeds(
     return seeds
 
 
+def read_reset(
+    batch: Batch, request: dict[str, Any]
+) -> tuple[Sequence[int], list[Any], list[Any], list[bool] | None]:
+    """Return the envs, seeds, options and mask of a `reset`."""
+    envs = read_envs(batch, request)
+    nothing = [None] * len(envs)
+    seeds = read_seeds(request, len(envs), [int, type(None)], nothing)
+    options = list_field(request, "options", len(envs), [dict, type(None)], nothing)
+    return envs, seeds, options, list_field(request, "mask", len(envs), [bool], None)
+
+
 def read_masks(batch: Batch, request: dict[str, Any]) -> dict[str, np.ndarray]:
     """Return the field `agents` of a `restore`."""
     masks, shape = field(request, "agents", dict, {}), (batch.size, len(agents_of(batch.metadata) or ()))

@@ -20,7 +20,7 @@ from zmqvec.envs.copies import own_copy
 from zmqvec.envs.copy_on_write import CopyOnWrite
 from zmqvec.envs.episodes import Episode
 from zmqvec.envs.factories import Target
-from zmqvec.envs.fields import read_envs, read_masks, read_seeds
+from zmqvec.envs.fields import read_envs, read_masks, read_reset, read_seeds
 from zmqvec.envs.loading import Loader
 from zmqvec.envs.opening import Opening
 from zmqvec.envs.replies import Fields, Replies, extra_fields, result_fields
@@ -220,11 +220,7 @@ class Session:
         return [target] * size, defaults
 
     def _reset(self, batch: Batch, request: Fields, placed: Placed) -> Fields:
-        envs = read_envs(batch, request)
-        nothing = [None] * len(envs)
-        seeds = read_seeds(request, len(envs), [int, type(None)], nothing)
-        options = list_field(request, "options", len(envs), [dict, type(None)], nothing)
-        mask = list_field(request, "mask", len(envs), [bool], None)
+        envs, seeds, options, mask = read_reset(batch, request)
         out = batch.blank(len(envs), placed)
         started = time.perf_counter()
         batch.reset(envs, seeds, options, mask, out)

@@ -139,6 +139,24 @@ def load_refuses_bad_fields(probe: Probe) -> None:
 
 
 @check("7.19", "replay", "snapshots")
+def load_checks_its_whole_log_first(probe: Probe) -> None:
+    saved, batch = _saved_after(probe, 2), probe.start(journal=True)
+    step = {"op": "steps", "envs": [*range(batch.n)], "turns": 1, "actions": batch.actions()}
+    faults = [
+        {"op": "close"},
+        step | {"turns": 2},
+        step | {"envs": [batch.n]},
+        {"op": "lose", "seeds": []},
+        {"op": "reset", "mask": []},
+        {"op": "invoke", "kind": "call", "name": "step"},
+        {"op": "load", "snapshots": []},
+    ]
+    unchecked = dict.fromkeys(("digests", "starts"), [None] * batch.n)
+    batch.refuses("load", "log", *([step, fault] for fault in faults), **saved, **unchecked)
+    batch.follow(probe.reference(), "what it gives when no `load` was refused")
+
+
+@check("7.19", "replay", "snapshots")
 def load_plays_a_log_and_compares_digests(probe: Probe) -> None:
     reference, old = probe.reference(), probe.start(journal=True)
     starts, saved, log = dict(old.last_reply["starts"]), _snapshot(old), []
