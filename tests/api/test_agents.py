@@ -16,6 +16,7 @@ from tests.support.commands import run
 from tests.support.games import (
     MASKS,
     Arena,
+    Lottery,
     Poker,
     Referee,
     arena_with_state,
@@ -41,6 +42,7 @@ GAMES = {
     "four": ("pettingzoo.classic.connect_four.connect_four:env", connect_four.env, {}),
     "arena": ("tests.support.games:Arena", Arena, {}),
     "poker": ("tests.support.games:poker", poker, {}),
+    "lottery": ("tests.support.games:Lottery", Lottery, {}),
     "reordered": ("tests.support.games:reordered", reordered, {}),
     "stately": ("tests.support.games:arena_with_state", arena_with_state, {}),
 }
@@ -197,6 +199,36 @@ def test_a_snapshot_of_another_game_is_refused(open_game):
     envs.reset()
     with pytest.raises(zmqvec.RefusedError, match=r"another env: .*connect_four.*, and this is .*Poker"):
         open_game("poker").restore(envs.snapshot())
+
+
+def test_a_snapshot_with_the_agents_in_another_order_is_refused(open_game):
+    envs = open_game("arena")
+    envs.reset()
+    with pytest.raises(zmqvec.RefusedError, match=r"had agents \['zed', .*this one has \['ghost', "):
+        open_game("reordered").restore(envs.snapshot())
+
+
+def test_a_game_that_makes_its_generator_late_replays_and_its_clones_still_differ(open_game):
+    envs, twin = open_game("lottery", "direct", processes=1, on_failure="replay"), open_game("lottery")
+    obs, _ = envs.reset(seed=0)
+    twin.reset(seed=0)
+    for step in range(9):
+        if step == 5:  # In the second episode, which has no seed.
+            kill_runner(envs, 0)
+        expected, obs = twin.step(obs)[0], envs.step(obs)[0]
+        np.testing.assert_equal(obs, expected)
+    obs, _ = envs.clone(0, [0, 1, 2], seed=1)
+    assert len({*envs.step(obs)[0]["me"]}) == 3
+
+
+def test_a_wrapper_of_observations_leaves_the_rewards_their_shape():
+    class Seen(gym.ObservationWrapper):
+        def observation(self, observation):
+            return observation
+
+    with zmqvec.make_vec(Arena, 2, wrappers=[Seen], processes=0) as envs:
+        envs.send_reset()
+        assert envs.recv(2)[1].shape == (2, *envs.reward_space.shape) == (2, 4)
 
 
 @own_games

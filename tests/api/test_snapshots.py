@@ -5,6 +5,7 @@ import os
 import pickle
 from functools import partial
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.error import AlreadyPendingCallError, ResetNeeded
@@ -111,6 +112,36 @@ def test_a_refused_row_leaves_every_env_as_it_was(open_envs, path):
         envs.restore(other.snapshot())
     for _ in range(8):
         assert_same(envs.step(ONES), reference.step(ONES))
+
+
+class Board(gym.Env):
+    action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, key="cells", size=2, dtype=np.int64):
+        self.observation_space = gym.spaces.Dict({key: gym.spaces.Box(0, 9, (size,), dtype)})
+        self.obs = {key: np.ones(size, dtype)}
+
+    def reset(self, *, seed=None, options=None):
+        return self.obs, {}
+
+
+@pytest.mark.parametrize(
+    ("other", "cause"),
+    [
+        ({"size": 3}, r"had observation\['cells'\] \(3,\), and this one has \(2,\)"),
+        ({"key": "tiles"}, r"had observation\['tiles'\] \(2,\), and this one has none"),
+        ({"dtype": np.float32}, "last observation does not fit.*float32"),
+    ],
+)
+def test_arguments_that_a_factory_hides_are_told_by_the_spaces(other, cause):
+    with zmqvec.make_vec([partial(Board, **other)], processes=0) as source:
+        source.reset()
+        snapshot = source.snapshot()
+    with zmqvec.make_vec([Board], processes=0) as envs:
+        before = envs.reset()
+        with pytest.raises(zmqvec.RefusedError, match=cause):
+            envs.restore(snapshot)
+        assert_same(envs.reset(), before)
 
 
 def test_busy_envs_and_new_ones_are_refused(open_envs):

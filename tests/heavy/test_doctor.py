@@ -27,6 +27,11 @@ def test_an_env_with_snapshots_and_no_replay_has_no_fault():
     assert findings["cost"]["figures"]["step_seconds"] > 0
 
 
+def test_a_game_is_played_by_its_action_masks():
+    done = quick_command("doctor", "tests.support.games:Lottery", "--steps", "60", "--json")
+    assert [finding["status"] for finding in json.loads(done.stdout)["findings"]] == ["ok"] * 5
+
+
 def test_an_env_with_replay_and_no_snapshots_has_no_fault():
     done = quick_command("doctor", f"{SICK}:Generating", "--steps", "60")
     assert done.returncode == 0

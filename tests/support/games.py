@@ -159,6 +159,36 @@ class Poker(AECEnv):
             self._accumulate_rewards()
 
 
+class Lottery(ParallelEnv):
+    """It makes its generator in its first reset, and raises at a move that its info's mask forbids."""
+
+    metadata = {"name": "lottery"}  # noqa: RUF012
+    possible_agents = ("me",)
+    rng = render_mode = None
+
+    def observation_space(self, agent):
+        return spaces.Discrete(50)
+
+    action_space = observation_space
+
+    def reset(self, seed=None, options=None):
+        if seed is not None or self.rng is None:
+            self.rng = np.random.default_rng(seed)
+        self.agents, self.clock = ["me"], 0
+        return self._draw()
+
+    def _draw(self):
+        self.number = int(self.rng.integers(50))
+        return {"me": self.number}, {"me": {"action_mask": np.arange(50) == self.number}}
+
+    def step(self, actions):
+        assert actions["me"] == self.number
+        self.clock += 1
+        self.agents = ["me"] * (self.clock < 3)
+        obs, infos = self._draw()
+        return obs, {"me": 1.0}, {"me": not self.agents}, {"me": False}, infos
+
+
 def poker(**kwargs):
     return OrderEnforcingWrapper(Poker(**kwargs))
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from zmqvec.envs.games import Game, game_layers
 from zmqvec.envs.shortcuts import wrappers
 
 _LIBRARIES = ("builtins", "typing", "abc", "collections", "numpy", "gymnasium")
@@ -15,6 +16,8 @@ _LIBRARIES = ("builtins", "typing", "abc", "collections", "numpy", "gymnasium")
 def shared_values(env: Any) -> dict[str, str]:
     """Return, as text, the variables of the classes of an env and its attributes, and of their modules."""
     layers = [*wrappers(env), getattr(env, "unwrapped", env)]
+    if isinstance(layers[-1], Game):
+        layers += game_layers(layers[-1].pettingzoo_env)
     objects = [*layers, *(value for layer in layers for value in getattr(layer, "__dict__", {}).values())]
     found: dict[str, str] = {}
     for cls in {base for value in objects for base in type(value).__mro__}:

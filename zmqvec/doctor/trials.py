@@ -10,10 +10,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium import Space
+from gymnasium import Space, spaces
 
 from zmqvec.doctor.records import Record, first_difference, record
 from zmqvec.doctor.shared_state import shared_values
+from zmqvec.envs.agent_masks import action_mask_of, agents_of
 from zmqvec.envs.episodes import capture_start, rewind
 from zmqvec.envs.factories import make_env, resolve
 from zmqvec.envs.global_random import GlobalRandom
@@ -60,24 +61,35 @@ class Player:
             )
         watch(self.env, subject.kwargs)
         self.globals = GlobalRandom()
-        self.over = False
+        self._over = False
+        self._seen: tuple[Any, Any] = None, {}  # The latest observation and info.
+
+    def act(self, action: Any, seed: int | None = None) -> dict[str, Any]:
+        """Reset or step, and return the results by name."""
+        if action is RESET:
+            self._seen, self._over = self.env.reset(seed=seed), False
+            return {"observation": self._seen[0]}
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        self._seen, self._over = (obs, info), bool(terminated or truncated)
+        return {"observation": obs, "reward": reward, "terminated": terminated, "truncated": truncated}
 
     def play(self, action: Any, when: str = "", seed: int | None = None) -> Record:
-        if action is RESET:
-            if seed is not None:
-                self.globals.seed(seed)
-            self.over = False
-            return record(when, observation=self.env.reset(seed=seed)[0])
-        obs, reward, terminated, truncated, _ = self.env.step(copy.deepcopy(action))
-        self.over = bool(terminated or truncated)
-        return record(when, observation=obs, reward=reward, terminated=terminated, truncated=truncated)
+        if seed is not None:
+            self.globals.seed(seed)
+        return record(when, **self.act(copy.deepcopy(action), seed))
 
     def random_actions(self, seed: int) -> Iterator[Any]:
-        """Yield actions for good, with a reset after each episode."""
+        """Yield actions for good, with a reset after each episode. In a game they obey the action masks."""
         space = copy.deepcopy(self.env.action_space)
         space.seed(seed)
+        is_game = isinstance(space, spaces.Dict) and agents_of(getattr(self.env, "metadata", {}))
         while True:
-            yield RESET if self.over else space.sample()
+            if self._over:
+                yield RESET
+            elif is_game:
+                yield {agent: _legal(own, action_mask_of(agent, *self._seen)) for agent, own in space.items()}
+            else:
+                yield space.sample()
 
     def follow(self, run: Run, at: int, seed: int | None = None) -> str | None:
         """Take one of the run's actions, and return how the result differs."""
@@ -85,6 +97,12 @@ class Player:
 
     def follow_all(self, run: Run, positions: range) -> str | None:
         return next(filter(None, (self.follow(run, at) for at in positions)), None)
+
+
+def _legal(space: Space, mask: Any) -> Any:
+    if isinstance(space, spaces.Discrete) and np.shape(mask) == (space.n,):
+        return space.sample(np.not_equal(mask, 0).astype(np.int8))
+    return space.sample()
 
 
 def first_run(subject: Subject) -> Run:
@@ -168,9 +186,8 @@ def measure(subject: Subject, run: Run) -> dict[str, Any]:
     for at in range(subject.steps):
         action = RESET if at == subject.steps // 2 else next(actions)
         cpu_started, started = time.process_time(), time.perf_counter()
-        result = env.reset() if action is RESET else env.step(action)
+        player.act(action)
         seconds = time.perf_counter() - started
-        player.over = action is not RESET and bool(np.any(result[2]) or np.any(result[3]))
         if action is RESET:
             resets.append(seconds)
         else:

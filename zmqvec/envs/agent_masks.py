@@ -34,6 +34,13 @@ def blank_masks(metadata: Mapping[str, Any], rows: int) -> Masks:
     return {name: np.zeros((rows, len(agents)), bool) for name in names}
 
 
+def action_mask_of(agent: Any, obs: Any, info: Mapping[str, Any]) -> Any:
+    """Return the legal moves that an agent's observation or else its info gives, batched or not; or None."""
+    own_obs = obs.get(agent) if isinstance(obs, Mapping) else None
+    found = (own for own in (own_obs, info.get("agents", {}).get(agent)) if isinstance(own, Mapping))
+    return next((own["action_mask"] for own in found if "action_mask" in own), None)
+
+
 def at_rest(latest: Masks, *, over: bool) -> Masks:
     """Return the masks of a result in which the game did not move. `over` says that its episode has ended."""
     kept = () if over else (ACTIVE, PRESENT)

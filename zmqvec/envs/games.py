@@ -41,7 +41,7 @@ def from_pettingzoo(env: Any, state: bool = False) -> gymnasium.Env:
             be read, set and called through the result.
         state: Put the game's global `state()` into each info, as "state".
     """
-    game = env.game if isinstance(env, Game) else env
+    game = env.pettingzoo_env if isinstance(env, Game) else env
     if not is_pettingzoo(game):
         hint = "; call it first" if callable(game) else ""
         raise TypeError(f"from_pettingzoo needs a PettingZoo ParallelEnv or AECEnv, got {game!r}{hint}")
@@ -57,15 +57,17 @@ def is_pettingzoo(env: Any) -> bool:
 class Game(gymnasium.Env):
     """What parallel and turn-based games have in common.
 
+    A public name here hides the game's own from `get_attr` and `set_attr`, so there are few, and long ones.
+
     Attributes:
-        game: The PettingZoo env.
-        agent_masks: Those of the latest reset or step.
+        pettingzoo_env: The game.
+        latest_agent_masks: Those of the latest reset or step.
     """
 
-    turn_based = False
+    _turn_based = False
 
     def __init__(self, game: Any, state: bool) -> None:
-        self.game, self._with_state = game, state
+        self.pettingzoo_env, self._with_state = game, state
         agents = list(getattr(game, "possible_agents", None) or ())
         if not agents:
             raise ValueError(
@@ -79,19 +81,29 @@ class Game(gymnasium.Env):
         objectives = getattr(game, "reward_space", None)  # A multi-objective game has this method.
         shape = objectives(agents[0]).shape if callable(objectives) else ()
         self.reward_space = spaces.Box(-np.inf, np.inf, (len(agents), *shape), np.float64)
-        self.metadata = {**getattr(game, "metadata", {}), "agents": agents, "turn_based": self.turn_based}
+        self.metadata = {**getattr(game, "metadata", {}), "agents": agents, "turn_based": self._turn_based}
         self.render_mode = getattr(self._owner("render_mode"), "render_mode", None)
-        self.agent_masks = self._masks((), (), (), ())
+        self.latest_agent_masks = self._masks((), (), (), ())
         self._ended: set[Agent] = set()  # Their end has been reported, and they have not come back.
         self._spare_generator: Any = None  # Stands in while the game has none.
+        self._generator_waits = False  # The spare one was set from outside, and is meant for the game.
+
+    @property
+    def _innermost(self) -> Any:
+        return getattr(self.pettingzoo_env, "unwrapped", self.pettingzoo_env)
 
     @property
     def _snapshot_id(self) -> str:
-        game = name_of(type(getattr(self.game, "unwrapped", self.game)))
+        game = name_of(type(self._innermost))
         return f"{game} with state=True" if self._with_state else game
 
-    def _begin(self, seed: int | None) -> None:
-        self._ended = set()
+    def _begin(self, seed: int | None, options: Any) -> None:
+        """Prepare for a reset."""
+        if self._generator_waits and seed is None:
+            # Many games make their generator in their first reset.
+            self.pettingzoo_env.reset(seed=0, options=options)
+            self._np_random = self._spare_generator
+        self._ended, self._generator_waits = set(), False
         if seed is not None:
             self._spare_generator, self._np_random_seed = seeding.np_random(seed)
 
@@ -103,7 +115,7 @@ class Game(gymnasium.Env):
 
     def _masks(self, active: Any, terminated: Any, truncated: Any, present: Any) -> Masks:
         masks = {ACTIVE: active, TERMINATED: terminated, TRUNCATED: truncated}
-        if self.turn_based:
+        if self._turn_based:
             masks[PRESENT] = present
         return {name: self._mask(agents) for name, agents in masks.items()}
 
@@ -113,7 +125,7 @@ class Game(gymnasium.Env):
         return self._places[agent]
 
     def _named(self, mask: str) -> set[Agent]:
-        return {*itertools.compress(self._places, self.agent_masks[mask].tolist())}
+        return {*itertools.compress(self._places, self.latest_agent_masks[mask].tolist())}
 
     def _no_rewards(self) -> np.ndarray:
         return np.zeros(self.reward_space.shape)
@@ -129,10 +141,10 @@ class Game(gymnasium.Env):
             agent: _zeros(self.observation_space[agent]) if (own := seen.get(agent)) is None else own  # type: ignore[index]
             for agent in self._places
         }
-        self.agent_masks = masks
+        self.latest_agent_masks = masks
         info: dict[str, Any] = {name: mask.copy() for name, mask in masks.items()}
         if self._with_state:
-            info["state"] = own_copy(self.game.state())
+            info["state"] = own_copy(self.pettingzoo_env.state())
         # Without the nested dict, an info is only arrays, which take the fast way through a table.
         if filled := {agent: own for agent, own in infos.items() if not isinstance(own, dict) or own}:
             info["agents"] = filled
@@ -140,21 +152,21 @@ class Game(gymnasium.Env):
 
     def _flags(self) -> tuple[bool, bool]:
         """Return whether the latest step terminated the whole game, and whether it truncated it."""
-        masks = self.agent_masks
+        masks = self.latest_agent_masks
         if masks.get(PRESENT, masks[ACTIVE]).any():
             return False, False
         terminated = bool(masks[TERMINATED].any())
         return terminated, not terminated
 
-    def assume(self, masks: Masks) -> None:
+    def assume_agent_masks(self, masks: Masks) -> None:
         """Take over the masks of the lost game that this one replaces, for the step that ends its episode."""
-        self.agent_masks = {name: masks.get(name, own) for name, own in self.agent_masks.items()}
+        self.latest_agent_masks |= {name: masks[name] for name in masks.keys() & self.latest_agent_masks}
 
     def render(self) -> Any:
-        return None if self.render_mode is None else self.game.render()
+        return None if self.render_mode is None else self.pettingzoo_env.render()
 
     def close(self) -> None:
-        self.game.close()
+        self.pettingzoo_env.close()
 
     # Gymnasium's `np_random` reads and writes this. It is the game's own generator, for replay and `clone`.
     @property
@@ -164,14 +176,16 @@ class Game(gymnasium.Env):
 
     @_np_random.setter
     def _np_random(self, generator: Any) -> None:
-        owner, name = self._find_generator() or (getattr(self.game, "unwrapped", self.game), "np_random")
-        old = getattr(owner, name, None)
+        found = self._find_generator()
+        old: Any = getattr(*found) if found else None
         if generator is None:  # A Gymnasium env would make a new one when next asked, but a game would fail.
             reseed(self, secrets.randbits(32))
+        elif not found:
+            self._spare_generator, self._generator_waits = generator, True
         elif type(getattr(old, "bit_generator", None)) is type(getattr(generator, "bit_generator", ...)):
-            old.bit_generator.state = generator.bit_generator.state  # type: ignore[union-attr]
+            old.bit_generator.state = generator.bit_generator.state  # Its engine may hold it too.
         else:
-            setattr(owner, name, generator)
+            setattr(*found, generator)
 
     @property
     def np_random(self) -> Any:
@@ -190,7 +204,7 @@ class Game(gymnasium.Env):
 
     def _find_generator(self) -> tuple[Any, str] | None:
         """Return the object that holds the game's generator, and the attribute. PettingZoo fixes no name."""
-        for layer in _layers(getattr(self.game, "unwrapped", self.game)):
+        for layer in game_layers(self._innermost):
             for name in ("np_random", *getattr(layer, "__dict__", ())):
                 if isinstance(getattr(layer, name, None), _GENERATORS):
                     return layer, name
@@ -198,27 +212,28 @@ class Game(gymnasium.Env):
 
     def _owner(self, name: str) -> Any:
         """Return the outermost layer of the game that has an attribute of its own by this name, or None."""
-        for layer in _layers(self.game):
+        for layer in game_layers(self.pettingzoo_env):
             if name in getattr(layer, "__dict__", ()) or hasattr(type(layer), name):
                 return layer
         return None
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name == "game":  # Copying and unpickling ask before there is a game.
+        # Copying and unpickling ask before there is a game.
+        if name.startswith("_") or name == "pettingzoo_env":
             raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
         owner = self._owner(name)
-        return getattr(self.game if owner is None else owner, name)
+        return getattr(self.pettingzoo_env if owner is None else owner, name)
 
     def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
         """Set an attribute where it lives: PettingZoo's wrappers pass reads inwards, but not writes."""
         owner = self if name in vars(self) or name == "np_random" else self._owner(name)
         if owner is None and not force:
             return False
-        setattr(getattr(self.game, "unwrapped", self.game) if owner is None else owner, name, value)
+        setattr(self._innermost if owner is None else owner, name, value)
         return True
 
     def __str__(self) -> str:
-        return f"<from_pettingzoo {self.game}>"
+        return f"<from_pettingzoo {self.pettingzoo_env}>"
 
 
 class ParallelGame(Game):
@@ -227,18 +242,18 @@ class ParallelGame(Game):
     _snapshot_alias = "zmqvec:from_pettingzoo.parallel"  # Snapshots hold this, and the attributes' names.
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
-        self._begin(seed)
-        seen, infos = self.game.reset(seed=seed, options=options)
-        present = {*self.game.agents}
+        self._begin(seed, options)
+        seen, infos = self.pettingzoo_env.reset(seed=seed, options=options)
+        present = {*self.pettingzoo_env.agents}
         return self._shown(present, seen, infos, self._masks(present, (), (), present))
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
         before = self._named(ACTIVE)
-        actions = {agent: action[agent] for agent in self.game.agents if agent in before}
-        seen, paid, terminations, truncations, infos = self.game.step(actions)
+        actions = {agent: action[agent] for agent in self.pettingzoo_env.agents if agent in before}
+        seen, paid, terminations, truncations, infos = self.pettingzoo_env.step(actions)
         # Some games go on listing an agent that has ended, or go on reporting its end.
         flagged = {agent for agent in self._places if terminations.get(agent) or truncations.get(agent)}
-        listed = {*self.game.agents} - flagged
+        listed = {*self.pettingzoo_env.agents} - flagged
         present = {agent for agent in listed if agent in seen or agent not in self._ended}
         ending = (before | (flagged.intersection(seen) - self._ended)) - present
         self._ended = (self._ended - present) | ending
@@ -266,22 +281,22 @@ class TurnBasedGame(Game):
     """
 
     _snapshot_alias = "zmqvec:from_pettingzoo.turn_based"  # Snapshots hold this, and the attributes' names.
-    turn_based = True
+    _turn_based = True
 
     def __init__(self, game: Any, state: bool) -> None:
         super().__init__(game, state)
         self._owed = self._no_rewards()  # Paid during the reset, and so given out by the first step.
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
-        self._begin(seed)
-        self.game.reset(seed=seed, options=options)
+        self._begin(seed, options)
+        self.pettingzoo_env.reset(seed=seed, options=options)
         self._owed = self._no_rewards()
-        for agent, reward in self.game._cumulative_rewards.items():
+        for agent, reward in self.pettingzoo_env._cumulative_rewards.items():
             self._pay(self._owed, agent, reward)
         return self._go_to_next_turn(self._owed, before=set())
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
-        game, before = self.game, self._named(PRESENT)
+        game, before = self.pettingzoo_env, self._named(PRESENT)
         if not game.agents:
             raise ResetNeeded("no agent is in the game, so it needs a reset")
         game.step(action[game.agent_selection])
@@ -293,7 +308,7 @@ class TurnBasedGame(Game):
 
     def _go_to_next_turn(self, rewards: np.ndarray, before: set[Agent]) -> tuple[Any, dict]:
         """Step the ended agents until it is a living one's turn, and report. This adds to `rewards`."""
-        game, seen, infos = self.game, {}, {}
+        game, seen, infos = self.pettingzoo_env, {}, {}
         terminated: list[Agent] = []
         truncated: list[Agent] = []
         while True:
@@ -317,10 +332,10 @@ class TurnBasedGame(Game):
         return self._report(seen, infos, self._masks(active, terminated, truncated, present))
 
     def _is_over(self, agent: Agent) -> bool:
-        return bool(self.game.terminations.get(agent) or self.game.truncations.get(agent))
+        return bool(self.pettingzoo_env.terminations.get(agent) or self.pettingzoo_env.truncations.get(agent))
 
     def _step_ended_agent(self, rewards: np.ndarray) -> None:
-        game, agent = self.game, self.game.agent_selection
+        game, agent = self.pettingzoo_env, self.pettingzoo_env.agent_selection
         totals = own_copy(dict(game._cumulative_rewards))
         game.step(None)
         if agent in game.agents and self._is_over(agent):
@@ -334,7 +349,7 @@ class TurnBasedGame(Game):
                 self._pay(rewards, other, reward)
 
 
-def _layers(game: Any) -> Iterator[Any]:
+def game_layers(game: Any) -> Iterator[Any]:
     """Yield a game's wrappers from the outside in, then the game, then the engine that it may hold."""
     met: list[Any] = []
     for layer in (game, getattr(game, "unwrapped", game)):

@@ -7,6 +7,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+_STEPS_THAT_KEEP_REWARDS = (gym.Wrapper.step, gym.ObservationWrapper.step, gym.ActionWrapper.step)
+
 
 class RewardShape:
     """The first real reward decides, since a wrapper may turn a declared vector into a number.
@@ -53,10 +55,9 @@ class RewardShape:
 def _declared(env: Any) -> gym.spaces.Box | None:
     """Look for `reward_space`, but only through wrappers that are known to leave rewards alone."""
     while (space := getattr(env, "reward_space", None)) is None:
-        harmless = (
-            type(env).__module__.startswith("gymnasium.wrappers") and "Reward" not in type(env).__name__
-        )
-        if not (harmless and isinstance(env, gym.Wrapper)):
+        cls = type(env)
+        built_in = cls.__module__.startswith("gymnasium.wrappers") and "Reward" not in cls.__name__
+        if not (isinstance(env, gym.Wrapper) and (built_in or cls.step in _STEPS_THAT_KEEP_REWARDS)):
             return None
         env = env.env
     return space if isinstance(space, gym.spaces.Box) else None

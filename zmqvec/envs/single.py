@@ -166,7 +166,7 @@ class EnvBatch(Batch):
     def restore_agents(self, masks: dict[str, Any]) -> None:
         for env, game in self._state.games.items():
             if self._state.states[env] == LOST:
-                game.assume({name: column[env] for name, column in masks.items()})
+                game.assume_agent_masks({name: column[env] for name, column in masks.items()})
 
     def _replay(self, writer: Writer, env: int, episode: Episode) -> bool:
         """Play an episode again, and tell whether it came out the same."""
@@ -236,6 +236,14 @@ class EnvBatch(Batch):
                     "the snapshot is of an env between two episodes, which same-step autoreset does not "
                     "have; use the autoreset_mode that it was taken in"
                 )
+            if prepared.extra["obs"] is not None:
+                try:
+                    Writer(self._state, self.blank(1)).write_obs(0, prepared.extra["obs"])
+                except (LookupError, TypeError, ValueError) as error:
+                    raise SnapshotError(
+                        f"the snapshot's last observation does not fit this env ({error}); restore it into "
+                        "an env that is built as the saved one was"
+                    ) from error
             return prepared
 
         return self._each_or_refuse("bad_snapshot", prepare_one, envs, saved)

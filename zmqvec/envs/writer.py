@@ -66,7 +66,7 @@ class Writer:
         state, out, mode = self._state, self.out, self._state.rules.autoreset
         out.terminations[row], out.truncations[row] = terminated, truncated
         if env in state.games:
-            info = {**info, **at_end(state.games[env].agent_masks, info, terminated=terminated)}
+            info = {**info, **at_end(state.games[env].latest_agent_masks, info, terminated=terminated)}
         if not mode.resets_next_step:  # It is still needed after other envs have stepped.
             state.last_obs[env] = own_copy(state.last_obs[env])
         if mode.resets_at_once:
@@ -119,7 +119,7 @@ class Writer:
         """Write the info of a row whose env did not move. A game's has its masks even so."""
         state, info = self._state, info or {}
         if env in state.games:
-            info = at_rest(state.games[env].agent_masks, over=state.states[env] == DONE) | info
+            info = at_rest(state.games[env].latest_agent_masks, over=state.states[env] == DONE) | info
         self.write_info(row, info)
 
     def write_dropped_masks(self, envs: Sequence[int]) -> None:
@@ -127,7 +127,7 @@ class Writer:
         games, out = self._state.games, self.out
         for row, env in enumerate(envs):
             if env in games and row not in out.odd_infos and not out.places.schema_numbers[row]:
-                self.write_info(row, games[env].agent_masks)
+                self.write_info(row, games[env].latest_agent_masks)
 
     def fail(self, env: int, error: Exception) -> None:
         if type(error) is ValueError and "(expected 5, got 4)" in str(error):

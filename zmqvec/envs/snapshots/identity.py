@@ -1,4 +1,4 @@
-"""Which env a state is of: its class, its wrappers, and the arguments that they were built with."""
+"""Which env a state is of: its class, its wrappers, their arguments, and the form of its results."""
 
 from __future__ import annotations
 
@@ -11,10 +11,13 @@ from typing import Any
 
 import numpy as np
 import xxhash
+from gymnasium import Space
 from gymnasium.wrappers import RecordVideo
 
+from zmqvec.envs.agent_masks import agents_of
 from zmqvec.envs.snapshots.classes import ATOMS, own_dict, shape_of
 from zmqvec.envs.snapshots.errors import SnapshotError
+from zmqvec.table.leaves import FlatSpace
 
 _WAY_OUT = "Restore it into an env that is built as the saved one was"
 _OF_MAKE = ("max_episode_steps", "disable_env_checker")  # These show in the wrappers.
@@ -42,7 +45,27 @@ def identify(layers: list[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         "id": str(getattr(own_dict(inner).get("spec"), "id", "") or getattr(inner, "_snapshot_id", "")),
         "classes": [shape_of(type(layer)).name for layer in layers],
         "arguments": [*map(_texts, recorded), own],
+        "form": _form(layers),
     }
+
+
+def _form(layers: list[Any]) -> dict[str, str]:
+    """Return the shape of each part of the spaces, and a game's agents in their order.
+
+    These tell apart envs whose arguments are hidden in a factory, such as `lambda: Maze(size=8)`.
+    """
+    spaces = {name: getattr(layers[0], f"{name}_space", None) for name in ("observation", "action")}
+    inner, form = own_dict(layers[-1]), {}
+    if isinstance(inner.get("metadata"), dict) and (agents := agents_of(inner["metadata"])):
+        form["agents"], spaces["reward"] = _text(agents), inner.get("reward_space")
+    for name, space in spaces.items():
+        if isinstance(space, Space):
+            form |= {f"{name}{_path(leaf.path)}": str(leaf.shape) for leaf in FlatSpace(space).leaves}
+    return form
+
+
+def _path(keys: tuple[Any, ...]) -> str:
+    return "".join(f"[{_text(key)}]" for key in keys)
 
 
 def _arguments(inner: Any, kwargs: Mapping[str, Any]) -> dict[str, str]:
@@ -82,6 +105,13 @@ def check_identity(saved: dict[str, Any], own: dict[str, Any], *, same_gymnasium
                     f"the snapshot has other arguments: its {cls.rpartition(':')[2]} was built with {was}, "
                     f"and this one with {now}. {_WAY_OUT}"
                 )
+    theirs, ours = saved.get("form", own["form"]), own["form"]
+    for name in {**theirs, **ours}:
+        if theirs.get(name) != ours.get(name):
+            raise SnapshotError(
+                f"the snapshot is of an env with other spaces: it had {name} {theirs.get(name, 'missing')}, "
+                f"and this one has {ours.get(name, 'none')}. {_WAY_OUT}"
+            )
 
 
 def _text(value: Any, depth: int = 0) -> str:
