@@ -15,6 +15,7 @@ import numpy as np
 
 import zmqvec
 from tests.support.captured_envs import OldGym
+from tests.support.games import Arena, Poker
 
 FOLDER = Path(__file__).parents[1] / "formats" / "snapshots"
 
@@ -49,6 +50,8 @@ ENVS = {
     "toy_text": (partial(gym.make, "FrozenLake-v1"), None),
     "minigrid": (_minigrid, None),
     "from_gym": (lambda: zmqvec.from_gym(OldGym()), None),
+    "parallel_game": (partial(Arena, alike=True), None),
+    "turn_based_game": (Poker, None),
     "mujoco": (partial(gym.make, "InvertedDoublePendulum-v5"), "mujoco"),
     "atari": (partial(gym.make, "ale_py:ALE/Pong-v5", obs_type="ram"), "ale-py"),
     "dm_control": (_control, "mujoco"),
@@ -57,11 +60,17 @@ ENVS = {
 
 def _flat(envs, obs, *more):
     space = envs.observation_space
-    return np.concatenate([gym.spaces.flatten(space, obs), *more]).tolist()
+    return np.concatenate([gym.spaces.flatten(space, obs), *map(np.ravel, more)]).tolist()
 
 
 def _play(envs, actions):
-    return [_flat(envs, *envs.step(np.array(each, envs.action_space.dtype))[:4]) for each in actions]
+    return [_flat(envs, *envs.step(_typed(each, envs.action_space))[:4]) for each in actions]
+
+
+def _typed(action, space):
+    if isinstance(action, dict):
+        return {agent: _typed(own, space[agent]) for agent, own in action.items()}
+    return np.array(action, space.dtype)
 
 
 def check(name):
@@ -89,11 +98,12 @@ def write(name):
         for _ in range(27):
             obs = envs.step(envs.action_space.sample())[0]
         envs.snapshot().save(FOLDER / f"{name}.snapshot")
-        actions = [envs.action_space.sample().tolist() for _ in range(10)]
+        actions = [envs.action_space.sample() for _ in range(10)]
         results = [_flat(envs, obs), *_play(envs, actions)]
         version = engine and importlib.metadata.version(engine)
         results = [[float(f"{x:.7g}") if x % 1 else int(x) for x in row] for row in results]
-        print(json.dumps({"engine": version, "actions": actions, "results": results}), file=file)
+        fields = {"engine": version, "actions": actions, "results": results}
+        print(json.dumps(fields, default=np.ndarray.tolist), file=file)
 
 
 if __name__ == "__main__":
