@@ -30,9 +30,8 @@ from zmqvec.envs.shortcuts import add_shortcuts
 from zmqvec.protocol.compression import Compressor, decompress
 
 BUFFERS = 2  # The caller holds one step's observations while the runners write the next.
-LARGE_BYTES = (
-    16 * 1024
-)  # A batch's observations of this size get a frame of their own, and may be compressed.
+# A batch's observations of this size get a frame of their own, and may be compressed.
+LARGE_BYTES = 16 * 1024
 SPIN_SECONDS = 0.003
 RESULT = np.dtype([("reward", np.float64), ("terminated", bool), ("truncated", bool)], align=True)
 

@@ -139,9 +139,7 @@ class Checkpoints:
 
     def save(self, update: int, envs: TorchVectorEnv, agent: Agent, optimizer, returns, finished) -> None:
         name = f"{update}.snapshot"
-        envs.snapshot().save(
-            self.file.with_name(name)
-        )  # With the envs' generators, wrappers and normalisers.
+        envs.snapshot().save(self.file.with_name(name))  # With their generators, wrappers and normalisers.
         state = {
             "update": update,
             "settings": self.settings,

@@ -36,12 +36,14 @@ def assemble(
     watch: Sequence[tuple[int, Callable[[], None]]] = (),
     on_close: Callable[[], None] = lambda: None,
 ) -> ZmqVectorEnv:
-    """Args:
-    discovery: None runs the envs in this process.
-    reserve: Makes sure of room on the workers, and returns the ticket for it.
-    prepare: Tells the spec what is known of the workers, before any batch opens.
-    factories: For a private worker: returns the fields of `open` that build the envs with these ids.
-    watch: Descriptors to read while waiting for the envs, each with its callback.
+    """Open the batches of these shares, and return their vector env.
+
+    Args:
+        discovery: None runs the envs in this process.
+        reserve: Makes sure of room on the workers, and returns the ticket for it.
+        prepare: Tells the spec what is known of the workers, before any batch opens.
+        factories: For a private worker: returns the fields of `open` that build the envs with these ids.
+        watch: Descriptors to read while waiting for the envs, each with its callback.
     """
     workers = [share.worker for group in groups for share in group if share.num_envs]
     for worker in workers:

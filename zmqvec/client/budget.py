@@ -17,8 +17,10 @@ class _Failure(NamedTuple):
 
 
 class Budget:
-    """Attributes:
-    in_a_row: Failures since the last success, so that those too slow to fill the window also come to an end.
+    """One batch's recent failures, counted against `max_restarts`.
+
+    Attributes:
+        in_a_row: Failures since the last success, so that those too slow to fill the window also come to an end.
     """
 
     def __init__(self, max_restarts: int) -> None:

@@ -9,9 +9,11 @@ from zmqvec.client.worker_info import name_envs
 
 
 class Closings:
-    """Attributes:
-    grace: The seconds that the caller allows, if it named any. Only a private worker heeds them.
-    heard_at: When a worker last said that envs are still closing.
+    """Follows one vector env's batches from their `close` to its answer.
+
+    Attributes:
+        grace: The seconds that the caller allows, if it named any. Only a private worker heeds them.
+        heard_at: When a worker last said that envs are still closing.
     """
 
     def __init__(self, warnings: set[str], *, private: bool) -> None:

@@ -48,8 +48,8 @@ def connect(
         env: Which env, if the workers serve several; or a list with a name for each env.
         **options: env_kwargs, render_mode, processes, threads, native, seed, autoreset_mode,
             observation_mode, infos, info_steps, timeout, reset_timeout, connect_timeout, open_timeout,
-            wait, on_failure, max_restarts, min_workers, same_revision, max_journal_mb, max_message_mb,
-            direct, compression and keys. See docs/api.md.
+            wait, on_failure, max_restarts, min_workers, same_revision, rebalance, recycle_mb,
+            max_journal_mb, max_message_mb, direct, compression and keys. See docs/api.md.
     """
     settings = Options.read({"num_envs": num_envs, **options}, least_processes=1)
     if isinstance(workers, Pool):
@@ -196,9 +196,8 @@ def _reserve(shares: list[Share], options: Options, discovery: Discovery) -> byt
                 address = share.worker.address
                 asked.add(address)
                 fields = request | {"envs": envs, "batches": batches, "wait": options.wait != 0}
-                answer = exchange({address: fields}, discovery.keys, options.timeouts(share.remote).connect)[
-                    address
-                ]
+                timeout = options.timeouts(share.remote).connect
+                answer = exchange({address: fields}, discovery.keys, timeout)[address]
                 error = answer.get("error") if isinstance(answer, dict) else None
                 details = error if isinstance(error, dict) and type(error.get("code")) is str else {}
                 full = details.get("code") == "full" and details.get("never") is not True

@@ -63,8 +63,10 @@ class Tally:
 
 
 class EnvStates:
-    """Args:
-    timeouts: Those of each batch.
+    """Which envs need a reset, have ended or were lost, with the journal and the figures of `stats()`.
+
+    Args:
+        timeouts: Those of each batch.
     """
 
     def __init__(self, spec: Spec, partition: Partition, timeouts: Sequence[Timeouts]) -> None:

@@ -54,9 +54,11 @@ class _Spare:
 
 
 class Journal:
-    """Args:
-    cap: The most bytes of actions to keep for a batch; None keeps none.
-    metadata: The envs'. If they are games, their latest masks of agents are kept, for a lost step's flags.
+    """The last observations, episodes and log of all of one vector env's envs.
+
+    Args:
+        cap: The most bytes of actions to keep for a batch; None keeps none.
+        metadata: The envs'. If they are games, their latest masks of agents are kept, for a lost step's flags.
     """
 
     def __init__(

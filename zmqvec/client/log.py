@@ -12,9 +12,8 @@ from zmqvec.client.requests import Message
 from zmqvec.table.leaves import Column, FlatSpace, take
 from zmqvec.table.spans import Span
 
-Run = tuple[
-    np.ndarray, list[int], list[Any]
-]  # Like steps: their positions, envs, and columns by step and row.
+# Steps of the same envs with actions of one type: their positions, the envs, and columns by step and row.
+Run = tuple[np.ndarray, list[int], list[Any]]
 
 
 class Entry(NamedTuple):

@@ -13,9 +13,7 @@ from zmqvec.client.options import Options, Remote, Tasks, own_num_envs
 from zmqvec.client.worker_info import Entry, WorkerInfo
 from zmqvec.errors import RefusedError, printable
 
-Present = Sequence[
-    tuple[Remote, Sequence[WorkerInfo]]
-]  # Each Remote, with those of its workers that answered.
+Answered = Sequence[tuple[Remote, Sequence[WorkerInfo]]]  # Each Remote, with its workers that answered.
 
 
 @dataclass
@@ -103,7 +101,7 @@ class _Run(NamedTuple):
 
 
 def divide_among(
-    present: Present, total: int | None, env: Tasks, *, stand_ins: bool = True
+    present: Answered, total: int | None, env: Tasks, *, stand_ins: bool = True
 ) -> list[list[Share]]:
     """As `divide`, when some Remotes have no worker, or `env` lists a task for each env.
 
@@ -150,7 +148,7 @@ def divide_among(
     return groups
 
 
-def _runs(present: Present, total: int | None, env: Tasks) -> list[_Run]:
+def _runs(present: Answered, total: int | None, env: Tasks) -> list[_Run]:
     owners: list[int | None] = []
     for at, count in enumerate(fixed_counts([remote for remote, _ in present], total)):
         owners += [at if own_num_envs(present[at][0]) else None] * count
@@ -164,7 +162,7 @@ def _runs(present: Present, total: int | None, env: Tasks) -> list[_Run]:
     ]
 
 
-def _only_task(present: Present) -> str:
+def _only_task(present: Answered) -> str:
     """Return the env that is meant where none was named."""
     unnamed = [worker for remote, workers in present if not remote.env for worker in workers]
     names = {worker.entry(None).name for worker in unnamed} or {
@@ -177,7 +175,7 @@ def _only_task(present: Present) -> str:
     return names.pop()
 
 
-def _hosts(present: Present, run: _Run, *, stand_ins: bool) -> list[Share]:
+def _hosts(present: Answered, run: _Run, *, stand_ins: bool) -> list[Share]:
     """Return an empty share for each worker that may take a run. Raises RefusedError if there is none."""
     everyone = [(remote, worker) for remote, workers in present for worker in workers]
     if run.owner is None:

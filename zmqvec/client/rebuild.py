@@ -247,9 +247,8 @@ class Rebuilder:
 
     def _restore_request(self, batch: int) -> Generator[None, None, Request]:
         envs, exact = self._partition.envs_of(batch), self._attempt(batch).exact
-        states = [
-            "new" if env in exact else self._envs.state_of(env) for env in envs
-        ]  # It passes over those.
+        # A `restore` leaves "new" envs alone, and the exact ones have just been loaded.
+        states = ["new" if env in exact else self._envs.state_of(env) for env in envs]
         fields = yield from self._journal.restore_fields(batch, states)
         request = Request("restore", self._partition.span(1 << batch))
         given = [*map(self._envs.given_seeds.get, envs)]

@@ -80,9 +80,7 @@ class Request:
     mask: list[bool] | None = None  # Which envs a reset is for, if not all.
     message: Message | None = None  # What it says, if a new batch may have to be told the same.
     replays = 0.0  # The seconds that the steps which it plays again took the first time.
-    read: Callable[[dict[str, Any]], Any] | None = (
-        None  # Takes its reply, if that is not the batch's business.
-    )
+    read: Callable[[dict[str, Any]], Any] | None = None  # Takes its reply, in place of the BatchState.
     replaces = False  # It is a reset or a load that may replace a failed batch.
     sent_at = 0.0
 

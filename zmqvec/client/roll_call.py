@@ -20,9 +20,11 @@ _MOST_NAMED = 8  # Of the workers that are missing.
 
 
 class Present(NamedTuple):
-    """Attributes:
-    workers: For each Remote in order, its workers. Only under `min_workers` can one have none.
-    absent: Why each of the others is not used.
+    """The workers that a run can start with.
+
+    Attributes:
+        workers: For each Remote in order, its workers. Only under `min_workers` can one have none.
+        absent: Why each of the others is not used.
     """
 
     workers: list[tuple[Remote, list[WorkerInfo]]]
@@ -34,8 +36,10 @@ class Present(NamedTuple):
 
 
 class RollCall:
-    """Args:
-    remotes: None takes them from `discovery.names`, which is a pool's and is asked again while we wait.
+    """Asks the named workers for their `hello`, and waits until enough have answered.
+
+    Args:
+        remotes: None takes them from `discovery.names`, which is a pool's and is asked again while we wait.
     """
 
     def __init__(
@@ -133,9 +137,8 @@ class RollCall:
                 [*self._env] if isinstance(self._env, tuple) else [r.env or self._env for r in self._remotes]
             )
             if not any(entry.name in wanted for entry in worker.catalog):
-                worker.entry(
-                    None if None in wanted else wanted[0]
-                )  # It raises, unless None can mean its only env.
+                # This raises, unless no env was named and the worker serves only one.
+                worker.entry(None if None in wanted else wanted[0])
             worker.require(self._options.features())
         except RefusedError as error:
             return error

@@ -59,7 +59,7 @@ class Search:
         self._seekers: list[BatchState] = []
         self._found: Found = {}
         self._problem = ""
-        self._restores = spec.options.on_failure == "restore"
+        self._restores = spec.options.takes_snapshots
         self._closed = threading.Event()
 
     def search(self, pause: float = 0.0) -> None:

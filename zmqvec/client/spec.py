@@ -72,7 +72,7 @@ class Spec:
         self.warnings: set[str] = set()  # From workers, and not yet shown.
         self.closings = Closings(self.warnings, private=private)
         self.health, self.revisions = Health(), Revisions(self.warnings, strict=options.same_revision)
-        self.snapshot_keys, self.private = SnapshotKeys(self.warnings), private
+        self.snapshot_keys = SnapshotKeys(self.warnings)
         self.env_spec: EnvSpec | None = None
         self._first: str | None = None  # Where the spaces came from.
         self._spaces: dict[int, list[Space]] = {}  # Each env's observation space, by its batch's first env.

@@ -78,9 +78,7 @@ class Target:
     hello: dict[str, Any] = field(default_factory=dict)
     entry: dict[str, Any] = field(default_factory=dict)
     reference: list[list[Row]] | None = None
-    pays_vectors: bool | None = (
-        None  # The env cannot step without `vector_rewards`. None until that is tried.
-    )
+    pays_vectors: bool | None = None  # The env cannot step without `vector_rewards`. None until tried.
 
 
 class Probe:

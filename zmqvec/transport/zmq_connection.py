@@ -28,11 +28,13 @@ Frames = list[Any] | Callable[[], list[Any]]  # A message, or what makes it anew
 
 
 class ZmqConnection:
-    """Args:
-    resends: The worker stores its replies, so a request may be sent again.
-    grace: How long a broken connection has to come back.
-    on_message: Gets the frames of each message.
-    on_lost: Gets the error when requests in flight will never be answered.
+    """A client's connection to one worker over ZeroMQ, which outlasts a short break.
+
+    Args:
+        resends: The worker stores its replies, so a request may be sent again.
+        grace: How long a broken connection has to come back.
+        on_message: Gets the frames of each message.
+        on_lost: Gets the error when requests in flight will never be answered.
     """
 
     def __init__(

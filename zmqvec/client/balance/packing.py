@@ -175,9 +175,7 @@ class _Packer:
             _, slowness, cores = pool.hosts[worker]
             first = len(self._cores) << 16
             self._cores[worker] = [_Core(-limit / slowness, first + n, room) for n in range(cores)]
-        self._placed: dict[
-            int, tuple[BatchLoad, _Core, bool]
-        ] = {}  # By first env. True if it must be opened.
+        self._placed: dict[int, tuple[BatchLoad, _Core, bool]] = {}  # By first env. True: it must be opened.
         self._ends: dict[int, int] = {}  # The first env of a placed batch, by the end of its range.
 
     def pack(self, *, rejoin: bool) -> list[BatchLoad] | None:

@@ -11,7 +11,7 @@ import xxhash
 _SCALAR = 2  # The msgpack extension for a NumPy scalar: three characters of dtype, and its bytes.
 
 
-def part_name(content: Any) -> str:
+def content_hash(content: Any) -> str:
     return xxhash.xxh3_128_hexdigest(content)
 
 

@@ -26,7 +26,7 @@ from zmqvec.envs.snapshots.classes import ATOMS, IMMUTABLE_BASES, Shape, own_dic
 from zmqvec.envs.snapshots.constants import constants_near
 from zmqvec.envs.snapshots.engines import codec_for, codec_named
 from zmqvec.envs.snapshots.errors import ADVICE, SnapshotError, Unfit
-from zmqvec.envs.snapshots.parts import pack_transitions, part_name, unpack_transitions
+from zmqvec.envs.snapshots.parts import content_hash, pack_transitions, unpack_transitions
 from zmqvec.envs.snapshots.paths import ITEM, MISSING
 from zmqvec.envs.snapshots.small_values import SMALL
 
@@ -280,7 +280,7 @@ class Reader:
 
     def _transitions(self, _: str, name: str) -> Any:
         twin = self._twin(self._at)
-        if part_name(pack_transitions(twin) or b"") == name:
+        if content_hash(pack_transitions(twin) or b"") == name:
             return twin
         return unpack_transitions(self.part(name))
 
@@ -353,7 +353,7 @@ class Reader:
                 and (twin.dtype, twin.shape, twin.flags.writeable) == (dtype, tuple(shape), writeable)
                 and twin.flags[order]
                 and (not writeable or arrays.owner(twin).base is not None)
-                and part_name(arrays.flat_bytes(twin).data) == content
+                and content_hash(arrays.flat_bytes(twin).data) == content
             )
 
         if type(content) is str:

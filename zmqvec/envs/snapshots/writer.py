@@ -28,7 +28,7 @@ from zmqvec.envs.snapshots.classes import ATOMS, Shape, own_dict, shape_of
 from zmqvec.envs.snapshots.constants import constant_names
 from zmqvec.envs.snapshots.engines import codec_for
 from zmqvec.envs.snapshots.errors import ADVICE, SnapshotError, Unfit
-from zmqvec.envs.snapshots.parts import pack_transitions, part_name
+from zmqvec.envs.snapshots.parts import content_hash, pack_transitions
 from zmqvec.envs.snapshots.paths import ATTRIBUTE, ITEM, MISSING, UNKNOWN, VARIABLE, Edge
 from zmqvec.envs.snapshots.small_values import ITERATORS, SMALL, SMALL_NAMES
 
@@ -40,10 +40,12 @@ Node = list[Any]
 
 
 class Writer:
-    """Attributes:
-    nodes: One for each object.
-    places: For an object that the reader must find in the env, and for its holders, the steps to it.
-    parts: Large pieces, by name.
+    """One capture of one env. `run` fills the attributes, or raises SnapshotError.
+
+    Attributes:
+        nodes: One for each object.
+        places: For an object that the reader must find in the env, and for its holders, the steps to it.
+        parts: Large pieces, by name.
     """
 
     def __init__(self, layers: list[Any], extra: dict[str, Any]) -> None:
@@ -86,7 +88,7 @@ class Writer:
                 nodes.append((self._special.get(at) or _writer_for(type(value)))(self, value))
 
     def add_part(self, content: Any) -> str:
-        if (name := part_name(content)) not in self.parts:
+        if (name := content_hash(content)) not in self.parts:
             self.parts[name] = bytes(content)
         return name
 

@@ -15,7 +15,7 @@ import numpy as np
 from zmqvec.envs.snapshots.arrays import address, flat_bytes
 from zmqvec.envs.snapshots.engines import Change, Codec, Loading, Saving
 from zmqvec.envs.snapshots.errors import ADVICE, Unfit
-from zmqvec.envs.snapshots.parts import part_name
+from zmqvec.envs.snapshots.parts import content_hash
 
 _POINTERS = ("plugin_data",)
 _DATA_SCALARS = (
@@ -70,7 +70,7 @@ class _Model(Codec):
 
     def load(self, twin: Any, saved: Any, source: Loading) -> tuple[Any, Change | None]:
         version, name = saved
-        if twin is not None and part_name(_model_bytes(twin).data) == name:
+        if twin is not None and content_hash(_model_bytes(twin).data) == name:
             return twin, None
         content = source.part(name)
         try:
