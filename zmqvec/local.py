@@ -272,15 +272,15 @@ def _in_this_process(targets: list[Target], wrappers: Sequence[Any], options: Op
     entry, room = Entry("private", len(targets), MAX_BATCH_ENVS), (len(targets), 1)
     worker = WorkerInfo(
         Address(path="inline"),
-        "",
-        frozenset(features.OF_BATCH),
-        1,
-        [entry],
-        options.limits,
-        room,
-        room,
-        None,
-        False,
+        worker_id="",
+        features=frozenset(features.OF_BATCH),
+        cores=1,
+        catalog=[entry],
+        limits=options.limits,
+        capacity=room,
+        free=room,
+        lease=None,
+        draining=False,
     )
     held = _Held(_wrapped(targets, wrappers))
     share = Share(Remote(str(worker.address)), worker, entry, len(targets))

@@ -415,6 +415,14 @@ def test_agent_rows_flag_each_end_once_and_mark_the_filler(open_game, mode, chat
     assert filler > 150
 
 
+def test_agent_rows_keep_an_info_s_bools_as_bools(open_game):
+    rows = AgentRows(open_game("arena", num_envs=2, env_kwargs={"alike": True}, autoreset_mode="freeze"))
+    rows.reset(seed=0)
+    for _ in range(8):
+        infos = rows.step(rows.action_space.sample())[4]
+    assert infos["frozen"].dtype == bool and infos["frozen"].all()
+
+
 def test_agent_rows_say_why_they_refuse(open_game):
     with pytest.raises(ValueError, match=r"turn-based game: only one agent acts"):
         AgentRows(open_game("four"))

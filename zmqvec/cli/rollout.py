@@ -15,7 +15,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from zmqvec import ZmqVectorEnv
 from zmqvec.cli.video import Film
-from zmqvec.envs.agent_masks import agents_of
+from zmqvec.envs.agent_masks import action_mask_of, agents_of
 from zmqvec.errors import printable
 
 _REDRAW_SECONDS = 0.1
@@ -66,10 +66,9 @@ class _Episodes:
 def _make_legal(actions: Any, obs: Any, infos: Any, spaces: Any, rng: np.random.Generator) -> None:
     """Draw a game's actions again where an agent has an `action_mask`, in its observation or its info."""
     for agent, space in spaces.items():
-        found = (own for own in (obs.get(agent), infos.get("agents", {}).get(agent)) if isinstance(own, dict))
-        masks = next((own["action_mask"] for own in found if "action_mask" in own), None)
-        if isinstance(space, Discrete) and np.shape(masks)[1:] == (space.n,):  # type: ignore[arg-type]
-            actions[agent] = space.start + (rng.random(np.shape(masks)) + (masks != 0)).argmax(1)  # type: ignore[arg-type]
+        masks = action_mask_of(agent, obs, infos)
+        if isinstance(space, Discrete) and np.shape(masks)[1:] == (space.n,):
+            actions[agent] = space.start + (rng.random(np.shape(masks)) + (masks != 0)).argmax(1)
 
 
 def roll_out(envs: ZmqVectorEnv, steps: int, seed: int | None, film: Film | None) -> dict[str, Any]:

@@ -103,10 +103,12 @@ class _Wait:
 
 
 class BatchState:
-    """Args:
-    number: Its place among the vector's batches.
-    env: The name of its env in a worker's catalog.
-    opening: Returns the `open` request for some envs and a worker; the flag says that they were lost.
+    """One batch: its requests in order, their deadlines, and its way back after a failure.
+
+    Args:
+        number: Its place among the vector's batches.
+        env: The name of its env in a worker's catalog.
+        opening: Returns the `open` request for some envs and a worker; the flag says that they were lost.
     """
 
     def __init__(

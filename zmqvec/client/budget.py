@@ -20,7 +20,7 @@ class Budget:
     """One batch's recent failures, counted against `max_restarts`.
 
     Attributes:
-        in_a_row: Failures since the last success, so that those too slow to fill the window also come to an end.
+        in_a_row: Failures since the last success, so that those too slow to fill the window also end.
     """
 
     def __init__(self, max_restarts: int) -> None:

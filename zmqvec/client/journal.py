@@ -58,7 +58,7 @@ class Journal:
 
     Args:
         cap: The most bytes of actions to keep for a batch; None keeps none.
-        metadata: The envs'. If they are games, their latest masks of agents are kept, for a lost step's flags.
+        metadata: The envs'. For games, the latest masks of agents are kept too, for a lost step's flags.
     """
 
     def __init__(

@@ -72,9 +72,11 @@ class _MisfitError(Exception):
 
 
 class Mover:
-    """Attributes:
-    due: `switch` has something to do.
-    ended: How many moves have been done or dropped.
+    """Carries out the moves of one vector env's batches.
+
+    Attributes:
+        due: `switch` has something to do.
+        ended: How many moves have been done or dropped.
     """
 
     def __init__(self, scheduler: Scheduler) -> None:

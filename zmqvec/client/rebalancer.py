@@ -35,8 +35,10 @@ logger = logging.getLogger("zmqvec")
 
 
 class Rebalancer:
-    """Args:
-    processes: Returns the most batches that the user wants on a worker, if any.
+    """Measures the batches between steps, and starts the moves that the policy asks for.
+
+    Args:
+        processes: Returns the most batches that the user wants on a worker, if any.
     """
 
     def __init__(

@@ -58,9 +58,11 @@ class Watcher(Protocol):
 
 
 class Scheduler:
-    """Args:
-    make_router: Gets the list of batches, which `add_batch` fills later, and `on_steps`.
-    on_close: Called last, whatever happens.
+    """Sends calls to their batches, and runs the client's one loop until they are answered.
+
+    Args:
+        make_router: Gets the list of batches, which `add_batch` fills later, and `on_steps`.
+        on_close: Called last, whatever happens.
     """
 
     def __init__(

@@ -45,10 +45,12 @@ class Process:
 
 
 class Supervisor:
-    """Args:
-    on_message: Gets a runner, and the tag and content of each message from it.
-    on_exit: Gets a runner that has ended, how it did, and its last lines.
-    forkserver: The socket of a forkserver that is running already.
+    """Starts, hears and ends one worker's runners.
+
+    Args:
+        on_message: Gets a runner, and the tag and content of each message from it.
+        on_exit: Gets a runner that has ended, how it did, and its last lines.
+        forkserver: The socket of a forkserver that is running already.
     """
 
     def __init__(

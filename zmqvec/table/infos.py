@@ -207,7 +207,9 @@ def from_batched(batched: dict[Any, Any], total: int) -> list[dict[Any, Any]]:
     infos: list[dict[Any, Any]] = [{} for _ in range(total)]
     for key, column in batched.items():
         if (mask := batched.get(f"_{key}")) is not None:  # Or else it is a mask itself.
-            values = from_batched(column, total) if isinstance(column, dict) else column
+            values: Any = from_batched(column, total) if isinstance(column, dict) else column
+            if type(values) is np.ndarray and values.dtype == bool and values.ndim == 1:
+                values = values.tolist()  # NumPy's bools would be batched again as objects, with None.
             for row in np.flatnonzero(mask).tolist():
                 infos[row][key] = values[row]
     return infos

@@ -14,9 +14,11 @@ logger = logging.getLogger("zmqvec.worker")
 
 
 class AllowedKeys:
-    """Attributes:
-    names: The name of each key that may send requests.
-    in_doubt: Those of them that the latest `reload` did not find, and since when. They get no new batch.
+    """The client keys in a worker's key folder.
+
+    Attributes:
+        names: The name of each key that may send requests.
+        in_doubt: Those of them that the latest `reload` did not find, and since when. They get no new batch.
     """
 
     def __init__(self, folder: keys.Folder | None) -> None:

@@ -18,9 +18,11 @@ _MAX_VISITORS = 512
 
 
 class AttachListener:
-    """Args:
-    on_attach: Gets a visitor's message and the descriptor of its socket, to pass on.
-    own_user_only: Turn away other users' processes.
+    """Accepts the clients on this host that want to reach a runner directly.
+
+    Args:
+        on_attach: Gets a visitor's message and the descriptor of its socket, to pass on.
+        own_user_only: Turn away other users' processes.
     """
 
     def __init__(

@@ -24,9 +24,11 @@ _GRACE_SECONDS, _REPLAY_GRACE_SECONDS = 3.0, 1.0
 
 
 class PerBatchLink(Link):
-    """Args:
-    first: The batch that it is made for, whose worker it connects to.
-    catch_up: Called with a batch that is on the direct link, before it is given word from its worker.
+    """Reaches one worker over ZeroMQ, with a message for each batch.
+
+    Args:
+        first: The batch that it is made for, whose worker it connects to.
+        catch_up: Called with a batch that is on the direct link, before it is given word from its worker.
     """
 
     def __init__(
