@@ -34,6 +34,7 @@ SUITES = {
     "recovery": "noticing and replacing a dead runner; the cost of replay",
     "snapshots": "the CPU time of automatic snapshots and of clones; recovery late in an episode",
     "sharing": "32 clients on a worker; status while runners hang; the cost of CURVE",
+    "watch": "the share of a runner's time that pictures take, from observations and from rendering",
     "pool": "rebalancing as workers come, go and slow down; recycling; takes 8 minutes",
     "links": "compression; a narrow link; a distant one",
     "scale": "up to 6,400 envs; 256 batches on 16 workers",

@@ -275,6 +275,7 @@ def fuzz_worker(data):
 
 def worker_seeds():
     opening = {"op": "open", "num_envs": 2, "client": "me", "ticket": OTHER_BATCH, "restart": True}
+    opening |= {"move": False}
     opening |= {"kwargs": [{"max_episode_steps": 2}, {}], "threads": 1, "native": False, "notify": True}
     for fields in (
         {"op": "hello", "client": "me"},
@@ -285,6 +286,40 @@ def worker_seeds():
         yield join(0, encode(id=0, **fields))
     for fields in ({"op": "close", "force": True}, {"op": "renew", "batches": [BATCH]}, {"op": "reset"}):
         yield join(1, encode(id=1, **fields))
+
+
+class Pictured(Plain):
+    observation_space = spaces.Box(0, 255, (2, 90, 300), np.uint8)
+
+    def observe(self):
+        return np.zeros((2, 90, 300), np.uint8)
+
+
+_WATCHED = replace(
+    _SETTINGS,
+    envs=[Served("plain", Plain, render_mode="rgb_array"), Served("pictured", Pictured)],
+    allow_watch=True,
+)
+
+
+def fuzz_pictures(data):
+    """The input is sent twice, since a reply has the pictures that the request before it caused."""
+    situation, frames = split(data)
+    with contextlib.closing(Worker(_WATCHED)) as worker:
+        for batch, env in ((BATCH, "plain"), (OTHER_BATCH, "pictured")):
+            worker.ask(encode(op="open", id=0, batch=batch, env=env, num_envs=2, client="me", first_env=3))
+            if situation & 1:
+                worker.ask(encode(op="reset", id=1, batch=batch))
+        for _ in range(2):
+            (reply,) = worker.ask(frames)
+            for picture in check_reply(reply, plain=True).get("pictures", ()):
+                assert ("image" in picture) != ("reason" in picture)
+            assert sum(map(len, reply)) <= LIMITS.max_message_bytes
+
+
+def pictures_seeds():
+    for situation, fields in enumerate(({}, {}, {"count": 1, "size": 1}, {"count": 99, "size": 1 << 20})):
+        yield join(situation, encode(op="pictures", id=0, client="me", **fields))
 
 
 # The client.
@@ -883,8 +918,9 @@ TARGETS = {
     "client": (fuzz_client, client_seeds, 70),
     "session": (fuzz_session, session_seeds, 70),
     "worker": (fuzz_worker, worker_seeds, 40),
+    "pictures": (fuzz_pictures, pictures_seeds, 10),
     "hello": (fuzz_hello, hello_seeds, 40),
-    "decoder": (fuzz_decoder, decoder_seeds, 460),
+    "decoder": (fuzz_decoder, decoder_seeds, 450),
     "layout": (fuzz_layout, layout_seeds, 100),
     "step_batches": (fuzz_step_batches, step_batches_seeds, 20),
     "rows": (fuzz_rows, rows_seeds, 30),
