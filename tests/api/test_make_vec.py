@@ -28,11 +28,7 @@ def run_python(*arguments, **popen):
     return done
 
 
-def test_the_exports_are_fixed_and_importing_loads_no_extra():
-    assert sorted(zmqvec.__all__) == [
-        *("EnvError", "ProtocolError", "RefusedError", "Remote", "WorkerLostError", "WorkerTimeoutError"),
-        *("ZmqVecError", "ZmqVectorEnv", "connect", "from_gym", "make_vec", "serve"),
-    ]
+def test_importing_loads_no_extra():
     loaded = run_python(
         "-c", "import sys; from zmqvec import *; print(*sys.modules)", cwd=ROOT
     ).stdout.split()

@@ -447,5 +447,6 @@ SNAPSHOT_FAULTS = {
     "check loads": ("load_with_check_changes_nothing", _sent("load", check=lambda _: None)),
     "any seal": ("load_refuses_what_it_did_not_seal_and_changes_nothing", _mends_seals()),
     "any seeds": ("load_refuses_bad_fields", _sent("load", seeds=lambda _: None)),
+    "any log": ("load_checks_its_whole_log_first", _sent("load", log=lambda old: old[:1])),
     "no log": ("load_plays_a_log_and_compares_digests", {"before": _plays_no_log}),
 }

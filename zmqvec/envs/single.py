@@ -216,9 +216,10 @@ class EnvBatch(Batch):
 
         def save_one(env: int, _: None) -> Saved:
             # Gymnasium makes this generator at its first use. An unseeded reset could not be replayed.
-            if state.states[env] == NEW:
+            if new := state.states[env] == NEW:
                 getattr(self._envs[env].unwrapped, "np_random", None)
-            extra = {"state": STATE_NAMES[state.states[env]], "obs": state.last_obs[env]}
+            # An env that needs a reset may have failed for its last observation, which would never load.
+            extra = {"state": STATE_NAMES[state.states[env]], "obs": None if new else state.last_obs[env]}
             extra["digests"] = [digests.values[env], digests.earlier[env]] if digests else [0, 0]
             extra["return"] = self.returns.so_far(env)
             generators = Generators(shared, drawn, env, self.size) if shared else None
