@@ -3,8 +3,10 @@ PYTHON ?= python3
 ARGS ?=
 BIN := .venv/bin
 HEAVY := .venv-heavy/bin
+BIOME_VERSION := 2.4.10
+BIOME := build/biome-$(BIOME_VERSION)/bin/biome
 
-.PHONY: run test test-heavy lint bench bench-all chaos soak fuzz cluster clean
+.PHONY: run test test-heavy lint lint-page bench bench-all chaos soak fuzz cluster clean
 
 run: .venv/.run .venv/.loop
 	$(BIN)/zmqvec run CartPole-v1 $(ARGS)
@@ -20,6 +22,10 @@ lint: .venv/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The page's JavaScript and CSS. ARGS=--write formats them.
+lint-page: $(BIOME)
+	$(BIOME) check --error-on-warnings $(ARGS)
 
 bench: .venv/.test .venv/.loop
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -42,6 +48,9 @@ cluster: .venv-heavy/.test
 clean:
 	rm -rf .venv .venv-heavy build client/rust/target zmqvec/envs/*.so
 
+$(BIOME):
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(@:/bin/biome=) --channel conda-forge biome=$(BIOME_VERSION)
+
 .venv/bin/pip .venv-heavy/bin/pip:
 	$(PYTHON) -m venv $(@:/bin/pip=)
 
@@ -54,10 +63,10 @@ clean:
 	touch $@
 
 .venv/.test: pyproject.toml tests/requirements.txt | .venv/bin/pip
-	$(BIN)/python -m pip install --quiet --editable '.[atari,metrics,mujoco,pettingzoo,video]' -r tests/requirements.txt
+	$(BIN)/python -m pip install --quiet --editable '.[atari,metrics,mujoco,pettingzoo,video,watch]' -r tests/requirements.txt
 	touch $@ .venv/.run
 
 .venv-heavy/.test: pyproject.toml tests/requirements.txt tests/heavy/requirements.txt | .venv-heavy/bin/pip
-	$(HEAVY)/python -m pip install --quiet --editable '.[atari,metrics,mujoco,pettingzoo,ray,sb3,torch,video]' \
+	$(HEAVY)/python -m pip install --quiet --editable '.[atari,metrics,mujoco,pettingzoo,ray,sb3,torch,video,watch]' \
 		-r tests/requirements.txt -r tests/heavy/requirements.txt
 	touch $@

@@ -16,11 +16,12 @@ from zmqvec.cli.reseal import reseal
 from zmqvec.cli.run import run
 from zmqvec.cli.serve import serve
 from zmqvec.cli.status import status
+from zmqvec.cli.watch import watch
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (run, serve, status, keygen, reseal, check, doctor):
+for command in (run, serve, status, watch, keygen, reseal, check, doctor):
     app.command()(command)
 
 
