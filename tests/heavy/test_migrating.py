@@ -1,4 +1,4 @@
-"""Runs the examples in docs/migrating.md and docs/trainers.md, and compares them with plain Gymnasium."""
+"""Runs the examples of docs/migrating.md, trainers.md and hosting.md, and checks what they give."""
 
 import re
 
@@ -6,6 +6,8 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
+import zmqvec
+from tests.support.captured_envs import OldGym
 from tests.support.tools import need_module
 from tests.support.worker_programs import ROOT, ZMQVEC, listening
 
@@ -21,8 +23,8 @@ def examples(page):
     return {heading: "".join(code) for heading, code in zip(parts[1::2], blocks, strict=True) if code}
 
 
-def run(code):
-    names = {"__name__": "__main__"}
+def run(code, **given):
+    names = {"__name__": "__main__", **given}
     exec(code, names)
     return names
 
@@ -115,3 +117,12 @@ def test_a_trainer_example_runs(heading, monkeypatch):
     with listening(*ZMQVEC, "serve", "CartPole-v1") as address:
         monkeypatch.setenv("ZMQVEC_WORKERS", address)
         assert run(examples("trainers.md")[heading])["envs"].num_envs == 8
+
+
+def test_the_hosting_examples_give_envs_that_step():
+    need_module("envpool")
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/hosting.md").read_text(), re.DOTALL)
+    for code, shape in zip(blocks, [(8, 1), (16, 4, 84, 84), (64, 17)], strict=True):
+        with run(code, zmqvec=zmqvec, OldEnv=OldGym)["envs"] as envs:
+            envs.reset(seed=0)
+            assert envs.step(envs.action_space.sample())[0].shape == shape
