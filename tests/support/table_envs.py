@@ -81,12 +81,14 @@ class Steady(gym.Env):
         noise: All bytes but the first are random, and so cannot be compressed.
         infos: Which of the infos in `step` it reports.
         gate: A path. While there is a file, `step` waits.
+        seconds: How long each step sleeps.
     """
 
     metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
     action_space = spaces.Discrete(100)
 
-    def __init__(self, size=4, tag=0, noise=False, infos=None, gate=None, render_mode=None):
+    def __init__(self, size=4, tag=0, noise=False, infos=None, gate=None, seconds=0, render_mode=None):
+        self._seconds = seconds
         self.observation_space, self.render_mode = spaces.Box(0, 255, (size,), np.uint8), render_mode
         self._size, self._tag, self._noise, self._infos, self._gate = size, tag, noise, infos, gate
 
@@ -98,6 +100,8 @@ class Steady(gym.Env):
     def step(self, action):
         while self._gate and os.path.exists(self._gate):
             time.sleep(0.002)
+        if self._seconds:
+            time.sleep(self._seconds)
         self._total += int(action)
         infos = {
             None: {},

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import textwrap
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -14,11 +15,14 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from zmqvec import ZmqVectorEnv
+from zmqvec.cli.timing import Timing, worker_lines
 from zmqvec.cli.video import Film
 from zmqvec.envs.agent_masks import action_mask_of, agents_of
 from zmqvec.errors import printable
 
 _REDRAW_SECONDS = 0.1
+_NAME_WIDTH, _TEXT_WIDTH = 10, 90
+_NEXT_LINE = "\n" + " " * _NAME_WIDTH
 
 
 class _Episodes:
@@ -71,12 +75,15 @@ def _make_legal(actions: Any, obs: Any, infos: Any, spaces: Any, rng: np.random.
             actions[agent] = space.start + (rng.random(np.shape(masks)) + (masks != 0)).argmax(1)
 
 
-def roll_out(envs: ZmqVectorEnv, steps: int, seed: int | None, film: Film | None) -> dict[str, Any]:
+def roll_out(
+    envs: ZmqVectorEnv, steps: int, seed: int | None, film: Film | None
+) -> tuple[dict[str, Any], Timing]:
     """Step until done or interrupted. The speed counts only the time inside `step`."""
     episodes, taken, seconds, redraw_at = _Episodes(envs.num_envs), 0, 0.0, 0.0
     envs.action_space.seed(seed)
     agents, rng = agents_of(envs.metadata), np.random.default_rng(seed)
     obs, infos = envs.reset(seed=seed)
+    timing = Timing(envs, steps)
     with _progress() as progress, contextlib.suppress(KeyboardInterrupt):
         task = progress.add_task("", total=steps)
         while taken < steps:
@@ -88,6 +95,7 @@ def roll_out(envs: ZmqVectorEnv, steps: int, seed: int | None, film: Film | None
             now = time.perf_counter()
             taken, seconds = taken + 1, seconds + now - started
             episodes.add(rewards, terminations | truncations)
+            timing.add(now - started, actions, obs, infos)
             if film:
                 film.add(envs)
             if now > redraw_at:
@@ -105,7 +113,7 @@ def roll_out(envs: ZmqVectorEnv, steps: int, seed: int | None, film: Film | None
         **episodes.summary(),
         **({"agents": [*map(str, agents)]} if agents else {}),
         "restarts": sum(batch["restarts"] for batch in batches),
-    }
+    }, timing
 
 
 @contextlib.contextmanager
@@ -131,9 +139,17 @@ def describe(summary: dict[str, Any]) -> str:
     }
     if summary["episodes"]:
         lines["episodes"] = "{episodes:,}, of {mean_length:,.1f} steps on average".format(**summary)
-        lines["return"] = f"\n{'':<10}".join(_return_lines(summary))
+        lines["return"] = _NEXT_LINE.join(_return_lines(summary))
     lines |= {name: summary[name] for name in ("loop", "restarts", "video") if summary.get(name)}
-    return "\n".join(f"{name:<10}{text}" for name, text in lines.items())
+    if limit := summary["bottleneck"]:
+        lines["a step"] = _NEXT_LINE.join(worker_lines(summary["by_worker"]))
+        lines["limit"] = _wrapped(f"{limit['finding']} ({limit['share']:.0%} of the time)")
+        lines["try"] = _wrapped(limit["advice"])
+    return "\n".join(f"{name:<{_NAME_WIDTH}}{text}" for name, text in lines.items())
+
+
+def _wrapped(text: str) -> str:
+    return _NEXT_LINE.join(textwrap.wrap(text, _TEXT_WIDTH, break_long_words=False, break_on_hyphens=False))
 
 
 def _return_lines(summary: dict[str, Any]) -> Iterator[str]:

@@ -64,7 +64,7 @@ def run(
         Path | None, typer.Option(metavar="OUT.mp4", help="Film up to 16 envs. Needs the extra `video`.")
     ] = None,
 ) -> None:
-    """Roll out a random policy, and report its returns and speed. Ctrl-C reports the steps so far."""
+    """Roll out a random policy, and report returns, speed and what limits it. Ctrl-C ends it early."""
     from zmqvec.cli.rollout import describe, roll_out  # The other commands start faster without rich.
 
     workers = (os.environ.get("ZMQVEC_WORKERS", "") if workers is None else workers).strip()
@@ -93,7 +93,9 @@ def run(
             envs = zmqvec.make_vec(env, num_envs=num_envs or _DEFAULT_NUM_ENVS, **options)
         with envs:
             kind = _loop_of_workers(envs, keys) if workers else loop.KIND
-            summary = {"env": env, "workers": workers or None, **roll_out(envs, steps, seed, film)}
+            figures, timing = roll_out(envs, steps, seed, film)
+            summary = {"env": env, "workers": workers or None, **figures}
+            summary |= timing.summary(client_keys(keys) if workers else None, private=not workers)
     if kind:
         summary["loop"] = kind
     summary["video"] = str(video) if video else None

@@ -351,6 +351,8 @@ class BatchState:
             self.fail(error, now)
             return
         if request.call:
+            if request.op in ("step", "step_many"):
+                self._envs.record_reply(request, [result] if request.op == "step" else result, now)
             request.call.add_result(request.span, result)
         self._complete(request, now)
 

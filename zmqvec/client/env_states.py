@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import struct
 from collections.abc import Sequence
 from operator import itemgetter
 
 import numpy as np
 
+from zmqvec.client.breakdown import Breakdown
 from zmqvec.client.journal import Journal
 from zmqvec.client.options import Timeouts
 from zmqvec.client.requests import Request
@@ -71,6 +73,7 @@ class EnvStates:
 
     def __init__(self, spec: Spec, partition: Partition, timeouts: Sequence[Timeouts]) -> None:
         self.partition, self.tally = partition, Tally(partition)
+        self.breakdown = Breakdown(partition, inline=spec.options.processes == 0)
         self.new: EnvSet = (1 << partition.num_envs) - 1  # They need a reset.
         self._spec, self._mode = spec, spec.mode
         self._done = np.zeros(partition.num_envs, bool)  # Kept up only where something depends on it.
@@ -118,6 +121,11 @@ class EnvStates:
                     journal.end(span.ids[ended])
                 ended |= self._done[span.index]
             self._done[span.index] = ended
+
+    def record_reply(self, request: Request, turns: Sequence[Steps], now: float) -> None:
+        """Note the timing of one batch's reply to a `step` or a `step_many`."""
+        seconds = struct.pack("<d", sum(struct.unpack("<d", steps.seconds)[0] for steps in turns))
+        self.breakdown.add(request, request.span, seconds, turns[-1].slowest, now)
 
     def record_reset(self, request: Request, steps: Steps, seconds: float) -> None:
         span = steps.span
@@ -172,6 +180,7 @@ class EnvStates:
         self.journal.copy_spares()
         heirs = np.repeat(np.arange(len(sizes)), sizes)[self.partition.starts[:-1]]
         self.tally.hand_down(heirs.tolist(), sizes)
+        self.breakdown.hand_down(heirs.tolist(), len(sizes))
         self.partition.divide(sizes)
         self.journal.follow_partition()
 

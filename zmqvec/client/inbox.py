@@ -66,7 +66,8 @@ class Inbox:
             results, call.results = call.results.values(), {}
             for steps in results:
                 span = self._partition.select(steps.span.ids)
-                call.results[span] = replace(steps, span=span, seconds=bytes(8 * span.batches.bit_count()))
+                seconds = bytes(8 * span.batches.bit_count())
+                call.results[span] = replace(steps, span=span, seconds=seconds, slowest=b"")
 
     def has(self, min_envs: int) -> bool:
         """Tell whether `recv` has that many envs to return, or all that it can have, or an error to raise."""

@@ -22,9 +22,9 @@ class Call:
             for each env.
         errors: Each with the envs that it left without a result.
         stall: The error for a deadline that has passed, though the request may still be answered.
+        first_ready: Its results are for `recv`, so that no batch waits for another.
+        paces, replies: What `Breakdown` keeps of a step until its last reply, by the span of each request.
     """
-
-    __slots__ = ("answered", "errors", "name", "op", "results", "span", "stall", "turns", "waiting")
 
     def __init__(self, name: str, op: str, span: Span) -> None:
         self.name, self.op, self.span = name, op, span
@@ -34,6 +34,9 @@ class Call:
         self.errors: list[tuple[Exception, EnvSet]] = []
         self.stall: Exception | None = None
         self.turns = 1  # How many steps it takes.
+        self.first_ready = False
+        self.paces: dict[Span, tuple[float, float]] = {}  # The longest time in the envs, and the transport.
+        self.replies: list[tuple[Span, Span, bytes, bytes]] = []
 
     def settled(self) -> object:
         """Tell whether there is something to return or to raise."""

@@ -83,7 +83,7 @@ class Scheduler:
         self.watcher: Watcher | None = None
         self.switching = False  # A move is waiting for all batches to be idle.
         self._on_close = on_close
-        self._last_tick = time.monotonic()
+        self._last_tick = self._left_at = time.monotonic()
         self._shortest_timeout = 0.0
 
     def add_batch(
@@ -131,7 +131,7 @@ class Scheduler:
 
     def submit_step(self, call: Call, name: str, given: Any, first_ready: bool) -> None:
         """Start a step. `first_ready` asks for each batch's results as soon as it has them."""
-        span, table_steps = call.span, self.table_steps
+        span, table_steps, call.first_ready = call.span, self.table_steps, first_ready
         actions, form = self.arguments.actions(given, len(span.ids))
         # Whole, idle batches go by their link's table, if that can take the actions. Others get messages.
         idle = table_steps.routine & ~table_steps.busy
@@ -180,6 +180,7 @@ class Scheduler:
         """Take the rows that a link has read from a table."""
         span, now = steps.span, time.monotonic()
         self.envs.record_step(steps, request.actions_for(span), now - request.sent_at)
+        self.envs.breakdown.add(request, span, steps.seconds, steps.slowest, now)
         self.table_steps.end(request, span.batches)
         assert request.call is not None
         request.call.add_result(span, steps)
@@ -191,16 +192,18 @@ class Scheduler:
 
     def run(self, until: Callable[[], Any], deadline: float = math.inf) -> None:
         """Handle replies and deadlines until the condition holds, or the time has come."""
+        self.envs.breakdown.away = self._left_at, time.monotonic()
         while not until():
             now = time.monotonic()
             if now - self._last_tick >= _TICK_SECONDS or now >= deadline:
                 self._tick(now)
                 if now >= deadline:
-                    return
+                    break
             else:
                 self.router.poll(_TICK_SECONDS if deadline - now > _TICK_SECONDS else deadline - now)
             if self.interrupts.pending:
                 self.interrupts.deliver()
+        self._left_at = time.monotonic()
 
     def _tick(self, now: float) -> None:
         was_away, self._last_tick = now - self._last_tick > _AWAY_SECONDS, now

@@ -265,11 +265,11 @@ class ZmqVectorEnv(VectorEnv):
 
     def stats(self) -> list[dict[str, Any]]:
         """Return one dict per batch; docs/api.md lists the keys."""
-        tally, rows = self._scheduler.envs.tally, []
-        for batch, (steps, env_seconds, seconds) in zip(
-            self._scheduler.batches, tally.sums().T.tolist(), strict=True
-        ):
-            number = batch.number
+        envs, rows = self._scheduler.envs, []
+        tally, sums, figures = envs.tally, envs.tally.sums().T.tolist(), envs.breakdown.figures()
+        for number, batch in enumerate(self._scheduler.batches):
+            (steps, env_seconds, seconds), (transport, waiting, (env, share)) = sums[number], figures[number]
+            named = env < len(batch.env_ids) and 0 < share <= 1
             rows.append(
                 {
                     "worker": batch.address,
@@ -283,6 +283,11 @@ class ZmqVectorEnv(VectorEnv):
                     "steps": int(steps),
                     "env_seconds": env_seconds,
                     "other_seconds": max(seconds - env_seconds, 0.0),
+                    "waiting_seconds": waiting,
+                    # A worker need not time its envs, and then transport cannot be told from them.
+                    "transport_seconds": transport if env_seconds or not steps else None,
+                    "slowest_env": batch.env_ids[env] if named else None,
+                    "slowest_env_share": share if named else None,
                 }
             )
         return rows

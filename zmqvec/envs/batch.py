@@ -56,6 +56,7 @@ class Batch(abc.ABC):
     returns: Returns  # Whoever steps or resets the batch keeps it up. `restore` and `load` do so themselves.
     arguments: Sequence[dict[str, Any]]  # Of each env, as they were before it could change them.
     rules = Rules()
+    slowest = b""  # A reply's field of that name, once the batch has timed its single envs.
     without: Sequence[str] = ()  # The protocol's features that this batch lacks.
 
     def blank(self, rows: int, placed: dict[int, Any] | None = None) -> Results:

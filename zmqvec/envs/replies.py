@@ -34,6 +34,8 @@ def result_fields(
     if not reset:
         fields["rewards"] = out.shaped_rewards(batch.rewards.shape)
         fields["terminations"], fields["truncations"] = out.terminations, out.truncations
+        if batch.slowest:
+            fields["slowest"] = batch.slowest
     if infos := out.info_columns(odd_only=False):
         fields["infos"] = infos
     if out.digests is not None:

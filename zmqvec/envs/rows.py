@@ -37,6 +37,7 @@ class BatchRows:
         self.order, self.envs = table.order_of(number), range(batch.size)
         self._batch, self._table, self._number = batch, table, number
         self._rows = slice(first, first + batch.size)
+        self._slowest = table.slowest[number : number + 1].data.cast("B")
         self._small, self._large = find_leaves(space, layout.small), find_leaves(space, layout.large)
         self.tabled = {*self._small, *self._large}  # The numbers of the leaves that have a column.
         self._room = None if room is None else room - batch.size * layout.row_bytes - len(layout.packed)
@@ -87,6 +88,8 @@ class BatchRows:
         if extras and not self._table.write_extras(range(self._rows.start, self._rows.stop), extras):
             return False
         self._table.seconds[self._number] = seconds
+        if slowest := self._batch.slowest:
+            self._slowest[:] = slowest
         if spare != NO_BUFFER:
             copies = self.results(spare).obs
             for number in self._large:

@@ -10,6 +10,7 @@ from typing import Any
 from zmqvec.envs.autoreset import DONE, LOST, NEW, RUNNING, STATE_NAMES, require_reset
 from zmqvec.envs.batch import Batch, EnvFailures, Rules
 from zmqvec.envs.copies import own_copy
+from zmqvec.envs.env_times import EnvTimes
 from zmqvec.envs.episodes import Episode, rewind
 from zmqvec.envs.factories import spec_of
 from zmqvec.envs.loop import step_envs
@@ -44,13 +45,14 @@ class EnvBatch(Batch):
         self.render_mode = getattr(envs[0], "render_mode", None)
         self.rewards, self.returns = RewardShape(envs[0]), Returns(self.size)
         self._until_shortcuts = _SHORTCUT_AFTER
-        self._state = ClientState(self, envs, Rules())
+        self._state, self._times = ClientState(self, envs, Rules()), EnvTimes(self.size)
 
     def begin(self, rules: Rules) -> None:
         for env, obs in zip(self._envs, self._state.last_obs, strict=True):
             if obs is not None:
                 env.unwrapped._np_random = None  # Or it would go on with the last client's seed.
         self.rules, self._state = rules, ClientState(self, self._envs, rules)
+        self._times, self.slowest = EnvTimes(self.size), b""
 
     def reset(
         self, envs: Sequence[int], seeds: list[Any], options: list[Any], mask: list[bool] | None, out: Results
@@ -85,7 +87,10 @@ class EnvBatch(Batch):
         if rules.done_infos_only:
             places = Places(places.obs, places.rewards, None, places.schema_numbers)
         writer, values = Writer(state, out), self.actions.values(actions, len(envs))
-        self._threads.run(step_envs, envs, values, self._envs, state.states, state.last_obs, places, writer)
+        loop = self._times.step_envs if (timed := self._times.is_due()) else step_envs
+        self._threads.run(loop, envs, values, self._envs, state.states, state.last_obs, places, writer)
+        if timed:
+            self.slowest = self._times.slowest()
         if rules.done_infos_only and state.games:
             writer.write_dropped_masks(envs)
         if state.digests:

@@ -17,6 +17,8 @@ from zmqvec.table.leaves import Column, FlatSpace, take
 from zmqvec.table.spans import Span, members
 
 _FLOAT, _BOOL = np.dtype(np.float64), np.dtype(bool)
+# A batch's slowest env, and its share of the batch's time. The share is 0 if the batch cannot tell.
+SLOWEST = np.dtype([("env", "<u4"), ("share", "<f4")])
 
 
 @dataclass(slots=True)
@@ -30,6 +32,7 @@ class Steps:
     truncations: np.ndarray
     infos: InfoParts
     seconds: bytes = b""  # For each batch a float64: the time that it spent in its envs.
+    slowest: bytes = b""  # For each batch a SLOWEST, or else nothing.
     # For recovery:
     digests: np.ndarray | None = None  # Of each row's episode so far.
     starts: Sequence[tuple[int, Any]] = ()  # The rows that were reset, each with how to do that again.
@@ -45,7 +48,7 @@ class Steps:
         rows = np.arange(len(self.span))[self.span.locate(span)]
         infos = info_forms.parts_to_list(self.infos, len(self.span))
         new_rows = {row: new for new, row in enumerate(rows.tolist())}
-        numbers = [*members(self.span.batches)]
+        batches = [*map([*members(self.span.batches)].index, members(span.batches))]
         return Steps(
             span,
             [take(column, rows) for column in self.obs],
@@ -53,7 +56,8 @@ class Steps:
             self.terminations[rows],
             self.truncations[rows],
             [(info_forms.to_columns([infos[row] for row in rows]), range(len(rows)))],
-            np.frombuffer(self.seconds)[[numbers.index(n) for n in members(span.batches)]].tobytes(),
+            np.frombuffer(self.seconds)[batches].tobytes(),
+            self.slowest and np.frombuffer(self.slowest, SLOWEST)[batches].tobytes(),
             None if self.digests is None else self.digests[rows],
             [(new_rows[row], start) for row, start in self.starts if row in new_rows],
         )
@@ -79,7 +83,14 @@ def read_steps(
         steps.digests = _vector(fields, "digests", [np.dtype(np.uint32), np.dtype(np.uint64)], rows)
     steps.starts = read_starts(fields, rows)
     steps.seconds = struct.pack("<d", fields["seconds"] if type(fields.get("seconds")) is float else 0.0)
+    steps.slowest = read_slowest(fields, 1)
     return steps
+
+
+def read_slowest(fields: dict[str, Any], batches: int) -> bytes:
+    """Return a reply's `slowest`, which is only advice: one of another form is passed over."""
+    slowest = fields.get("slowest")
+    return slowest if type(slowest) is bytes and len(slowest) == batches * SLOWEST.itemsize else b""
 
 
 def read_rewards(fields: dict[str, Any], rows: int) -> np.ndarray:

@@ -1,7 +1,7 @@
 """The table in shared memory: what lies where. Its owner and each runner map it, and all call this.
 
     for each batch    an order from the owner, whose first byte the runner turns into its status; seconds;
-                      the sizes of its compressed leaves
+                      its slowest env; the sizes of its compressed leaves
     for each env      actions, in each form; the layout's columns; the columns of each schema of infos
     buffers           several copies of the large leaves' columns, so that one is lent while the next fills
     extras            for each batch, a message with whatever its last step had no column for
@@ -51,7 +51,8 @@ class Table:
     def __init__(self, layout: Layout, num_batches: int, num_envs: int, fd: int | None = None) -> None:
         self.layout, self.num_batches, self.num_envs = layout, num_batches, num_envs
         groups: list[list[tuple[Any, tuple[int, ...]]]] = [
-            [("<i8", (num_batches,)), ("<f8", (num_batches,)), ("<u4", (len(layout.large), num_batches))],
+            [(dtype, (num_batches,)) for dtype in ("<i8", "<f8", np.uint64)],
+            [("<u4", (len(layout.large), num_batches))],
             [(dtype, (num_envs, *shape)) for dtype, shape in layout.columns],
             *([(each.dtype, (num_envs, *each.shape)) for each in schema] for schema in layout.schemas),
             *([(each.dtype, (num_envs, *each.shape)) for each in form] for form in layout.actions),
@@ -72,13 +73,13 @@ class Table:
             raise
         whole, at = np.frombuffer(self.memory, np.uint8), iter(starts)
         arrays = [[np.ndarray(shape, dtype, whole, next(at)) for dtype, shape in group] for group in groups]
-        (self._orders, self.seconds, self.compressed_bytes), self.columns = arrays[:2]
-        self.infos, self.actions = arrays[2 : 2 + len(layout.schemas)], arrays[2 + len(layout.schemas) :]
+        (self._orders, self.seconds, self.slowest), (self.compressed_bytes,), self.columns, *rest = arrays
+        self.infos, self.actions = rest[: len(layout.schemas)], rest[len(layout.schemas) :]
         self.buffer_places = [
             slice(start, start + buffer_bytes)
             for start in range(first_buffer, self._first_extras, buffer_bytes or 1)
         ]
-        self._views: dict[Span, tuple[list[list[np.ndarray]], np.ndarray]] = {}
+        self._views: dict[Span, tuple[list[list[np.ndarray]], np.ndarray, np.ndarray]] = {}
         self._statuses = slice(_ORDER_BYTES * (num_batches - 1), None, -_ORDER_BYTES)  # The last batch first.
 
     def order(self, span: Span, form: int, buffer: int, spare: int, counted: bool) -> None:
@@ -125,22 +126,22 @@ class Table:
             raise ProtocolError("a batch's extras must be the frames of a message")
         return frames
 
-    def results(self, span: Span) -> tuple[list[np.ndarray], bytes]:
-        """Return these batches' rows, which the next step will overwrite, and their seconds.
+    def results(self, span: Span) -> tuple[list[np.ndarray], bytes, bytes]:
+        """Return these batches' rows, which the next step will overwrite, and their `seconds` and `slowest`.
 
         The rows are the layout's columns, and then those of each schema that any of them names.
         """
         if (views := self._views.get(span)) is None:
             columns = [[column[span.index] for column in each] for each in (self.columns, *self.infos)]
-            views = columns, self.seconds[span.batch_index]
+            views = columns, self.seconds[span.batch_index], self.slowest[span.batch_index]
             if type(span.index) is type(span.batch_index) is slice and len(self._views) < _MAX_VIEWS:
                 self._views[span] = views
-        groups, seconds = views
+        groups, seconds, slowest = views
         rows = groups[0]
         if self.infos:
             for number in schemas_named(self.layout, rows[0]):
                 rows = rows + groups[number]
-        return rows, seconds.tobytes()
+        return rows, seconds.tobytes(), slowest.tobytes()
 
     def large(self, buffer: np.ndarray, index: slice | np.ndarray) -> list[np.ndarray]:
         """Return these rows of each large leaf in a buffer. They are views if `index` is a slice."""

@@ -74,6 +74,7 @@ class Rows:
     layout: Layout
     columns: list[Any]  # See `Table.results`.
     seconds: bytes  # A float64 for each batch.
+    slowest: bytes  # Eight bytes for each batch: its slowest env, and that one's share of the time.
     extras: dict[int, list[Any]]  # By batch, the frames of a message.
     large: Sequence[np.ndarray] = ()
     spare: Sequence[np.ndarray] = ()  # A second copy of `large`, if one was asked for and there was room.
@@ -92,6 +93,7 @@ class Rows:
                 large=[column[rows] for column in self.large],
                 spare=[column[rows] for column in self.spare],
                 seconds=np.frombuffer(self.seconds)[batches].tobytes(),
+                slowest=np.frombuffer(self.slowest, np.uint64)[batches].tobytes(),
                 compressed_bytes=None if compressed is None else compressed[:, batches],
                 extras={batch: frames for batch, frames in self.extras.items() if span.batches >> batch & 1},
             )

@@ -25,7 +25,7 @@ import numpy as np
 from zmqvec.protocol.features import HAS_DIRECT
 from zmqvec.transport.poller import Callback, Poller
 
-LINK_VERSION = 2  # Raise this with any change to the framing, the control messages or the table.
+LINK_VERSION = 3  # Raise this with any change to the framing, the control messages or the table.
 
 # Tags. One from 0 up is a PLAIN request, whose reply's large observations go in that buffer of the table.
 PLAIN = -1  # A request or its reply.

@@ -213,7 +213,7 @@ class _Group:
             "batches": names,
             "layout": layout.packed,
         }
-        reply["rows"], reply["seconds"] = b"".join(rows.columns), rows.seconds
+        reply["rows"], reply["seconds"], reply["slowest"] = b"".join(rows.columns), rows.seconds, rows.slowest
         if rows.extras:
             before = span.batches  # A batch's position in the reply is the number of those before it.
             reply["extras"] = [

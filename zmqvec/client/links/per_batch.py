@@ -51,9 +51,7 @@ class PerBatchLink(Link):
             on_message=self._on_message,
             on_lost=self._on_lost,
         )
-        self._batches: dict[
-            bytes, BatchState
-        ] = {}  # All that it opened, by id, even those on the direct link.
+        self._batches: dict[bytes, BatchState] = {}  # All that it opened, by id, even the direct ones.
         self._asked: set[BatchState] = set()  # They await a reply from here.
         self._severed: set[BatchState] = set()  # Their direct link has closed.
         self._closing: dict[bytes, float] = {}  # When each unanswered `close` was sent.

@@ -24,7 +24,7 @@ from zmqvec.protocol.step_batches import MAX_PLACES, read_batches, write_batches
 from zmqvec.table.layout import ActionForm, Layout, read_layout
 from zmqvec.table.reader import Reader
 from zmqvec.table.spans import BatchSet, Span, members
-from zmqvec.table.steps import Steps
+from zmqvec.table.steps import Steps, read_slowest
 
 _REMEMBERED = 1024
 _REPLY_FIELDS = ("batches", "layout", "rows", "seconds")
@@ -118,6 +118,7 @@ class RemoteLink(PerBatchLink):
         if not span.batches & request.waiting:
             return None
         steps = reader.steps(span, columns, large, seconds, extras)
+        steps.slowest = read_slowest(reply, count)
         if span.batches & ~request.waiting:  # A batch that we gave up has answered with the others.
             steps = steps.only(context.partition.span(span.batches & request.waiting))
         return steps

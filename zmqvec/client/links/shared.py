@@ -78,6 +78,7 @@ class SharedLink(Link):
         except (ProtocolError, RefusedError) as error:
             self._blame(request, rows, error)
             return
+        steps.slowest = rows.slowest
         if rows.spare:
             steps.spare_obs = dict(zip(reader.large, rows.spare, strict=True))
         context.on_steps(request, steps)
