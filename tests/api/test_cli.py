@@ -55,6 +55,7 @@ def test_run_prints_a_summary():
     result = command("run", "--steps", 50, "--native", "--on-failure", "restart")
     assert (result.returncode, result.stderr) == (0, "")
     assert all(text in result.stdout for text in ("16 x CartPole-v1", "800 in all", "steps/s", "mean"))
+    assert all(text in result.stdout for text in ("\na step ", " the private worker ", "\nlimit ", "\ntry "))
 
 
 def test_run_and_status_say_which_loop_is_in_use():

@@ -34,7 +34,7 @@ class Breakdown:
     def __init__(self, partition: Partition, *, inline: bool) -> None:
         self.away, self._inline = (0.0, 0.0), inline
         self._sums = np.zeros((2, partition.num_batches))
-        self._slowest = np.zeros(partition.num_batches, SLOWEST)
+        self._slowest: np.ndarray = np.zeros(partition.num_batches, SLOWEST)
         # Each is a reply's span, `seconds` and `slowest`; its transport; and its envs' time with waiting.
         self._recent: list[tuple[Span, bytes, bytes, float, float]] = []
 
