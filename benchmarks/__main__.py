@@ -35,7 +35,7 @@ SUITES = {
     "snapshots": "the CPU time of automatic snapshots and of clones; recovery late in an episode",
     "sharing": "32 clients on a worker; status while runners hang; the cost of CURVE",
     "watch": "the share of a runner's time that pictures take, from observations and from rendering",
-    "pool": "rebalancing as workers come, go and slow down; recycling; takes 8 minutes",
+    "pool": "rebalancing as workers come, go and slow down; recycling; takes 10 minutes",
     "links": "compression; a narrow link; a distant one",
     "scale": "up to 6,400 envs; 256 batches on 16 workers",
     "cpp": "4,096 envs on the C++ worker, which it builds",
@@ -58,7 +58,7 @@ def parse() -> tuple[list[str], Settings, Path | None]:
         default="",
         metavar="WORDS",
         help="parts of a workload's name, such as pong; in core and wide also 'camera replay', "
-        "'cartpole default' or '64 plain'; in pool grow, slow, rolling, leak or even",
+        "'cartpole default' or '64 plain'; in pool grow, slow, rolling, leak, busy or even",
     )
     add("--contenders", default="", metavar="A,B", help="column names, such as direct,release-direct")
     add("--json", type=Path, metavar="FILE", help="also write every sample to this file")

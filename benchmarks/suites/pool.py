@@ -169,8 +169,31 @@ def even(report: Report, name: str, direct: bool) -> None:
             share = cpu_share(run, seconds)
             report.add(f"{name}: moves in {seconds:.0f} s", [total(run.envs, "moves")], target=("<=", 0))
             report.add(f"{name}: the client's CPU without rebalance", [plain], "% of a core")
-            report.add(f"{name}: what rebalance adds", [share - plain], "% of a core", ("<", 2))
+            report.add(f"{name}: what rebalance adds", [share - plain], "% of a core")
+            report.add(f"{name}: the same, of the client's CPU", [100 * (1 - plain / share)], "%", ("<", 2))
             run.check(report, name)
+
+
+def busy(report: Report, name: str, direct: bool) -> None:
+    """Rebalancing costs by the second and not by the step, so its share depends on how fast the envs are."""
+
+    def cpu_per_step(run: Run) -> float:
+        first, cpu, end = len(run.times), time.process_time(), time.monotonic() + 1
+        run.until(lambda: time.monotonic() >= end)
+        return (time.process_time() - cpu) / (len(run.times) - first)
+
+    quick = {"env_kwargs": {"seconds": 0}}
+    with (
+        _pool(3) as workers,
+        _run(workers, direct, rebalance=False, **quick) as plain,
+        _run(workers, direct, **quick) as watchful,
+    ):
+        shares = []
+        for number in report.rounds(20):
+            costs = {run: cpu_per_step(run) for run in ((plain, watchful), (watchful, plain))[number % 2]}
+            shares.append(100 * (1 - costs[plain] / costs[watchful]))
+        report.add(f"{name}: what rebalance adds, of the client's CPU", shares, "%", ("<", 2))
+        report.add(f"{name}: moves", [total(watchful.envs, "moves")], target=("<=", 0))
 
 
 def leak(report: Report, name: str, direct: bool) -> None:
@@ -200,11 +223,11 @@ def leak(report: Report, name: str, direct: bool) -> None:
 def run(report: Report) -> None:
     logging.getLogger("zmqvec").addHandler(logging.NullHandler())
     for path in report.contenders(["tcp", "direct"]):
-        for scenario in (grow, slow, rolling, leak, even):
+        for scenario in (grow, slow, rolling, leak, busy, even):
             name = f"{scenario.__name__} {path}"
-            if report.wants(name) and (name != "even direct" or report.settings.only):
+            if report.wants(name) and (path == "tcp" or report.settings.only or report.settings.contenders):
                 scenario(report, name, path == "direct")
     report.notes.append(
-        f"{NUM_ENVS} envs wait {1e3 * ENV_SECONDS:.0f} ms in a step, or half that in `slow`. "
-        "Each worker has 2 cores."
+        f"{NUM_ENVS} envs wait {1e3 * ENV_SECONDS:.0f} ms in a step, half that in `slow` and 0 in `busy`. "
+        "Each worker has 2 cores. For the direct path, add --contenders direct."
     )
