@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import time
+import urllib.request
 from types import SimpleNamespace
 
 import numpy as np
@@ -105,7 +106,8 @@ def test_watched_cartpoles_recover_exactly(worker, on_failure):
         reference = sync("CartPole-v1", 2)
         assert_same(envs.reset(seed=3), reference.reset(seed=3))
         step_alike(envs, reference, until=lambda: len(seen) >= 2)
-        envs.snapshot()  # What pygame has left in the envs is no obstacle.
+        if on_failure == "restore":
+            envs.restore(envs.snapshot())  # What pygame has left in the envs is no obstacle.
         os.kill(envs.stats()[0]["pid"], signal.SIGKILL)
         step_alike(envs, reference, until=lambda: True)
         assert envs.stats()[0]["restarts"] == 1
@@ -134,13 +136,15 @@ def test_a_missing_picture_has_a_reason_and_the_envs_go_on(worker, options, reas
     ("env", "vice", "reason"), [("crasher", "crash", "crashed"), ("hanger", "hang", "hung")]
 )
 def test_a_render_that_costs_a_runner_is_not_tried_again(worker, env, vice, reason):
-    with connect(worker, env, env_kwargs={"vice": vice}, on_failure="replay", timeout=1) as envs:
+    with connect(worker, env, env_kwargs={"vice": vice}, on_failure="replay", timeout=2) as envs:
         reference = painters(2)
         assert_same(envs.reset(seed=3), reference.reset(seed=3))
-        with watching(worker):
-            step_alike(envs, reference, until=lambda: envs.stats()[0]["restarts"])
-        pictures_once(worker, has_reason(f"a runner {reason} in `render`"))
-        assert envs.get_attr("renders") == (0, 0)
+        client, explains = own_name(worker), has_reason(f"a runner {reason} in `render`")
+        with Raw(worker) as raw:
+            step_alike(
+                envs, reference, lambda: any(map(explains, raw.ask("pictures", client=client)["pictures"]))
+            )
+        assert envs.get_attr("renders") == (0, 0) and envs.stats()[0]["restarts"]
 
 
 def test_a_slow_render_is_rationed(worker):
@@ -231,11 +235,39 @@ def test_with_keys_only_the_owner_and_watchers_see_pictures_and_errors(tmp_path)
         assert [repr(report(worker, each)).count("swordfish") for each in (ada, ops, eve)] == [2, 2, 0]
 
 
-def test_a_reply_fits_the_message_limit_whatever_is_asked():
-    with (
-        Worker(CAMERA, "--allow-watch", "--max-message-mb", 0.5) as worker,
-        zmqvec.connect(worker.address, num_envs=12, processes=3) as envs,
-    ):
+@pytest.fixture(scope="module")
+def strict_worker():
+    flags = ["--max-message-mb", 0.5, "--lease", 1, "--max-envs", 12, "--metrics-port", 0]
+    need_module("prometheus_client")
+    with Worker(f"camera={CAMERA}", "--allow-watch", *flags) as worker:
+        yield worker
+
+
+def test_a_reply_fits_the_message_limit_whatever_is_asked(strict_worker):
+    with zmqvec.connect(strict_worker.address, num_envs=12, processes=3) as envs:
         envs.reset(seed=0)
-        pictures = pictures_once(worker, has_image, count=10**9, size=10**9)
+        pictures = pictures_once(strict_worker, has_image, count=10**9, size=10**9)
     assert len(pictures) == 12 and sum(each["image"].nbytes for each in pictures) < 2**19
+
+
+def test_watching_renews_no_lease_and_an_expiry_is_an_event(strict_worker):
+    with Raw(strict_worker) as silent, Raw(strict_worker) as other:
+        silent.ask("open", num_envs=12, client="silent")
+        with watching(strict_worker):
+            wait_until(lambda: report(strict_worker)["batches"][0]["state"] == "expired")
+        other.ask("open", num_envs=1)
+        other.ask("close")
+    events = report(strict_worker)["events"]
+    assert [each["kind"] for each in events if each["client"] == "silent"] == ["open", "expiry"]
+
+
+def test_the_sum_of_returns_is_a_gauge_that_can_fall(strict_worker):
+    with zmqvec.connect(strict_worker.address, num_envs=1) as envs:
+        envs.reset(seed=0)
+        for _ in range(7):
+            envs.step([-0.5])
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(re.search(r"metrics at (\S+)", strict_worker.log)[1], timeout=20) as response:
+        lines = response.read().decode().splitlines()
+    assert {"# TYPE zmqvec_return_sum gauge", 'zmqvec_return_sum{env="camera"} -3.5'} <= {*lines}
+    assert 'zmqvec_episodes_total{env="camera"} 1.0' in lines

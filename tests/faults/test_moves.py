@@ -11,6 +11,7 @@ from gymnasium.vector import SyncVectorEnv
 
 import zmqvec
 from tests.support.mirror import Mirror
+from tests.support.operating import report
 from tests.support.pool_envs import Busy, Dice, Leaky, Machine, machines, shares, total
 from tests.support.reference import MODES, assert_same
 from tests.support.workers import wait_until
@@ -86,6 +87,7 @@ def test_rebalance_evens_the_shares_and_reports_each_move_once(pair, connect, lo
     assert [move["env_ids"] for move in moves if move["to"] == pair[1].address] == [[4, 5], [10, 11]]
     assert {move["from"] for move in moves} == {pair[0].address}
     assert total(envs, "moves") == len(logged("moved")) == 2
+    assert [each["kind"] for each in report(pair[1])["events"] if each["kind"] != "close"][-1] == "move"
     assert envs.rebalance() == []
     assert [env for row in envs.stats() for env in row["env_ids"]] == [*range(16)]
     assert {row["path"] for row in envs.stats()} == {"direct" if direct else "tcp"}

@@ -101,7 +101,9 @@ def test_python_worker_passes_with_every_kind_of_space(python_worker):
 
 @pytest.fixture(scope="module")
 def table_worker():
-    with listening(*ZMQVEC, "serve", MIXED, VECTORS, "CartPole-v1", "--max-envs", "8", *SNAPSHOTS) as address:
+    with listening(
+        *ZMQVEC, "serve", MIXED, VECTORS, "CartPole-v1", "--max-envs", "8", "--allow-watch", *SNAPSHOTS
+    ) as address:
         yield address
 
 
@@ -136,6 +138,28 @@ def test_fault_in_snapshots_is_caught_by_its_check(table_worker, case):
         failed = outcomes(address, env="CartPole-v1", only=[name])["failed"]
     assert [result.name for result in failed] == [name]
     assert not failed[0].received.startswith(("nothing in", "TypeError", "KeyError"))
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("pictures_are_of_the_first_envs_of_the_client", lambda reply: reply.get("pictures", []).reverse()),
+        (
+            "pictures_change_no_result",
+            lambda reply: [each.pop("reason", 0) for each in reply.get("pictures", [])],
+        ),
+        (
+            "status_numbers_its_events_in_order",
+            lambda reply: reply.get("status", {}).get("events", []).reverse(),
+        ),
+        ("status_counts_episodes", lambda reply: reply.get("status", {}).update(episodes=0)),
+    ],
+)
+def test_fault_in_what_a_watcher_sees_is_caught_by_its_check(table_worker, name, change):
+    assert outcomes(table_worker, env="CartPole-v1", only=[name])["failed"] == []
+    with tampering(table_worker, after=lambda reply, _: change(reply)) as address:
+        failed = outcomes(address, env="CartPole-v1", only=[name])["failed"]
+    assert [result.name for result in failed] == [name]
 
 
 @pytest.mark.parametrize("forced", [True, False])

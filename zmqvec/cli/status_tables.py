@@ -73,6 +73,7 @@ def _worker(worker: Row) -> list[RenderableType]:
             f"{n('restarts')} restarts, {n('runner_crashes')} crashes{failures}"
         ),
     ]
+    parts += [Text(f"built   {env}, revision {revision}") for env, revision in _builds(batches)]
     parts += [
         Text(
             f"played  {_text(env.get('name'))}, {_number(env['episodes'])} episodes, "
@@ -109,8 +110,10 @@ def _batches(batches: Sequence[Row]) -> Table:
         ("episodes", "episodes", _number),
         ("return", "mean_return", _return),
         ("memory", "memory_bytes", _memory),
-        ("revision", "revision", _text),
     ]
+    builds = _builds(batches)
+    if len(builds) > len(dict(builds)):  # Some env has several revisions.
+        columns.append(("revision", "revision", _text))
     table = Table(box=None, pad_edge=False, collapse_padding=True)
     for title, _, show in columns:
         justify: Any = "left" if show is _text else "right"
@@ -123,8 +126,15 @@ def _batches(batches: Sequence[Row]) -> Table:
     return table
 
 
+def _builds(batches: Sequence[Row]) -> list[tuple[str, str]]:
+    """Return each different pair of an env and its revision."""
+    return sorted(
+        {(_text(each.get("env")), _text(each["revision"])) for each in batches if each.get("revision")}
+    )
+
+
 def _state(batch: Row) -> Any:
-    """Return a batch's state, or for one that is long over a request, how long."""
+    """Return a batch's state, or how long it has been at one request if that is long."""
     busy = batch.get("busy_seconds")
     is_slow = batch.get("state") == "open" and isinstance(busy, int | float) and busy >= _LONG_SECONDS
     return f"busy {_duration(busy)}" if is_slow else batch.get("state")

@@ -50,6 +50,8 @@ logger = logging.getLogger("zmqvec.worker")
 
 
 class Warm(NamedTuple):
+    """A runner that keeps its envs, for a batch with the same `signature`."""
+
     signature: object
     until: float
 
@@ -63,7 +65,8 @@ class Failures:
     last_error: Event | None = None
 
 
-def gone(why: str, code: str = "unknown_batch") -> dict[str, Any]:
+def _gone(why: str, code: str = "unknown_batch") -> dict[str, Any]:
+    """Return the error for requests to a batch that has ended."""
     return {"code": code, "message": why}
 
 
@@ -79,6 +82,8 @@ def _may_wait(batch: HostedBatch) -> bool:
 
 
 class Batches:
+    """All of a worker's batches. `Handlers` calls it for requests, and the `Supervisor` for runners."""
+
     def __init__(
         self,
         settings: Settings,
@@ -121,6 +126,7 @@ class Batches:
         return self.live.get(batch_id) or self.ended.get(batch_id)
 
     def held(self, now: float) -> list[Claim]:
+        """Return the room that batches hold and would not give up to a new one."""
         return [batch.claim for batch in self.live.values() if not (batch.ending or self.expired(batch, now))]
 
     def expired(self, batch: HostedBatch, now: float) -> bool:
@@ -148,9 +154,10 @@ class Batches:
             own = [claim for claim in claims if claim.client == client]
             over_own = batch.client == client and min(left(self.capacity.per_client, own)) < 0
             if over_own or min(left(self.capacity.total, claims)) < 0:
-                self.end(batch, gone("its lease expired, and another batch needed its room"), "expiry")
+                self.end(batch, _gone("its lease expired, and another batch needed its room"), "expiry")
 
     def _start_waiting(self) -> None:
+        """Give each batch that has no runner a warm one, or a new one if there is room."""
         for batch in [batch for batch in self.live.values() if not batch.process and not batch.ending]:
             if batch.process or batch.ending:  # Ending one batch below comes back here for the others.
                 continue
@@ -166,7 +173,7 @@ class Batches:
                 except (OSError, MemoryError) as error:  # Each tick tries again.
                     if not _may_wait(batch):
                         self._fail_open(
-                            batch, gone(f"the worker cannot start a runner: {explain(error)}", "full")
+                            batch, _gone(f"the worker cannot start a runner: {explain(error)}", "full")
                         )
                     continue
             else:
@@ -186,10 +193,10 @@ class Batches:
 
         running = list(self.supervisor.processes.values())
         while self.warm and not fits_beside([each for each in running if not each.leaving]):
-            self._cool(next(iter(self.warm)))
+            self._stop_warm(next(iter(self.warm)))
         return fits_beside(running)
 
-    def _cool(self, process: Process) -> None:
+    def _stop_warm(self, process: Process) -> None:
         del self.warm[process]
         self.supervisor.stop(process, self._settings.grace)
 
@@ -205,6 +212,7 @@ class Batches:
                 self.supervisor.give_up(process, error)
 
     def answer(self, batch: HostedBatch) -> None:
+        """Send the stored reply to the connection that asked last."""
         if batch.reply and (frames := batch.unsent.admit(batch.route, batch.reply)):
             self._listener.send(batch.route, frames)
 
@@ -228,7 +236,7 @@ class Batches:
         if not batch.opened:
             error = Decoder(self._settings.limits, opaque=True).decode(frames)["error"]
             why = printable(f"{error.get('type', '')} {error.get('message', '')}".strip(), 300)
-            self._fail_open(batch, gone(f"it could not be opened: {why}"))
+            self._fail_open(batch, _gone(f"it could not be opened: {why}"))
         elif batch.wants_direct and self._attach_listener:
             batch.token = os.urandom(ID_BYTES)
             frames[0] = extend(frames[0], "direct", self._attach_listener.offer(batch.token))
@@ -240,17 +248,18 @@ class Batches:
         self.end(batch, error, "failed_open")
 
     def _on_failed_request(self, batch: HostedBatch, op: str, code: str, text: str) -> None:
-        kind = batch.client, batch.served.name, code
+        repeats = batch.client, batch.served.name, code
         if code == "env_error" and op in _STEPPING_OPS:
             failures = self.failures[batch.served.name]
             failures.env_errors += 1
             failures.last_error = _event(batch, "env_error", f"an env raised in `{op}`: {text}")
-            if self._throttle.allows(kind):
+            if self._throttle.allows(repeats):
                 self._announce(batch, "env_error", failures.last_error.what)
-        elif code in _REFUSALS_OF_RUNNERS and self._throttle.allows(kind):
+        elif code in _REFUSALS_OF_RUNNERS and self._throttle.allows(repeats):
             self._log(batch, logging.WARNING, f"refused `{op}`: {text}")
 
     def _on_report(self, batch: HostedBatch, process: Process, report: dict[str, Any]) -> None:
+        """Take one of the control messages that runner/main.py lists."""
         if report["op"] == "opened":
             batch.opened, batch.contact.time = True, time.monotonic()
             batch.revision = report["revision"]
@@ -268,7 +277,7 @@ class Batches:
             batch.closed.add(report["env"])
             self._renew_grace(batch)
         elif report["op"] == "detached":
-            self.end(batch, gone("its client closed the direct link"))
+            self.end(batch, _gone("its client closed the direct link"))
         elif report["op"] == "released" and not process.leaving:
             if report["reusable"] and not self.draining:
                 process.kill_at = float("inf")
@@ -289,14 +298,14 @@ class Batches:
         if batch and batch.process and not batch.busy and not batch.ending:
             self.supervisor.tell(batch.process, {"op": "attach"}, [fd])  # First, since it can raise OSError.
             batch.token, batch.direct = None, True
-            self.relay.leave(batch, gone("its client has attached to its runner"))
+            self.relay.leave(batch, _gone("its client has attached to its runner"))
 
     def end(self, batch: HostedBatch, error: dict[str, Any], kind: Kind = "close") -> None:
         """Begin to end a batch, with "kill" at once. `error` is for any request that it will not run."""
         first = batch.ending is None
         if first:
             batch.ending = error
-            self._announce(batch, kind, f"closing: {error['message']}")
+            self._announce(batch, kind, error["message"], in_log="closing: ")
         process = batch.process
         if process is None:
             self._finish(batch)
@@ -311,7 +320,7 @@ class Batches:
 
     def close(self, batch: HostedBatch, route: Route, reply: dict[str, Any], *, force: bool) -> None:
         batch.closer = (route, reply)
-        self.end(batch, gone("its client closed it" + " by force" * force), "kill" if force else "close")
+        self.end(batch, _gone("its client closed it" + " by force" * force), "kill" if force else "close")
         if batch.grace:
             self._renew_grace(batch)
 
@@ -329,7 +338,7 @@ class Batches:
                 failures.failed_opens += not batch.opened
                 failures.last_error = self._announce(batch, "crash", f"its runner {how}")
                 said = f". Its last output:\n{last_lines}" if last_lines else ""
-                batch.ending = gone(f"the runner {how}{said}", "runner_died")
+                batch.ending = _gone(f"the runner {how}{said}", "runner_died")
             elif batch.closed and (unclosed := batch.unclosed):
                 what = f"its runner {how} with {len(unclosed)} envs yet to close; --grace allows longer"
                 self._log(batch, logging.WARNING, what)
@@ -339,6 +348,7 @@ class Batches:
         self._start_waiting()
 
     def _finish(self, batch: HostedBatch) -> None:
+        """Free the room of a batch whose runner is gone or warm, and answer whoever waits for it."""
         self.relay.leave(batch, batch.ending or {})
         self.pictures.forget(batch)
         name = batch.served.name
@@ -375,7 +385,7 @@ class Batches:
         """End every batch: at once, or after the hand-over time if its client wants to move it away."""
         self.draining, self._handover_ends = True, now + self._settings.handover_seconds
         for process in list(self.warm):
-            self._cool(process)
+            self._stop_warm(process)
         # Those without a runner go first, so that none is started for them.
         for batch in sorted(self.live.values(), key=lambda batch: batch.process is not None):
             if batch.process:
@@ -387,7 +397,7 @@ class Batches:
         if batch.handover and batch.opened and not batch.ending and now < self._handover_ends:
             self._listener.send(batch.contact.route, pack({"v": VERSION, "op": "leaving", "batch": batch.id}))
         else:
-            self.end(batch, gone("the worker is shutting down", "draining"))
+            self.end(batch, _gone("the worker is shutting down", "draining"))
 
     def excuse(self, seconds: float, now: float) -> None:
         """Hold against no client and no runner the time for which the worker itself was not running."""
@@ -405,7 +415,7 @@ class Batches:
         if self._attach_listener:
             self._attach_listener.tick(now)
         for process in [process for process, warm in self.warm.items() if warm.until < now]:
-            self._cool(process)
+            self._stop_warm(process)
         for batch in list(self.live.values()):
             if batch.closer and batch.progress:
                 route, reply = batch.closer
@@ -415,15 +425,17 @@ class Batches:
             if batch.direct and (steps := self.counts(batch).steps) != batch.steps_seen:
                 batch.steps_seen, batch.contact.time = steps, now
             if batch.owner is not None and batch.owner not in self._listener.allowed.names:
-                self.end(batch, gone("its client's key was revoked", "unauthorized"))
+                self.end(batch, _gone("its client's key was revoked", "unauthorized"))
             elif now - batch.contact.time > self._settings.longest_silence:
-                self.end(batch, gone(f"its client was silent for {now - batch.contact.time:.0f} s"), "expiry")
+                self.end(
+                    batch, _gone(f"its client was silent for {now - batch.contact.time:.0f} s"), "expiry"
+                )
             elif self.draining:
                 self._see_off(batch, now)
 
-    def _announce(self, batch: HostedBatch, kind: Kind, what: str) -> Event:
-        """Put an event in the log and in `status`."""
-        self._log(batch, _LOG_LEVELS.get(kind, logging.INFO), what)
+    def _announce(self, batch: HostedBatch, kind: Kind, what: str, *, in_log: str = "") -> Event:
+        """Put an event in `status`, and in the log after the words `in_log`."""
+        self._log(batch, _LOG_LEVELS.get(kind, logging.INFO), in_log + what)
         self.events.add(event := _event(batch, kind, what))
         return event
 

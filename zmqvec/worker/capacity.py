@@ -14,6 +14,8 @@ _MAX_LINE = 1024
 
 
 class Claim(NamedTuple):
+    """Room that a client has, has reserved or waits for."""
+
     client: str
     envs: int
     batches: int = 1
@@ -31,15 +33,19 @@ class Capacity:
         self._reserved: dict[bytes, Claim] = {}
         self._line: dict[bytes, Claim] = {}
 
-    def reserved(self, now: float) -> list[Claim]:
+    def _drop_lapsed(self, now: float) -> None:
         for claims in (self._reserved, self._line):
             for ticket in [ticket for ticket, claim in claims.items() if claim.until < now]:
                 del claims[ticket]
+
+    def reserved(self, now: float) -> list[Claim]:
+        """Return the room that is held for batches that are yet to open."""
+        self._drop_lapsed(now)
         return list(self._reserved.values())
 
     def waiting(self, now: float) -> list[Claim]:
         """Return the clients that stand in line, in their order."""
-        self.reserved(now)
+        self._drop_lapsed(now)
         return list(self._line.values())
 
     def free(self, client: str, held: list[Claim], now: float) -> tuple[int, int]:
@@ -50,7 +56,8 @@ class Capacity:
         return max(0, min(shared[0], own[0])), max(0, min(shared[1], own[1]))
 
     def reserve(self, ticket: bytes, want: Claim, held: list[Claim], now: float, *, wait: bool) -> None:
-        self.reserved(now)
+        """Hold room for a ticket, or raise Refusal. With `wait`, a refused ticket stands in line."""
+        self._drop_lapsed(now)
         before = self._reserved.pop(ticket, None)
         if want.envs and not (before and before[:3] == want[:3]):
             self._check(want, held, now, ticket, wait)
@@ -60,7 +67,7 @@ class Capacity:
 
     def admit(self, ticket: bytes | None, want: Claim, held: list[Claim], now: float) -> None:
         """Take room for one batch, from its reservation if it has one."""
-        self.reserved(now)
+        self._drop_lapsed(now)
         claim = self._reserved.pop(ticket, None) if ticket else None
         if not (ticket and claim and claim.client == want.client and claim.envs >= want.envs):
             self._check(want, held, now, None, False)
