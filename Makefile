@@ -3,6 +3,8 @@ PYTHON ?= python3
 ARGS ?=
 BIN := .venv/bin
 HEAVY := .venv-heavy/bin
+# The tests start thousands of Pythons, and without cached bytecode each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 BIOME_VERSION := 2.4.10
 BIOME := build/biome-$(BIOME_VERSION)/bin/biome
 
