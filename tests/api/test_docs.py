@@ -42,6 +42,12 @@ def test_links_lead_somewhere(page):
     ] == []
 
 
+def test_the_tuning_example_runs():
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/tuning.md").read_text(), re.DOTALL)[1]
+    done = subprocess.run([sys.executable, "-c", example], capture_output=True, text=True)
+    assert done.returncode == 0 and "None" not in done.stdout, done.stderr
+
+
 def test_the_snapshot_example_runs(tmp_path):
     example = re.search(r"```python\n(.*?)```", (ROOT / "docs/snapshots.md").read_text(), re.DOTALL)[1]
     done = subprocess.run([sys.executable, "-c", example], capture_output=True, text=True, cwd=tmp_path)
