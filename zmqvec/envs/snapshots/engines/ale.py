@@ -84,7 +84,13 @@ for _name in ("restoreState", "restoreSystemState"):
 
 
 def _state(ale: Any) -> bytes:
-    return ale.cloneState(include_rng=True).serialize()
+    return _serialize(ale.cloneState(include_rng=True))
+
+
+def _serialize(state: Any) -> bytes:
+    """In ale-py 0.11, `serialize` fails to decode the bytes as text, and pickling gives them in a tuple."""
+    pickled = state.__getstate__()
+    return pickled[0] if isinstance(pickled, tuple) else pickled
 
 
 def _generator_span(state: bytes) -> tuple[int, int]:
@@ -235,7 +241,7 @@ class _State(Codec):
     name = "ale_py.ALEState"
 
     def save(self, value: Any, out: Saving) -> Any:
-        return value.serialize()
+        return _serialize(value)
 
     def load(self, twin: Any, saved: Any, source: Loading) -> tuple[Any, Change | None]:
         return ALEState(saved), None
