@@ -31,12 +31,10 @@ class Output:
         self._second, self._logged, self._dropped = 0, 0, 0
         for stream, fd in pipes.items():
             os.set_blocking(fd, False)
-            poller.add(fd, partial(self._on_readable, stream))
-
-    def _on_readable(self, stream: int) -> None:
-        self._read(stream)
+            poller.add(fd, partial(self._read, stream))
 
     def _read(self, stream: int) -> bool:
+        """Read once from a pipe, and tell whether it gave anything."""
         if stream not in self._pipes:
             return False
         try:

@@ -337,7 +337,8 @@ class Batches:
                 failures = self.failures[batch.served.name]
                 failures.failed_opens += not batch.opened
                 failures.last_error = self._announce(batch, "crash", f"its runner {how}")
-                said = f". Its last output:\n{last_lines}" if last_lines else ""
+                # On a line of its own, since a client's log keeps only an error's first line.
+                said = f"\nIts last output:\n{last_lines}" if last_lines else ""
                 batch.ending = _gone(f"the runner {how}{said}", "runner_died")
             elif batch.closed and (unclosed := batch.unclosed):
                 what = f"its runner {how} with {len(unclosed)} envs yet to close; --grace allows longer"
