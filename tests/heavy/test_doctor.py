@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.operating import quick_command
 
-SICK = "tests.support.sick_envs"
+SICK = "tests.support.doctor_envs"
 
 
 def doctor(name, *options):

@@ -1,64 +1,50 @@
-"""Envs with the faults that `zmqvec doctor` is there to find."""
+"""An env that is broken on some workers only. Its worker's $SICKNESS names a file that says how."""
 
-import ctypes
 import os
+import signal
 import time
+from pathlib import Path
 
-import gymnasium as gym
-import numpy as np
+from tests.support.faulty_envs import Walk
+from tests.support.workers import Worker
 
-from tests.support.captured_envs import Plain
-
-
-class OneWorld(Plain):
-    """Its engine is the C library's generator, of which a process has one."""
-
-    def start(self):
-        ctypes.CDLL(None).srand(int(self.np_random.integers(1000)))
-
-    def advance(self, action):
-        return ctypes.CDLL(None).rand()
+PATIENT = "tests.support.sick_envs:Patient"
 
 
-class GlobalGenerator(Plain):
-    def advance(self, action):
-        return np.random.random()
+class Patient(Walk):
+    def __init__(self, **kwargs):
+        file = Path(os.environ["SICKNESS"])
+        self._sickness = file.read_text
+        with file.with_suffix(".built").open("a") as built:
+            built.write(".")
+        if self._sickness() == "import":
+            raise ImportError("libsim.so: cannot open shared object file")
+        super().__init__(**kwargs | ({"size": 3} if self._sickness() == "spaces" else {}))
 
-
-class Counting(Plain):
-    total = 0
-
-    def advance(self, action):
-        Counting.total += 1
-        return Counting.total
-
-
-class SetOrder(Plain):
-    def advance(self, action):
-        return int("".join(set("0123456789")))
-
-
-class Unseeded(Plain):
-    def advance(self, action):
-        return time.time_ns() % 10**9
-
-
-class Generating(Plain):
-    def start(self):
-        self.world = (self.np_random.random() for _ in range(99))
-
-    def advance(self, action):
-        return next(self.world)
-
-
-class Ending(Plain):
-    def advance(self, action):
-        print("my last words", flush=True)
-        if self.how == "hang":
+    def step(self, action):
+        if (sickness := self._sickness()) == "crash":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if sickness == "raise":
+            raise ValueError("the GPU has fallen off the bus")
+        if sickness == "hang":
             time.sleep(600)
-        os._exit(3) if self.how == "exit" else {}["missing"]
+        return super().step(action)
 
 
-def normalised():
-    print("not JSON")
-    return gym.wrappers.NormalizeObservation(gym.make("CartPole-v1"))
+class Ward(Worker):
+    """A worker of Patients, which are healthy until `make` says otherwise."""
+
+    def __init__(self, file, *flags, **options):
+        self._file = file
+        self.make("")
+        super().__init__(PATIENT, "--allow-kwarg", "all", *flags, env={"SICKNESS": str(file)}, **options)
+
+    def make(self, sickness):
+        """`sickness` is "import", "spaces", "crash", "raise", "hang" or ""."""
+        self._file.write_text(sickness)
+        self._file.with_suffix(".built").write_text("")
+
+    @property
+    def built(self):
+        """How many envs it has begun to build since `make`."""
+        return len(self._file.with_suffix(".built").read_text())
