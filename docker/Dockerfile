@@ -11,10 +11,11 @@ RUN headers=$(python3 -c "import sysconfig; print(sysconfig.get_path('include'))
     && if [ -n "$packages" ]; then apt-get update && apt-get install -y --no-install-recommends $packages; fi
 WORKDIR /src
 # The dependencies come first, installed for an empty package, so that a change of code does not fetch them again.
+# classic-control brings pygame, which draws CartPole for the page.
 COPY pyproject.toml build_loop.py ./
 RUN mkdir zmqvec && touch LICENSE README.md zmqvec/__init__.py \
     && python3 -m venv /opt/zmqvec \
-    && /opt/zmqvec/bin/pip install --no-cache-dir ".[metrics${EXTRAS:+,$EXTRAS}]"
+    && /opt/zmqvec/bin/pip install --no-cache-dir ".[metrics,watch${EXTRAS:+,$EXTRAS}]" "gymnasium[classic-control]"
 COPY . .
 # An install succeeds without the compiled loop, so the import is what fails the build if it is missing.
 RUN /opt/zmqvec/bin/pip install --verbose --no-cache-dir --no-deps --force-reinstall . \
@@ -36,6 +37,7 @@ ENV ZMQVEC_BIND=tcp://0.0.0.0:5555 \
     HOME=/tmp \
     PYTHONUNBUFFERED=1 \
     MUJOCO_GL=osmesa \
+    SDL_AUDIODRIVER=dummy \
     SDL_VIDEODRIVER=dummy
 WORKDIR /app
 USER 10001:10001

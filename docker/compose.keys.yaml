@@ -25,6 +25,11 @@ services:
 
   trainer: *keyed
 
+  demo: *keyed
+
+  # The page stays on the loopback port: it holds a key, and asks its readers for none.
+  watch: *keyed
+
   sim-cpp:
     <<: *keyed
     command: [--keys, /keys]

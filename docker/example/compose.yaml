@@ -11,3 +11,7 @@ services:
         ZMQVEC_IMAGE: ${COMPOSE_PROJECT_NAME}
     environment:
       ZMQVEC_ENVS: !reset null # The image's command names the simulator.
+
+  demo:
+    environment:
+      RENDER_MODE: "" # This simulator takes none. The page shows its observations, which are images.

@@ -22,7 +22,7 @@ from tests.support.tools import missing, need_program
 
 ROOT = Path(__file__).parents[2]
 CACHE = ROOT / "build" / "docker"
-EXTRAS = ("atari", "metrics", "mujoco")
+EXTRAS = ("atari", "metrics", "mujoco", "watch")
 BUILD_SECONDS = 1200
 
 
@@ -87,7 +87,7 @@ def base_image():
     docker_settings()
     if chosen := os.environ.get("ZMQVEC_BASE_IMAGE"):
         return chosen
-    wanted = ["hatchling", *_requirements()]
+    wanted = ["hatchling", "gymnasium[classic-control]", *_requirements()]
     image = f"zmqvec-test-base:{hashlib.sha256(repr(wanted).encode()).hexdigest()[:12]}"
     if succeeds("docker", "image", "inspect", image):
         return image

@@ -24,6 +24,7 @@ from tests.heavy.containers import (
     wait_until,
 )
 from tests.heavy.lockstep import Lockstep, restarts, workers_in_use
+from tests.support.watching import Api, fetch, states
 from zmqvec.transport.keys import generate
 from zmqvec.worker.settings import Settings
 
@@ -47,8 +48,27 @@ def finish(compose, service="trainer"):
     return docker("logs", trainer)
 
 
-def published_ips(container):
-    return {port["HostIp"] for port in inspect(container)["NetworkSettings"]["Ports"]["5555/tcp"]}
+def published_ips(container, port=5555):
+    return {each["HostIp"] for each in inspect(container)["NetworkSettings"]["Ports"][f"{port}/tcp"]}
+
+
+def assert_the_page_shows_something_moving(compose):
+    page, (container,) = Api(int(compose.variables["ZMQVEC_WATCH_PORT"])), compose.containers("watch")
+    wait_until(lambda: page.url in docker("logs", container), "the page prints its address")
+    assert published_ips(container, page.port) == {"127.0.0.1"}
+    assert fetch(page.port, "/", Host="rebound.test").status == 421
+
+    def shows_the_demo(pool):
+        chosen = [client["num_envs"] for client in pool["clients"] if client["name"] == pool["chosen"]]
+        return states(pool) == ["up", "up"] and chosen == [8] and pool["history"]["returns"]
+
+    demo, seen = page.wait(shows_the_demo, timeout=90)["chosen"], set()
+
+    def has_moved(reply):
+        seen.update(each["url"] for each in reply["pictures"] if each["index"] == 0 and "url" in each)
+        return len(seen) > 1
+
+    page.wait(has_moved, "pictures", timeout=90, client=demo)
 
 
 def start_workers(compose, count=1):
@@ -78,10 +98,12 @@ def free_ports(count):
 
 
 def test_up_builds_a_pool_whose_trainer_succeeds_and_one_on_the_host_outlives_a_restart(name, tmp_path):
-    ports = free_ports(4)
+    *ports, page_port = free_ports(5)
     # All the workers stop at once, so a hand-over would only wait.
     brief = override(tmp_path, sim={"environment": {"ZMQVEC_HANDOVER": "0.5"}})
-    with Project(name, brief, ZMQVEC_PORTS=f"{ports[0]}-{ports[-1]}") as compose:
+    with Project(
+        name, brief, ZMQVEC_PORTS=f"{ports[0]}-{ports[-1]}", ZMQVEC_WATCH_PORT=str(page_port)
+    ) as compose:
         compose("up", "--detach")
         assert "steps" in finish(compose)
         workers = compose.containers("sim")
@@ -90,6 +112,7 @@ def test_up_builds_a_pool_whose_trainer_succeeds_and_one_on_the_host_outlives_a_
             assert inspect(worker)["State"]["Health"]["Status"] == "healthy"
             assert docker("exec", worker, "id", "-u") == "10001"
             assert published_ips(worker) == {"127.0.0.1"}
+        assert_the_page_shows_something_moving(compose)
 
         with connect(",".join(map(str, ports)), num_envs=6, min_workers=2, **HEALING) as envs:
             assert len(workers_in_use(envs)) == 2
@@ -186,11 +209,12 @@ def test_the_keys_override_admits_only_key_holders(name, tmp_path):
     generate(keys)
     owner = f"{os.getuid() or 1234}:{os.getgid() or 1234}"  # Never root, nor the image's own user.
     run("chown", "-R", owner, keys)
-    variables = {"ZMQVEC_KEYS": str(keys), "ZMQVEC_USER": owner}
+    variables = {"ZMQVEC_KEYS": str(keys), "ZMQVEC_USER": owner, "ZMQVEC_WATCH_PORT": str(free_ports(1)[0])}
     configured = json.loads(
         Project(name, "compose.keys.yaml", **variables)("config", "--format", "json").stdout
     )
     assert [port["host_ip"] for port in configured["services"]["sim"]["ports"]] == ["0.0.0.0"]
+    assert [port["host_ip"] for port in configured["services"]["watch"]["ports"]] == ["127.0.0.1"]
 
     with Project(name, "compose.keys.yaml", ZMQVEC_PUBLISH_IP="127.0.0.1", **variables) as compose:
         compose("--profile", "cpp", "up", "--detach")
@@ -199,6 +223,7 @@ def test_the_keys_override_admits_only_key_holders(name, tmp_path):
             zmqvec.connect(compose.published(workers), keys=keys).close()
             with pytest.raises(zmqvec.RefusedError):
                 zmqvec.connect(compose.published(workers))
+        assert_the_page_shows_something_moving(compose)
 
 
 def test_the_example_simulator_serves_more_pixels_than_shared_memory_holds(name):
