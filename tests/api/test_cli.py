@@ -123,6 +123,7 @@ def test_video_has_a_frame_for_each_step(tmp_path):
         ("serve CartPole-v1 --lease soon", "--lease must be a finite number"),
         ("serve --config tests", "cannot read the config file"),
         ("status", "ZMQVEC_WORKERS"),
+        ("watch", "ZMQVEC_WORKERS"),
         ("status localhost:99999", "the port must be"),
     ],
 )

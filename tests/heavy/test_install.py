@@ -32,6 +32,7 @@ def built_wheel(folder):
     wheel = built("wheel", folder)
     names = zipfile.ZipFile(wheel).namelist()
     assert "zmqvec/py.typed" in names
+    assert {f"zmqvec/watch/static/{path.name}" for path in ROOT.glob("zmqvec/watch/static/*")} < set(names)
     assert any(name.endswith("licenses/LICENSE") for name in names)
     assert all(name.startswith("zmqvec") for name in names)
     assert any(name.endswith(".so") for name in names) != wheel.name.endswith("py3-none-any.whl")

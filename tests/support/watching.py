@@ -121,3 +121,30 @@ class StandIns:
         self._stop.set()
         self._thread.join(30)
         self._context.destroy(linger=0)
+
+
+MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script>\x1b[2J'
+
+
+def marked_up(_, request):
+    """Answer with MARKUP wherever a worker can put text."""
+    if request["op"] == "pictures":
+        return {"pictures": [{"index": 0, "reason": MARKUP}]}
+    named = dict.fromkeys(("client", "env", "name", "state", "path", "kind", "text"), MARKUP)
+    rows = {key: [named | {"num_envs": 1, "number": 1}] for key in ("batches", "envs", "waiting", "events")}
+    return {"status": {"worker": MARKUP, "software": MARKUP, **rows}}
+
+
+def malformed(number, request):
+    """Answer with another kind of nonsense for each number below 8."""
+    wrong = [None, True, -1, float("nan"), 1e300, "x" * 1000, b"\xff", [[{"a": []}]]][number]
+    row_keys = (
+        "slot pid client env state path num_envs age_seconds steps_per_second step_seconds busy_seconds "
+        "memory_bytes episodes return_sum number kind text name index image reason"
+    )
+    rows = [dict.fromkeys(row_keys.split(), wrong), wrong, {"client": "ada", "num_envs": 1}]
+    if request["op"] == "pictures":
+        return {"pictures": rows}
+    plain = ("address", "up", "worker", "software", "cores", "uptime_seconds", "restarts", "runner_crashes")
+    lists = dict.fromkeys(("batches", "envs", "waiting", "events"), rows)
+    return {"status": dict.fromkeys(plain, wrong) | lists | ({"events": wrong} if number % 2 else {})}
