@@ -66,6 +66,7 @@ export class Chart {
         !stacked && element("circle", { class: colour, cx, cy, r: 3.5 }),
       ];
     });
+    shapes.reverse(); // Where a client takes no steps, the line of the one below it must show.
     const at = this.#pointed(x);
     const cursor = at === null ? null : x(ages[at]);
     const rule =

@@ -152,7 +152,10 @@ document.addEventListener("click", ({ target }) => {
     refreshPool();
   } else if (button) {
     const { client, worker, span: seconds } = button.dataset;
-    if (client) history.replaceState(null, "", `#${new URLSearchParams({ client })}`);
+    if (client) {
+      history.replaceState(null, "", `#${new URLSearchParams({ client })}`);
+      byId("pause").setAttribute("aria-pressed", "false");
+    }
     Object.assign(chosen, {
       client: client ?? chosen.client,
       worker: worker ?? "",
