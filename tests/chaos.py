@@ -140,9 +140,15 @@ class Host:
     def __init__(self, key_folder):
         self.keys = Path(key_folder)
         flags = ["--cores", 2, "--allow-snapshots", "--allow-attr", "promote"]
-        self._serve = partial(Worker, *ENVS, *STACKS, "--keys", key_folder, "--lease", LEASE, *flags)
+        self._arguments = [*ENVS, *STACKS, "--keys", key_folder, "--lease", LEASE, *flags]
         self.worker = self._serve()
         self.proxy = Proxy(self.worker.address, round_trip=0.001)
+
+    def _serve(self):
+        started = time.monotonic()
+        worker = Worker(*self._arguments)
+        self.start_seconds = time.monotonic() - started
+        return worker
 
     def end(self, *, gently):
         self.proxy.refuse()  # The worker's port may now go to anyone.
@@ -525,12 +531,10 @@ def arena(rounds):
     """Play rounds until none is left or one fails. Return each with its counts, or None for the failure."""
     results = []
     with contextlib.ExitStack() as stack, contextlib.suppress(queue.Empty):
-        started = time.monotonic()
         keys.generate(folder := stack.enter_context(tempfile.TemporaryDirectory()))
         hosts = [stack.enter_context(contextlib.closing(Host(folder))) for _ in range(2)]
-        timeout = max(3.0, time.monotonic() - started)
         while True:
-            round_ = rounds.get_nowait()
+            round_, timeout = rounds.get_nowait(), max(3.0, sum(host.start_seconds for host in hosts))
             try:
                 results.append((round_, play(round_, hosts, timeout)))
             except Exception:
