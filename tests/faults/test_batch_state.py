@@ -76,7 +76,7 @@ class World:
         assert self.open_batches == {batch.id}, "an old batch was never closed"
         self._transmit(frames)
 
-    def start_step(self, request, first_ready):
+    def start_step(self, request):
         """A step in a table has no message to lose, but its runner can hang or die."""
         assert self._unanswered is None, "two requests are in flight"
         head = {"op": "step", "id": 0, "batch": self.batch.id}

@@ -35,7 +35,7 @@ class Vector:
         scheduler, arguments = self.scheduler, self.scheduler.arguments
         call = Call(op, op, arguments.span(envs))
         if op == "step":
-            scheduler.submit_step(call, op, actions, False)
+            scheduler.submit_step(call, op, actions)
         elif op == "step_many":
             scheduler.submit(call, op, arguments.step_many(call, actions))
         elif op == "reset":

@@ -108,7 +108,7 @@ class BatchState:
     Args:
         number: Its place among the vector's batches.
         env: The name of its env in a worker's catalog.
-        opening: Returns the `open` request for some envs and a worker; the flag says that they were lost.
+        opening: Returns the `open` request for some envs, a worker and a purpose: "restart", "move" or None.
     """
 
     def __init__(
@@ -188,10 +188,8 @@ class BatchState:
         shared = self._spec, self._envs, self._rebuilder, self._table_steps, self._carrier
         batch = BatchState(self.number, self.env, worker, self.timeouts, self._opening, *shared)
         batch.number, batch.origin, batch.env_ids, batch._stands_by = number, self.origin, env_ids, True
-        batch.span, batch._budget = (
-            self._envs.partition.select(np.array(env_ids)),
-            copy.deepcopy(self._budget),
-        )
+        batch.span = self._envs.partition.select(np.array(env_ids))
+        batch._budget = copy.deepcopy(self._budget)
         return batch
 
     def renumber(self, number: int) -> None:
@@ -460,31 +458,12 @@ class BatchState:
         error, span, call = exception(reply["error"]), request.span, request.call
         details = reply["error"] if type(reply["error"]) is dict else {}
         code = details["code"] if type(details.get("code")) is str else "bad_message"
-        culprits = span
-        if isinstance(error, EnvError) and type(named := details.get("envs")) is list:
-            ids = {self.env_ids.start + row for row in named if type(row) is int}.intersection(
-                span.ids.tolist()
-            )
-            culprits = self._envs.partition.select(np.array(sorted(ids))) if ids else span
+        stepping, raised = request.op in _STEPPING, isinstance(error, EnvError)
+        culprits = self._culprits(span, details.get("envs")) if raised else span
         if call is None and not isinstance(error, ZmqVecError):
             error = ProtocolError(f"`{request.op}` got an error that does not fit it: {error}")
-        stepping, raised = request.op in _STEPPING, isinstance(error, EnvError)
         lost = code in LOST_CODES or code in DISORDER_CODES or code == "unauthorized"
-        if call is None and not lost and request.op == "load":
-            self._rebuilder.load_failed(self.number, _first_line(error), for_sure=True)
-            self._open_anew(now)
-            return
-        if (
-            call is None
-            and raised
-            and request.op == "invoke"
-            and self._rebuilder.checkpoints[self.number].kept
-        ):
-            self._complete(request, now)  # A new env may refuse an attribute that the snapshot will bring.
-            return
-        if not lost and _is_checkpoint(request):
-            self._rebuilder.no_snapshot(self.number, _first_line(error))
-            self._complete(request, now)
+        if call is None and self._survives(request, error, now, lost=lost):
             return
         if lost or call is None or (stepping and raised and self._spec.options.recovers):
             self.fail(error, now, culprits if raised else None, code=code, planned=code == "draining")
@@ -507,6 +486,27 @@ class BatchState:
         call.add_error(span, locate(error, self.address, culprits.ids.tolist()))
         self._complete(request, now)
 
+    def _culprits(self, span: Span, rows: Any) -> Span:
+        """Return those of a request's envs that an error names, or all if it names none of them."""
+        named = {self.env_ids.start + row for row in rows if type(row) is int} if type(rows) is list else ()
+        ids = sorted({*span.ids.tolist()}.intersection(named))
+        return self._envs.partition.select(np.array(ids)) if ids else span
+
+    def _survives(self, request: Request, error: Exception, now: float, *, lost: bool) -> bool:
+        """Go on after an error in one of the batch's own requests, and tell whether that was possible."""
+        snapshot_follows = request.op == "invoke" and self._rebuilder.checkpoints[self.number].kept
+        if request.op == "load" and not lost:
+            self._rebuilder.load_failed(self.number, _first_line(error), for_sure=True)
+            self._open_anew(now)
+        elif snapshot_follows and isinstance(error, EnvError):
+            self._complete(request, now)  # A new env may refuse an attribute that the snapshot will bring.
+        elif _is_checkpoint(request) and not lost:
+            self._rebuilder.no_snapshot(self.number, _first_line(error))
+            self._complete(request, now)
+        else:
+            return False
+        return True
+
     # Deadlines.
 
     def _watch(self) -> _Wait | None:
@@ -516,14 +516,14 @@ class BatchState:
             self._table_steps.mark(self.number, routine=False)
         return self._wait
 
-    def _caller_s_wait(self) -> _Wait | None:
+    def _wait_of_caller(self) -> _Wait | None:
         """Return the wait for a request whose lateness is the caller's to deal with."""
         flight = self.flight
         return self._watch() if flight and flight.call and not self._spec.options.recovers else None
 
     def resume(self, now: float, timeout: float | None = None) -> None:
         """Give an overdue request, or with `timeout` any request that would raise, that much time again."""
-        if (timeout is not None or self._wait) and (wait := self._caller_s_wait()) and self.flight:
+        if (timeout is not None or self._wait) and (wait := self._wait_of_caller()) and self.flight:
             if timeout is not None:
                 wait.deadline = now + timeout
             elif wait.overdue and math.isinf(wait.deadline):
@@ -531,7 +531,7 @@ class BatchState:
 
     def give_up_waiting(self) -> None:
         """The caller's own timeout has passed, so a reset need not wait long for this request."""
-        if wait := self._caller_s_wait():
+        if wait := self._wait_of_caller():
             wait.overdue = True
 
     def tick(self, now: float, *, was_away: bool) -> None:
@@ -550,7 +550,7 @@ class BatchState:
         op = request.op if request else "attach"
         option = self._timeout_option(request) if request else "connect_timeout"
         error = WorkerTimeoutError(f"no reply to `{op}` in {now - wait.since:.3g} s; see the option {option}")
-        if not (request and self._caller_s_wait()) or any(each.replaces for each in self._queue):
+        if not (request and self._wait_of_caller()) or any(each.replaces for each in self._queue):
             self.fail(error, now)
             return
         wait.overdue, wait.deadline = True, math.inf

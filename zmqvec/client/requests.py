@@ -26,15 +26,14 @@ class Call:
         paces, replies: What `Breakdown` keeps of a step until its last reply, by the span of each request.
     """
 
-    def __init__(self, name: str, op: str, span: Span) -> None:
-        self.name, self.op, self.span = name, op, span
+    def __init__(self, name: str, op: str, span: Span, *, first_ready: bool = False) -> None:
+        self.name, self.op, self.span, self.first_ready = name, op, span, first_ready
         self.waiting: BatchSet = span.batches
         self.answered: EnvSet = 0
         self.results: dict[Span, Any] = {}
         self.errors: list[tuple[Exception, EnvSet]] = []
         self.stall: Exception | None = None
         self.turns = 1  # How many steps it takes.
-        self.first_ready = False
         self.paces: dict[Span, tuple[float, float]] = {}  # The longest time in the envs, and the transport.
         self.replies: list[tuple[Span, Span, bytes, bytes]] = []
 
@@ -90,6 +89,11 @@ class Request:
     def __init__(self, op: str, span: Span, call: Call | None = None) -> None:
         self.op, self.span, self.call = op, span, call
         self.waiting: BatchSet = span.batches
+
+    @property
+    def awaits(self) -> int:
+        """How many batches of a step in a table must have finished before any is reported."""
+        return 1 if self.call and self.call.first_ready else self.waiting.bit_count()
 
     def actions_for(self, span: Span) -> list[Column]:
         """Return the actions of some of the envs of a step in a table."""

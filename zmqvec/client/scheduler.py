@@ -129,9 +129,9 @@ class Scheduler:
 
     # Submitting. If anything is amiss, these raise before a single request is sent.
 
-    def submit_step(self, call: Call, name: str, given: Any, first_ready: bool) -> None:
-        """Start a step. `first_ready` asks for each batch's results as soon as it has them."""
-        span, table_steps, call.first_ready = call.span, self.table_steps, first_ready
+    def submit_step(self, call: Call, name: str, given: Any) -> None:
+        """Start a step with the actions that the caller has `given` to its method `name`."""
+        span, table_steps = call.span, self.table_steps
         actions, form = self.arguments.actions(given, len(span.ids))
         # Whole, idle batches go by their link's table, if that can take the actions. Others get messages.
         idle = table_steps.routine & ~table_steps.busy
@@ -148,7 +148,7 @@ class Scheduler:
             columns = actions if own is span else [column[span.locate(own)] for column in actions]
             request.form, request.turns = form, [[*map(np.ndarray.copy, columns)]]
             table_steps.start(request, time.monotonic())
-            link.start_step(request, first_ready)
+            link.start_step(request)
 
     def submit(self, call: Call, name: str, messages: Sequence[Request], *, overtakes: bool = False) -> None:
         """Check that a call's envs can take it, and queue its messages.

@@ -322,9 +322,9 @@ class ZmqVectorEnv(VectorEnv):
         self._check_free(name)
         if self._mover and self._mover.due:
             self._mover.switch()
-        call = Call(name="step", op="step", span=self._arguments.span(env_ids))
+        call = Call(name="step", op="step", span=self._arguments.span(env_ids), first_ready=first_ready)
         try:
-            self._scheduler.submit_step(call, name, actions, first_ready)
+            self._scheduler.submit_step(call, name, actions)
         except BaseException:
             # A signal's handler, such as an alarm's, can raise just after the runners were told to step.
             if self._scheduler.table_steps.batches_of(call) == call.span.batches:

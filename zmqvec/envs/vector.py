@@ -24,7 +24,7 @@ from zmqvec.envs.results import Results
 from zmqvec.envs.returns import Returns
 from zmqvec.envs.rewards import RewardShape
 from zmqvec.envs.vector_hosts import Host, Seeds
-from zmqvec.envs.vector_infos import from_batched
+from zmqvec.envs.vector_infos import batched_to_columns
 from zmqvec.protocol.messages import Refusal
 from zmqvec.table.infos import Columns, to_columns, to_list
 from zmqvec.table.leaves import Column, FlatSpace, take
@@ -123,10 +123,8 @@ class NativeBatch(Batch):
             out.rewards[rows] = rewards
         else:
             out.odd_rewards = dict(zip(np.arange(len(out.rewards))[rows].tolist(), rewards, strict=True))
-        out.terminations[rows], out.truncations[rows] = (
-            np.asarray(terminations)[own],
-            np.asarray(truncations)[own],
-        )
+        out.terminations[rows] = np.asarray(terminations)[own]
+        out.truncations[rows] = np.asarray(truncations)[own]
         return self._keep(ids, obs, infos)
 
     def _step_with_idle(self, ids: np.ndarray, actions: list[Column], out: Results) -> Columns:
@@ -204,7 +202,7 @@ class NativeBatch(Batch):
                 )
             column = column.astype(leaf.dtype, casting="same_kind", copy=False)
             last[slice(None) if whole else ids] = column if rows is None else column[rows]
-        return from_batched(self._host.infos(infos), count, rows)
+        return batched_to_columns(self._host.infos(infos), count, rows)
 
     def _copy_last(self, ids: np.ndarray, out: list[Column]) -> None:
         for column, last in zip(out, self._last, strict=True):

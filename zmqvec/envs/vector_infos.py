@@ -10,7 +10,7 @@ import numpy as np
 from zmqvec.table.infos import Columns, to_columns
 
 
-def from_batched(infos: Any, count: int, rows: np.ndarray | None = None) -> Columns:
+def batched_to_columns(infos: Any, count: int, rows: np.ndarray | None = None) -> Columns:
     """Return the columns of some ascending `rows`, by default all, of the infos of `count` envs."""
     if isinstance(infos, list | tuple):
         return to_columns(infos if rows is None else [infos[row] for row in rows])
@@ -35,7 +35,7 @@ def from_batched(infos: Any, count: int, rows: np.ndarray | None = None) -> Colu
 def _column(key: Any, value: Any, count: int, rows: np.ndarray | None) -> Any:
     if type(value) is not np.ndarray:
         if isinstance(value, Mapping):
-            return {"columns": from_batched(value, count, rows)}
+            return {"columns": batched_to_columns(value, count, rows)}
         if hasattr(value, "__array__") and not isinstance(value, np.generic):
             value = np.asarray(value)
     if type(value) is np.ndarray and value.shape[:1] == (count,):

@@ -21,12 +21,8 @@ class ClientState:
     """What a batch knows of its envs, for one client."""
 
     def __init__(self, batch: Batch, envs: list[Any], rules: Rules) -> None:
-        self.envs, self.rules, self.observations, self.rewards = (
-            envs,
-            rules,
-            batch.observations,
-            batch.rewards,
-        )
+        self.envs, self.rules = envs, rules
+        self.observations, self.rewards = batch.observations, batch.rewards
         self.states = [NEW] * len(envs)
         self.takes_options = [*map(takes_options, envs)]
         self.last_obs: list[Any] = [None] * len(envs)

@@ -68,7 +68,7 @@ class Link(abc.ABC):
     def opened(self, batch: BatchState) -> None:  # noqa: B027
         """The batch is open, and will be reached through this link."""
 
-    def start_step(self, request: Request, first_ready: bool) -> None:
+    def start_step(self, request: Request) -> None:
         """Step whole batches that are `with_table`. Their rows go to `LinkContext.on_steps`.
 
         If no table can be made just now, it has each batch send its part as a message.

@@ -47,12 +47,12 @@ class RemoteLink(PerBatchLink):
             self.with_table |= 1 << batch.number
             self._timeout = min(self._timeout or batch.timeouts.request, batch.timeouts.request)
 
-    def start_step(self, request: Request, first_ready: bool) -> None:
+    def start_step(self, request: Request) -> None:
         self._steps[step_id := next(_step_ids)] = request
-        message = functools.partial(self._message, step_id, request, first_ready)
+        message = functools.partial(self._message, step_id, request)
         self._connection.send(step_id, message, request.sent_at, self._timeout)
 
-    def _message(self, step_id: int, request: Request, first_ready: bool) -> list[Any]:
+    def _message(self, step_id: int, request: Request) -> list[Any]:
         """Return the request for those batches of a step that have not answered yet."""
         batches = request.waiting
         actions = request.actions_for(self._context.partition.span(batches))
@@ -64,7 +64,7 @@ class RemoteLink(PerBatchLink):
             self._names[batches] = names
         fields = {"v": VERSION, "op": "step_batches", "id": step_id, "batches": names}
         fields["layout"], fields["actions"] = _packed(request.form), b"".join(actions)
-        fields["awaits"], fields["patience"] = 1 if first_ready else batches.bit_count(), PATIENCE_SECONDS
+        fields["awaits"], fields["patience"] = request.awaits, PATIENCE_SECONDS
         return [self._pack(fields)]
 
     def _on_reply(self, reply: dict[str, Any], frames: list[Any], problem: ProtocolError | None) -> None:

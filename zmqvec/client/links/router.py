@@ -104,7 +104,10 @@ class Router:
         self._use(batch, self._home[batch.number])
 
     def _on_attach(self, batch: BatchState, attached: bool) -> None:
-        self._use(batch, self._shared) if attached and self._shared else self._stay_home(batch)
+        if attached and self._shared:
+            self._use(batch, self._shared)
+        else:
+            self._stay_home(batch)
         batch.attached(time.monotonic())
 
     def _on_severed(self, batch: BatchState) -> None:

@@ -57,9 +57,8 @@ class SharedLink(Link):
         self._placed: dict[BatchState, dict[int, Column]] = {}  # Where a message's large leaves will be.
         self._reader: Reader | None = None
 
-    def start_step(self, request: Request, first_ready: bool) -> None:
-        now = request.sent_at
-        awaits = 1 if first_ready else request.waiting.bit_count()
+    def start_step(self, request: Request) -> None:
+        now, awaits = request.sent_at, request.awaits
         try:
             self._owner.start(
                 request, request.span, request.form, request.turns[0], awaits, now + PATIENCE_SECONDS
@@ -126,7 +125,10 @@ class SharedLink(Link):
             self._owner.collect(now_or_never=True)  # It may have finished its step first.
             if not connection.closed:
                 self.abandon(batch, force=True)
-                self._on_severed(batch) if attached else self._on_attach(batch, False)
+                if attached:
+                    self._on_severed(batch)
+                else:
+                    self._on_attach(batch, False)
             return
         if messages and not attached:
             self._owner.join(batch.number, connection)
