@@ -64,7 +64,10 @@ def run(
         Path | None, typer.Option(metavar="OUT.mp4", help="Film up to 16 envs. Needs the extra `video`.")
     ] = None,
 ) -> None:
-    """Roll out a random policy, and report returns, speed and what limits it. Ctrl-C ends it early."""
+    """Roll out a random policy, and report its returns and speed.
+
+    It ends with what most limits the run, and what to try. Ctrl-C reports the steps so far.
+    """
     from zmqvec.cli.rollout import describe, roll_out  # The other commands start faster without rich.
 
     workers = (os.environ.get("ZMQVEC_WORKERS", "") if workers is None else workers).strip()
