@@ -46,12 +46,9 @@ def test_a_shared_policy_learns_simple_spread_on_two_workers():
 
 
 def test_our_ppo_learns_a_game_in_which_agents_come_and_go():
-    """Arena pays 1.5 plus the action, and its agents live for under four steps, whatever they do."""
-    untrained, trained = (
-        result_of("ppo.py", "--env", "tests.support.games:alike", "--workers", "", "--steps", steps)
-        for steps in (1, 12_000)
-    )
-    assert trained["mean_return"] > 1.2 * untrained["mean_return"]
+    """Arena pays 1.5 plus the action, which is 0, 1 or 2. Whatever they do, agents live for 3.1 steps."""
+    result = result_of("ppo.py", "--env", "tests.support.games:alike", "--workers", "", "--steps", 8192)
+    assert result["mean_return"] > 3.1 * (1.5 + 1.75)
 
 
 @pytest.mark.parametrize("given", ["factory", "rows"])
