@@ -24,7 +24,10 @@ def watch(
         Path | None, typer.Option(metavar="DIR", help="The folder of keys; by default $ZMQVEC_KEYS.")
     ] = None,
 ) -> None:
-    """Serve a live, read-only page that shows workers, clients and their envs. Needs the extra `watch`."""
+    """Serve a live page of workers, clients and their envs.
+
+    The page only reads. It needs the extra `watch`.
+    """
     with plain_errors():
         named = named_workers(workers, "watch")
         if not host.strip():
