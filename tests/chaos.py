@@ -232,9 +232,12 @@ class Faults:
         folder, away = self._host.keys / "authorized", self._host.keys / "away"
         folder.rename(away)
         time.sleep(1)
+        # Neither worker opens a batch meanwhile, so a step that needs one would wait for good.
+        repair = threading.Timer(2, away.rename, [folder])
+        repair.start()
         self._host.proxy.cut()  # So the client must show its key again.
         yield []
-        away.rename(folder)
+        repair.join()
 
     def outlast_lease(self):
         self._host.worker.process.send_signal(signal.SIGSTOP)
