@@ -92,3 +92,17 @@ def test_episodes_move_from_todays_worker_to_a_released_one(picture, direct):
         assert {batch["worker"] for batch in envs.stats()} == {old.address}
         assert checks.total(envs, "replayed") > 0
         assert checks.total(envs, "truncated") == 0
+
+
+def test_stats_tell_what_a_released_worker_can(direct):
+    with (
+        start_worker("release") as worker,
+        zmqvec.connect(worker.address, 4, processes=2, direct=direct) as envs,
+    ):
+        envs.reset(seed=0)
+        for _ in range(5):
+            envs.step(envs.action_space.sample())
+        rows = envs.stats()
+    assert all(row["env_seconds"] > 0 and row["transport_seconds"] > 0 for row in rows)
+    assert sum(row["waiting_seconds"] for row in rows) > 0
+    assert [(row["slowest_env"], row["slowest_env_share"]) for row in rows] == [(None, None)] * 2

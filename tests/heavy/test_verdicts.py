@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.support.commands import run
+from tests.support.operating import quick_command
 from tests.support.proxy import Proxy
 from tests.support.worker_programs import MINIMAL_WORKER, listening
 from tests.support.workers import Worker
@@ -13,12 +14,16 @@ from tests.support.workers import Worker
 ENVS = ["Idle", "Heavy", "OneStraggler", "Noise", "Talkative", "NoiseInInfos"]
 
 
-@pytest.fixture(scope="module")
-def worker():
-    """Without the direct path, so that a proxy in front of it carries the steps."""
+def serving(*flags):
+    """Start a worker without the direct path, so that a proxy in front of it carries the steps."""
     names = [f"{name}=tests.support.slow_envs:{name}" for name in ENVS]
     altered = {"env": {"WORKER_LACKS": "direct"}, "module": "tests.support.altered_worker"}
-    with Worker(*names, "--cores", 2, **altered) as worker:
+    return Worker(*names, "--cores", 2, *flags, **altered)
+
+
+@pytest.fixture(scope="module")
+def worker():
+    with serving() as worker:
         yield worker
 
 
@@ -65,3 +70,11 @@ def test_a_worker_that_times_nothing_gets_a_verdict_too():
     with listening(sys.executable, MINIMAL_WORKER, "CartPole-v1") as address, Proxy(address, 0.1) as proxy:
         printed = run("--workers", proxy.address, "--num-envs", 2, "--steps", 3)
     assert "limit     the link's delay" in printed and "?" in printed
+
+
+def test_the_round_trip_is_measured_with_the_clients_keys(tmp_path):
+    keys = tmp_path / "keys"
+    assert quick_command("keygen", keys).returncode == 0
+    with serving("--keys", keys) as worker, Proxy(worker.address, 0.1) as proxy:
+        summary = verdict("Idle", "--workers", proxy.address, "--keys", keys, "--num-envs", 1, "--steps", 4)
+    assert summary["bottleneck"]["kind"] == "link_delay", summary

@@ -124,15 +124,15 @@ def _without_masks(infos: dict[Any, Any]) -> dict[Any, Any]:
 
 def _round_trip(worker: str, keys: ClientKeys | None) -> float:
     """Return the seconds of the quickest of a few `hello`s on one connection, or 0 if none is answered."""
-    deadline, times = time.monotonic() + _PING_SECONDS, list[float]()
+    deadline, times = time.perf_counter() + _PING_SECONDS, list[float]()
     (address,) = addresses.parse_list([worker])
     with contextlib.closing(dealer_socket(address, keys, 16 * MIB)) as socket:
         socket.connect(str(address))
-        while len(times) < _PINGS and (sent := time.monotonic()) < deadline:
+        while len(times) < _PINGS and (sent := time.perf_counter()) < deadline:
             send_frames(socket, pack({"v": VERSION, "op": "hello", "id": 0}))
             if not socket.poll(int((deadline - sent) * 1000)):
                 break
-            times.append(time.monotonic() - sent)
+            times.append(time.perf_counter() - sent)
             receive_frames(socket, 1)
     return min(times, default=0.0)
 
