@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import socket
+import sys
 import time
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
@@ -12,6 +13,7 @@ from pathlib import Path
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
+from zmqvec.runner.processes import raise_descriptor_limit
 from zmqvec.transport.addresses import Address
 from zmqvec.transport.keys import ClientKeys
 from zmqvec.watch.gallery import Gallery
@@ -40,6 +42,8 @@ def serve_page(
     named: list[Address], keys: ClientKeys | None, host: str, port: int, say: Callable[[str], None]
 ) -> None:
     """Serve until Ctrl-C or SIGTERM, and `say` where."""
+    if sys.platform != "win32":
+        raise_descriptor_limit()  # Each silent worker holds a few, and browsers must still get theirs.
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family)
