@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 import pytest
 from gymnasium.vector import SyncVectorEnv
+from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
 import zmqvec
 from tests.support.mirror import Mirror
@@ -93,6 +94,33 @@ def test_rebalance_evens_the_shares_and_reports_each_move_once(pair, connect, lo
     assert {row["path"] for row in envs.stats()} == {"direct" if direct else "tcp"}
     twin.step(12)
     assert total(envs, "restarts") == 0
+
+
+@both_paths
+def test_a_move_keeps_the_times_and_counts_each_episode_once(pair, connect, direct):
+    def counted():
+        return np.sum([[status["episodes"], status["return_sum"]] for status in map(report, pair)], 0)
+
+    def times():
+        return np.array([total(envs, f"{part}_seconds") for part in ("env", "waiting", "transport")])
+
+    def play(steps):
+        for _ in range(steps):
+            infos = recorded.step(np.ones(16, int))[4]
+            if "episode" in infos:
+                returns.extend(infos["episode"]["r"][infos["_episode"]])
+
+    before, envs, returns = counted(), connect(pair, (12, 4), direct=direct), []
+    recorded = RecordEpisodeStatistics(envs)
+    recorded.reset(seed=0)
+    play(23)
+    earlier = times()
+    wait_until(lambda: envs.rebalance() or play(1), "a move")
+    assert (times() >= 0.999 * earlier).all()
+    play(40)
+    assert all(row["slowest_env"] in row["env_ids"] for row in envs.stats())
+    assert returns
+    assert counted() - before == pytest.approx([len(returns), sum(returns)])
 
 
 @pytest.mark.parametrize(
