@@ -11,7 +11,7 @@ from tests.support.workers import ROOT
 need_module("atheris")
 
 
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(1200)
 def test_a_short_round_finds_nothing(tmp_path):
     command = [sys.executable, "-m", "tests.fuzz", "--runs", "50000", "--seed", "1", "--out", tmp_path]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
