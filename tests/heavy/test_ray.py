@@ -124,6 +124,8 @@ def test_a_rollout_follows_its_only_worker_to_a_new_address_with_no_home_for_a_k
         rollout.step(30)
         keys = snapshot_keys(pool)
         os.kill(ray.get(pool._actors[0].__ray_call__.remote(lambda _: os.getpid())), signal.SIGKILL)
+        # On the direct path, the runner goes on for a moment after its worker has died.
+        wait_until(lambda: rollout.step(1) or restarts(envs), "the batch is recovered")
         rollout.step(60)
         assert restarts(envs) == 1
         assert workers_in_use(envs) == set(pool.addresses())
