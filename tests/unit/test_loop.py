@@ -409,7 +409,7 @@ def test_no_reference_is_kept_or_lost(compiled):
         *batch.envs,
     ]
     watched += [*places, *(part for place in places for part in (place.dtype, place.column, place.memory))]
-    watched.append(batch.places.obs[0].key)
+    watched += [batch.places.obs[0].key, None, True, False]
 
     def counts_after(rounds):
         for _ in range(rounds):
@@ -417,9 +417,12 @@ def test_no_reference_is_kept_or_lost(compiled):
             batch.calls.clear()
             batch.errors.clear()
         gc.collect()
-        return [sys.getrefcount(each) for each in watched]
+        return np.array([sys.getrefcount(each) for each in watched])
 
-    assert counts_after(1) == counts_after(20)
+    # A fault moves a count in every round. Other code in the process moves None's by a few.
+    rounds = 1000
+    drift = counts_after(1) - counts_after(rounds)
+    assert np.abs(drift).max() < rounds / 2
 
 
 def test_random_values_leak_no_memory(compiled):
