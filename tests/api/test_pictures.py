@@ -1,5 +1,6 @@
 """What a worker shows to those who watch it: pictures, events and episodes."""
 
+import contextlib
 import os
 import re
 import signal
@@ -25,6 +26,7 @@ from tests.support.watched_envs import (
     watching,
 )
 from tests.support.workers import SNAPSHOT_KEY, Worker, wait_until
+from zmqvec.protocol.features import HAS_DIRECT
 from zmqvec.transport import keys
 
 CAMERA = "tests.support.envs:Camera"
@@ -35,6 +37,7 @@ def worker():
     names = [f"{name}={PAINTER}" for name in ("painter", "crasher", "hanger")]
     flags = ["--allow-watch", "--allow-kwarg", "all", "--allow-attr", "all"]
     flags += ["--allow-snapshots", "--snapshot-key", SNAPSHOT_KEY]
+    names.append("muralist=tests.support.watched_envs:Muralist")
     with Worker(*names, f"camera={CAMERA}", "CartPole-v1", *flags) as worker:
         yield worker
 
@@ -169,6 +172,52 @@ def test_a_hung_runner_shows_as_busy_and_keeps_its_last_pictures(worker, tmp_pat
         (tmp_path / "open").touch()
         envs.step_wait()
         pictures_once(worker, lambda each: each["image"][0, 0, 1] == 1)  # It paints its number of steps.
+
+
+@contextlib.contextmanager
+def frozen_before_a_picture_arrives(worker, easel):
+    with Raw(worker) as raw:
+        raw.ask("pictures", client=own_name(worker), size=1000)
+    wait_until(easel.exists, "the render")
+    os.kill(worker.pid, signal.SIGSTOP)
+    try:
+        easel.unlink()
+        yield
+    finally:
+        os.kill(worker.pid, signal.SIGCONT)
+
+
+@pytest.mark.skipif(not HAS_DIRECT, reason="needs the direct path")
+def test_a_frozen_worker_that_is_owed_pictures_holds_up_no_direct_step(worker, tmp_path):
+    easel = tmp_path / "easel"
+    with connect(worker, "muralist", 1, env_kwargs={"easel": str(easel)}, timeout=10) as envs:
+        envs.reset(seed=0)
+        errors = report(worker)["env_errors"]
+        with frozen_before_a_picture_arrives(worker, easel):
+            envs.step([0])
+            frozen_at = time.monotonic()
+            with pytest.raises(zmqvec.EnvError):  # The runner tells its worker of this too.
+                envs.step([Painter.POISON])
+            envs.reset()
+            envs.step([0])
+            frozen_for = time.monotonic() - frozen_at
+        wait_until(lambda: report(worker)["env_errors"] == errors + 1, "all that the runner had to tell")
+        with Raw(worker) as raw:
+            (picture,) = raw.ask("pictures", client=own_name(worker), size=1000)["pictures"]
+        assert picture["image"].shape == (1000, 1000, 3) and (picture["image"] == 7).all()
+        assert picture["age_seconds"] > frozen_for
+
+
+@pytest.mark.skipif(not HAS_DIRECT, reason="needs the direct path")
+def test_a_runner_that_dies_while_its_picture_travels_is_not_held_against_render(worker, tmp_path):
+    easel = tmp_path / "easel"
+    with connect(worker, "muralist", 1, env_kwargs={"easel": str(easel)}, on_failure="restart") as envs:
+        envs.reset(seed=0)
+        with frozen_before_a_picture_arrives(worker, easel):
+            envs.step([0])
+            os.kill(envs.stats()[0]["pid"], signal.SIGKILL)
+        envs.step([0])
+    assert "muralist: a runner" not in worker.log
 
 
 def test_events_tell_what_happened_in_order(worker):

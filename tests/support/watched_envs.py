@@ -3,14 +3,17 @@
 import contextlib
 import os
 import random
+import socket
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 
 from tests.support.envs import Counter
 from tests.support.operating import Raw, report
 from tests.support.workers import wait_until
+from zmqvec.transport import unix_connection
 
 PAINTER = "tests.support.watched_envs:Painter"
 
@@ -49,6 +52,24 @@ class Painter(Counter):
             os.abort()
         time.sleep({"hang": 60, "dawdle": 0.02}.get(self.vice, 0))
         return "a frame" if self.vice == "text" else super().render()
+
+
+class Muralist(Counter):
+    """Its picture is more than a socket holds. Its first `render` makes a file, and waits for its removal."""
+
+    def __init__(self, easel, **kwargs):
+        super().__init__(**kwargs)
+        self.easel = Path(easel)
+        for link in unix_connection._links:  # As on a system with the usual `net.core.wmem_max`.
+            if not link.closed:
+                link.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 212992)
+
+    def render(self):
+        if easel := self.easel:
+            self.easel = None
+            easel.touch()
+            wait_until(lambda: not easel.exists())
+        return np.full((1000, 1000, 3), 7, np.uint8)
 
 
 def own_name(worker, keys=None):

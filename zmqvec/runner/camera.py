@@ -66,7 +66,7 @@ class Camera:
                 # The first render loads its libraries. To save up for that could take a minute.
                 started = time.monotonic()
                 break
-        self._report({"op": "pictures", "pictures": pictures})
+        self._report({"op": "pictures", "pictures": pictures, "time": time.monotonic()})
         self._credit -= time.monotonic() - started
 
     def _picture(self, env: int, size: int, no_render: str | None) -> np.ndarray:
@@ -102,8 +102,11 @@ class Camera:
             return None
         self._has_rendered = True
         self._report({"op": "rendering"})  # So the worker knows the cause if this process never returns.
-        with _generators_kept(env):
-            frame = np.asarray(env.render())
+        try:
+            with _generators_kept(env):
+                frame = np.asarray(env.render())
+        finally:
+            self._report({"op": "rendered"})  # The pictures may arrive only after later steps.
         if frame.ndim != 3 or frame.shape[2] not in (1, 3, 4) or not frame.size:
             raise ValueError(f"it gave an array of shape {frame.shape}, and not height x width x 3")
         return shrink(frame[..., :3], size)

@@ -5,7 +5,7 @@ the client, keep the envs), `records` (a socket for log records), `preflight` (t
 and `exit`.
 To the worker: `opened`, ahead of the reply to an `open` that worked;
 `detached` (the client's connection closed); `released`; `closed`, for each env at the end; `error`, for a
-request that failed; `tried`, after `preflight`; `pictures`, and before it `rendering` ahead of each render.
+request that failed; `tried`, after `preflight`; `pictures`; `rendering` and `rendered`, around each render.
 Whichever of the two steps the batch also sends `table`, and gets a `wish` for more columns.
 """
 
@@ -36,6 +36,8 @@ from zmqvec.table.table import COUNTED, ORDERED, STATUS, Table
 from zmqvec.transport.doorbell import NEEDS_FENCE, Doorbell, memory_fence
 from zmqvec.transport.poller import Poller
 from zmqvec.transport.unix_connection import CONTROL, REPLY_FOR_ROWS, RING, UnixConnection
+
+_MOST_UNSENT = 1000  # Reports of errors that are kept for a worker that does not read.
 
 
 class Runner:
@@ -80,6 +82,8 @@ class Runner:
 
     def _report_error(self, op: str, error: dict[str, Any]) -> None:
         """Tell the worker of a failed request, since it reads no replies and sees no direct ones."""
+        if self._worker.unsent >= _MOST_UNSENT:
+            return
         text = printable(f"{error.get('type', '')} {error['message']}".strip(), 300)
         with contextlib.suppress(EOFError):
             self._worker.control({"op": "error", "request": op, "code": error["code"], "text": text})
@@ -208,6 +212,7 @@ class Runner:
         self._drop_table()
         self._client = client = UnixConnection(sock, self._limits.max_message_bytes, takes_fds=True)
         self._poller.add(sock.fileno(), self._read_client)
+        self._worker.defer_writes(self._poller)  # A frozen worker must not hold up this client.
         self._session.go_direct()
         with contextlib.suppress(EOFError):  # The next read reports it.
             client.control({"op": "attached"})
@@ -218,3 +223,4 @@ class Runner:
             self._poller.remove(self._client.socket.fileno())
             self._client.close()
             self._client = None
+            self._worker.defer_writes(None)

@@ -75,9 +75,20 @@ class UnixConnection:
 
     def watch(self, poller: Poller, callback: Callback) -> None:
         """From now on, never block: `callback` is to call `receive`, which also sends what is left over."""
-        self.socket.setblocking(False)
-        self._poller = poller
+        self.defer_writes(poller)
         poller.add(self.socket.fileno(), callback)
+
+    def defer_writes(self, poller: Poller | None) -> None:
+        """Stop blocking, with a poller that calls `receive`. With None, block again from the next write."""
+        if self._poller and self._watching_writes:
+            self._poller.watch_writes(self.socket.fileno(), False)
+        self.socket.setblocking(poller is None)
+        self._poller, self._watching_writes = poller, False
+
+    @property
+    def unsent(self) -> int:
+        """How many pieces of messages wait for the other end to read."""
+        return len(self._outbox)
 
     def control(self, fields: dict[str, Any], fds: Sequence[int] = ()) -> None:
         header = msgpack.packb(fields, unicode_errors="surrogateescape")

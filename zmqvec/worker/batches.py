@@ -269,7 +269,7 @@ class Batches:
             took = f"{time.monotonic() - batch.opened_at:.2f} s"
             what = f"opened in {took} (pid {process.pid}){_PURPOSES.get(batch.purpose, '')}"
             self._announce(batch, batch.purpose, f"{what}, revision {batch.revision}")
-        elif report["op"] in ("rendering", "pictures"):
+        elif report["op"] in ("rendering", "rendered", "pictures"):
             self.pictures.on_report(batch, report, time.monotonic())
         elif report["op"] == "error":
             self._on_failed_request(batch, report["request"], report["code"], report["text"])

@@ -81,15 +81,15 @@ class Pictures:
         return entry | {"image": found if max(found.shape[:2]) <= size else shrink(found, size)}
 
     def on_report(self, batch: HostedBatch, report: Fields, now: float) -> None:
-        """Take a runner's `rendering` or `pictures`."""
+        """Take a runner's `rendering`, `rendered` or `pictures`."""
         watched = self._watched[batch]
-        if report["op"] == "rendering":
-            watched.rendering_since = now
+        if report["op"] != "pictures":
+            watched.rendering_since = now if report["op"] == "rendering" else None
             return
-        watched.awaited, watched.rendering_since = False, None
+        watched.awaited = False
         for each in report["pictures"]:
             found = each.get("reason") or np.frombuffer(each["data"], np.uint8).reshape(each["shape"])
-            watched.latest[each["env"]] = now, found
+            watched.latest[each["env"]] = report["time"], found
 
     def on_exit(self, batch: HostedBatch, now: float) -> None:
         """Note that a batch's runner has ended. If a render was the cause, spare all others of that env."""
