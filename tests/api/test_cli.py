@@ -58,6 +58,13 @@ def test_run_prints_a_summary():
     assert all(text in result.stdout for text in ("\na step ", " the private worker ", "\nlimit ", "\ntry "))
 
 
+def test_run_names_the_env_that_the_workers_serve(worker):
+    assert "3 x CartPole-v1 in " in command("run", "--steps", 2, "--workers", worker.address).stdout
+    with listening(sys.executable, MINIMAL_WORKER, "CartPole-v1") as without_status:
+        result = command("run", "--steps", 2, "--json", "--workers", without_status)
+    assert json.loads(result.stdout)["env"] == "CartPole-v1"
+
+
 def test_run_and_status_say_which_loop_is_in_use():
     need_module("zmqvec.envs._compiled_loop")
     python = {"ZMQVEC_LOOP": "python"}

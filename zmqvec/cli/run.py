@@ -16,9 +16,10 @@ import zmqvec
 from zmqvec.cli.failures import plain_errors
 from zmqvec.cli.video import Film
 from zmqvec.envs import loop
+from zmqvec.errors import printable
 from zmqvec.transport import addresses
-from zmqvec.transport.exchange import exchange
 from zmqvec.transport.keys import client_keys
+from zmqvec.transport.survey import Row, maps, survey
 
 _DEFAULT_ENV, _DEFAULT_NUM_ENVS = "CartPole-v1", 16
 _INTERRUPTED = 130
@@ -95,10 +96,15 @@ def run(
             env = env or _DEFAULT_ENV
             envs = zmqvec.make_vec(env, num_envs=num_envs or _DEFAULT_NUM_ENVS, **options)
         with envs:
-            kind = _loop_of_workers(envs, keys) if workers else loop.KIND
+            own_keys = client_keys(keys) if workers else None
+            kind: str | None = loop.KIND
+            if workers:
+                used = addresses.parse_list(sorted({batch["worker"] for batch in envs.stats()}))
+                rows = survey(used, own_keys, _STATUS_SECONDS)
+                env, kind = env or _served_env(rows), _loop_of_workers(rows)
             figures, timing = roll_out(envs, steps, seed, film)
             summary = {"env": env, "workers": workers or None, **figures}
-            summary |= timing.summary(client_keys(keys) if workers else None, private=not workers)
+            summary |= timing.summary(own_keys, private=not workers)
     if kind:
         summary["loop"] = kind
     summary["video"] = str(video) if video else None
@@ -106,12 +112,15 @@ def run(
     raise typer.Exit(_INTERRUPTED if summary["steps"] < steps else 0)
 
 
-def _loop_of_workers(envs: zmqvec.ZmqVectorEnv, keys: Path | None) -> str | None:
-    """Return the loop that the envs' workers report: "mixed" if they differ, and None if none says."""
-    workers = addresses.parse_list({batch["worker"] for batch in envs.stats()})
-    answers = exchange({worker: {"op": "status"} for worker in workers}, client_keys(keys), _STATUS_SECONDS)
-    reports = [answer.get("status") for answer in answers.values() if isinstance(answer, dict)]
-    said = [report.get("loop") for report in reports if isinstance(report, dict)]
+def _served_env(rows: list[Row]) -> str | None:
+    """Return the name of the env that a client gets if it names none, or None if no worker says."""
+    names = [env.get("name") for row in rows for env in maps(row.get("envs"), 1)]
+    return ", ".join(sorted({printable(name, 80) for name in names if name})) or None
+
+
+def _loop_of_workers(rows: list[Row]) -> str | None:
+    """Return the loop that workers report: "mixed" if they differ, and None if none says."""
+    said = [row.get("loop") for row in rows]
     kinds = [kind for kind in ("compiled", "python") if kind in said]
     return "mixed" if len(kinds) > 1 else next(iter(kinds), None)
 

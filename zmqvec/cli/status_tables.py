@@ -12,8 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from zmqvec.errors import printable
-
-Row = dict[str, Any]
+from zmqvec.transport.survey import Row, maps
 
 _PIPE_COLUMNS = 400  # Lines stay whole for grep.
 _LONG_SECONDS = 2.0
@@ -48,7 +47,7 @@ def _worker(worker: Row) -> list[RenderableType]:
     about = f"{uptime}, {_text(worker.get('software'))}, {_number(worker.get('cores'))} cores"
     if "loop" in worker:
         about += f", {_text(worker['loop'])} loop"
-    names = ", ".join(_text(env.get("name")) for env in _rows(worker.get("envs")))
+    names = ", ".join(_text(env.get("name")) for env in maps(worker.get("envs")))
     if (keys := worker.get("snapshot_keys")) and isinstance(keys, list):
         names += f"; snapshots with the key {_text(keys[0])}"
     parts: list[RenderableType] = [Text.assemble(address, "  ", state, about), Text(f"serves  {names}")]
@@ -58,7 +57,7 @@ def _worker(worker: Row) -> list[RenderableType]:
     def n(key: str) -> str:
         return _number(worker.get(key))
 
-    batches = _rows(worker["batches"])
+    batches = maps(worker["batches"])
     clients = len({_text(batch.get("client")) for batch in batches})
     failures = f", {n('failed_opens')} failed opens, {n('env_errors')} env errors" * (
         "failed_opens" in worker
@@ -79,12 +78,12 @@ def _worker(worker: Row) -> list[RenderableType]:
             f"played  {_text(env.get('name'))}, {_number(env['episodes'])} episodes, "
             f"mean return {_return(_mean_return(env))}"
         )
-        for env in _rows(worker.get("envs"))
+        for env in maps(worker.get("envs"))
         if env.get("episodes")
     ]
     parts += [
         Text(f"failed  {_text(env.get('name'))}, last: {printable(env['last_error'], 300)}", "red")
-        for env in _rows(worker.get("envs"))
+        for env in maps(worker.get("envs"))
         if env.get("last_error")
     ]
     parts += [
@@ -92,7 +91,7 @@ def _worker(worker: Row) -> list[RenderableType]:
             f"waiting {_text(each.get('client'))} for {_number(each.get('num_envs'))} envs, "
             f"{_duration(each.get('age_seconds'))} so far"
         )
-        for each in _rows(worker.get("waiting"))
+        for each in maps(worker.get("waiting"))
     ]
     return [*parts, _batches(batches)] if batches else parts
 
@@ -151,10 +150,6 @@ def _mean_return(row: Row) -> float | None:
 
 def _return(value: float | None) -> str:
     return "-" if value is None else f"{value:.4g}"
-
-
-def _rows(value: Any) -> list[Row]:
-    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
 def _text(value: Any) -> str:

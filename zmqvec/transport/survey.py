@@ -65,6 +65,11 @@ def error_in(answer: Answer) -> dict[str, Any]:
     return error if isinstance(error, dict) else {}
 
 
+def maps(value: Any, most: int | None = None) -> list[Row]:
+    """Return the maps among the first items of what should be a list of maps."""
+    return [item for item in value[:most] if isinstance(item, dict)] if isinstance(value, list) else []
+
+
 def _down(address: Address, why: str, *, refused: bool = False) -> Row:
     """Return the row of a worker that gave no report. One that `refused` this client is running."""
     return {"address": str(address), "up": False, "refused": refused, "error": why}

@@ -19,10 +19,10 @@ from zmqvec.errors import ZmqVecError
 from zmqvec.transport.addresses import Address
 from zmqvec.transport.exchange import Answer, exchange
 from zmqvec.transport.keys import ClientKeys
-from zmqvec.transport.survey import error_in
+from zmqvec.transport.survey import error_in, maps
 from zmqvec.watch.polling import TIMEOUT_SECONDS
 from zmqvec.watch.pool import Pool
-from zmqvec.watch.reports import amount, maps, text
+from zmqvec.watch.reports import amount, text
 from zmqvec.watch.rounds import Rounds
 
 _COUNT, _SIZE = 8, 320  # Envs shown, and the pixels along a picture's longest side.

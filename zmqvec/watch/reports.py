@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from zmqvec.errors import printable
-from zmqvec.transport.survey import Row
+from zmqvec.transport.survey import Row, maps
 
 _MOST_BATCHES, _MOST_EVENTS, _MOST_WAITING, _MOST_ENVS = 1024, 100, 32, 32
 _NAME_LENGTH, _TEXT_LENGTH = 100, 400
@@ -144,11 +144,6 @@ def _event(fields: Row) -> WorkerEvent:
         env=text(fields.get("env")),
         text=text(fields.get("text"), _TEXT_LENGTH),
     )
-
-
-def maps(value: Any, most: int) -> list[Row]:
-    """Return the maps among the first items of what should be a list of maps."""
-    return [item for item in value[:most] if isinstance(item, dict)] if isinstance(value, list) else []
 
 
 def text(value: Any, length: int = _NAME_LENGTH) -> str:
