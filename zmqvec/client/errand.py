@@ -18,7 +18,7 @@ class Errand(Generic[T]):
     """Runs one piece of work at a time. One that fails brings nothing, and the next may do better."""
 
     def __init__(self, name: str) -> None:
-        self.cancelled = False  # The work should look at this often.
+        self.cancelled = threading.Event()  # The work should look at this often.
         self._name = name
         self._thread: threading.Thread | None = None
         self._result: T | None = None
@@ -27,7 +27,9 @@ class Errand(Generic[T]):
     def busy(self) -> bool:
         return self._result is not None or bool(self._thread and self._thread.is_alive())
 
-    def start(self, work: Callable[[], T]) -> None:
+    def start(self, work: Callable[[], T]) -> bool:
+        """Begin the work, and tell whether a thread could be had for it."""
+
         def run() -> None:
             try:
                 self._result = work()
@@ -37,8 +39,9 @@ class Errand(Generic[T]):
         self._thread = threading.Thread(target=run, name=self._name, daemon=True)
         try:
             self._thread.start()
-        except RuntimeError:  # No thread can be had just now.
+        except RuntimeError:
             self._thread = None
+        return self._thread is not None
 
     def take(self) -> T | None:
         """Return what the work has brought, once."""
@@ -47,6 +50,6 @@ class Errand(Generic[T]):
         return result
 
     def close(self) -> None:
-        self.cancelled = True
+        self.cancelled.set()
         if self._thread and self._thread is not threading.current_thread():
             self._thread.join(_JOIN_SECONDS)

@@ -111,7 +111,7 @@ class Rebalancer:
 
         def enough(found: Found) -> bool:
             hurried = self._handing_over and time.monotonic() >= hurry_at and expected <= found.keys()
-            return hurried or self._errand.cancelled
+            return hurried or self._errand.cancelled.is_set()
 
         return self._discovery.survey(homes, _ANSWER_SECONDS, enough, skipped)
 

@@ -53,7 +53,7 @@ class Recycler:
 
     def _ask(self, requests: dict[Address, dict[str, Any]]) -> dict[bytes, int]:
         memory = {}
-        answers = exchange(requests, self._keys, _ANSWER_SECONDS, lambda _: self._errand.cancelled)
+        answers = exchange(requests, self._keys, _ANSWER_SECONDS, lambda _: self._errand.cancelled.is_set())
         for address, answer in answers.items():
             if isinstance(answer, dict) and type(sizes := answer.get("memory")) is list:
                 pairs = zip(requests[address]["batches"], sizes, strict=False)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import socket
-import threading
 import time
 from collections import Counter
 from collections.abc import Sequence
 
 from zmqvec.client.batch_state import BatchState, State
 from zmqvec.client.discovery import Discovery, Found
+from zmqvec.client.errand import Errand
 from zmqvec.client.mixes import reads_snapshots_of
 from zmqvec.client.options import wait_advice
 from zmqvec.client.spec import Spec
@@ -55,31 +55,24 @@ class Search:
         self._discovery, self._spec, self._batches, self._poller = discovery, spec, batches, poller
         self._waker, self._woken = socket.socketpair()
         poller.add(self._woken.fileno(), self._on_result)
-        self._thread: threading.Thread | None = None
-        self._seekers: list[BatchState] = []
+        self._errand = Errand[None]("zmqvec-finder")
+        self._seekers: list[BatchState] = []  # Those that the round under way is for.
         self._found: Found = {}
         self._problem = ""
         self._restores = spec.options.takes_snapshots
-        self._closed = threading.Event()
 
     def search(self, pause: float = 0.0) -> None:
         """Start a round for the batches that are placing, unless one is under way."""
-        if self._thread is None and (
-            seekers := [batch for batch in self._batches if batch.state is State.PLACING]
-        ):
-            self._seekers = seekers
-            self._thread = threading.Thread(
-                target=self._survey, args=(pause,), name="zmqvec-finder", daemon=True
-            )
-            try:
-                self._thread.start()
-            except RuntimeError:  # No thread can be had, so the other batches must wait for this round.
-                self._survey(pause)
+        if self._seekers:
+            return
+        self._seekers = [batch for batch in self._batches if batch.state is State.PLACING]
+        if self._seekers and not self._errand.start(lambda: self._survey(pause)):
+            self._survey(pause)  # With no thread, the other batches must wait for this round.
 
     def _survey(self, pause: float) -> None:
         self._found, self._problem = {}, "no worker's name resolves"
         homes = {batch.worker.address for batch in self._seekers}
-        started, health = time.monotonic() + pause, self._spec.health
+        started, health, closed = time.monotonic() + pause, self._spec.health, self._errand.cancelled
 
         def enough(found: Found) -> bool:
             now = time.monotonic()
@@ -93,10 +86,10 @@ class Search:
                     for batch in self._seekers
                 )
             }
-            return self._closed.is_set() or homes <= good or (bool(good) and now > started + _HOME_PATIENCE)
+            return closed.is_set() or homes <= good or (bool(good) and now > started + _HOME_PATIENCE)
 
         try:
-            if not self._closed.wait(pause):
+            if not closed.wait(pause):
                 self._found = self._discovery.survey(homes, _ROUND_SECONDS, enough)
         except SYSTEM_ERRORS as error:
             self._problem = f"the workers could not be listed: {explain(error)}"
@@ -107,17 +100,17 @@ class Search:
 
     def _on_result(self) -> None:
         self._woken.recv(1)
-        self._thread = None
+        seekers, self._seekers = self._seekers, []
         free = {
             address: worker.free for address, worker in self._found.items() if isinstance(worker, WorkerInfo)
         }
         for worker in self._found.values():
             if isinstance(worker, WorkerInfo):
                 self._spec.snapshot_keys.see(worker)
-        for batch in self._seekers:
+        for batch in seekers:
             if batch.state is State.PLACING:
                 self._place(batch, free)
-        self.search(_PAUSE_SECONDS if any(batch.state is State.PLACING for batch in self._seekers) else 0)
+        self.search(_PAUSE_SECONDS if any(batch.state is State.PLACING for batch in seekers) else 0)
 
     def _place(self, batch: BatchState, free: dict[Address, tuple[int, int]]) -> None:
         usable, obstacles, now = [], [], time.monotonic()
@@ -171,9 +164,7 @@ class Search:
         return obstacle(self._spec, worker, batch.env, len(batch.env_ids), room)
 
     def close(self) -> None:
-        self._closed.set()
-        if self._thread and self._thread.is_alive():
-            self._thread.join(_ROUND_SECONDS)
+        self._errand.close()
         self._poller.remove(self._woken.fileno())
         self._waker.close()
         self._woken.close()
