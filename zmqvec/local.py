@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import multiprocessing
 import numbers
-import pickle
 import select
 import subprocess
 import sys
@@ -27,13 +25,13 @@ from zmqvec.client.placement import Share
 from zmqvec.client.vector_env import ZmqVectorEnv
 from zmqvec.client.worker_info import Entry, WorkerInfo
 from zmqvec.envs import factories
-from zmqvec.envs.copy_on_write import CopyOnWrite
 from zmqvec.envs.factories import Target
 from zmqvec.envs.opening import MAX_BATCH_ENVS
 from zmqvec.errors import WorkerLostError, ZmqVecError
-from zmqvec.protocol import features, pickles
+from zmqvec.protocol import features
 from zmqvec.protocol.limits import MIB
 from zmqvec.runner import processes, records, template
+from zmqvec.runner.caller import Sent, WhenLoaded, build_wrapped
 from zmqvec.transport.addresses import Address, need_unix
 from zmqvec.transport.shortage import explained
 from zmqvec.transport.unix_connection import UnixConnection
@@ -130,7 +128,7 @@ def _on_private_worker(targets: list[Target], wrappers: Sequence[Any], settings:
         failing = stack.enter_context(contextlib.ExitStack())
         failing.callback(worker.close)
         # Meanwhile the worker starts.
-        fields = partial(_inherited_fields, held) if settings.inherit else _Sent(built).fields
+        fields = partial(_inherited_fields, held) if settings.inherit else Sent(built).fields
         discovery = Discovery(worker.addresses, None)
         (address,) = worker.addresses()
         (info,) = discovery.meet(address, settings.timeouts().connect)
@@ -162,93 +160,14 @@ def _check(targets: list[Any], wrappers: Sequence[Any], options: Options) -> Non
         raise TypeError(f"wrappers must be a list of callables that each take an env, got {wrappers!r}")
 
 
-def _build(
-    target: Target,
-    wrappers: Sequence[Callable[[Any], Any]],
-    /,
-    *,
-    max_episode_steps: int | None = None,
-    **kwargs: Any,
-) -> Any:
-    limit = {} if max_episode_steps is None else {"max_episode_steps": max_episode_steps}
-    env = factories.make_env(factories.resolve(target), kwargs | limit)
-    for wrapper in wrappers:
-        env = wrapper(env)
-    return env
-
-
 def _wrapped(targets: list[Target], wrappers: Sequence[Callable[[Any], Any]]) -> list[Target]:
-    built = {id(each): partial(_build, each, wrappers) if wrappers else each for each in targets}
+    built = {id(each): partial(build_wrapped, each, wrappers) if wrappers else each for each in targets}
     return [built[id(target)] for target in targets]
-
-
-class _Sent:
-    """What a fresh interpreter gets of the caller: factories, `sys.argv`, log levels and the env registry."""
-
-    def __init__(self, targets: list[Target]) -> None:
-        self._targets, self._copies, self._levels = targets, pickles.Copies(), records.Levels()
-        specs = {}
-        for name, spec in gym.registry.items():
-            # An id that cannot be sent matters only if it is used, and is then reported as unknown.
-            with contextlib.suppress(Exception):
-                points = {
-                    kind: _from_main(getattr(spec, kind)) for kind in ("entry_point", "vector_entry_point")
-                }
-                specs[name] = pickles.dumps(replace(spec, **points))
-        authkey = bytes(multiprocessing.current_process().authkey)  # For a Manager's proxies.
-        self._caller = _WhenLoaded(_enter, [*sys.argv], self._levels, authkey, specs)
-
-    def fields(self, ids: range) -> dict[str, Any]:
-        """Return the fields of `open` for the batch with these envs."""
-        try:
-            blobs = self._copies.dumps(self._targets[ids.start : ids.stop])
-        except Exception as error:  # Pickling runs the objects' own code.
-            raise TypeError(
-                f"an env factory cannot be sent to its process: {error}. Create such objects inside the "
-                "factory, or pass inherit=True or processes=0"
-            ) from error
-        return {"caller": self._caller, "load_factories": partial(_load, self._levels, *blobs)}
-
-
-class _WhenLoaded:
-    """Calls a function as it is unpickled, and so before any later value of its message imports env code."""
-
-    def __init__(self, function: Callable[..., None], *arguments: Any) -> None:
-        self._call = function, arguments
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._call
-
-
-def _enter(argv: list[str], levels: records.Levels, authkey: bytes, specs: dict[str, bytes]) -> None:
-    """Runs in a runner."""
-    sys.argv[:] = argv
-    levels.apply()
-    multiprocessing.current_process().authkey = authkey
-    # A package registers its ids again when a runner imports it.
-    warnings.filterwarnings("ignore", message=".*Overriding environment.*already in registry")
-    for name, blob in specs.items():
-        with contextlib.suppress(Exception):
-            gym.registry[name] = pickle.loads(blob)
-
-
-def _from_main(entry_point: Any) -> Any:
-    if isinstance(entry_point, str) and entry_point.startswith("__main__:"):
-        return getattr(sys.modules["__main__"], entry_point.partition(":")[2])
-    return entry_point
-
-
-def _load(levels: records.Levels, shared: bytes, blobs: list[bytes]) -> list[Target]:
-    """Runs in a runner."""
-    with CopyOnWrite() as large:
-        targets = pickles.load_copies(shared, blobs, large.copy)
-    levels.apply()  # Again, as the caller set them after its own imports too.
-    return targets
 
 
 def _inherited_fields(held: _Held, ids: range) -> dict[str, Any]:
     load = partial(held, slice(ids.start, ids.stop))
-    return {"caller": _WhenLoaded(template.enter_runner), "load_factories": load, "inherited": True}
+    return {"caller": WhenLoaded(template.enter_runner), "load_factories": load, "inherited": True}
 
 
 class _Held:
@@ -314,7 +233,7 @@ class _PrivateWorker:
             sock = self._process.fork()
         else:
             self._reap(_EXIT_SECONDS)
-            self._process, sock = processes.start_python("zmqvec.worker.private")
+            self._process, sock = processes.start_python("zmqvec.worker.private", private=True)
         self._link, self._address = UnixConnection(sock, MIB), None
         with contextlib.suppress(EOFError):
             self._link.control(self._settings, [self.records.far.fileno()] if self.records else [])

@@ -37,6 +37,53 @@ def test_importing_loads_no_extra():
     assert not unwanted & {name.partition(".")[0] for name in loaded}
 
 
+_MODULES_OF_A_START = """
+import gc, json, sys, gymnasium
+
+before = set(sys.modules)
+import zmqvec
+
+def make():
+    env = gymnasium.make("CartPole-v1")
+    env.unwrapped.look = lambda: [[*sys.modules.keys() - before], gc.isenabled()]
+    return env
+
+imported = set(sys.modules)
+with zmqvec.make_vec(make, 1, wrappers=[gymnasium.wrappers.RecordEpisodeStatistics]) as envs:
+    envs.reset(seed=0)
+    envs.step([0])
+    envs.clone(0, [0])
+    print(json.dumps([[*imported - before], [*sys.modules.keys() - imported], *envs.call("look")[0]]))
+"""
+
+
+def test_a_start_loads_only_what_each_process_needs():
+    imported, later, in_runner, collects = json.loads(run_python("-c", _MODULES_OF_A_START, cwd=ROOT).stdout)
+    assert "importlib.metadata" not in imported
+    assert not [name for name in later if name.startswith("zmqvec")], "these could find no free descriptor"
+    unwanted = {
+        "zmqvec.client",
+        "zmqvec.worker.serve",
+        "zmqvec.cli",
+        "importlib.metadata",
+        "tomllib",
+        "asyncio",
+    }
+    assert "zmqvec.worker.server" in in_runner and not unwanted & set(in_runner)
+    assert collects
+
+
+def test_an_env_can_import_every_export():
+    def make():
+        package = sys.modules["zmqvec"]
+        found = {name: getattr(package, name).__module__ for name in package.__all__}
+        return Counter(tag=[found, hasattr(package, "nothing")])
+
+    with zmqvec.make_vec(make, 1) as envs:
+        expected = {name: getattr(zmqvec, name).__module__ for name in zmqvec.__all__}
+        assert envs.get_attr("tag") == ([expected, False],)
+
+
 def test_it_takes_the_arguments_of_async_vector_env():
     env_fns = [partial(Counter, tag=env) for env in range(3)]
     mode = AutoresetMode.SAME_STEP

@@ -7,7 +7,6 @@ between machines, such as a path or a line ending, goes into it.
 from __future__ import annotations
 
 import hashlib
-import importlib.metadata
 import os
 import sys
 import time
@@ -96,6 +95,8 @@ def _version(package: str) -> str | None:
     """Return the name and version of the distribution that installed a top-level package."""
     if package == "gymnasium":
         return f"gymnasium {gym.__version__}"  # It was imported when the worker started.
+    import importlib.metadata  # It is large, and only a shared worker's runners come here.
+
     try:
         return f"{package} {importlib.metadata.version(package)}"
     except importlib.metadata.PackageNotFoundError:

@@ -24,10 +24,11 @@ _RLIMIT_LOCKS = 10
 _THREAD_SECONDS = 5.0
 
 
-def start_python(module: str) -> tuple[subprocess.Popen, socket.socket]:
+def start_python(module: str, *, private: bool = False) -> tuple[subprocess.Popen, socket.socket]:
     """Run `module.main(socket)` in a new interpreter with our import path, and return the socket's other end.
 
-    It gets a session of its own, out of reach of the terminal's Ctrl-C.
+    It gets a session of its own, out of reach of the terminal's Ctrl-C. The `private` worker imports only
+    its own part of this package. Any other imports all that its forks may need, so that they share it.
     """
     environ = dict(os.environ, ZMQVEC_PATH=json.dumps([str(entry) for entry in sys.path]))
     if _threads_are_rays():
@@ -37,12 +38,15 @@ def start_python(module: str) -> tuple[subprocess.Popen, socket.socket]:
         environ = dict.fromkeys(_MATH_THREADS, "1") | environ
     ours, theirs = socket.socketpair()
     with theirs:
+        # Collecting what the imports make would take time, and later copy the pages that forks share.
         code = (
+            "import gc; gc.disable(); "
             "import json, os, socket, sys; sys.path[:] = json.loads(os.environ.pop('ZMQVEC_PATH')); "
-            f"from {module} import main; main(socket.socket(fileno={theirs.fileno()}))"
+            f"{'' if private else 'import importlib.metadata; '}from {module} import main; "
+            f"gc.freeze(); gc.enable(); main(socket.socket(fileno={theirs.fileno()}))"
         )
         process = subprocess.Popen(
-            [sys.executable, "-u", "-c", code],
+            [sys.executable, *(["-X", "zmqvec_private"] if private else []), "-u", "-c", code],
             env=environ,
             stdin=subprocess.DEVNULL,
             pass_fds=[theirs.fileno()],

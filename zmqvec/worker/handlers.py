@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib.metadata
 import logging
 import os
 import time
@@ -58,7 +57,8 @@ class Handlers:
         self._decoder = Decoder(self._limits, opaque=True)
         self._catalog = {served.name: served for served in settings.envs}
         self.cores = settings.cores or count_cores()
-        self._identity = {"worker": os.urandom(8).hex(), "software": _software(), "cores": self.cores}
+        software = "zmqvec" if settings.private else _software()
+        self._identity = {"worker": os.urandom(8).hex(), "software": software, "cores": self.cores}
         self.status = Status(settings, batches, self._identity)
         self._features = features.of_worker(
             private=settings.private, snapshots=settings.allow_snapshots, pictures=settings.allow_watch
@@ -330,6 +330,8 @@ def _label(request: Fields) -> str:
 
 @functools.cache
 def _software() -> str:
+    import importlib.metadata  # It is large, and nobody reads the version of a private worker.
+
     try:
         return f"zmqvec {importlib.metadata.version('zmqvec')}"
     except importlib.metadata.PackageNotFoundError:

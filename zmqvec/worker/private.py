@@ -13,7 +13,7 @@ from typing import NoReturn
 import zmq
 
 from zmqvec.protocol.limits import MIB
-from zmqvec.runner import forkserver, processes
+from zmqvec.runner import caller, forkserver, processes  # noqa: F401  Each runner unpickles from `caller`.
 from zmqvec.runner.counters import MAX_RUNNERS
 from zmqvec.transport.unix_connection import UnixConnection
 from zmqvec.worker.listener import Listener
