@@ -115,6 +115,20 @@ def test_it_only_reads_and_only_under_its_own_names(odd_pool):
     assert [fetch(port, path).status for path in ("/../server.py", "/api/pool?span=7")] == [404, 400]
 
 
+def test_an_array_in_place_of_a_word_spoils_no_other_workers_answer():
+    array, batches = np.arange(2), [{"client": "ada", "num_envs": 1}]
+
+    def answer(number, request):
+        if number == 0 or request["op"] == "pictures":
+            return {"error": {"code": array, "message": "no"}}
+        return {"status": {"batches": batches}} | ({"op": array} if number == 1 else {})
+
+    with StandIns(3, answer) as workers, Watch(*workers.addresses) as page:
+        page.wait(lambda pool: states(pool) == ["refused", "up", "up"], timeout=15)
+        refused = page.wait(lambda reply: reply["refusals"], "pictures", client="ada")
+        assert refused["refusals"][0]["text"] == "no"
+
+
 def test_a_taken_port_or_a_missing_extra_gets_one_line(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]

@@ -39,20 +39,19 @@ def ask_status(
 
     def take(answers: dict[Address, Answer]) -> bool:
         for address in ops.keys() & answers.keys():
-            if ops[address] == "status" and error_in(answers[address]).get("code") == "unknown_op":
+            if ops[address] == "status" and is_unknown_op(answers[address]):
                 ops[address] = "hello"
                 unsent.append(address)
             else:
-                del ops[address]
-                heard(address, _row(address, answers[address]))
+                heard(address, _row(address, ops.pop(address), answers[address]))
         return not ops
 
     def hellos() -> dict[Address, dict[str, Any]]:
         return {unsent.pop(): {"op": "hello"} for _ in range(len(unsent))}
 
     last = exchange({address: {"op": "status"} for address in ops}, keys, timeout, take, hellos)
-    for address in ops:
-        heard(address, _row(address, last[address]))
+    for address, op in ops.items():
+        heard(address, _row(address, op, last[address]))
 
 
 def unresolved(name: Address, error: Exception) -> Row:
@@ -65,6 +64,11 @@ def error_in(answer: Answer) -> dict[str, Any]:
     return error if isinstance(error, dict) else {}
 
 
+def is_unknown_op(answer: Answer) -> bool:
+    """Tell whether a worker has no such request."""
+    return isinstance(code := error_in(answer).get("code"), str) and code == "unknown_op"
+
+
 def maps(value: Any, most: int | None = None) -> list[Row]:
     """Return the maps among the first items of what should be a list of maps."""
     return [item for item in value[:most] if isinstance(item, dict)] if isinstance(value, list) else []
@@ -75,12 +79,12 @@ def _down(address: Address, why: str, *, refused: bool = False) -> Row:
     return {"address": str(address), "up": False, "refused": refused, "error": why}
 
 
-def _row(address: Address, answer: Answer) -> Row:
+def _row(address: Address, op: str, answer: Answer) -> Row:
     if isinstance(answer, ZmqVecError):
         return _down(address, str(answer), refused=isinstance(answer, RefusedError))
     if answer.get("error") is not None:
         return _down(address, f"refused: {printable(error_in(answer).get('message'), 300)}", refused=True)
-    if answer.get("op") == "hello":  # A worker without the feature `status`.
+    if op == "hello":  # A worker without the feature `status`.
         report = {key: answer.get(key) for key in ("worker", "software", "cores", "envs")}
     elif not isinstance(report := answer.get("status"), dict):  # type: ignore[assignment]
         return _down(address, "its reply holds no status")

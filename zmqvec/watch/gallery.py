@@ -19,7 +19,7 @@ from zmqvec.errors import ZmqVecError
 from zmqvec.transport.addresses import Address
 from zmqvec.transport.exchange import Answer, exchange
 from zmqvec.transport.keys import ClientKeys
-from zmqvec.transport.survey import error_in, maps
+from zmqvec.transport.survey import error_in, is_unknown_op, maps
 from zmqvec.watch.polling import TIMEOUT_SECONDS
 from zmqvec.watch.pool import Pool
 from zmqvec.watch.reports import amount, text
@@ -130,9 +130,9 @@ def _read(answer: Answer, count: int) -> _Reply | None:
     if isinstance(answer, ZmqVecError):
         return None
     now = time.monotonic()
+    if is_unknown_op(answer):
+        return _Reply(now, refusal="this kind or version of worker has no pictures")
     if error := error_in(answer):
-        if error.get("code") == "unknown_op":
-            return _Reply(now, refusal="this kind or version of worker has no pictures")
         return _Reply(now, refusal=text(error.get("message"), _REASON_LENGTH) or "no reason was given")
     pictures = [
         {
