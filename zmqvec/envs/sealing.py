@@ -30,10 +30,18 @@ class Saved(NamedTuple):
     generators: Generators | None
 
 
+class _Part(NamedTuple):
+    name: str
+    content: bytes
+
+    def __hash__(self) -> int:
+        return hash(self.name)  # Hashing a model's bytes again would take a fifth of its snapshot's time.
+
+
 def seal(saved: Saved, keys: Sequence[bytes]) -> Sealed:
     """Without keys, the seal is only a checksum."""
     captured, generators = saved
-    parts = {name: _packed(part) for name, part in captured.parts.items()}
+    parts = {name: _packed(_Part(name, part)) for name, part in captured.parts.items()}
     fields = {"data": captured.data, "parts": {name: packed[0] for name, packed in parts.items()}}
     blocks = dict(parts.values())
     if generators:
@@ -59,8 +67,8 @@ def unseal(row: Sealed, keys: Sequence[bytes]) -> Saved:
 
 
 @functools.lru_cache(_CACHED_PARTS)
-def _packed(part: bytes) -> tuple[str, bytes]:
-    block = lz4.block.compress(part)
+def _packed(part: _Part) -> tuple[str, bytes]:
+    block = lz4.block.compress(part.content)
     return part_name(block), block
 
 
