@@ -41,7 +41,7 @@ from zmqvec.protocol import objects
 from zmqvec.protocol.messages import ID_BYTES, Draft, field, list_field
 from zmqvec.table.leaves import Column
 from zmqvec.table.spans import Span
-from zmqvec.table.steps import Steps, read_steps
+from zmqvec.table.steps import read_steps, with_seconds_of
 
 _LAST_CHANCE_SECONDS = 2.0  # For an overdue request, before a reset replaces its batch.
 _STEPPING = ("step", "reset", "step_many")
@@ -349,8 +349,6 @@ class BatchState:
             self.fail(error, now)
             return
         if request.call:
-            if request.op in ("step", "step_many"):
-                self._envs.record_reply(request, [result] if request.op == "step" else result, now)
             request.call.add_result(request.span, result)
         self._complete(request, now)
 
@@ -369,16 +367,11 @@ class BatchState:
             return self._rebuilder.read_snapshots(reply, count)
         if op == "load":
             steps = read_steps(reply, self._spec.observations, request.span, reset=True, placed=None)
-            self._envs.record_load(
-                request, steps, list_field(reply, "states", count, [str]), now - request.sent_at
-            )
+            self._envs.record_load(request, steps, list_field(reply, "states", count, [str]))
+            self._envs.tally.add(request, steps, 0, now)
             return steps
-        if op in ("step", "reset"):
-            return self._steps(request, reply, now - request.sent_at, placed)
-        if op == "step_many":
-            turns = list_field(reply, "steps", len(request.turns), [dict])
-            seconds = (now - request.sent_at) / len(turns)
-            return [self._steps(request, fields, seconds, None, turn) for turn, fields in enumerate(turns)]
+        if op in ("step", "reset", "step_many"):
+            return self._steps(request, reply, now, placed)
         if op == "render":
             return list_field(reply, "frames", count)
         if op == "invoke":
@@ -402,16 +395,21 @@ class BatchState:
         self._abandon(force=False)
         self._look_for_worker(now)
 
-    def _steps(
-        self, request: Request, fields: dict[str, Any], seconds: float, placed: Any, turn: int = 0
-    ) -> Steps:
-        reset = request.op == "reset"
-        steps = read_steps(fields, self._spec.observations, request.span, reset=reset, placed=placed)
-        if reset:
-            self._envs.record_reset(request, steps, seconds)
-        else:
-            self._envs.record_step(steps, request.turns[turn], seconds)
-        return steps
+    def _steps(self, request: Request, reply: dict[str, Any], now: float, placed: Any) -> Any:
+        """Read and note the reply to a `reset` or a `step`, or as a list that to a `step_many`."""
+        space, span, envs = self._spec.observations, request.span, self._envs
+        if request.op == "reset":
+            steps = read_steps(reply, space, span, reset=True, placed=placed)
+            envs.record_reset(request, steps)
+            envs.tally.add(request, steps, 0, now)
+            return steps
+        many, turns = request.op == "step_many", []
+        each_turn = list_field(reply, "steps", len(request.turns), [dict]) if many else [reply]
+        for fields, actions in zip(each_turn, request.turns, strict=True):
+            turns.append(steps := read_steps(fields, space, span, reset=False, placed=placed))
+            envs.record_step(steps, actions)
+        envs.tally.add(request, with_seconds_of(turns) if many else steps, len(turns), now)
+        return turns if many else steps
 
     def _note_change(self, request: Request, reply: dict[str, Any], now: float) -> None:
         called, raised = reply.get("called") is True, reply.get("error") is not None
@@ -475,7 +473,7 @@ class BatchState:
             if request.op == "invoke" and (raised or reply.get("called") is True):
                 self._note_change(request, reply, now)
         elif raised and request.op != "step_many" and "obs" in reply:
-            steps = self._steps(request, reply, now - request.sent_at, placed)
+            steps = self._steps(request, reply, now, placed)
             if others := span.envs & ~culprits.envs:
                 steps = steps.only(self._envs.partition.of_envs(others))
                 call.add_result(steps.span, steps)

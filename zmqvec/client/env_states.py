@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import itertools
-import struct
 from collections.abc import Sequence
 
 import numpy as np
 
-from zmqvec.client.breakdown import Breakdown
 from zmqvec.client.journal import Journal
 from zmqvec.client.options import Timeouts
 from zmqvec.client.requests import Request
@@ -29,8 +27,7 @@ class EnvStates:
     """
 
     def __init__(self, spec: Spec, partition: Partition, timeouts: Sequence[Timeouts]) -> None:
-        self.partition, self.tally = partition, Tally(partition)
-        self.breakdown = Breakdown(partition, inline=spec.options.processes == 0)
+        self.partition, self.tally = partition, Tally(partition, inline=spec.options.processes == 0)
         self.new: EnvSet = (1 << partition.num_envs) - 1  # They need a reset.
         self._spec, self._mode = spec, spec.mode
         self._done = np.zeros(partition.num_envs, bool)  # Kept up only where something depends on it.
@@ -62,12 +59,11 @@ class EnvStates:
         """Tell whether the next step of these envs is known to reset any."""
         return self._mode.resets_next_step and bool(self._done[span.index].any())
 
-    def record_step(self, steps: Steps, actions: list[Column], seconds: float) -> None:
-        """Note a step that took `seconds` from its request to its reply. Raises ProtocolError."""
+    def record_step(self, steps: Steps, actions: list[Column]) -> None:
+        """Raises ProtocolError."""
         span, journal = steps.span, self.journal
         if not self._spec.rewards_settled:
             self._spec.note_rewards(steps.rewards)
-        self.tally.add(steps, True, seconds)
         if journal:
             journal.record(steps, actions, None)
             self._unflagged &= ~span.envs
@@ -79,14 +75,8 @@ class EnvStates:
                 ended |= self._done[span.index]
             self._done[span.index] = ended
 
-    def record_reply(self, request: Request, turns: Sequence[Steps], now: float) -> None:
-        """Note the timing of one batch's reply to a `step` or a `step_many`."""
-        seconds = struct.pack("<d", sum(struct.unpack("<d", steps.seconds)[0] for steps in turns))
-        self.breakdown.add(request, request.span, seconds, turns[-1].slowest, now)
-
-    def record_reset(self, request: Request, steps: Steps, seconds: float) -> None:
+    def record_reset(self, request: Request, steps: Steps) -> None:
         span = steps.span
-        self.tally.add(steps, False, seconds)
         if self.journal:
             self.journal.record(steps, None, request.options)
             self.journal.record_message(request, np.frombuffer(steps.seconds)[0])
@@ -99,10 +89,9 @@ class EnvStates:
         self._unflagged &= ~fresh.envs
         self._done[fresh.index] = False
 
-    def record_load(self, request: Request, steps: Steps, states: list[str], seconds: float) -> None:
+    def record_load(self, request: Request, steps: Steps, states: list[str]) -> None:
         """Note that envs were given snapshots, which left them in these states."""
         span = steps.span
-        self.tally.add(steps, False, seconds)
         if self.journal:
             self.journal.record(steps, None, None)
             self.journal.record_message(request, np.frombuffer(steps.seconds)[0])
@@ -137,7 +126,6 @@ class EnvStates:
         self.journal.copy_spares()
         heirs = np.repeat(np.arange(len(sizes)), sizes)[self.partition.starts[:-1]]
         self.tally.hand_down(heirs.tolist(), sizes)
-        self.breakdown.hand_down(heirs.tolist(), len(sizes))
         self.partition.divide(sizes)
         self.journal.follow_partition()
 

@@ -19,6 +19,7 @@ from zmqvec.client.moves import Mover, Transfer, describe
 from zmqvec.client.recycler import Recycler
 from zmqvec.client.scheduler import Scheduler
 from zmqvec.client.search import obstacle
+from zmqvec.client.tally import IN_ENVS, STEPS
 from zmqvec.client.worker_info import WorkerInfo
 from zmqvec.errors import WorkerLostError
 from zmqvec.transport.addresses import Address
@@ -126,15 +127,13 @@ class Rebalancer:
 
     def _loads(self, last: dict[bytes | None, np.ndarray], *, force: bool = False) -> list[BatchLoad]:
         """Measure the batches since the figures `last`, and bring those up to date."""
-        sums, loads = self._scheduler.envs.tally.sums().T, []
+        sums, loads = self._scheduler.envs.tally.sums()[[STEPS, IN_ENVS]].T, []
         before = last.copy()
         last.clear()
         last.update({batch.id: sums[batch.number] for batch in self._batches})
         for batch in self._batches:
             # A batch that is new since the last round has its forerunners' counts, so it is not measured yet.
-            steps, seconds, _ = sums[batch.number] - (
-                before.get(batch.id, sums[batch.number]) if before else 0
-            )
+            steps, seconds = sums[batch.number] - (before.get(batch.id, sums[batch.number]) if before else 0)
             measured = steps > 0 and 0 < seconds < math.inf
             loads.append(
                 BatchLoad(

@@ -19,6 +19,7 @@ from zmqvec.client.env_states import EnvStates
 from zmqvec.client.journal import Journal, new_seed
 from zmqvec.client.requests import Message, Request
 from zmqvec.client.spec import Spec
+from zmqvec.client.tally import IN_ENVS
 from zmqvec.client.worker_info import WorkerInfo, name_envs
 from zmqvec.errors import ProtocolError, printable
 from zmqvec.protocol import messages
@@ -88,7 +89,7 @@ class Rebuilder:
 
     def due(self) -> BatchSet:
         """Return the batches that should take a snapshot now."""
-        seconds, most = self._envs.tally.env_seconds(), self._spec.options.max_journal_mb * MIB / 4
+        seconds, most = self._envs.tally.sums()[IN_ENVS], self._spec.options.max_journal_mb * MIB / 4
         return checkpoints.due(self.checkpoints, seconds, self._journal.logged, most)
 
     def lacks_checkpoint(self, batch: int) -> bool:
@@ -124,13 +125,13 @@ class Rebuilder:
             journal.start_afresh(envs, digests)
         seconds = messages.field(reply, "seconds", float, 0.0)
         own.add(Checkpoint(journal.position, rows), seconds=seconds, drew=reply.get("drew") is True)
-        own.taken_at, own.logged = self._envs.tally.env_seconds()[batch], journal.logged
+        own.taken_at, own.logged = self._envs.tally.sums()[IN_ENVS][batch], journal.logged
         journal.keep_from(batch, own.kept[0].position)
 
     def follow_partition(self, checkpoints: list[Checkpoints]) -> None:
         """Take the checkpoints of each batch of a new partition."""
         before, self.checkpoints = set(self.checkpoints), checkpoints
-        seconds = self._envs.tally.env_seconds()
+        seconds = self._envs.tally.sums()[IN_ENVS]
         for batch, own in enumerate(checkpoints):
             if own not in before:
                 own.taken_at, own.logged = seconds[batch], self._journal.logged
@@ -139,7 +140,7 @@ class Rebuilder:
     def no_snapshot(self, batch: int, why: str, *, for_good: bool = False) -> None:
         own = self.checkpoints[batch]
         own.refuse(why, for_good=for_good)
-        own.taken_at = self._envs.tally.env_seconds()[batch]
+        own.taken_at = self._envs.tally.sums()[IN_ENVS][batch]
         self._journal.keep_from(batch, None)
         if not self._warned:
             self._warned, envs = True, name_envs(self._partition.envs_of(batch))

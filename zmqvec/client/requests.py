@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,8 @@ from zmqvec.protocol.messages import Draft
 from zmqvec.protocol.seals import write_sealed
 from zmqvec.table.leaves import Column
 from zmqvec.table.spans import BatchSet, EnvSet, Span
+
+_call_numbers = itertools.count()
 
 
 class Call:
@@ -23,7 +26,7 @@ class Call:
         errors: Each with the envs that it left without a result.
         stall: The error for a deadline that has passed, though the request may still be answered.
         first_ready: Its results are for `recv`, so that no batch waits for another.
-        paces, replies: What `Breakdown` keeps of a step until its last reply, by the span of each request.
+        number: No other call has it.
     """
 
     def __init__(self, name: str, op: str, span: Span, *, first_ready: bool = False) -> None:
@@ -34,8 +37,7 @@ class Call:
         self.errors: list[tuple[Exception, EnvSet]] = []
         self.stall: Exception | None = None
         self.turns = 1  # How many steps it takes.
-        self.paces: dict[Span, tuple[float, float]] = {}  # The longest time in the envs, and the transport.
-        self.replies: list[tuple[Span, Span, bytes, bytes]] = []
+        self.number = next(_call_numbers)
 
     def settled(self) -> object:
         """Tell whether there is something to return or to raise."""

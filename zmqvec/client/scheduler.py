@@ -179,8 +179,8 @@ class Scheduler:
     def _on_steps(self, request: Request, steps: Steps) -> None:
         """Take the rows that a link has read from a table."""
         span, now = steps.span, time.monotonic()
-        self.envs.record_step(steps, request.actions_for(span), now - request.sent_at)
-        self.envs.breakdown.add(request, span, steps.seconds, steps.slowest, now)
+        self.envs.record_step(steps, request.actions_for(span))
+        self.envs.tally.add(request, steps, 1, now)
         self.table_steps.end(request, span.batches)
         assert request.call is not None
         request.call.add_result(span, steps)
@@ -192,7 +192,7 @@ class Scheduler:
 
     def run(self, until: Callable[[], Any], deadline: float = math.inf) -> None:
         """Handle replies and deadlines until the condition holds, or the time has come."""
-        self.envs.breakdown.away = self._left_at, time.monotonic()
+        self.envs.tally.away = self._left_at, time.monotonic()
         while not until():
             now = time.monotonic()
             if now - self._last_tick >= _TICK_SECONDS or now >= deadline:

@@ -265,10 +265,10 @@ class ZmqVectorEnv(VectorEnv):
 
     def stats(self) -> list[dict[str, Any]]:
         """Return one dict per batch; docs/api.md lists the keys."""
-        envs, rows = self._scheduler.envs, []
-        tally, sums, figures = envs.tally, envs.tally.sums().T.tolist(), envs.breakdown.figures()
+        tally, rows = self._scheduler.envs.tally, []
+        sums, slowest = tally.sums().T.tolist(), tally.slowest()
         for number, batch in enumerate(self._scheduler.batches):
-            (steps, env_seconds, seconds), (transport, waiting, (env, share)) = sums[number], figures[number]
+            (steps, env_seconds, seconds, transport, waiting), (env, share) = sums[number], slowest[number]
             named = env < len(batch.env_ids) and 0 < share <= 1
             rows.append(
                 {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -85,6 +85,12 @@ def read_steps(
     steps.seconds = struct.pack("<d", fields["seconds"] if type(fields.get("seconds")) is float else 0.0)
     steps.slowest = read_slowest(fields, 1)
     return steps
+
+
+def with_seconds_of(turns: Sequence[Steps]) -> Steps:
+    """Return the last of one batch's steps, with the seconds of them all."""
+    seconds = sum(struct.unpack("<d", each.seconds)[0] for each in turns)
+    return replace(turns[-1], seconds=struct.pack("<d", seconds))
 
 
 def read_slowest(fields: dict[str, Any], batches: int) -> bytes:
