@@ -440,3 +440,21 @@ def test_random_values_leak_no_memory(compiled):
     finally:
         tracemalloc.stop()
     assert sizes[2] - sizes[1] < 4000  # NumPy's caches vary by a little.
+
+
+@pytest.mark.filterwarnings("error")
+def test_rewards_add_up_until_a_flag_takes_their_sum(loop):
+    returns, no = np.array([1.0, 2.0, 3.0, np.inf]), np.zeros(4, bool)
+    assert loop.add_rewards(returns, np.full(4, 0.5), no, no) == {}
+    terminations, truncations = np.array([[0, 1, 0, 0], [0, 1, 1, 0]], bool)
+    ended = loop.add_rewards(returns, np.array([1.0, 1.0, -4.0, -np.inf]), terminations, truncations)
+    assert [*ended.items()] == [(1, 3.5), (2, -0.5)]
+    np.testing.assert_array_equal(returns, [2.5, 0, 0, np.nan])
+
+
+@pytest.mark.parametrize("short", range(4))
+def test_columns_of_other_lengths_are_not_added(compiled, short):
+    columns = [np.ones(4 - (n == short), dtype) for n, dtype in enumerate([float, float, bool, bool])]
+    with pytest.raises(ValueError, match="one length"):
+        compiled.add_rewards(*columns)
+    assert columns[0].all()

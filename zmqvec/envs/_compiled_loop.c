@@ -5,7 +5,7 @@
 // part, so the two cannot disagree on such a case or on the words of its error.
 //
 // Two rules make it safe against any env:
-// - `write_row` alone writes to a column, and it checks the bounds of the memory as it does.
+// - `write_row` alone writes what an env gave, and it checks the bounds of the memory as it does.
 // - Any call may run an env's code, so an object is borrowed across a call only from a tuple that is held.
 //
 // A function that returns an `int` returns -1 with an exception set.
@@ -365,6 +365,45 @@ static PyObject* module_store_info(PyObject* Py_UNUSED(module), PyObject* args, 
   return stored < 0 ? NULL : PyBool_FromLong(stored);
 }
 
+// `python_loop.add_rewards`, for `rows` rows. The numbers need not be aligned.
+static PyObject* add_rewards(char* returns, const char* rewards, const char* terminations,
+                             const char* truncations, Py_ssize_t rows) {
+  PyObject* ended = PyDict_New();
+  for (Py_ssize_t row = 0; ended != NULL && row < rows; row++) {
+    double sum = 0, reward = 0;
+    memcpy(&sum, returns + row * sizeof sum, sizeof sum);
+    memcpy(&reward, rewards + row * sizeof sum, sizeof sum);
+    sum += reward;
+    if (terminations[row] || truncations[row]) {
+      PyObject *key = PyLong_FromSsize_t(row), *value = PyFloat_FromDouble(sum);
+      if (key == NULL || value == NULL || PyDict_SetItem(ended, key, value) < 0) Py_CLEAR(ended);
+      Py_XDECREF(key);
+      Py_XDECREF(value);
+      sum = 0;
+    }
+    memcpy(returns + row * sizeof sum, &sum, sizeof sum);
+  }
+  return ended;
+}
+
+static PyObject* module_add_rewards(PyObject* Py_UNUSED(module), PyObject* args, PyObject* kwargs) {
+  static char* keywords[] = {"returns", "rewards", "terminations", "truncations", NULL};
+  Py_buffer returns, rewards, terminations, truncations;
+  if (!PyArg_ParseTupleAndKeywords(args, kwargs, "w*y*y*y*:add_rewards", keywords, &returns, &rewards,
+                                   &terminations, &truncations)) {
+    return NULL;
+  }
+  Py_ssize_t rows = returns.len / (Py_ssize_t)sizeof(double);
+  PyObject* ended = rewards.len == returns.len && terminations.len == rows && truncations.len == rows
+                        ? add_rewards(returns.buf, rewards.buf, terminations.buf, truncations.buf, rows)
+                        : PyErr_Format(PyExc_ValueError, "the columns must have one length");
+  PyBuffer_Release(&returns);
+  PyBuffer_Release(&rewards);
+  PyBuffer_Release(&terminations);
+  PyBuffer_Release(&truncations);
+  return ended;
+}
+
 static bool load_name(PyObject** target, const char* name) {
   *target = PyUnicode_InternFromString(name);
   return *target != NULL;
@@ -416,6 +455,7 @@ static PyMethodDef functions[] = {
     {"step_envs", WITH_KEYWORDS(module_step_envs), "See `python_loop.step_envs`."},
     {"store_obs", WITH_KEYWORDS(module_store_obs), "See `python_loop.store_obs`."},
     {"store_info", WITH_KEYWORDS(module_store_info), "See `python_loop.store_info`."},
+    {"add_rewards", WITH_KEYWORDS(module_add_rewards), "See `python_loop.add_rewards`."},
     {NULL, NULL, 0, NULL},
 };
 

@@ -10,10 +10,10 @@ from typing import Any
 from zmqvec.envs.loop import step_envs
 from zmqvec.envs.threads import Job
 
-# Timing an env costs about 0.2 µs, and a step some ten times that besides. With this pause for each env
-# between timed steps, that is under 0.5% of the time. Envs that are slower than the pause are always timed.
-_PAUSE_SECONDS = 50e-6
-_STEP_COST_IN_ENVS = 10
+# On cold caches, timing an env costs up to 1 µs, and a step some twenty times that besides. With this pause
+# for each env between timed steps, that is under 1% of the time. Envs slower than that are always timed.
+_PAUSE_SECONDS = 100e-6
+_STEP_COST_IN_ENVS = 20
 
 
 class EnvTimes:

@@ -8,9 +8,9 @@ import importlib
 import os
 from typing import Literal
 
-from zmqvec.envs.python_loop import step_envs, store_info, store_obs
+from zmqvec.envs.python_loop import add_rewards, step_envs, store_info, store_obs
 
-__all__ = ["KIND", "step_envs", "store_info", "store_obs"]
+__all__ = ["KIND", "add_rewards", "step_envs", "store_info", "store_obs"]
 
 KIND: Literal["compiled", "python"] = "python"
 
@@ -19,4 +19,4 @@ if os.environ.get("ZMQVEC_LOOP") != "python":
         # Imported by name, so that a type checker sees the twin's signatures whether or not it was built.
         _compiled = importlib.import_module("zmqvec.envs._compiled_loop")
         step_envs, store_info, store_obs = _compiled.step_envs, _compiled.store_info, _compiled.store_obs
-        KIND = "compiled"
+        add_rewards, KIND = _compiled.add_rewards, "compiled"

@@ -9,6 +9,7 @@ The compiled loop leaves its unusual cases to this module, and looks up by name 
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable
 from typing import Any, Protocol
 
@@ -129,6 +130,24 @@ def store_value(place: Place, row: int, value: Any) -> bool:
     except OverflowError:  # A Python integer of over 64 bits.
         return False
     return True
+
+
+def add_rewards(
+    returns: ndarray, rewards: ndarray, terminations: ndarray, truncations: ndarray
+) -> dict[int, float]:
+    """Add each row's reward to its return. Give back those of the rows that have a flag, and make them 0.
+
+    The columns are contiguous, and of one length: two of float64, and two of bool.
+    """
+    # Infinite rewards can raise, in a process that has made NumPy's warnings errors.
+    with contextlib.suppress(FloatingPointError, RuntimeWarning):
+        returns += rewards
+    if 1 not in terminations.tobytes() and 1 not in truncations.tobytes():
+        return {}  # Several times quicker than NumPy's `any`.
+    (rows,) = (terminations | truncations).nonzero()
+    ended = dict(zip(rows.tolist(), returns[rows].tolist(), strict=True))
+    returns[rows] = 0.0
+    return ended
 
 
 def unpack_job(job: Any) -> tuple[Any, Any, Any]:

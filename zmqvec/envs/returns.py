@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from zmqvec.envs.loop import add_rewards
 from zmqvec.envs.results import Results
 
 
@@ -33,34 +34,30 @@ class Returns:
         """Leave out the present episodes of `envs`, which a failure cut short."""
         self._lost.update(envs)
 
-    def add_step(self, envs: Sequence[int], out: Results) -> list[float] | None:
+    def add_step(self, envs: Sequence[int], out: Results) -> Collection[float]:
         """Add a step, with a row for each of `envs`. Return the returns of the episodes that it ended."""
-        running, whole, rewards = self._running, envs == self._everyone, out.rewards
-        try:
-            if out.odd_rewards:
-                rewards = np.zeros(len(rewards))
-                rewards[[*out.odd_rewards]] = [*map(np.sum, out.odd_rewards.values())]
-            elif rewards.ndim > 1:
-                rewards = rewards.reshape(len(rewards), -1).sum(1)
-            if whole:
-                running += rewards
-            else:
-                running[envs] += rewards
-        except (FloatingPointError, RuntimeWarning):
-            pass  # Infinite rewards, in a process that has made NumPy's warnings errors.
-        if 1 not in out.terminations.tobytes() and 1 not in out.truncations.tobytes():
-            return None  # Several times quicker than NumPy's `any`.
-        (rows,) = (out.terminations | out.truncations).nonzero()
-        ended = rows if whole else np.asarray(envs)[rows]
-        finished: list[float] = running[ended].tolist()
-        running[ended] = 0.0
-        if self._lost:
-            finished = [own for env, own in zip(ended, finished, strict=True) if env not in self._lost]
-            self._lost.difference_update(ended)
+        rewards = _summed(out) if out.odd_rewards or out.rewards.ndim > 1 else out.rewards
+        running = self._running if envs == self._everyone else self._running[envs]
+        ended = add_rewards(running, rewards, out.terminations, out.truncations)
+        if running is not self._running:
+            self._running[envs] = running
+        if not self._lost:
+            return ended.values()
+        finished = [own for row, own in ended.items() if envs[row] not in self._lost]
+        self._lost.difference_update(envs[row] for row in ended)
         return finished
 
 
-def finite_sum(returns: list[float]) -> float:
+def _summed(out: Results) -> np.ndarray:
+    with np.errstate(all="ignore"):  # Rewards may be infinite.
+        if not out.odd_rewards:
+            return out.rewards.reshape(len(out.rewards), -1).sum(1)
+        rewards = np.zeros(len(out.rewards))
+        rewards[[*out.odd_rewards]] = [*map(np.sum, out.odd_rewards.values())]
+        return rewards
+
+
+def finite_sum(returns: Collection[float]) -> float:
     """Add up the returns that are finite, since one that is not would spoil a running total for good."""
     total = sum(returns)
     return total if math.isfinite(total) else sum(filter(math.isfinite, returns))
