@@ -12,6 +12,7 @@ import pytest
 import zmqvec
 from tests.support.links import LINKS
 from tests.support.proxy import Proxy
+from tests.support.slow_envs import SlowToStart
 from tests.support.table_envs import NativeTrail, Steady
 from tests.support.worker_programs import MINIMAL_WORKER, listening
 
@@ -79,6 +80,14 @@ def test_chunks_subsets_and_threads_name_the_slowest_env(open_by):
     quick, slow = envs.stats()
     assert (quick["slowest_env"], slow["slowest_env"]) == (0, 4)
     assert quick["waiting_seconds"] > SLEEP > slow["transport_seconds"]
+
+
+def test_a_slow_first_step_makes_no_straggler():
+    with zmqvec.make_vec(SlowToStart, 4, processes=1) as envs:
+        stats = warmed_up(envs)
+        for _ in range(10):
+            envs.step(ZEROS[:4])
+        assert stats()[0]["slowest_env_share"] < 0.6
 
 
 def test_a_distant_workers_delay_is_its_transport_and_the_others_waiting(unlike_workers):

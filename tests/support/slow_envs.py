@@ -36,6 +36,16 @@ class OneStraggler(Idle):
         time.sleep(0.15 * (self.np_random_seed == 2))
 
 
+class SlowToStart(Idle):
+    """The first step of env 0 is slow, as if it compiled something."""
+
+    warm = False
+
+    def work(self):
+        time.sleep(0.01 if self.warm or self.np_random_seed else 1)
+        self.warm = True
+
+
 class Noise(Idle):
     observation_space = spaces.Box(0, 255, (50_000,), np.uint8)
 

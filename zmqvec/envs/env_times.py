@@ -20,14 +20,16 @@ class EnvTimes:
     """Times single envs in a sample of a batch's steps, from outside the loop, so that it needs no twin."""
 
     def __init__(self, size: int) -> None:
-        self._seconds = [0.0] * size
+        self._seconds, self._timed_steps = [0.0] * size, 0
         self._pause, self._next_at = _PAUSE_SECONDS * (size + _STEP_COST_IN_ENVS), 0.0
 
     def is_due(self) -> bool:
         """Tell whether the step that begins now is to be timed."""
         if (now := perf_counter()) < self._next_at:
             return False
-        self._next_at = now + self._pause
+        self._next_at, self._timed_steps = now + self._pause, self._timed_steps + 1
+        if self._timed_steps == 2:  # In the first, one env may have compiled or loaded what all use.
+            self._seconds = [0.0] * len(self._seconds)
         return True
 
     def step_envs(self, *arguments: Any) -> None:
