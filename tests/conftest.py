@@ -39,7 +39,13 @@ def shared_workers():
 
 
 @pytest.fixture
-def open_envs(shared_workers):
+def errors_wait_for_all(monkeypatch):
+    """A call that fails leaves no healthy batch pending, even one that a busy machine holds up."""
+    monkeypatch.setattr("zmqvec.client.scheduler._STRAGGLER_SECONDS", 30)
+
+
+@pytest.fixture
+def open_envs(shared_workers, errors_wait_for_all):
     """Return a function that opens envs, which are closed after the test.
 
     Its `path` is "direct", "tcp" or "inline". `layout` is each worker's numbers of envs and of batches; the
@@ -77,7 +83,7 @@ def unlike_workers():
 
 
 @pytest.fixture
-def open_by(unlike_workers):
+def open_by(unlike_workers, errors_wait_for_all):
     """Return a function that opens envs by a link of tests/support/links.py, and closes them later."""
     with contextlib.ExitStack() as stack:
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import os
 
 import numpy as np
@@ -82,7 +83,8 @@ def test_results_of_subsets_and_recv_are_kept_apart(open_envs, path):
     envs, reference = twins(open_envs, path, length=10**6)
     rng, kept, sent = np.random.default_rng(0), [], {}
     groups = [[0, 1], [2], [3, 4], [4, 3], [0], [1, 2], [4, 0], [0, 1, 2], [2, 3, 4], [0, 1, 2, 3, 4]]
-    for _ in range(150):
+    turns = itertools.count()
+    while next(turns) < 150 or len(kept) <= 12:  # How many stay depends on what each `recv` finds ready.
         ids = groups[rng.integers(len(groups))]
         if sent.keys() & ids:
             obs, *_, ids = envs.recv(int(rng.integers(1, 4)))
@@ -96,7 +98,6 @@ def test_results_of_subsets_and_recv_are_kept_apart(open_envs, path):
         kept.append((obs, np.stack([sent.pop(env) for env in ids])))
         if rng.random() < 0.7:
             assert_same(*kept.pop(rng.integers(len(kept))))
-    assert len(kept) > 12
     for pair in kept:
         assert_same(*pair)
 

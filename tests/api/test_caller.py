@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 import threading
-import warnings
 from functools import partial
 from pathlib import Path
 
@@ -19,6 +18,7 @@ import pytest
 
 import zmqvec
 from tests.support.faulty_envs import ended
+from tests.support.noise import open_files, user_warnings
 from tests.support.workers import ROOT, wait_until
 
 FLAGS = {"level": 1}
@@ -179,7 +179,7 @@ def test_the_copy_holds_no_other_vector_env_open(open_envs):
     with zmqvec.make_vec([Doer], inherit=True) as envs:
         copy = runner_of(envs).parents()[2]
         assert not [each for each in copy.net_connections("tcp") if each.raddr and each.raddr.port in ports]
-        assert not [each for each in Path(f"/proc/{copy.pid}/fd").iterdir() if "zmqvec" in os.readlink(each)]
+        assert not [name for name in open_files(copy.pid).values() if "zmqvec" in name]
         first.close()
         assert all(ended(each.pid) for each in family)
         for each in others:
@@ -188,12 +188,11 @@ def test_the_copy_holds_no_other_vector_env_open(open_envs):
 
 @pytest.mark.parametrize("context", ["fork", multiprocessing.get_context("fork")])
 def test_asking_for_fork_gives_one_warning(context):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with user_warnings() as caught:
         zmqvec.make_vec([Doer], context=context, inherit=True).close()
         with pytest.raises(TypeError):
             zmqvec.make_vec([0], context=context)
-    (warning,) = [each for each in caught if each.category is UserWarning]
+    (warning,) = caught
     assert "inherit=True" in str(warning.message) and warning.filename == __file__
 
 

@@ -1,13 +1,13 @@
 """Infos, attributes and odd values arrive whole."""
 
 import enum
-import warnings
 from collections import OrderedDict, defaultdict, namedtuple
 
 import numpy as np
 import pytest
 
 import zmqvec
+from tests.support.noise import user_warnings
 from tests.support.reference import MODES, assert_same, sync
 
 EIGHT = [(3, 2), (5, 2)]
@@ -64,8 +64,7 @@ def test_an_info_that_cannot_be_sent_arrives_as_its_repr_with_one_warning(open_e
     envs = open_envs("Puppet", path, [(2, 1)])
     envs.reset()
     envs.call("report_lock")
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with user_warnings() as caught:
         infos = [envs.step([0, 0])[4] for _ in range(3)][-1]
     assert infos["lock"][1].startswith("<unlocked _thread.lock")
     assert infos["fine"].tolist() == [1, 1]

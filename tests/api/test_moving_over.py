@@ -3,7 +3,6 @@
 import copy
 import pickle
 import time
-import warnings
 
 import gymnasium as gym
 import numpy as np
@@ -11,6 +10,7 @@ import pytest
 
 import zmqvec
 from tests.support.moving_envs import Filming
+from tests.support.noise import user_warnings
 from tests.support.workers import Worker
 
 FILMING, NORMALISED = (f"tests.support.moving_envs:{name}" for name in ("Filming", "normalised"))
@@ -18,7 +18,7 @@ FILMING, NORMALISED = (f"tests.support.moving_envs:{name}" for name in ("Filming
 
 @pytest.fixture(scope="module")
 def worker():
-    with Worker(FILMING, NORMALISED, "--allow-kwarg", "all", "--grace", 1) as worker:
+    with Worker(FILMING, NORMALISED, "--allow-kwarg", "all", "--grace", 2) as worker:
         yield worker
 
 
@@ -57,11 +57,11 @@ def test_envs_killed_in_a_step_are_named_and_a_writing_thread_may_finish(tmp_pat
 
 
 def test_render_and_reset_are_left_to_the_env(worker):
-    with warnings.catch_warnings(), zmqvec.connect(worker.address, 2, env=FILMING) as envs:
-        warnings.simplefilter("error")
+    with user_warnings() as caught, zmqvec.connect(worker.address, 2, env=FILMING) as envs:
         assert envs.spec is None and envs.render()[1].shape == (2, 2, 3)
         envs.reset(seed=0)
         assert [envs.step([0, 0])[2][0] for _ in range(2)] == [True, False]
+    assert not caught
     with zmqvec.connect(worker.address, 1, env=NORMALISED, render_mode="rgb_array") as envs:
         with pytest.raises(gym.error.ResetNeeded):
             envs.render()

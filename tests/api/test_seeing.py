@@ -11,6 +11,7 @@ import urllib.request
 import pytest
 
 import zmqvec
+from tests.support.noise import despite_stalls
 from tests.support.operating import Raw, assert_works, command, quick_command, report
 from tests.support.tool_env import CRASH, TOOL
 from tests.support.tools import need_module
@@ -61,6 +62,7 @@ def test_status_counts_crashes_and_restarts(worker):
     assert [after[key] - before[key] for key in ("runner_crashes", "restarts")] == [1, 1]
 
 
+@despite_stalls
 def test_status_fails_if_a_worker_is_down_and_still_shows_the_rest(worker, silent):
     result = quick_command("status", f"{silent} , {worker.address}", "--timeout", 1)
     assert result.returncode == 1

@@ -1,6 +1,7 @@
 """Where `stats()` says the time goes, in runs that have one large fault.
 
-A loaded machine makes anything slower, so a figure is held to its lower bound or to half of the fault.
+A loaded machine makes anything slower, so a figure is held to its lower bound or to half of the fault. A
+stall can pass even that, so those runs get more than one try.
 """
 
 import sys
@@ -11,6 +12,7 @@ import pytest
 
 import zmqvec
 from tests.support.links import LINKS
+from tests.support.noise import despite_stalls
 from tests.support.proxy import Proxy
 from tests.support.slow_envs import SlowToStart
 from tests.support.table_envs import NativeTrail, Steady
@@ -37,6 +39,7 @@ def warmed_up(envs):
 
 
 @pytest.mark.parametrize("link", [link for link in LINKS if link != "inline"])
+@despite_stalls
 def test_batches_wait_for_a_straggler_that_is_named(open_by, link):
     stats = warmed_up(envs := open_by(link, Steady, 6, 3, env_kwargs=one_sleeps(3)))
     started = time.monotonic()
@@ -62,6 +65,7 @@ def test_no_batch_waits_for_another_after_send(open_by, link):
 
 
 @pytest.mark.parametrize("link", ["direct", "table", "inline"])
+@despite_stalls
 def test_the_callers_own_work_is_not_transport(open_by, link):
     stats = warmed_up(envs := open_by(link, Steady, 6, 1))
     for start, finish in ((envs.step_async, envs.step_wait), (envs.send, envs.recv)):
@@ -72,6 +76,7 @@ def test_the_callers_own_work_is_not_transport(open_by, link):
     assert row["transport_seconds"] < SLEEP and row["other_seconds"] > SLEEP
 
 
+@despite_stalls
 def test_chunks_subsets_and_threads_name_the_slowest_env(open_by):
     envs = open_by("table", Steady, 6, 2, env_kwargs=one_sleeps(4), threads=2)
     envs.reset(seed=0)
@@ -82,6 +87,7 @@ def test_chunks_subsets_and_threads_name_the_slowest_env(open_by):
     assert quick["waiting_seconds"] > SLEEP > slow["transport_seconds"]
 
 
+@despite_stalls
 def test_a_slow_first_step_makes_no_straggler():
     with zmqvec.make_vec(SlowToStart, 4, processes=1) as envs:
         stats = warmed_up(envs)
@@ -90,6 +96,7 @@ def test_a_slow_first_step_makes_no_straggler():
         assert stats()[0]["slowest_env_share"] < 0.6
 
 
+@despite_stalls
 def test_a_distant_workers_delay_is_its_transport_and_the_others_waiting(unlike_workers):
     with Proxy(unlike_workers["plain"].address, round_trip=SLEEP) as proxy:
         remotes = [

@@ -237,6 +237,7 @@ def test_step_many_equals_that_many_steps(open_envs, path, mode, name, kwargs):
     envs, twin = (open_envs(name, path, [(2, 1)], **options) for _ in range(2))
     envs.reset(seed=0)
     twin.reset(seed=0)
+    twin.action_space.seed(0)
     turns = [twin.action_space.sample() for _ in range(8)]
     *arrays, infos = zip(*[twin.step(actions) for actions in turns], strict=True)
     space = envs.single_observation_space

@@ -1,8 +1,6 @@
 """The table at its limits: full messages and layouts, changes under way, and what must not pile up."""
 
 import gc
-import tracemalloc
-from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -12,6 +10,7 @@ import pytest
 import zmqvec
 from tests.support.links import kill_runner
 from tests.support.mirror import WAYS, Mirror, info_of
+from tests.support.noise import assert_keeps_less, open_files
 from tests.support.operating import report
 from tests.support.table_envs import Medley, Steady
 from tests.support.workers import wait_until
@@ -209,18 +208,11 @@ def test_the_journal_stays_small_beside_envs_that_never_step(open_by, idle):
     envs.step(ones(4))
     ids = [env for env in range(4) if env not in idle]
 
-    def held_after(steps):
-        for _ in range(steps):
+    def play():
+        for _ in range(500):
             envs.step(ones(len(ids)), env_ids=ids)
-        gc.collect()
-        return tracemalloc.get_traced_memory()[0]
 
-    tracemalloc.start()
-    try:
-        before = held_after(100)
-        assert held_after(500) - before < 80_000  # To keep every step would take over twice as much.
-    finally:
-        tracemalloc.stop()
+    assert_keeps_less(80_000, play)  # To keep every step would take over twice as much.
     kill_runner(envs, 0)
     # An env that shares its batch holds its neighbours' steps in the log, until they pass the cap.
     assert envs.step(ones(4))[3][0] == (idle == [0])
@@ -248,7 +240,7 @@ def test_new_tables_leave_no_descriptors_behind(open_by, unlike_workers, link):
         envs.step(np.full(2, action))
         if action % 2:
             kill_runner(envs, 1)
-    wait_until(lambda: (descriptors() <= before + 2).all(), "the old tables to be closed", 10)
+    wait_until(lambda: (descriptors() <= before + 2).all(), "the old tables to be closed")
 
 
 @pytest.mark.parametrize("link", ["direct", "plain"])
@@ -261,8 +253,7 @@ def test_a_table_works_without_a_doorbell(open_by, monkeypatch, link):
             kill_runner(envs, 1)
         getattr(mirror, way)()
     mirror.check_kept()
-    files = f"/proc/{envs.stats()[0]['pid']}/fd"
-    assert not any("eventfd" in str(each.readlink()) for each in Path(files).iterdir())
+    assert not any("eventfd" in name for name in open_files(envs.stats()[0]["pid"]).values())
 
 
 @pytest.mark.parametrize("mode", ["next_step", "same_step"])

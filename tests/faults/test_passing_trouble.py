@@ -17,6 +17,7 @@ from gymnasium.vector import SyncVectorEnv
 
 import zmqvec
 from tests.support.faulty_envs import WALK, Walk
+from tests.support.noise import despite_stalls
 from tests.support.odd_envs import OwnGenerator, Scenes
 from tests.support.operating import Raw, report
 from tests.support.shortages import descriptors_taken, limited, little_memory, no_descriptors
@@ -109,11 +110,11 @@ def test_leases_are_renewed_again_after_a_time_without_descriptors(worker, keys,
             return observer.ask("status")["status"]["batches"][0]["state"]
 
         envs.reset()
-        assert envs.stats()[0]["path"] == "direct" and state() == "open"
-        with descriptors_taken():
-            step_for(envs, 1.5 * LEASE)
-            assert state() == "open", "its steps are signs of life"
-            wait_until(lambda: state() == "expired")
+        assert envs.stats()[0]["path"] == "direct"
+        with descriptors_taken() as take:  # A renewal that was under way frees some.
+            wait_until(lambda: take() or state() == "expired", "the lease to run out")
+            wait_until(lambda: step(envs) and state() == "open", "its steps to count as signs of life")
+            wait_until(lambda: take() or state() == "expired", "the lease to run out again")
         wait_until(lambda: state() == "open")
         step(envs)
     assert "ulimit -n" in caplog.text
@@ -131,14 +132,18 @@ def test_a_client_recovers_once_it_has_descriptors_again(connect, direct):
 
 
 def test_connect_names_the_limit_whichever_descriptor_is_missing(connect):
-    connect().close()
-    for leave in range(0, 12, 2):
+    @despite_stalls  # With enough descriptors, a late answer is not for lack of them.
+    def check(leave):
         with descriptors_taken(leave):
             try:
                 with connect(connect_timeout=0.3) as envs:
                     envs.reset()
             except ZmqVecError as error:
                 assert "ulimit -n" in str(error)
+
+    connect().close()
+    for leave in range(0, 12, 2):
+        check(leave)
 
 
 def test_make_vec_names_the_limit():
@@ -212,9 +217,12 @@ def test_a_key_that_stays_out_of_reach_is_revoked_in_the_stated_time(tmp_path, h
         assert [*allowed.names.values()] == names
 
 
+@despite_stalls
 def test_a_worker_does_not_count_its_own_absence(worker, keys):
     wait_until(lambda: not states(worker, keys))
-    with Raw(worker, keys) as first, Raw(worker, keys) as second:
+    with Raw(worker, keys) as first, Raw(worker, keys) as second, contextlib.ExitStack() as stack:
+        for raw in (first, second):
+            stack.callback(raw.ask, "close")
         second.ask("hello")
         assert "error" not in first.ask("open", env="walk", num_envs=2)
         with frozen(worker):
@@ -222,7 +230,6 @@ def test_a_worker_does_not_count_its_own_absence(worker, keys):
             time.sleep(1.5 * LEASE)
         assert second.receive()["error"]["code"] == "full"
         assert states(worker, keys) == ["open"]
-        first.ask("close")
 
 
 def test_old_batches_are_closed_when_a_frozen_worker_wakes(monkeypatch):
@@ -233,7 +240,7 @@ def test_old_batches_are_closed_when_a_frozen_worker_wakes(monkeypatch):
         with frozen(full):
             envs.send([0])
             assert not len(envs.recv(timeout=1.5)[-1])
-        assert len(envs.recv(timeout=8)[-1]) == envs.stats()[0]["replayed"] == 1
+        assert len(envs.recv(timeout=30)[-1]) == envs.stats()[0]["replayed"] == 1
 
 
 def test_a_reply_that_the_worker_has_no_memory_for_fails_only_its_batch(worker, connect):

@@ -1,6 +1,5 @@
 """The code for other systems, run on Linux with its own calls switched off; and failures to get memory."""
 
-import contextlib
 import mmap
 import os
 import signal
@@ -12,6 +11,7 @@ import pytest
 
 import zmqvec
 from tests.support.faulty_envs import ended
+from tests.support.noise import open_files
 from tests.support.platform_client import replayed_rollout
 from tests.support.reference import sync
 from tests.support.workers import ROOT, Worker, wait_until
@@ -70,13 +70,10 @@ def test_a_table_that_gets_no_memory_leaks_no_descriptor(module, call, monkeypat
         raise OSError("no memory")
 
     def tables():
-        for entry in os.scandir("/proc/self/fd"):
-            with contextlib.suppress(OSError):
-                if os.readlink(entry).startswith("/memfd:zmqvec"):
-                    yield entry.name
+        return {fd for fd, name in open_files().items() if name.startswith("/memfd:zmqvec")}
 
-    before = {*tables()}
+    before = tables()
     monkeypatch.setattr(module, call, fail)
     with pytest.raises(OSError, match="no memory"):
         Table(Layout(()), 1, 1)
-    assert {*tables()} <= before
+    assert tables() <= before

@@ -49,7 +49,7 @@ def stack():
 
 
 @pytest.fixture
-def walks(stack, trap):
+def walks(stack, trap, errors_wait_for_all):
     """Return a function that opens and resets four Walks in two batches, and their reference.
 
     Env 3 has the trap. Episodes are long, unless `length` is None.
@@ -605,7 +605,8 @@ def test_ctrl_c_in_a_step_leaves_a_usable_env(worker, walks, trap, ctrl_c, direc
         envs.step(ONES)
     if then == "close":
         pids = column(envs, "pid")
-        envs.close(timeout=0.1)
+        with pytest.warns(UserWarning, match="killed without `close`"):
+            envs.close(timeout=0.1)
         wait_until(lambda: all(map(ended, pids)))
         return
     trap.release()

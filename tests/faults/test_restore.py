@@ -1,7 +1,6 @@
 """`on_failure="restore"`: recovery from snapshots, what it falls back to, and what the warnings say."""
 
 import contextlib
-import warnings
 from functools import partial
 
 import numpy as np
@@ -11,6 +10,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 import zmqvec
 from tests.support.faulty_envs import Trap
 from tests.support.links import kill_runner
+from tests.support.noise import user_warnings
 from tests.support.reference import assert_same
 from tests.support.stateful_envs import Climber, Fragile, Opaque, normalised
 from tests.support.workers import SNAPSHOT_KEY, Worker, wait_until
@@ -153,14 +153,15 @@ def test_an_action_that_always_raises_ends_its_episode_and_no_more(pair, tmp_pat
 
 
 def test_without_snapshots_it_is_replay_with_one_warning(worker, caplog):
-    with warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always")
-        with zmqvec.connect(worker.address, 4, env="Opaque", processes=2, on_failure="restore") as envs:
-            envs.reset(seed=0)
-            envs.call("action_masks")
-            kill_runner(envs, 0)
-            envs.step(ONES)
-            assert (total(envs, "replayed"), total(envs, "truncated")) == (2, 0)
+    with (
+        user_warnings() as seen,
+        zmqvec.connect(worker.address, 4, env="Opaque", processes=2, on_failure="restore") as envs,
+    ):
+        envs.reset(seed=0)
+        envs.call("action_masks")
+        kill_runner(envs, 0)
+        envs.step(ONES)
+        assert (total(envs, "replayed"), total(envs, "truncated")) == (2, 0)
     (warning,) = seen
     assert 'acts as "replay"' in str(warning.message) and "env.world" in str(warning.message)
     assert "Lost: any effect of the calls to `action_masks`" in caplog.text
@@ -174,10 +175,9 @@ def test_a_snapshot_in_trouble_fails_no_step(worker, tmp_path, order):
     options |= {"env_kwargs": {"orders": str(orders)}, "open_timeout": 5 if order == "hang" else 60}
     reference = SyncVectorEnv([Climber])
     with (
-        warnings.catch_warnings(record=True) as seen,
+        user_warnings() as seen,
         zmqvec.connect(worker.address, 1, env="Fragile", on_failure="restore", **options) as envs,
     ):
-        warnings.simplefilter("always")
         assert_same(envs.reset(seed=0), reference.reset(seed=0))
         orders.write_text(order)
         taken = len(count.read_text())

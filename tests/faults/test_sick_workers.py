@@ -15,6 +15,7 @@ from gymnasium.vector import SyncVectorEnv
 
 import zmqvec
 from tests.support.faulty_envs import Walk, ended
+from tests.support.noise import user_warnings
 from tests.support.proxy import Proxy
 from tests.support.sick_envs import Ward
 from tests.support.workers import wait_until
@@ -56,6 +57,13 @@ def start(stack):
     return start
 
 
+@pytest.fixture
+def all_are_heard(monkeypatch):
+    """The client waits for a worker that a busy machine holds up, and does not go on with the others."""
+    monkeypatch.setattr("zmqvec.client.search._HOME_PATIENCE", 30)
+    monkeypatch.setattr("zmqvec.client.roll_call._STRAGGLER_SECONDS", 30)
+
+
 def agree(envs, reference, steps=3):
     for _ in range(steps):
         actions = np.ones(envs.num_envs, np.int64)
@@ -74,6 +82,7 @@ def kill_runners(envs, *batches):
 
 
 @pytest.mark.parametrize("sickness", ["import", "spaces", "crash", "raise"])
+@pytest.mark.usefixtures("all_are_heard")
 def test_a_batch_leaves_a_sick_worker_and_loses_nothing(wards, start, sickness):
     good, bad = wards[:2]
     envs, reference = start([good, bad], 2)
@@ -95,6 +104,7 @@ def test_a_batch_leaves_a_worker_on_which_it_hangs(wards, start):
     assert good.built > 1
 
 
+@pytest.mark.usefixtures("all_are_heard")
 def test_under_restart_a_batch_leaves_a_worker_that_answers_all_but_real_steps(wards, start):
     good, bad = wards[:2]
     bad.make("crash")
@@ -103,6 +113,7 @@ def test_under_restart_a_batch_leaves_a_worker_that_answers_all_but_real_steps(w
     assert (failures, homes(envs)) == (2, [good.address] * 2)
 
 
+@pytest.mark.usefixtures("all_are_heard")
 def test_one_kill_of_each_runner_sends_no_batch_away(wards, start):
     envs, reference = start(wards[:2], 4, processes=2)
     before = homes(envs)
@@ -112,6 +123,7 @@ def test_one_kill_of_each_runner_sends_no_batch_away(wards, start):
 
 
 @pytest.mark.parametrize("sickness", ["import", "crash"])
+@pytest.mark.usefixtures("all_are_heard")
 def test_several_bad_workers_do_not_spend_the_budget(wards, start, sickness):
     envs, _ = start(wards, 1, on_failure="restart", max_restarts=2)
     assert homes(envs) == [wards[0].address]
@@ -181,7 +193,7 @@ def keyed_ward(folder, *flags):
 
 def test_a_mix_of_revisions_or_of_snapshot_keys_gets_one_warning_each(other, start, stack, tmp_path):
     first = stack.enter_context(keyed_ward(tmp_path))
-    with pytest.warns(UserWarning) as caught:
+    with user_warnings() as caught:
         envs, reference = start([first, other], 2)
         assert len(caught) == 2 and {each.filename for each in caught} == {__file__}
         kill_runners(envs, 0, 1)
@@ -190,6 +202,7 @@ def test_a_mix_of_revisions_or_of_snapshot_keys_gets_one_warning_each(other, sta
     assert "different snapshot keys" in keys and "v2" in revisions and "same_revision" in revisions
 
 
+@pytest.mark.usefixtures("all_are_heard")
 def test_same_revision_at_the_start(wards, other, start):
     with pytest.raises(zmqvec.RefusedError, match=r"same_revision.*v2.*min_workers"):
         start([other, wards[0]], 2, same_revision=True)
@@ -292,6 +305,7 @@ def test_a_remotes_seed_and_arguments_stay_with_its_env_ids(wards, late):
 
 
 @pytest.mark.parametrize("sickness", ["import", "spaces"])
+@pytest.mark.usefixtures("all_are_heard")
 def test_a_run_starts_without_a_worker_that_cannot_open_its_batch(wards, start, caplog, sickness):
     wards[0].make(sickness)
     envs, reference = start(wards[:3], 3, min_workers=2)

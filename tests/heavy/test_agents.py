@@ -105,6 +105,7 @@ def test_vector_rewards_become_tensors(env):
 
     with make() as arrays, TorchVectorEnv(make()) as envs:
         arrays.reset(), envs.reset()
+        arrays.action_space.seed(0)
         for _ in range(30):
             actions = arrays.action_space.sample()
             rewards = envs.step(actions)[1]

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.heavy.conda import conda_python
+from tests.support.noise import open_files
 from tests.support.workers import ROOT
 
 pytestmark = pytest.mark.timeout(900)
@@ -29,11 +30,11 @@ def test_it_gets_sealed_memory_and_the_doorbell():
             runners = client.stdout.readline().split()
             assert len(runners) == 2
             for pid in (client.pid, *runners):
-                files = {fd: os.readlink(fd) for fd in Path(f"/proc/{pid}/fd").iterdir()}
+                files = open_files(pid)
                 memory = [fd for fd, name in files.items() if name.startswith("/memfd:zmqvec")]
                 assert memory
                 for fd in memory:
-                    with fd.open("rb") as file:
+                    with open(fd, "rb") as file:
                         assert fcntl.fcntl(file, F_GET_SEALS) == SEAL_SHRINK_AND_GROW
                 shared = [
                     line for line in Path(f"/proc/{pid}/maps").read_text().splitlines() if "rw-s" in line

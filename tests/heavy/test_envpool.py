@@ -29,6 +29,7 @@ def ones(count):
 def test_two_batches_match_one_pool_after_each_seeded_reset(task):
     kwargs = {"task": task, "max_episode_steps": 12}
     with zmqvec.make_vec(pool, num_envs=5, processes=2, env_kwargs=kwargs) as envs:
+        envs.action_space.seed(0)
         for seed in (3, 3, [9, 2, 7, 7, 0]):
             alone = pool(5, seed, **kwargs)
             np.testing.assert_equal(envs.reset(seed=seed)[0], alone.reset()[0])

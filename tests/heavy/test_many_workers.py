@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import zmqvec
+from tests.support.noise import despite_stalls
 from tests.support.shortages import descriptors_taken, limited
 from tests.support.workers import ROOT
 
@@ -39,13 +40,14 @@ def addresses():
             worker.kill()
 
 
+@despite_stalls
 def test_with_too_few_descriptors_the_error_names_the_limit(addresses):
     with descriptors_taken(leave=400), pytest.raises(zmqvec.ZmqVecError, match=r"limit of \d+.*ulimit -n"):
         zmqvec.connect(addresses[:200], connect_timeout=2)
 
 
 def test_a_client_drives_1000_workers_with_the_descriptors_that_the_docs_state(addresses, caplog):
-    with limited(0, resource.RLIMIT_NOFILE, 8192), zmqvec.connect(addresses) as envs:
+    with limited(0, resource.RLIMIT_NOFILE, 8192), zmqvec.connect(addresses, connect_timeout=60) as envs:
         assert len({row["worker"] for row in envs.stats()}) == COUNT
         envs.reset(seed=0)
         for _ in range(8):

@@ -104,10 +104,10 @@ def test_a_rollout_outlives_a_node_and_its_worker_gets_a_share_again(cluster):
             rollout.step(20)
             return len(workers_in_use(envs)) == 2 and workers_in_use(envs) == set(pool.addresses())
 
-        wait_until(both_are_used, "both workers have envs")
+        wait_until(both_are_used, "both workers have envs", 90)
         cluster.remove_node(*cluster.worker_nodes, allow_graceful=False)
         try:
-            wait_until(both_are_used, "Ray has moved the worker, and it has envs again")
+            wait_until(both_are_used, "Ray has moved the worker, and it has envs again", 120)
             assert restarts(envs) >= 1
             assert len(workers_in_use(envs) & before) == 1
         finally:

@@ -12,6 +12,7 @@ from gymnasium.utils.env_checker import data_equivalence
 
 import zmqvec
 from tests.support.moving_envs import Filming
+from tests.support.noise import user_warnings
 from tests.support.tools import need_module
 from tests.support.worker_programs import ZMQVEC, listening
 
@@ -288,9 +289,9 @@ def test_a_killed_runner_leaves_no_trace_in_a_model_under_replay():
 
 
 def test_it_allows_what_dummy_vec_env_does_and_forks_on_request():
-    with pytest.warns(UserWarning, match="inherit=True") as caught:
+    with user_warnings() as caught:
         SB3VecEnv([Filming], start_method="fork").close()
-    assert [each.filename for each in caught] == [__file__]
+    assert [("inherit=True" in str(each.message), each.filename) for each in caught] == [(True, __file__)]
     built = Filming()  # It holds a lock, and its `reset` takes no options.
     with closing(SB3VecEnv([lambda: Monitor(built)], inherit=True)) as envs:
         envs.reset()

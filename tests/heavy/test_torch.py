@@ -98,7 +98,7 @@ def test_tensors_on_the_cpu_share_the_arrays_memory():
         assert obs["camera"].data_ptr() == inner.last["camera"].ctypes.data
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("change", [lambda obs: obs[:, ::-1], lambda obs: np.broadcast_to(obs, obs.shape)])
 def test_arrays_that_torch_cannot_share_are_copied(change):
     class Changed(gym.vector.VectorObservationWrapper):

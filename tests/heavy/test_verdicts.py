@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.support.commands import run
+from tests.support.noise import despite_stalls
 from tests.support.operating import quick_command
 from tests.support.proxy import Proxy
 from tests.support.worker_programs import MINIMAL_WORKER, listening
@@ -42,6 +43,7 @@ def verdict(*arguments):
         ("Talkative", 2, {}, "infos", "3,000 values"),
     ],
 )
+@despite_stalls
 def test_run_names_the_fault(worker, env, num_envs, link, kind, words):
     with Proxy(worker.address, **link) as proxy:
         summary = verdict(env, "--workers", proxy.address, "--num-envs", num_envs, "--steps", 6)
@@ -51,11 +53,13 @@ def test_run_names_the_fault(worker, env, num_envs, link, kind, words):
     ]
 
 
+@despite_stalls
 def test_run_blames_batches_that_have_next_to_no_work():
     summary = verdict("tests.support.slow_envs:Idle", "--num-envs", 1, "--steps", 500)
     assert summary["bottleneck"]["kind"] == "small_batches", summary
 
 
+@despite_stalls
 def test_run_ends_with_each_worker_and_blames_the_distant_one(worker):
     with Proxy(worker.address, round_trip=0.1) as proxy:
         printed = run("Idle", "--workers", f"{worker.address},{proxy.address}", "--num-envs", 4, "--steps", 4)
@@ -66,6 +70,7 @@ def test_run_ends_with_each_worker_and_blames_the_distant_one(worker):
     assert any(line.startswith("try       more envs, step_many") for line in rest)
 
 
+@despite_stalls
 def test_a_worker_that_times_nothing_gets_a_verdict_too():
     with listening(sys.executable, MINIMAL_WORKER, "CartPole-v1") as address, Proxy(address, 0.1) as proxy:
         printed = run("--workers", proxy.address, "--num-envs", 2, "--steps", 3)

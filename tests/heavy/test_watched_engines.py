@@ -27,6 +27,7 @@ def worker():
 def test_a_watched_engine_equals_one_that_is_never_rendered(worker, name):
     need_module(ENGINES[name])
     reference, steps = sync(name, 2), []
+    reference.action_space.seed(0)
     with zmqvec.connect(worker.address, env=name, num_envs=2, processes=1) as envs, watching(worker) as seen:
         assert_same(envs.reset(seed=1), reference.reset(seed=1))
 

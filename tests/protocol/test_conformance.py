@@ -23,6 +23,7 @@ from tests.support.broken_workers import (
     serving,
     tampering,
 )
+from tests.support.noise import despite_stalls
 from tests.support.worker_programs import MINIMAL_WORKER, ROOT, ZMQVEC, listening
 from zmqvec.cli.check import check
 from zmqvec.conformance import run_checks
@@ -124,11 +125,11 @@ def test_python_worker_passes_with_every_part_of_a_table(table_worker, env):
 
 @pytest.mark.parametrize("case", TABLE_FAULTS)
 def test_fault_in_a_table_is_caught_by_its_check(table_worker, case):
-    name, fault = TABLE_FAULTS[case]
+    (name, fault), silent = TABLE_FAULTS[case], case == "only the first"
     with tampering(table_worker, **fault) as address:
-        failed = outcomes(address, env=MIXED, only=[name], timeout=3)["failed"]
+        failed = outcomes(address, env=MIXED, only=[name], timeout=3 if silent else 30)["failed"]
     assert [result.name for result in failed] == [name]
-    assert failed[0].received.startswith("nothing in") == (case == "only the first")
+    assert failed[0].received.startswith("nothing in") == silent
 
 
 @pytest.mark.parametrize("case", SNAPSHOT_FAULTS)
@@ -238,6 +239,7 @@ def test_worker_that_admits_any_key_is_caught(tmp_path):
 
 
 @pytest.mark.parametrize(("silent_on", "failures"), [("step", 3), ("everything", 1)])
+@despite_stalls
 def test_worker_that_falls_silent_ends_the_run(silent_on, failures):
     def before(worker, request):
         if request["op"] == "step" or (silent_on == "everything" and worker.batches):
@@ -245,8 +247,8 @@ def test_worker_that_falls_silent_ends_the_run(silent_on, failures):
 
     started = time.monotonic()
     with serving(Tampered(before)) as address:
-        results = outcomes(address, timeout=0.7, only=["*_id*", "step_*"])
-    assert [result.received for result in results["failed"]] == ["nothing in 0.7 s"] * failures
+        results = outcomes(address, timeout=0.4, only=["*_id*", "step_*"])
+    assert [result.received for result in results["failed"]] == ["nothing in 0.4 s"] * failures
     assert results["skipped"][-1].reason == "the worker stopped answering"
     assert time.monotonic() - started < 20
 

@@ -15,7 +15,7 @@ from zmqvec.client.placement import Share
 from zmqvec.runner.counters import Counts
 from zmqvec.runner.main import Runner
 from zmqvec.transport.poller import Poller
-from zmqvec.transport.unix_connection import UnixConnection
+from zmqvec.transport.unix_connection import CONTROL, UnixConnection
 from zmqvec.worker import batches, handlers
 from zmqvec.worker.listener import Incoming
 
@@ -56,10 +56,16 @@ class Process:
         return _run_ready(self.runner._poller)
 
     def close(self):
+        """End the runner, and return its reports of the envs that it closed."""
         self.runner._running = False
         self.runner.run()  # With nothing left to do, it closes what it has.
+        unread = []
+        with contextlib.suppress(EOFError):
+            while messages := self.link.receive():
+                unread += messages
         for each in (self.runner._poller, self._far, self.link):
             each.close()
+        return [message for tag, message in unread if tag == CONTROL and message["op"] == "closed"]
 
 
 class Supervisor:
@@ -83,12 +89,14 @@ class Supervisor:
 
     def stop(self, process, grace):
         if self.processes.pop(process, None):
-            process.close()
-            self.stopped.append(process)
+            self.stopped.append((process, process.close()))
 
     def report_exits(self):
         while self.stopped:
-            self._on_exit(self.stopped.popleft(), "exited", "")
+            process, reports = self.stopped.popleft()
+            for report in reports:
+                self._on_message(process, CONTROL, report)
+            self._on_exit(process, "exited", "")
 
     def close(self):
         for process in self.processes:

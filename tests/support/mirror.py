@@ -54,6 +54,7 @@ class Mirror:
     """Each method but `lose` makes calls of `envs`, and checks their results.
 
     Half of the results are kept for `check_kept`, and the others are written into, as a caller may.
+    Each env's seeds and actions follow from `seed`, in whatever order the batches answer.
 
     Args:
         make: Builds an env like those of `envs`, from an item of `env_kwargs`.
@@ -63,6 +64,7 @@ class Mirror:
         self.envs, self.mode, self.everyone = envs, mode, [*range(envs.num_envs)]
         self.episodes = 0
         self._random, self._kept, self._done = random.Random(seed), [], set()
+        self._keeping = random.Random(seed)  # Drawn from as often as `recv` returns.
         self._references = [
             SyncVectorEnv(
                 [partial(lambda own: Losable(make(**own)), own)],
@@ -74,8 +76,8 @@ class Mirror:
         envs.action_space.seed(seed)
         self.reset()
 
-    def reset(self, ids=None):
-        seed = self._random.randrange(1000)
+    def reset(self, ids=None, seed=None):
+        seed = self._random.randrange(1000) if seed is None else seed
         got, ids = self.envs.reset(seed=seed, env_ids=ids), ids or self.everyone
         expected = [result_of(self._references[env].reset(seed=seed + env), 0) for env in ids]
         self._done -= {*ids}
@@ -102,17 +104,19 @@ class Mirror:
         """Send all envs, and each again as soon as it has come back."""
         expected, again = {}, {*self.everyone}
 
-        def send(ids):
-            self.envs.send(actions := self._actions(ids), ids)
+        def send(actions, ids):
+            self.envs.send(actions, ids)
             expected.update(zip(ids, self._expected(actions, ids), strict=True))
 
-        send(self.everyone)
+        send(self._actions(self.everyone), self.everyone)
+        later, seed = self.envs.action_space.sample(), self._random.randrange(1000)
         while expected:
             *got, ids = self.envs.recv()
             self._check(got, [expected.pop(env) for env in ids])
             if ids := [env for env in ids.tolist() if env in again]:
                 again -= {*ids}
-                send(ids)
+                self._make_ready(ids, seed)
+                send(row_of(later, ids), ids)
 
     def step_many(self):
         turns = [self._actions(self.everyone) for _ in range(3)]
@@ -137,9 +141,12 @@ class Mirror:
     def _some(self, items):
         return self._random.sample(items, self._random.randint(1, len(items)))
 
-    def _actions(self, ids):
+    def _make_ready(self, ids, seed=None):
         if self.mode == "disabled" and (done := [env for env in ids if env in self._done]):
-            self.reset(done)
+            self.reset(done, seed)
+
+    def _actions(self, ids):
+        self._make_ready(ids)
         return row_of(self.envs.action_space.sample(), ids)
 
     def _expected(self, actions, ids):
@@ -160,7 +167,7 @@ class Mirror:
 
     def _check(self, got, expected):
         self._compare(got, expected)
-        if self._random.random() < 0.5:
+        if self._keeping.random() < 0.5:
             self._kept.append((got, expected))
         else:
             _spoil(tuple(got))

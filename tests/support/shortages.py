@@ -1,6 +1,7 @@
 """Leaving a process short of descriptors or memory, for a while."""
 
 import contextlib
+import gc
 import os
 import resource
 
@@ -29,15 +30,21 @@ def little_memory(pid, spare_mb):
 
 @contextlib.contextmanager
 def descriptors_taken(leave=0):
-    """This process has open all the files that it may, but `leave`."""
+    """This process has open all the files that it may, but `leave`.
+
+    Yields a function that takes all that are free, as those are which another thread has closed since.
+    """
+    gc.collect()  # Or garbage would free some later.
     highest = max(map(int, os.listdir("/proc/self/fd")))
     with limited(0, resource.RLIMIT_NOFILE, highest + 1 + leave + 16), contextlib.ExitStack() as stack:
-        taken = []
-        with contextlib.suppress(OSError):
-            while True:
-                taken.append(os.open(os.devnull, os.O_RDONLY))
-        for fd in taken[leave:]:
-            stack.callback(os.close, fd)
-        for fd in taken[:leave]:
+
+        def take():
+            with contextlib.suppress(OSError):
+                while True:
+                    stack.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+
+        left = [os.open(os.devnull, os.O_RDONLY) for _ in range(leave)]
+        take()
+        for fd in left:
             os.close(fd)
-        yield
+        yield take

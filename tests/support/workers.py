@@ -3,14 +3,17 @@
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import threading
 import time
+import weakref
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 SNAPSHOT_KEY = ROOT / "tests/support/snapshot.key"
+_ANY_PORT = "tcp://127.0.0.1:0"
 
 
 def wait_until(condition, what="the condition", timeout=30.0):
@@ -23,13 +26,25 @@ def wait_until(condition, what="the condition", timeout=30.0):
 
 
 class Worker:
-    """A context manager. `address` is where it listens, and `log` is what it has written so far."""
+    """A context manager. `address` is where it listens, and `log` is what it has written so far.
 
-    def __init__(self, *arguments, bind="tcp://127.0.0.1:0", env=None, module="zmqvec", **popen):
+    By default its port stays ours until `stop`. So after a kill it can start there again, and meanwhile its
+    clients reach no other test's worker.
+    """
+
+    def __init__(self, *arguments, bind=_ANY_PORT, env=None, module="zmqvec", **popen):
         self._arguments = ["-m", module, "serve", *map(str, arguments)]
         self._popen = {"cwd": ROOT, "env": {**os.environ, **(env or {})}, **popen}
-        self.address = bind
+        self._free_port = lambda: None
+        self.address = self._reserve_port() if bind == _ANY_PORT else bind
         self.start()
+
+    def _reserve_port(self):
+        reservation = socket.socket()  # It never listens, so the worker can bind beside it.
+        self._free_port = weakref.finalize(self, reservation.close)
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind(("127.0.0.1", 0))
+        return f"tcp://127.0.0.1:{reservation.getsockname()[1]}"
 
     def start(self):
         """Start it; after the first time, on the address that it had."""
@@ -86,6 +101,7 @@ class Worker:
             self.process.wait(30)
         finally:
             self.kill()
+            self._free_port()
         self._reader.join(10)
         return self.process.returncode
 

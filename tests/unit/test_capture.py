@@ -353,7 +353,8 @@ def test_a_newer_format_and_another_engine_version_are_refused():
         prepare(env, Captured(older, parts), {})
 
 
-def test_loading_imports_nothing_that_a_state_names():
+def test_loading_imports_nothing_that_a_state_names(monkeypatch):
+    monkeypatch.delitem(sys.modules, "this", raising=False)
     data, parts = capture(envs.Plain(tile=envs.Tile(1)), {}, {})
     named = data.replace(msgpack.packb(f"{envs.__name__}:Tile"), msgpack.packb("this:Tile"))
     with pytest.raises(SnapshotError, match="this:Tile, which this process has not loaded"):

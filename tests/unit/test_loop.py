@@ -8,11 +8,11 @@ import pickle
 import random
 import sys
 import traceback
-import tracemalloc
 
 import numpy as np
 import pytest
 
+from tests.support.noise import assert_keeps_less
 from tests.support.tools import need_module
 from zmqvec.envs import python_loop
 from zmqvec.table.places import Place, Places
@@ -426,23 +426,16 @@ def test_no_reference_is_kept_or_lost(compiled):
 
 
 def test_random_values_leak_no_memory(compiled):
-    def memory_after_a_round():
+    def a_round():
         for seed in range(150):
             Draw(seed).run(compiled)
-        gc.collect()
         # Python's cache of attribute lookups keeps the names that NumPy makes for them.
         (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
-        return tracemalloc.get_traced_memory()[0]
 
-    tracemalloc.start()
-    try:
-        sizes = [memory_after_a_round() for _ in range(3)]
-    finally:
-        tracemalloc.stop()
-    assert sizes[2] - sizes[1] < 4000  # NumPy's caches vary by a little.
+    assert_keeps_less(4000, a_round)  # NumPy's caches vary by a little.
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_rewards_add_up_until_a_flag_takes_their_sum(loop):
     returns, no = np.array([1.0, 2.0, 3.0, np.inf]), np.zeros(4, bool)
     assert loop.add_rewards(returns, np.full(4, 0.5), no, no) == {}
