@@ -455,6 +455,7 @@ def test_the_conformance_checks_pass(worker):
     assert {result.status for result in results} == {"passed"}
 
 
+@pytest.mark.filterwarnings("ignore:.*precision lowered")  # By MO-Gymnasium's env.
 def test_the_docs_snippets_run():
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/agents.md").read_text(), re.DOTALL)
     assert len(blocks) > 3

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from tests.support.operating import report
 from tests.support.workers import ROOT, SNAPSHOT_KEY, Worker
 
 PAGES = sorted(page for folder in ("docs", "client", "server") for page in (ROOT / folder).glob("*.md"))
@@ -16,19 +17,26 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
-def test_snippets_run(page, tmp_path, monkeypatch):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert len(blocks) > 1
+@pytest.fixture(scope="module")
+def pair():
     flags = ["CartPole-v1", "--allow-snapshots", "--snapshot-key", SNAPSHOT_KEY]
     with Worker(*flags) as first, Worker(*flags) as second:
-        workers = f"{first.address},{second.address}"
-        script = tmp_path / "snippets.py"
-        script.write_text("\n".join(blocks).replace("127.0.0.1:5555,127.0.0.1:5556", workers))
-        monkeypatch.setenv("ZMQVEC_WORKERS", workers)
-        done = subprocess.run([sys.executable, script], capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        assert "opened in" in first.log
+        yield first, second
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+def test_snippets_run(pair, page, tmp_path, monkeypatch):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert len(blocks) > 1
+    first, second = pair
+    opened = report(first)["batches_opened"]
+    workers = f"{first.address},{second.address}"
+    script = tmp_path / "snippets.py"
+    script.write_text("\n".join(blocks).replace("127.0.0.1:5555,127.0.0.1:5556", workers))
+    monkeypatch.setenv("ZMQVEC_WORKERS", workers)
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert report(first)["batches_opened"] > opened
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *PAGES], ids=lambda page: str(page.relative_to(ROOT)))

@@ -1,7 +1,5 @@
 """Seeded rollouts equal SyncVectorEnv's bit for bit, infos and dtypes included."""
 
-import contextlib
-
 import numpy as np
 import pytest
 from gymnasium.vector import SyncVectorEnv
@@ -9,8 +7,6 @@ from gymnasium.vector import SyncVectorEnv
 import zmqvec
 from tests.support.envs import SPACES
 from tests.support.reference import CLIFF_WALKING, MODES, assert_same, assert_same_rollout, sync
-from tests.support.tools import need_module
-from tests.support.workers import Worker
 
 every_mode = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
 PATHS = ["direct", "tcp", "inline"]
@@ -53,46 +49,6 @@ def keep_fractions(reference):
         return add_info(infos, info, env)
 
     reference._add_info = widening
-
-
-@pytest.mark.parametrize(
-    ("module", "name"),
-    [
-        ("minigrid", "minigrid:MiniGrid-Empty-Random-5x5-v0"),
-        ("mujoco", "Hopper-v5"),
-        ("ale_py", "ale_py:ALE/Pong-v5"),
-    ],
-)
-def test_real_simulators(module, name):
-    need_module(module)
-    batches = {"direct": 2, "tcp": 1}
-    with Worker(name) as worker:
-        for path, mode in zip(
-            PATHS, [MODES["next_step"], MODES["same_step"], MODES["disabled"]], strict=True
-        ):
-            options = {"env_kwargs": {"max_episode_steps": 12}, "autoreset_mode": mode}
-            if path == "inline":
-                envs = zmqvec.make_vec(name, 2, processes=0, **options)
-            else:
-                envs = zmqvec.connect(
-                    worker.address, 2, processes=batches[path], direct=path == "direct", **options
-                )
-            with envs, contextlib.closing(sync(name, 2, **options)) as reference:
-                custom_space = module == "minigrid" and path != "inline"
-                assert assert_same_rollout(envs, reference, 30, custom_space=custom_space) >= 4
-
-
-@pytest.mark.parametrize(("module", "name"), [("mujoco", "HalfCheetah-v5"), ("ale_py", "ale_py:ALE/Pong-v5")])
-def test_real_simulators_through_make_vec_and_through_two_workers(module, name):
-    need_module(module)
-    options = {"env_kwargs": {"max_episode_steps": 12}}
-    with Worker(name) as first, Worker(name) as second:
-        for make in (
-            lambda: zmqvec.make_vec(name, 4, processes=2, **options),
-            lambda: zmqvec.connect([first.address, second.address], 4, processes=2, direct=False, **options),
-        ):
-            with make() as envs, contextlib.closing(sync(name, 4, **options)) as reference:
-                assert assert_same_rollout(envs, reference, 30) >= 8
 
 
 @pytest.mark.parametrize(

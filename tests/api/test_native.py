@@ -1,4 +1,4 @@
-"""Native vector envs inside a runner. EnvPool is in tests/heavy."""
+"""Native vector envs inside a runner. EnvPool and Atari are in tests/heavy."""
 
 import os
 import signal
@@ -246,43 +246,3 @@ def test_frames_are_the_vector_envs_own():
     ) as envs:
         envs.reset(seed=1)
         assert np.array_equal(envs.render(), alone.render())
-
-
-PONG = {"max_num_frames_per_episode": 60, "num_threads": 1}
-
-
-@pytest.mark.parametrize(("own", "wanted"), [("NextStep",) * 2, ("NextStep", "SameStep"), ("SameStep",) * 2])
-def test_atari_in_two_batches_matches_one_atari_vector_env(own, wanted, monkeypatch):
-    need_module("ale_py")
-    monkeypatch.setattr(VectorEnv, "metadata", {})  # ale-py writes into it.
-    alone = gym.make_vec("ale_py:ALE/Pong-v5", 3, autoreset_mode=wanted, **PONG)
-    with zmqvec.make_vec(
-        "ale_py:ALE/Pong-v5",
-        num_envs=3,
-        processes=2,
-        native=True,
-        autoreset_mode=wanted,
-        env_kwargs={"autoreset_mode": own, **PONG},
-    ) as envs:
-        assert_same(envs.reset(seed=3)[0], alone.reset(seed=3)[0])
-        with pytest.raises((zmqvec.ZmqVecError, ValueError), match="Discrete"):
-            envs.step(np.full(3, 99))  # ale-py itself never returns from this.
-        with refused("no reset options"):
-            envs.reset(options={"difficulty": 1})
-        endings = 0
-        for actions in np.random.default_rng(0).integers(6, size=(50, 3)):
-            obs, rewards, terminations, truncations, infos = alone.step(actions)
-            *ours, our_infos = envs.step(actions)
-            assert_same(ours, [obs, rewards.astype(np.float64), terminations, truncations])
-            assert_same(our_infos["episode_frame_number"], infos["episode_frame_number"])
-            assert "env_id" not in our_infos
-            if not truncations.any():
-                continue
-            endings += 1
-            if wanted == "SameStep":
-                assert_same(our_infos["_final_obs"], truncations)
-                assert_same(np.stack(our_infos["final_obs"][truncations]), infos["final_obs"][truncations])
-            elif endings % 2:
-                options = {"reset_mask": truncations}
-                assert_same(envs.reset(options=options)[0], alone.reset(options=options)[0])
-        assert endings > 2

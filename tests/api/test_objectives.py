@@ -23,6 +23,7 @@ def worker():
 
 
 @pytest.mark.parametrize("direct", [True, False], ids=["direct", "tcp"])
+@pytest.mark.filterwarnings("ignore:.*precision lowered")  # By MO-Gymnasium's env.
 def test_rollouts_equal_mo_gymnasium_s_through_a_kill_and_step_many(worker, direct):
     reference = MORecordEpisodeStatistics(MOSyncVectorEnv([lambda: mo_gymnasium.make(TREASURE)] * 3))
     actions = np.random.default_rng(0).integers(4, size=(40, 3))

@@ -249,8 +249,8 @@ class Twin:
             starts = self.done or (terminated and self._mode == "same_step")
             assert obs[0] == (0 if starts else self.obs[0] + 1), "an episode ended with no flag"
         else:
-            expected = [each[0] for each in self._env.step(np.array([action]))[:3]]
-            np.testing.assert_equal([obs, reward, terminated], expected)
+            expected = [each[0].tolist() for each in self._env.step(np.array([action]))[:3]]
+            assert [obs.tolist(), reward, terminated] == expected
         self.obs, self.done = obs, frozen or ((terminated or truncated) and self._mode != "same_step")
 
 

@@ -42,6 +42,7 @@ def sanitized_python(tmp_path_factory):
         "LD_PRELOAD": runtime,
         "ASAN_OPTIONS": "detect_leaks=0",  # Python frees little at exit. The tests look for leaks themselves.
         "PYTHONMALLOC": "malloc",  # Python's own pools would hide the use of a freed object.
+        "LOOP_SEEDS": "2000",
         "CI": "true",  # No test may skip.
     }
     return lambda *arguments: subprocess.run(

@@ -1,9 +1,14 @@
-"""The compiled loop does what its Python twin does, whatever the envs return."""
+"""The compiled loop does what its Python twin does, whatever the envs return.
+
+tests/heavy/test_sanitizers.py runs these with more seeds, by LOOP_SEEDS.
+"""
 
 import collections
 import contextlib
 import gc
 import importlib
+import math
+import os
 import pickle
 import random
 import sys
@@ -307,7 +312,7 @@ class Draw:
         if self.odd():
             return self.junk()
         dtype, shape = self.dtype() if self.odd() else dtype, self.pick(SHAPES) if self.odd() else shape
-        numbers = [self.random.randrange(120) for _ in range(int(np.prod(shape)))]
+        numbers = [self.random.randrange(120) for _ in range(math.prod(shape))]
         array = np.array(numbers, np.int64).astype(dtype).reshape(shape)
         if self.odd():
             strided = np.stack([array, array], -1)[..., 0]
@@ -369,7 +374,7 @@ class Draw:
         return outcomes, batch.state()
 
 
-@pytest.mark.parametrize("first_seed", range(0, 2000, 500))
+@pytest.mark.parametrize("first_seed", range(0, int(os.environ.get("LOOP_SEEDS", 500)), 500))
 def test_both_loops_do_the_same_with_random_values(compiled, first_seed):
     hooks = set()
     for seed in range(first_seed, first_seed + 500):

@@ -2,6 +2,7 @@
 
 import random
 
+import pytest
 from gymnasium.vector import AutoresetMode
 
 from tests import chaos
@@ -10,6 +11,8 @@ from tests.support.tools import need_module
 need_module("ale_py")
 need_module("minigrid")
 need_module("mujoco")
+
+pytestmark = pytest.mark.timeout(400)
 
 
 def test_every_kind_of_fault_leaves_the_rollout_equal_to_the_reference():
