@@ -68,4 +68,5 @@ def test_source_files_that_a_page_names_exist(page):
     files = [f"/{path.relative_to(ROOT).as_posix()}" for path in (ROOT / "zmqvec").rglob("*.*")]
     named = re.findall(r"(?<!\[)`([\w/]+\.(?:py|c))`", (ROOT / "docs" / page).read_text())
     assert named
-    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
+    in_package = [name for name in named if not (ROOT / name).is_file()]
+    assert [name for name in in_package if not any(file.endswith(f"/{name}") for file in files)] == []
