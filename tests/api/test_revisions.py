@@ -13,6 +13,7 @@ import pytest
 from tests.support.operating import Raw, command, quick_command, report
 from tests.support.tool_env import RAISE, TOOL
 from tests.support.workers import ROOT, Worker, wait_until
+from zmqvec.envs.revisions import Revision, file_time
 from zmqvec.transport import keys
 
 SIM = """
@@ -108,8 +109,20 @@ def test_a_revision_follows_the_code_that_a_runner_imported(worker, folder):
     assert revision(worker, "copy") == revision(worker, "warm") == first
 
 
-def test_a_file_that_is_edited_while_the_env_starts_does_not_pass_for_the_new_code(worker):
-    assert revision(worker, "sim", edit=True) == revision(worker, "sim") + ", edited during the start"
+def test_a_file_that_is_edited_while_the_env_starts_does_not_pass_for_the_new_code(worker, folder):
+    edited = revision(worker, "sim", edit=True)
+    wait_until(lambda: file_time() > (folder / "one/sim.py").stat().st_ctime)
+    assert edited == revision(worker, "sim") + ", edited during the start"
+
+
+def test_an_edit_in_the_first_instant_counts_too(tmp_path):
+    (file := tmp_path / "sim.py").write_text(SIM)
+    wait_until(lambda: file_time() > file.stat().st_ctime)
+    started = Revision(None, None)
+    assert not started._just_changed(file)
+    with file.open("a") as editor:  # A second change within the tick would get a finer stamp.
+        editor.write("# edited\n")
+    assert started._just_changed(file)
 
 
 def test_an_installed_env_has_its_version_and_the_operator_has_the_last_word(worker):

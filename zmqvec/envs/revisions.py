@@ -18,6 +18,7 @@ from zmqvec.envs.factories import Target, latest_id, resolve
 
 _INSTALLED = {"site-packages", "dist-packages"}
 _NOT_SIMULATORS = {"zmqvec", *sys.stdlib_module_names}
+_CLOCK_REALTIME_COARSE = 5  # Linux's number. Python has no name for it.
 
 
 class Revision:
@@ -30,7 +31,7 @@ class Revision:
 
     def __init__(self, given: str | None, script: str | None) -> None:
         self.text, self._script = given, script
-        self._loaded_before, self._since = set(sys.modules), time.time()
+        self._loaded_before, self._since = set(sys.modules), file_time()
 
     def learn(self, target: Target) -> None:
         """Work out `text`, once the envs have been built from `target`."""
@@ -52,9 +53,19 @@ class Revision:
 
     def _just_changed(self, file: Path) -> bool:
         try:
-            return self._since < file.stat().st_ctime <= time.time()
+            return self._since <= file.stat().st_ctime <= time.time()
         except OSError:
             return False
+
+
+def file_time() -> float:
+    """Return the earliest time that a file written from now on can bear.
+
+    Linux stamps files by a clock that lags behind `time.time()` by some milliseconds.
+    """
+    if sys.platform == "linux":
+        return time.clock_gettime(_CLOCK_REALTIME_COARSE)
+    return time.time()
 
 
 def source_hash(file: str | os.PathLike[str]) -> str | None:
