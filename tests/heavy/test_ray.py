@@ -97,17 +97,20 @@ def test_a_rollout_outlives_a_node_and_its_worker_gets_a_share_again(cluster):
         launch(waiting_env(), 2, preflight=True) as pool,
         pool.connect(num_envs=8, min_workers=1, connect_timeout=60, **HEALING) as envs,
     ):
-        before = set(pool.addresses())
         rollout = Lockstep(envs, cartpoles(8))
 
         def both_are_used():
             rollout.step(20)
             return len(workers_in_use(envs)) == 2 and workers_in_use(envs) == set(pool.addresses())
 
+        def one_has_moved():  # A worker outlives its node by a moment.
+            return both_are_used() and workers_in_use(envs) != before
+
         wait_until(both_are_used, "both workers have envs", 90)
+        before = workers_in_use(envs)
         cluster.remove_node(*cluster.worker_nodes, allow_graceful=False)
         try:
-            wait_until(both_are_used, "Ray has moved the worker, and it has envs again", 120)
+            wait_until(one_has_moved, "Ray has moved the worker, and it has envs again", 120)
             assert restarts(envs) >= 1
             assert len(workers_in_use(envs) & before) == 1
         finally:
