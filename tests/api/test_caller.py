@@ -142,6 +142,48 @@ def test_a_script_keeps_its_classes_its_source_and_its_output(tmp_path, inherit)
     assert sorted(done.stderr.splitlines()) == ["root: said once"] * 3 + ["said once"] * 3
 
 
+OWNER = """
+import atexit, gc, multiprocessing.util, os, signal, sys
+import gymnasium as gym, zmqvec
+
+caller = os.getpid()
+
+class Resource:
+    def __init__(self, name):
+        self.name = name
+    def use(self, *_):
+        if os.getpid() != caller:
+            os.write(1, f"a fork ended the caller's {self.name}\\n".encode())
+    __del__ = use
+
+def make():
+    atexit.register(print, "the env's own hook", end="")
+    return gym.make("CartPole-v1")
+
+def litter():
+    circle = Resource("garbage")
+    circle.itself = circle
+
+atexit.register(Resource("exit hook").use, Resource("argument"))
+multiprocessing.util.Finalize(None, Resource("finalizer").use, exitpriority=0)
+for number in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD):
+    signal.signal(number, Resource(number.name).use)
+os.register_at_fork(before=lambda: os.getpid() == caller and (gc.collect(), litter()))
+os.register_at_fork(after_in_child=lambda: [[] for _ in range(10_000)])  # Enough to start a collection.
+
+with zmqvec.make_vec([make], inherit=True) as envs:
+    envs.reset()
+assert gc.isenabled()
+"""
+
+
+def test_the_copy_runs_no_destructor_or_exit_hook_of_the_callers():
+    environ = os.environ | {"PYTHONPATH": str(ROOT)}
+    command = [sys.executable, "-c", OWNER]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=100, env=environ)
+    assert (done.returncode, done.stdout.strip()) == (0, "the env's own hook"), done.stderr
+
+
 def test_inherit_starts_every_runner_from_one_copy_of_the_caller(monkeypatch):
     before = set(psutil.Process().children(recursive=True))
     lock, queue = threading.Lock(), multiprocessing.get_context("fork").Queue()

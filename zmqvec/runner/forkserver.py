@@ -131,10 +131,7 @@ class _Forkserver:
         except BaseException:
             traceback.print_exc()
         finally:
-            try:
-                processes.finish()
-            finally:
-                os._exit(code)
+            processes.finish(code)
 
     def _reap(self) -> list[tuple[int, int]]:
         ended = []

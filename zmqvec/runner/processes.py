@@ -16,12 +16,14 @@ import sys
 import threading
 import time
 from pathlib import Path
+from typing import NoReturn
 
 MAY_FORK = sys.platform == "linux"  # On macOS, a fork without exec can abort once Objective-C is in use.
 _MATH_THREADS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMEXPR_NUM_THREADS")
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _RLIMIT_LOCKS = 10
 _THREAD_SECONDS = 5.0
+_exit_code = 1
 
 
 def start_python(module: str, *, private: bool = False) -> tuple[subprocess.Popen, socket.socket]:
@@ -115,8 +117,35 @@ def flush_streams() -> None:
             stream.flush()
 
 
-def finish() -> None:
-    """Do the work of an interpreter's exit, which `os._exit` skips. Simulators save and tidy up there."""
+def finish(code: int) -> NoReturn:
+    """End a fork with the work of an interpreter's exit, in which simulators save and tidy up."""
+    global _exit_code
+    _exit_code = code
+    try:
+        _await_threads()
+        gc.collect()  # For the envs' `__del__`, and the files that they left open.
+        atexit._run_exitfuncs()
+    finally:
+        _exit()
+
+
+def skip_earlier_exit_hooks() -> None:
+    """Have `finish` run only the `atexit` hooks that are registered from now on.
+
+    Hooks run newest first, so one that ends the process hides the rest. Removing them instead would free
+    what they hold, and run its destructors.
+    """
+    atexit.register(_exit)
+
+
+def _exit() -> NoReturn:
+    try:
+        flush_streams()
+    finally:
+        os._exit(_exit_code)
+
+
+def _await_threads() -> None:
     for stop_pools in getattr(threading, "_threading_atexits", ()):
         threading.Thread(target=stop_pools, daemon=True).start()
     deadline = time.monotonic() + _THREAD_SECONDS
@@ -127,9 +156,6 @@ def finish() -> None:
                 logging.getLogger("zmqvec").warning(
                     "an env's thread %r was cut short. To allow it longer, join it in `close`", thread.name
                 )
-    gc.collect()  # For the envs' `__del__`, and the files that they left open.
-    atexit._run_exitfuncs()
-    flush_streams()
 
 
 def children() -> list[int]:

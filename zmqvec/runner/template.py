@@ -34,6 +34,7 @@ Main = Callable[[socket.socket], object]
 
 _RECEIPT_SECONDS = 5
 _random_state: Any = None  # Of `numpy.random`, in the template and its forks.
+_callers: list[object] = []  # What a fork gave up. Freeing it would run the caller's destructors here too.
 
 
 class Template:
@@ -44,7 +45,7 @@ class Template:
         ours, theirs = socket.socketpair()
         self._link = UnixConnection(ours, MIB)  # It closes itself in the child.
         with theirs:
-            self._pid = os.fork()
+            self._pid = _fork_without_garbage()
             if self._pid == 0:
                 _run_and_exit(lambda sock: _serve(sock, main), theirs)
 
@@ -80,6 +81,19 @@ class Template:
         processes.kill_group(self._pid)
 
 
+def _fork_without_garbage() -> int:
+    """Fork, so that the child never collects an object of the caller's."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        if (pid := os.fork()) == 0:
+            gc.freeze()
+        return pid
+    finally:
+        if collecting:
+            gc.enable()
+
+
 def _run_and_exit(main: Main, sock: socket.socket) -> NoReturn:
     """A fork must never return into the caller's program."""
     try:
@@ -108,14 +122,13 @@ def _serve(sock: socket.socket, main: Main) -> None:
 
 
 def _leave_caller() -> None:
-    """Give up what is the caller's to do: its signals, its input, its garbage and its work at exit."""
+    """Give up what is the caller's to do: its signals, its input and its work at exit."""
     global _random_state
-    gc.freeze()
     os.setsid()
-    atexit._clear()
+    processes.skip_earlier_exit_hooks()
     signal.set_wakeup_fd(-1)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_DFL)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD):
+        _callers.append(signal.signal(number, signal.SIG_DFL))
     _random_state = np.random.get_state(legacy=False)
     with open(os.devnull, "rb") as nothing:
         # Replaced and not closed, since the objects that own these numbers live on.
@@ -156,7 +169,8 @@ def enter_runner() -> None:
     """Make a runner what a child of `multiprocessing` is, whose queues, locks and proxies then work."""
     util: Any = multiprocessing.util
     np.random.set_state(_random_state)
-    multiprocessing.process._children.clear()  # type: ignore[attr-defined]
-    util._finalizer_registry.clear()
+    for registry in (multiprocessing.process._children, util._finalizer_registry):  # type: ignore[attr-defined]
+        _callers.append(registry.copy())
+        registry.clear()
     util._run_after_forkers()
     atexit.register(util._exit_function)
