@@ -64,6 +64,7 @@ def assemble(
             if remote.seed is not None:
                 first_seeds[start + index] = int(remote.seed) + index
         start += count
+    spec.env_kwargs = kwargs
     planned = [(share, size) for group in groups for share in group for size in share.batch_sizes(options)]
     partition = Partition([size for _, size in planned])
     timeouts = [options.timeouts(share.remote) for share, _ in planned]
@@ -79,8 +80,7 @@ def assemble(
             fields = {
                 **(factories(ids) if factories else {}),  # First, as they prepare for the others' pickles.
                 "env": share.entry.name,
-                "objects": True,
-                "always_render": True,
+                "share": bool(options.share),
             }
             opening = partial(_opening, spec, shared, fields, kwargs)
             opening(ids, share.worker, None)  # What cannot be sent raises now, before any batch is open.

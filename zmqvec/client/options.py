@@ -135,7 +135,7 @@ class Options:
     on_failure: str = "raise"
     max_restarts: int = 5
     min_workers: int | None = None
-    same_revision: bool = False
+    same_revision: bool | None = None
     rebalance: bool = False
     recycle_mb: float | None = None
     max_journal_mb: float = 64
@@ -144,6 +144,7 @@ class Options:
     compression: str | None = "auto"
     keys: str | os.PathLike[str] | None = None
     inherit: bool = False
+    share: bool = False
 
     @classmethod
     def read(cls, given: dict[str, Any], *, least_processes: int) -> Options:
@@ -171,11 +172,12 @@ class Options:
         _count("max_restarts", self.max_restarts, 0)
         if self.min_workers is not None:
             _count("min_workers", self.min_workers, 1)
-        _choice("same_revision", self.same_revision, (False, True))
+        _choice("same_revision", self.same_revision, (None, False, True))
         _amount("wait", 0 if self.wait is None else self.wait, zero=True)
         _amount("max_journal_mb", self.max_journal_mb, zero=True)
         _amount("max_message_mb", self.max_message_mb, most=2047)
         _choice("inherit", self.inherit, (False, True))
+        _choice("share", self.share, (False, True))
         _choice("infos", self.infos, ("dict", "list"))
         _choice("info_steps", self.info_steps, ("all", "done"))
         _choice("on_failure", self.on_failure, ("raise", "restart", "replay", "restore"))
@@ -242,6 +244,7 @@ class Options:
             "native": ("native", self.native),
             "restore": ("on_failure", self.recovers),
             "replay": ("on_failure", self.replays),
+            "xxh3": ("on_failure", self.replays),
             "lz4": ("compression", self.compression == "lz4"),
         }
         return {

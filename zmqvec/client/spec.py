@@ -50,6 +50,7 @@ class Spec:
     def __init__(self, options: Options, features: frozenset[str], limits: Limits, *, private: bool) -> None:
         self.options, self.features, self.mode = options, features, MODES[options.autoreset_mode]
         self.private = private
+        self.env_kwargs: list[dict[str, Any]] = []  # What each env is opened with.
         self.decoder = Decoder(options.limits, pickle=private)
         smaller = min(limits.max_message_bytes, options.limits.max_message_bytes)
         self._encoder = Encoder(
@@ -71,7 +72,7 @@ class Spec:
         self.render_mode: str | None = None
         self.warnings: set[str] = set()  # From workers, and not yet shown.
         self.closings = Closings(self.warnings, private=private)
-        self.health, self.revisions = Health(), Revisions(self.warnings, strict=options.same_revision)
+        self.health, self.revisions = Health(), Revisions(self.warnings, strict=bool(options.same_revision))
         self.snapshot_keys = SnapshotKeys(self.warnings)
         self.env_spec: EnvSpec | None = None
         self._first: str | None = None  # Where the spaces came from.
@@ -135,7 +136,7 @@ class Spec:
             "lz4": {"compression": options.compression},
             "info_steps": {"info_steps": options.info_steps},
             "replay": {"journal": options.replays},
-            "xxh3": {"digest": "xxh3"} if "xxh3" in self.required else {},
+            "xxh3": {"digest": "xxh3"},
             "threads": {"threads": int(options.threads)},
             "native": {"native": bool(options.native)},
             "vector_rewards": {"vector_rewards": True},
@@ -150,8 +151,8 @@ class Spec:
 
     @property
     def required(self) -> frozenset[str]:
-        """The features that a worker needs in order to take over a batch. All digests must be of one kind."""
-        return self.features - (DISPENSABLE - {"xxh3"} if self.options.replays else DISPENSABLE)
+        """The features that a worker needs in order to take over a batch."""
+        return self.features - (DISPENSABLE - self.options.features().keys())
 
     def require(self, feature: str, what: str) -> None:
         if feature not in self.features:

@@ -23,6 +23,10 @@ class Access:
     private: bool = False
     snapshot_keys: Sequence[bytes] = ()  # The first seals snapshots. A shared worker without any offers none.
 
+    def shown_spec(self, spec: Any, own: dict[str, Any]) -> Any:
+        """Return what a client may see of an env's spec. `own` are the arguments that it gave the env."""
+        return spec
+
     def check_name(self, name: str) -> None:
         if not self.private and (name.startswith("_") or "." in name):
             raise Refusal(
@@ -71,8 +75,10 @@ def check_call(call: Invocation, access: Access) -> None:
         access.check_change("calling", call.name)
 
 
-def invoke(batch: Batch, envs: Sequence[int], request: dict[str, Any], access: Access) -> dict[str, Any]:
-    """Return the fields of the reply."""
+def invoke(
+    batch: Batch, envs: Sequence[int], request: dict[str, Any], access: Access, own: Sequence[dict[str, Any]]
+) -> dict[str, Any]:
+    """Return the fields of the reply. `own` are the arguments that the client gave each env of the batch."""
     asked, nothing = read_invocation(request, len(envs), access), [None] * len(envs)
     if asked.kind == "wrappers":
         return {"results": batch.apply(lambda env, _: _wrapper_names(env), envs, nothing)}

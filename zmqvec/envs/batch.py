@@ -23,11 +23,10 @@ class Rules:
 
     autoreset: Mode = NEXT_STEP
     done_infos_only: bool = False
-    digest: str | None = None  # The kind of digest to keep of each episode, if the client keeps a journal.
+    digests: bool = False  # Keep a digest of each episode, for the client's journal.
     seed_globals: bool = True  # A seeded reset also seeds `random` and `numpy.random`.
     pickles: bool = False  # The client takes any object that can be pickled, and not only data.
     first_env: int = 0  # The client's number for the batch's first env, for messages.
-    always_renders: bool = False  # Whether it can render is left to the env.
 
 
 class EnvFailures(Exception):
@@ -61,7 +60,7 @@ class Batch(abc.ABC):
 
     def blank(self, rows: int, placed: dict[int, Any] | None = None) -> Results:
         """Return rows outside any table, for a request that is answered by a message."""
-        layout = Layout(reward_shape=self.rewards.expected, digests=bool(self.rules.digest))
+        layout = Layout(reward_shape=self.rewards.expected, digests=self.rules.digests)
         return Results.private(layout, self.observations, rows, placed)
 
     def normalisers(self) -> list[str]:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import random
 import struct
-import zlib
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,9 +15,7 @@ from zmqvec.envs.results import Results
 from zmqvec.protocol.decode import generator
 from zmqvec.table.leaves import Column
 
-# Each takes some bytes and the digest so far. xxh3 is several times faster on images.
-DIGESTS: dict[str, Callable[[Any, int], int]] = {"crc32": zlib.crc32, "xxh3": xxhash.xxh3_64_intdigest}
-
+_hash = xxhash.xxh3_64_intdigest  # It takes some bytes and the digest so far.
 _OUTCOME = struct.Struct("<d??")
 _NO_REWARD = np.zeros(())
 
@@ -69,13 +66,12 @@ class Digests:
         earlier: Of all its episodes before that one.
     """
 
-    def __init__(self, size: int, kind: str) -> None:
+    def __init__(self, size: int) -> None:
         self.values, self.earlier = [0] * size, [0] * size
-        self._hash = DIGESTS[kind]
 
     def start(self, env: int, obs: list[Column], row: int) -> None:
         """Begin an episode with the observation in this row."""
-        self.earlier[env] = self._hash(self.values[env].to_bytes(8, "little"), self.earlier[env])
+        self.earlier[env] = _hash(self.values[env].to_bytes(8, "little"), self.earlier[env])
         self.values[env] = 0
         self.add(env, obs, row, _NO_REWARD, False, False)
 
@@ -105,19 +101,19 @@ class Digests:
     ) -> list[int]:
         if rewards.ndim > 1:
             obs, rewards = [*obs, rewards], np.zeros(len(rewards))
-        digests = map(self._hash, map(_OUTCOME.pack, rewards.tolist(), terminated, truncated), digests)
+        digests = map(_hash, map(_OUTCOME.pack, rewards.tolist(), terminated, truncated), digests)
         for column in obs:
-            digests = map(self._fold if type(column) is list else self._hash, column, digests)
+            digests = map(self._fold if type(column) is list else _hash, column, digests)
         return [*digests]
 
     def _fold(self, value: Any, digest: int) -> int:
         """Fold a value of any space into a digest, the same way in every process."""
         if isinstance(value, np.ndarray | np.generic) and value.dtype != object:
-            return self._hash(value.tobytes(), digest)
+            return _hash(value.tobytes(), digest)
         if isinstance(value, Mapping):
             value = list(value.values())
         if isinstance(value, list | tuple | np.ndarray):
             for item in value:
                 digest = self._fold(item, digest)
             return digest
-        return self._hash(ascii(value).encode(), digest)
+        return _hash(ascii(value).encode(), digest)

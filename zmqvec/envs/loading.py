@@ -85,7 +85,7 @@ class Loader:
         log = [self._read_event(event) for event in list_field(request, "log", None, [dict])]
         digests = list_field(request, "digests", len(envs), [int, type(None)])
         starts = list_field(request, "starts", len(envs), [dict, type(None)])
-        if not batch.rules.digest:
+        if not batch.rules.digests:
             raise ProtocolError("`log` needs a batch that was opened with `journal`")
         batch.load(envs, saved, None)
         astray = {env for play in log for env in play() or ()}

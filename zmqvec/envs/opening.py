@@ -7,7 +7,6 @@ from typing import Any
 
 from zmqvec.envs.autoreset import MODES
 from zmqvec.envs.batch import Rules
-from zmqvec.envs.episodes import DIGESTS
 from zmqvec.errors import ProtocolError, printable
 from zmqvec.protocol.encode import Encoder, NumpyMapEncoder
 from zmqvec.protocol.limits import Limits
@@ -29,7 +28,7 @@ class Opening:
     compression: str | None
     numpy_maps: bool
     max_message_bytes: int
-    objects: bool
+    share: bool
     inherited: bool
 
     @classmethod
@@ -41,13 +40,14 @@ class Opening:
             kwargs = [field(request, "kwargs", dict, {})]
         if not all(type(name) is str for each in kwargs for name in each):
             raise ProtocolError("the keys of `kwargs` must be strings")
-        digest = _choice(request, "digest", tuple(DIGESTS)) or "crc32"
+        journal = field(request, "journal", bool, False)
+        if not _choice(request, "digest", ("xxh3",)) and journal:
+            raise Refusal("unsupported", '`journal` needs `digest` to be "xxh3"; upgrade the client')
         rules = Rules(
             autoreset=MODES[_choice(request, "autoreset", tuple(MODES)) or "next_step"],
             done_infos_only=_choice(request, "info_steps", ("all", "done")) == "done",
-            digest=digest if field(request, "journal", bool, False) else None,
+            digests=journal,
             first_env=count_field(request, "first_env", 0, 1 << 62, 0),
-            always_renders=field(request, "always_render", bool, False),
         )
         return cls(
             kwargs=kwargs * (size // len(kwargs)),
@@ -57,7 +57,7 @@ class Opening:
             vector_rewards=field(request, "vector_rewards", bool, False),
             frames=field(request, "frames", bool, False),
             compression=_choice(request, "compression", ("auto", "lz4")),
-            objects=field(request, "objects", bool, False),
+            share=field(request, "share", bool, False),
             inherited=field(request, "inherited", bool, False),
             numpy_maps=_choice(request, "encoding", ("msgpack-numpy",)) is not None,
             max_message_bytes=max(

@@ -9,8 +9,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from zmqvec.envs.batch import Batch
 from zmqvec.envs.copies import Unsendable, as_text
 from zmqvec.envs.results import Results
@@ -39,7 +37,7 @@ def result_fields(
     if infos := out.info_columns(odd_only=False):
         fields["infos"] = infos
     if out.digests is not None:
-        fields["digests"] = out.digests.astype(np.uint32) if batch.rules.digest == "crc32" else out.digests
+        fields["digests"] = out.digests
     if out.starts:
         fields["starts"] = out.starts
     return fields
@@ -70,7 +68,6 @@ class Replies:
         self.encoder = Encoder(limits)
         self._limits, self._pickle = limits, pickle
         self._warned: set[str] = set()
-        self.objects = False  # The client takes plain objects as maps.
 
     def encode(self, head: Fields, reply: Fields, rows: int) -> tuple[list[Any], bool]:
         """Return the frames, and whether they are `reply` and not the error that it cannot be sent.
@@ -91,7 +88,7 @@ class Replies:
         try:
             return self.encoder.encode(reply)
         except (UnencodableError, LimitError):
-            if self.objects and "results" in reply:
+            if not self._pickle and "results" in reply:
                 described = [*map(self.described, reply["results"])]
                 return self.encoder.encode(reply | {"results": described, "objects": True})
             results = [each for each in reply.get("steps", [reply]) if "infos" in each]

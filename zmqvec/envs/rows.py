@@ -32,7 +32,7 @@ class BatchRows:
         layout, space = table.layout, batch.observations
         if not (0 <= number < table.num_batches and 0 <= first <= table.num_envs - batch.size):
             raise ProtocolError("the table has no such rows")
-        if layout.digests != bool(batch.rules.digest):
+        if layout.digests != batch.rules.digests:
             raise ProtocolError("the table and the batch disagree about digests")
         self.order, self.envs = table.order_of(number), range(batch.size)
         self._batch, self._table, self._number = batch, table, number

@@ -197,10 +197,10 @@ class Session:
         if batch.rewards.expected:
             reply["reward_shape"] = list(batch.rewards.expected)
             reply["reward_space"] = describe(batch.rewards.space)  # type: ignore[arg-type]
-        self._replies.objects = opening.objects and not private
-        if opening.objects and not opening.rules.first_env:
+        if not opening.rules.first_env:
             with contextlib.suppress(Exception):  # An env need not have a spec that makes sense.
-                reply["spec"] = self._replies.sendable(self._replies.described(batch.spec()))
+                spec = self._access.shown_spec(batch.spec(), opening.kwargs[0])
+                reply["spec"] = self._replies.sendable(self._replies.described(spec))
         if self._revision:
             reply["revision"] = self._revision.text
         if normalisers := batch.normalisers():
@@ -290,15 +290,14 @@ class Session:
         if batch.render_mode is not None:
             return {"frames": batch.render(envs)}
         with contextlib.suppress(EnvFailures):  # Some envs draw without having a mode.
-            if batch.rules.always_renders:
-                return {"frames": batch.render(envs)}
+            return {"frames": batch.render(envs)}
         return {"frames": [None] * len(envs)}
 
     def _invoke(self, batch: Batch, request: Fields, _: Placed) -> Fields:
         changed = self.changed
         self.changed = True  # Stays so if an env raises half way.
         try:
-            reply = invoke(batch, read_envs(batch, request), request, self._access)
+            reply = invoke(batch, read_envs(batch, request), request, self._access, self.opening.kwargs)
         except (Refusal, ProtocolError):
             self.changed = changed
             raise

@@ -102,9 +102,6 @@ class EnvBatch(Batch):
                 add_shortcuts(env)
 
     def render(self, envs: Sequence[int]) -> list[Any]:
-        if not self.rules.always_renders:
-            unseen = [env for env in envs if self._state.last_obs[env] is None]
-            require_reset(self._state.states, unseen, (NEW,))
         # Copied, as envs may draw into one buffer.
         return self._each(lambda env, _: own_copy(self._envs[env].render()), envs, itertools.repeat(None))
 

@@ -55,7 +55,7 @@ class NativeBatch(Batch):
         self.rewards, self.returns = RewardShape(env), Returns(self.size)
 
     def begin(self, rules: Rules) -> None:
-        if rules.digest:
+        if rules.digests:
             raise self._lacks('replay episodes; use on_failure="restart"')
         if rules.autoreset.name not in self._modes:
             modes = ", ".join(mode for mode in MODES if mode in self._modes)
@@ -210,8 +210,6 @@ class NativeBatch(Batch):
 
     def render(self, envs: Sequence[int]) -> list[Any]:
         ids = self._ids(envs)
-        if not self.rules.always_renders:
-            require_reset(self._states, ids, (NEW,))
         try:
             return self._host.render(ids)
         except Exception as error:

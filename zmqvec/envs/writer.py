@@ -26,7 +26,7 @@ class ClientState:
         self.states = [NEW] * len(envs)
         self.takes_options = [*map(takes_options, envs)]
         self.last_obs: list[Any] = [None] * len(envs)
-        self.digests = Digests(len(envs), rules.digest) if rules.digest else None
+        self.digests = Digests(len(envs)) if rules.digests else None
         self.globals = GlobalRandom() if rules.seed_globals else None
         inner = enumerate(getattr(env, "unwrapped", None) for env in envs)
         self.games = {number: env for number, env in inner if isinstance(env, Game)}

@@ -13,9 +13,8 @@ OF_BATCH = (
 HAS_DIRECT = sys.platform == "linux"  # The direct link needs abstract socket names.
 
 # A client asks for these of each worker apart, so a lost batch may move to a worker that lacks them.
-# `records` is an older worker's, which no client of ours asks for.
 DISPENSABLE = frozenset(
-    {"direct", "handover", "lease", "notify", "records", "reserve", "snapshots", "status", "step_batches"}
+    {"direct", "handover", "lease", "notify", "reserve", "snapshots", "status", "step_batches"}
     | {"pictures", "vector_rewards", "xxh3"}
 )
 

@@ -144,7 +144,7 @@ class Runner:
             self._batch = batch = session.batch
             if batch and session.opened:
                 leaves = tuple(table_leaves(batch.observations).values())
-                layout = Layout(leaves, reward_shape=batch.rewards.expected, digests=bool(batch.rules.digest))
+                layout = Layout(leaves, reward_shape=batch.rewards.expected, digests=batch.rules.digests)
                 revision = self._revision and self._revision.text
                 self._worker.control({"op": "opened", "layout": layout.packed, "revision": revision})
         owner.send(reply)

@@ -80,7 +80,7 @@ def read_steps(
     if (infos := fields.get("infos")) is not None:
         steps.infos = [(info_forms.read(infos, rows), range(rows))]
     if fields.get("digests") is not None:
-        steps.digests = _vector(fields, "digests", [np.dtype(np.uint32), np.dtype(np.uint64)], rows)
+        steps.digests = _vector(fields, "digests", [np.dtype(np.uint64)], rows)
     steps.starts = read_starts(fields, rows)
     steps.seconds = struct.pack("<d", fields["seconds"] if type(fields.get("seconds")) is float else 0.0)
     steps.slowest = read_slowest(fields, 1)
