@@ -36,6 +36,7 @@ class NativeBatch(Batch):
     def __init__(self, host: Host) -> None:
         self._host, env = host, host.env
         self.size = env.num_envs
+        self.seeds_each: bool = host.seeds_each
         self.observation_spaces = [env.single_observation_space] * self.size
         self.action_space = env.single_action_space
         self.observations, self.actions = FlatSpace(env.single_observation_space), host.actions

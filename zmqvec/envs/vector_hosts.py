@@ -42,6 +42,7 @@ class Host:
         masks: It can reset some envs and leave the others.
         subsets: It can also step some envs, and its results then have only their rows.
         reseeds: A reset can give it new seeds.
+        seeds_each: Each env has a seed of its own, so results do not depend on how envs are split in batches.
     """
 
     subsets = False
@@ -55,6 +56,7 @@ class Host:
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self.mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP).name.lower()
         self.masks = self.mode == "disabled" or isinstance(env, SyncVectorEnv)
+        self.seeds_each = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
 
     def begin(self) -> None:
         """Forget the last client's seed."""
@@ -72,7 +74,7 @@ class Host:
     def _seed(self, ids: np.ndarray, seeds: Seeds) -> Any:
         if all(seed is None for seed in seeds):
             return None
-        if isinstance(self.env.unwrapped, SyncVectorEnv | AsyncVectorEnv):
+        if self.seeds_each:
             by_env = dict(zip(ids.tolist(), seeds, strict=True))
             return [by_env.get(env) for env in range(self.env.num_envs)]
         whole = self._all_seeds(ids, seeds)
@@ -146,6 +148,7 @@ class _AtariHost(_CompiledHost):
             int(part) for part in sys.modules["ale_py"].__version__.split(".")[:3] if part.isdigit()
         )
         self.masks = env is env.unwrapped and version >= _ALE_WITH_MASKS
+        self.seeds_each = True
         self._used = False
 
     def begin(self) -> None:
@@ -170,7 +173,7 @@ class _EnvPoolHost(_CompiledHost):
             raise Refusal("unsupported", "an EnvPool with several players per env cannot be hosted")
         self.name = "EnvPool"
         self.masks = self.subsets = env is env.unwrapped
-        self.reseeds = factory.accepts("seed")
+        self.reseeds = self.seeds_each = factory.accepts("seed")
         self._factory = factory
         self._asked: list[int] | None = None  # The seeds that the present pool was built for.
         self._first_reset = True
