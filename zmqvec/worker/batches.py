@@ -36,6 +36,7 @@ from zmqvec.worker.pictures import Pictures
 from zmqvec.worker.relay import Relay
 from zmqvec.worker.settings import Settings
 from zmqvec.worker.snapshot_keys import find_keys
+from zmqvec.worker.unshareable import Unshareable
 
 _REMEMBERED = 4096
 _SPARE_DESCRIPTORS = 24  # Kept for connections: on ipc://, ZeroMQ aborts if it has none for one.
@@ -100,6 +101,7 @@ class Batches:
         self.past = {served.name: Counts() for served in settings.envs}  # Of batches that have ended.
         self.failures = {served.name: Failures() for served in settings.envs}
         self.events = Events()
+        self.unshareable = Unshareable()
         self.opened = self.restarts = self.crashes = self.kills = 0
         self._settings, self._listener = settings, listener
         self.snapshot_keys = (
@@ -236,10 +238,19 @@ class Batches:
         if not batch.opened:
             error = Decoder(self._settings.limits, opaque=True).decode(frames)["error"]
             why = printable(f"{error.get('type', '')} {error.get('message', '')}".strip(), 300)
-            self._fail_open(batch, _gone(f"it could not be opened: {why}"))
+            gone = _gone(f"it could not be opened: {why}")
+            if error.get("alone"):  # No failure of the simulator: its client opens smaller batches instead.
+                self._learn(batch, error["alone"])
+                self.end(batch, gone, None)
+            else:
+                self._fail_open(batch, gone)
         elif batch.wants_direct and self._attach_listener:
             batch.token = os.urandom(ID_BYTES)
             frames[0] = extend(frames[0], "direct", self._attach_listener.offer(batch.token))
+
+    def _learn(self, batch: HostedBatch, alone: dict[str, Any] | None) -> None:
+        if not self._settings.private:  # There, one name stands for any factory.
+            self.unshareable.learn(batch.served.name, alone)
 
     def _fail_open(self, batch: HostedBatch, error: dict[str, Any]) -> None:
         failures = self.failures[batch.served.name]
@@ -263,6 +274,7 @@ class Batches:
         if report["op"] == "opened":
             batch.opened, batch.contact.time = True, time.monotonic()
             batch.revision = report["revision"]
+            self._learn(batch, report.get("alone"))
             if batch.table and not batch.ending:
                 self.relay.join(batch, process.link, read_layout(report["layout"]))
             self.opened += 1
@@ -300,11 +312,15 @@ class Batches:
             batch.token, batch.direct = None, True
             self.relay.leave(batch, _gone("its client has attached to its runner"))
 
-    def end(self, batch: HostedBatch, error: dict[str, Any], kind: Kind = "close") -> None:
-        """Begin to end a batch, with "kill" at once. `error` is for any request that it will not run."""
+    def end(self, batch: HostedBatch, error: dict[str, Any], kind: Kind | None = "close") -> None:
+        """Begin to end a batch. `error` is for any request that it will not run.
+
+        `kind` is the event to announce, if any. With "kill", the runner gets no time to close its envs.
+        """
         first = batch.ending is None
         if first:
             batch.ending = error
+        if first and kind:
             self._announce(batch, kind, error["message"], in_log="closing: ")
         process = batch.process
         if process is None:

@@ -95,7 +95,7 @@ class Handlers:
             self._listener.send(incoming.route, pack(head | reply))
 
     def _log_refusal(self, incoming: Incoming, request: Fields, error: Fields) -> None:
-        if error["code"] in _LOGGED_REFUSALS:
+        if error["code"] in _LOGGED_REFUSALS and "alone" not in error:  # That has had its one line.
             # In `pictures`, the field names the client that is watched.
             label = None if request.get("op") == "pictures" else request.get("client")
             name = self._listener.allowed.names.get(incoming.key or b"") or label
@@ -164,28 +164,36 @@ class Handlers:
     def _most_envs(self, served: Served) -> int:
         return served.envs_per_process or MAX_BATCH_ENVS
 
+    def _catalog_entry(self, served: Served) -> Fields:
+        (max_envs, max_batches), most = self._batches.capacity.per_client, self._most_envs(served)
+        num_envs = served.num_envs or min(self.cores, max_envs, max_batches * most)
+        entry: Fields = {"name": served.name, "num_envs": num_envs, "max_batch_envs": most}
+        if served.revision:
+            entry["revision"] = served.revision
+        if alone := self._batches.unshareable.reports.get(served.name):
+            entry |= {
+                "num_envs": max(1, min(num_envs, max_batches, alone["max_batches"])),
+                "max_batch_envs": 1,
+                "alone": {
+                    "cause": alone["cause"],
+                    "max_batches": alone["max_batches"],
+                    "max_shared_envs": most,
+                },
+            }
+        return entry
+
     def _hello(self, incoming: Incoming, request: Fields, _: Fields) -> Fields:
         batches, now = self._batches, time.monotonic()
         max_envs, max_batches = batches.capacity.per_client
         free_envs, free_batches = batches.capacity.free(
             self._client(incoming, request), batches.held(now), now
         )
-        catalog = [
-            {
-                "name": served.name,
-                "num_envs": served.num_envs
-                or min(self.cores, max_envs, max_batches * self._most_envs(served)),
-                "max_batch_envs": self._most_envs(served),
-            }
-            | ({"revision": served.revision} if served.revision else {})
-            for served in self._catalog.values()
-        ]
         asker = incoming.key, _label(request)
         others = [batch for batch in batches.live.values() if (batch.owner, batch.label) != asker]
         return {
             **self._identity,
             "features": self._features,
-            "envs": catalog,
+            "envs": [*map(self._catalog_entry, self._catalog.values())],
             "limits": asdict(self._limits) | {"max_envs": max_envs, "max_batches": max_batches},
             "free": {"envs": free_envs, "batches": free_batches},
             "lease": None if self._settings.private else float(self._settings.lease),
@@ -221,12 +229,15 @@ class Handlers:
                     raise Refusal(
                         "not_allowed", f"the argument `{shown}` needs `--allow-kwarg {shown}` on the worker"
                     )
+        if not opening.share:
+            self._batches.unshareable.check(served.name, len(opening.kwargs))
         table, now = request.get("table"), time.monotonic()
         if table is not None and (not is_id(table) or opening.numpy_maps):
             raise ProtocolError("`table` must be 16 bytes of msgpack binary, and cannot go with `encoding`")
         replaces = field(request, "restart", bool, False)
         purpose: Kind = "move" if field(request, "move", bool, False) else "recovery" if replaces else "open"
         reusable = served.keep_warm and len(incoming.frames) == 1
+        signature = served.name, opening.kwargs, opening.threads, opening.native, opening.share
         batch = HostedBatch(
             id=head["batch"],
             owner=incoming.key,
@@ -239,7 +250,7 @@ class Handlers:
             route=incoming.route,
             request=head,
             opening=incoming.frames,
-            signature=(served.name, opening.kwargs, opening.threads, opening.native) if reusable else None,
+            signature=signature if reusable else None,
             notify=field(request, "notify", bool, False),
             handover=field(request, "handover", bool, False),
             wants_direct=field(request, "direct", bool, False),

@@ -18,26 +18,34 @@ _POLL_SECONDS = 0.1
 logger = logging.getLogger("zmqvec.worker")
 
 
-def preflight(settings: Settings) -> None:
-    """Build, reset, step and close each env that asks for it. Raises ZmqVecError for the first that fails."""
+def preflight(settings: Settings) -> dict[str, dict[str, Any] | None]:
+    """Build, reset, step and close each env that asks for it. Raises ZmqVecError for the first that fails.
+
+    Returns:
+        For each of those envs, its runner's report that it needs a process of its own, or None.
+    """
+    reports = {}
     for served in settings.envs:
         if served.preflight:
             logger.info("preflight: trying %s", served.name)
-            if failure := _try(served, settings):
-                raise ZmqVecError(f"preflight: {served.name} {failure}")
+            outcome = _try(served, settings)
+            if outcome["failure"]:
+                raise ZmqVecError(f"preflight: {served.name} {outcome['failure']}")
+            reports[served.name] = outcome.get("alone")
+    return reports
 
 
-def _try(served: Served, settings: Settings) -> str | None:
-    outcomes: list[str | None] = []  # The first counts.
+def _try(served: Served, settings: Settings) -> dict[str, Any]:
+    outcomes: list[dict[str, Any]] = []  # The first counts.
 
     def on_message(process: Process, tag: int, message: Any) -> None:
         if tag == CONTROL and message["op"] == "tried":
-            outcomes.append(message["failure"])
+            outcomes.append(message)
             supervisor.stop(process, settings.grace)
 
     def on_exit(_: Process, how: str, last_lines: str) -> None:
         said = f". Its last output:\n{last_lines}" if last_lines else ""
-        outcomes.append(f"failed: its runner {how}{said}")
+        outcomes.append({"failure": f"failed: its runner {how}{said}"})
 
     with (
         contextlib.closing(Poller()) as poller,
@@ -51,9 +59,8 @@ def _try(served: Served, settings: Settings) -> str | None:
             for callback in poller.wait(_POLL_SECONDS):
                 callback()
             if not outcomes and time.monotonic() > deadline:
-                outcomes.append(
-                    f"took over {served.preflight_timeout:g} s; --preflight-timeout allows longer"
-                )
+                late = f"took over {served.preflight_timeout:g} s; --preflight-timeout allows longer"
+                outcomes.append({"failure": late})
                 supervisor.stop(process, 0)
             supervisor.tick(time.monotonic())
     return outcomes[0]

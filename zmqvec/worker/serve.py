@@ -45,8 +45,10 @@ def serve(
     settings = make_settings(envs, options)
     with contextlib.ExitStack() as stack:
         stack.enter_context(logging_to_stderr(settings.log_format))
-        preflight(settings)
+        reports = preflight(settings)
         worker = stack.enter_context(Worker(settings))
+        for name, alone in reports.items():
+            worker.batches.unshareable.learn(name, alone)
         stack.enter_context(worker.stopping_on_signals())
         if settings.metrics_port is not None:
             # Metrics have no keys, so they follow the worker onto the network only if it has none either.

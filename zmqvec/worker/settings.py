@@ -38,6 +38,9 @@ class Served:
     allow_attrs: Collection[str] = setting(
         (), options.NAMES, "What clients may call or set. Repeatable, or all.", flag="--allow-attr"
     )
+    share: bool = setting(
+        False, options.SWITCH, "Let the envs of a process share everything, with no isolation."
+    )
     envs_per_process: int | None = setting(
         None, whole(1, MAX_BATCH_ENVS), "The most envs that one process may hold."
     )
@@ -67,6 +70,7 @@ class Served:
             "recipe": pickles.dumps((self.target, {**rendering, **self.kwargs})),
             "allow_attrs": list(self.allow_attrs),
             "native": self.native,
+            "share": self.share,
             "private": private,
             "snapshot_keys": list(snapshot_keys),
             "revision": self.revision,
