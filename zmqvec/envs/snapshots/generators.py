@@ -1,8 +1,9 @@
-"""Random generators as data, and new seeds for them."""
+"""Random generators as data."""
 
 from __future__ import annotations
 
 import random
+import sys
 from typing import Any
 
 import numpy as np
@@ -69,15 +70,7 @@ def subspaces(space: Space) -> list[Space]:
     return found
 
 
-def seed_in_place(rng: Any, seed: int) -> bool:
-    """Seed a generator, which others may hold too. Returns whether it was one."""
-    if isinstance(rng, np.random.Generator):
-        rng.bit_generator.state = type(rng.bit_generator)(seed).state
-    elif isinstance(rng, np.random.RandomState):
-        words = [(seed >> shift) & 0xFFFFFFFF for shift in range(0, seed.bit_length(), 32)]
-        rng.seed(seed if seed < 1 << 32 else words)
-    elif isinstance(rng, random.Random):
-        rng.seed(seed)
-    else:
-        return False
-    return True
+def is_global(rng: Any) -> bool:
+    """Tell whether this is a generator of the whole process, or the source of its bits."""
+    of_torch = getattr(sys.modules.get("torch"), "default_generator", GLOBALS["numpy"])
+    return any(rng is each for each in (*GLOBALS.values(), GLOBALS["numpy"]._bit_generator, of_torch))

@@ -36,7 +36,10 @@ def follow(holder: Any, kind: int, key: Any) -> Any:
 
 
 def describe(number: int, roots: Sequence[str], first_edge: Callable[[int], Edge]) -> str:
-    """Return a path such as `env.bodies[2].shape`. The first objects have the names in `roots`."""
+    """Return a path such as `env.bodies[2].shape`. The first objects have the names in `roots`.
+
+    The last of those may hold `variables`, each of which goes by its own name, as in `module:NAME[3]`.
+    """
     steps: list[str] = []
     while number >= len(roots):
         holder, kind, key = first_edge(number)
@@ -51,9 +54,12 @@ def describe(number: int, roots: Sequence[str], first_edge: Callable[[int], Edge
         elif key != "cell_contents":
             steps.append(f".{key}")
         number = holder
+    root = roots[number]
+    if number == len(roots) - 1 and len(steps) > 1 and steps[-1] == "['variables']":
+        root, steps = steps[-2][1:-1].strip("'"), steps[:-2]
     if len(steps) > 12:
         steps[4:-4] = ["..."]
-    return roots[number] + "".join(reversed(steps))
+    return root + "".join(reversed(steps))
 
 
 def root_names(layers: Sequence[Any]) -> list[str]:

@@ -48,16 +48,19 @@ class Reader:
     def __init__(
         self,
         layers: list[Any],
-        nodes: list[Any],
-        places: dict[int, Any],
+        state: dict[str, Any],
         parts: dict[str, bytes],
         newer: tuple[str, ...],
+        find: Callable[[Any], Any] | None,
+        twin: Any,
     ) -> None:
-        self._layers, self._nodes, self._places, self._parts = layers, nodes, places, parts
+        self._layers, self._nodes, self._places, self._parts = layers, state["nodes"], state["places"], parts
+        self._find: Any = find
+        self._held: dict[int, Any] = state.get("held", {}) if find else {}
         self._newer = newer
         self._finder = names.Finder(layers)
         self._built: dict[int, Any] = {}
-        self._twins: dict[int, Any] = dict(enumerate(layers))
+        self._twins: dict[int, Any] = dict(enumerate([*layers, MISSING if twin is None else twin]))
         self._claimed = set(map(id, layers))
         # Containers and objects start empty, so that they can hold each other. These fill them.
         self._unfilled: dict[int, Callable[[], None]] = {}
@@ -112,7 +115,8 @@ class Reader:
         if number not in self._built:
             before, self._at = self._at, number
             node = self._nodes[number]
-            self._built[number] = _READERS[node[0]](self, *node)
+            found = self._find(_hashable(self._held[number])) if number in self._held else MISSING
+            self._built[number] = _READERS[node[0]](self, *node) if found is MISSING else found
             self._at = before
         if self._eager:
             self._fill(number)
@@ -240,6 +244,8 @@ class Reader:
 
     def _constant(self, _: str, holder: str, name: str, node: list[Any]) -> Any:
         """Return the module's own object, unless it has changed: then it is state, whatever its name says."""
+        if self._at in self._held:  # The caller knows better, and has not found it.
+            return self._object(*node)
         found = constants_near(self._finder.find_class(holder)).get(name, MISSING)
         if found is MISSING:  # cloudpickle sends a script's constant only with the code that uses it.
             near = (constants_near(each) for each in self._finder.near() if isinstance(each, type))
@@ -456,6 +462,10 @@ class Reader:
 
         self._unfilled[self._at] = fill
         return value
+
+
+def _hashable(key: Any) -> Any:
+    return tuple(map(_hashable, key)) if type(key) is list else key
 
 
 def _set_attributes(value: Any, shape: Shape, attributes: dict[str, Any]) -> None:

@@ -7,6 +7,7 @@ source: check its seal before `prepare`.
 from __future__ import annotations
 
 import time
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -15,14 +16,26 @@ from gymnasium.wrappers import RecordEpisodeStatistics
 
 from zmqvec.envs.shortcuts import add_shortcuts, wrappers
 from zmqvec.envs.snapshots.classes import own_dict
-from zmqvec.envs.snapshots.engines import codec_for, watch_engines
+from zmqvec.envs.snapshots.engines import watch_engines
 from zmqvec.envs.snapshots.errors import ADVICE, SnapshotError
-from zmqvec.envs.snapshots.generators import seed_in_place
 from zmqvec.envs.snapshots.identity import check_identity, identify, remember
+from zmqvec.envs.snapshots.paths import MISSING
 from zmqvec.envs.snapshots.reader import Reader
+from zmqvec.envs.snapshots.seeding import reseed, seed_generators
 from zmqvec.envs.snapshots.writer import Writer
 
-__all__ = ["Captured", "Prepared", "SnapshotError", "capture", "inner_envs", "prepare", "reseed", "watch"]
+__all__ = [
+    "MISSING",
+    "Captured",
+    "Prepared",
+    "SnapshotError",
+    "capture",
+    "inner_envs",
+    "prepare",
+    "reseed",
+    "seed_generators",
+    "watch",
+]
 
 FORMAT = 1
 _BIG_INT = 1  # The msgpack extension for an integer of more than 64 bits.
@@ -55,8 +68,15 @@ def watch(env: Any, kwargs: dict[str, Any]) -> None:
     watch_engines()
 
 
-def capture(env: Any, extra: dict[str, Any], kwargs: dict[str, Any]) -> Captured:
-    """Return the state of `env` and its wrappers, with `extra`. `kwargs` are what it was built with."""
+def capture(
+    env: Any, extra: dict[str, Any], kwargs: dict[str, Any], held: Mapping[int, Any] = {}
+) -> Captured:
+    """Return the state of `env` and its wrappers, with `extra`.
+
+    Args:
+        kwargs: What the env was built with.
+        held: By `id`, a key of plain data for each object that belongs to a module's or a class's variable.
+    """
     layers = _layers(env)
     writer = Writer(layers, extra)
     writer.run()
@@ -65,6 +85,7 @@ def capture(env: Any, extra: dict[str, Any], kwargs: dict[str, Any]) -> Captured
         "gymnasium": gymnasium.__version__,
         "nodes": writer.nodes,
         "places": writer.places,
+        "held": writer.keys_among(held),
     }
     try:
         data = msgpack.packb(state, default=_pack_big_int, unicode_errors="surrogatepass")
@@ -73,8 +94,20 @@ def capture(env: Any, extra: dict[str, Any], kwargs: dict[str, Any]) -> Captured
     return Captured(msgpack.packb(FORMAT) + data, writer.parts)
 
 
-def prepare(env: Any, captured: Captured, kwargs: dict[str, Any]) -> Prepared:
-    """Check a state against `env` and build its values, changing nothing. Raises SnapshotError."""
+def prepare(
+    env: Any,
+    captured: Captured,
+    kwargs: dict[str, Any],
+    find: Callable[[Any], Any] | None = None,
+    twin: Any = None,
+) -> Prepared:
+    """Check a state against `env` and build its values, changing nothing. Raises SnapshotError.
+
+    Args:
+        find: Is given a key of `capture`'s `held`, with tuples for lists. What it returns stands for that
+            object, untouched. If that is MISSING, the object is built like any other.
+        twin: What this env has now in the place of `extra`.
+    """
     layers, data = _layers(env), memoryview(captured.data)
     try:
         if FORMAT < data[0] < 128:  # Such a number is one byte of msgpack.
@@ -89,7 +122,7 @@ def prepare(env: Any, captured: Captured, kwargs: dict[str, Any]) -> Prepared:
         same = state["gymnasium"] == gymnasium.__version__
         check_identity(state["env"], identify(layers, kwargs), same_gymnasium=same)
         newer = () if same else ("gymnasium.",)
-        return Prepared(layers, Reader(layers, state["nodes"], state["places"], captured.parts, newer))
+        return Prepared(layers, Reader(layers, state, captured.parts, newer, find, twin))
     except SnapshotError:
         raise
     except Exception as error:  # Wrong data can fail in any step of building a value.
@@ -97,23 +130,6 @@ def prepare(env: Any, captured: Captured, kwargs: dict[str, Any]) -> Prepared:
             f"the snapshot is damaged or does not fit this env ({type(error).__name__}: {error}). "
             "Use another copy of it, with the code that was saved"
         ) from error
-
-
-def reseed(env: Any, seed: int) -> None:
-    """Seed an env's generator, and that of an engine that we know, in place and without a reset."""
-    inner = getattr(env, "unwrapped", env)
-    seed_in_place(getattr(inner, "np_random", None), seed)  # Gymnasium makes it when it is first asked for.
-    for each in inner_envs(inner):
-        attributes = own_dict(each)
-        for name in ("_np_random", "np_random"):
-            seed_in_place(attributes.get(name), seed)
-        if "_np_random_seed" in attributes:
-            attributes["_np_random_seed"] = seed
-        if type(each).__module__.startswith("dm_control."):
-            seed_in_place(getattr(attributes.get("_task"), "_random", None), seed)
-        for value in (each, *attributes.values()):
-            if codec := codec_for(type(value)):
-                codec.reseed(value, seed)
 
 
 def inner_envs(env: Any) -> list[Any]:

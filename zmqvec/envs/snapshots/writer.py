@@ -13,7 +13,7 @@ import logging
 import random
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -86,6 +86,11 @@ class Writer:
                 nodes.append(self._layer(value))
             else:
                 nodes.append((self._special.get(at) or _writer_for(type(value)))(self, value))
+
+    def keys_among(self, held: Mapping[int, Any]) -> dict[int, Any]:
+        """Return by node the keys that `held` has by `id`."""
+        found = sorted((self._numbers[each], each) for each in self._numbers.keys() & held.keys())
+        return {number: held[each] for number, each in found if number > len(self._layers)}
 
     def add_part(self, content: Any) -> str:
         if (name := content_hash(content)) not in self.parts:
