@@ -33,6 +33,7 @@ from zmqvec.client.requests import Call
 from zmqvec.client.results import ResultBuilder
 from zmqvec.client.snapshot import Snapshot, rows_of
 from zmqvec.client.worker_info import WorkerInfo
+from zmqvec.conformance.probe import JOURNAL
 from zmqvec.envs.attributes import Access
 from zmqvec.envs.session import Session
 from zmqvec.errors import ProtocolError, WorkerLostError, WorkerTimeoutError, ZmqVecError
@@ -221,8 +222,8 @@ def decoder_seeds():
 
 _BATCHES = [
     (Plain, {"kwargs": {"render_mode": "rgb_array"}}),
-    (Plain, {"autoreset": "same_step", "journal": True, "encoding": "msgpack-numpy"}),
-    (Nested, {"autoreset": "freeze", "journal": True, "frames": True, "compression": "lz4"}),
+    (Plain, {"autoreset": "same_step", **JOURNAL, "encoding": "msgpack-numpy"}),
+    (Nested, {"autoreset": "freeze", **JOURNAL, "frames": True, "compression": "lz4"}),
     (Nested, {"autoreset": "disabled", "info_steps": "done", "max_message_bytes": 4096}),
 ]
 _RESET = encode(op="reset", id=1)
@@ -506,7 +507,7 @@ def answered(replies):
 
 _TABLES = [
     {},
-    {"journal": True, "autoreset": "same_step", "frames": True, "compression": "lz4"},
+    {**JOURNAL, "autoreset": "same_step", "frames": True, "compression": "lz4"},
     {"autoreset": "disabled", "max_message_bytes": 30_000},
 ]
 
@@ -675,7 +676,7 @@ def fuzz_table(data):
     situation, (header, *raw) = split(data)
     order = b"".join(raw)
     with contextlib.closing(Worker(TABLE_SETTINGS)) as worker, contextlib.ExitStack() as stack:
-        worker.ask(encode(op="open", id=0, num_envs=2, journal=True, vector_rewards=True))
+        worker.ask(encode(op="open", id=0, num_envs=2, vector_rewards=True, **JOURNAL))
         worker.ask(encode(op="reset", id=1))
         [process], (near, far) = worker.processes, socket.socketpair()
         with far:
@@ -784,7 +785,7 @@ class Small(Plain):
         return *super().step(action)[:4], {}
 
 
-_LOADERS = [{}, {"journal": True}, {"journal": True, "autoreset": "same_step", "digest": "xxh3"}]
+_LOADERS = [{}, JOURNAL, {**JOURNAL, "autoreset": "same_step"}]
 
 
 def _session_with_snapshots(situation):

@@ -9,10 +9,9 @@ import pytest
 
 import zmqvec
 from tests.heavy.browser import chromium
-from tests.support import release
 from tests.support.faulty_envs import WALK, Trap
 from tests.support.operating import report
-from tests.support.tools import missing, need_module
+from tests.support.tools import need_module
 from tests.support.watching import MARKUP, StandIns, Watch, malformed, marked_up
 from tests.support.workers import Worker, wait_until
 
@@ -122,20 +121,6 @@ def test_fifty_workers_fit_and_are_asked_for_pictures_only_while_those_can_be_se
         assert_fits(tab)
         tab.locator(".card").last.scroll_into_view_if_needed()
         wait_until(lambda: not asks_for_pictures(), "a page to stop asking for what is out of view")
-
-
-def test_a_worker_of_the_release_shows_what_it_has(browser):
-    try:
-        options = release.popen_options()
-    except release.ReleaseMissingError:
-        missing(f"commit {release.COMMIT}")
-    with (
-        Worker("CartPole-v1", **options) as worker,
-        zmqvec.connect(worker.address, num_envs=3),
-        looking(browser, worker.address) as tab,
-    ):
-        expect(tab.locator(".card")).to_contain_text("3 envs")
-        expect(tab.locator("#pictures")).to_contain_text("this kind or version of worker has no pictures")
 
 
 def test_a_peers_words_stay_text_and_its_nonsense_breaks_nothing(browser):

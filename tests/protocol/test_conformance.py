@@ -3,7 +3,6 @@
 import functools
 import json
 import re
-import struct
 import sys
 import time
 
@@ -81,13 +80,12 @@ def test_python_worker_passes_the_checks_of_every_feature(python_worker):
     passed = {result.name for result in results["passed"]}
     assert "unknown_key_fails_the_handshake" in passed
     tested = {name for check in CHECKS if check.name in passed for name in check.features}
-    assert tested == set(FEATURES) - {"records"}  # Only released workers have that.
+    assert tested == set(FEATURES)
 
 
 def test_python_worker_passes_with_every_kind_of_space(python_worker):
     only = [
         "step_gives_*",
-        "xxh3_*",
         "same_step_*",
         "lz4_in_replies_*",
         "msgpack_numpy_*",
@@ -194,33 +192,14 @@ def test_fault_is_caught_by_its_check(name, section, fault):
     assert [(result.name, result.section) for result in failed] == [(name, section)]
 
 
-# Ignoring `notify` shows only at shutdown, `native` or `records` only in speed, and `vector_rewards` only
-# with an env that has them.
-@pytest.mark.parametrize("feature", sorted(set(FEATURES) - {"notify", "native", "records", "vector_rewards"}))
+# Ignoring `notify` shows only at shutdown, `native` only in speed, and `vector_rewards` only with an
+# env that has them.
+@pytest.mark.parametrize("feature", sorted(set(FEATURES) - {"notify", "native", "vector_rewards"}))
 def test_feature_that_is_listed_but_missing_is_caught(feature):
     own = [check for check in CHECKS if check.features[-1:] == (feature,)]
     env = MIXED if feature == "step_batches" else "tests.support.protocol_envs:nested"
     with serving(Tampered(features=own[0].features, env=env)) as address:
         assert outcomes(address, only=[check.name for check in own], timeout=10)["failed"]
-
-
-@pytest.mark.parametrize(("layout", "caught"), [("<4fd??", False), ("<4f??d", True), ("<4ff??", True)])
-def test_records_are_checked(layout, caught):
-    wanted = set()
-
-    def before(worker, request):
-        if request.get("records"):
-            wanted.add(request["batch"])
-
-    def after(reply):
-        if reply["op"] == "step" and reply["batch"] in wanted:
-            rows = zip(*map(reply.pop, ("obs", "rewards", "terminations", "truncations")), strict=True)
-            reply["records"] = b"".join(struct.pack(layout, *obs, *outcome) for obs, *outcome in rows)
-
-    with serving(Tampered(before, after, features=["records"])) as address:
-        found = outcomes(address, only=["records_*"], timeout=10)
-    assert [result.name for result in found["failed"]] == ["records_hold_the_same_values"] * caught
-    assert not found["skipped"]
 
 
 def test_worker_that_admits_any_key_is_caught(tmp_path):

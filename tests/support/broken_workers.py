@@ -285,7 +285,7 @@ FAULTS = [
     ("autoreset_is_a_reset_with_no_seed", "4.3", on_batch("step", _autoresets_with_a_seed)),
     ("step_refuses_the_wrong_dtype_or_shape", "5.4", asked("step", actions=_casts_actions)),
     ("bad_request_changes_nothing", "5", on_batch("reset", _resets_before_checking)),
-    ("render_with_no_mode_gives_nil", "5.5", replied("render", frames=lambda _: [])),
+    ("render_with_no_mode_gives_a_value_for_each_env", "5.5", replied("render", frames=lambda _: [])),
     ("render_gives_pictures_and_changes_nothing", "5.5", on_batch("render", _steps_when_rendering)),
 ]
 
@@ -391,7 +391,7 @@ TABLE_FAULTS = {
         "handover_renewal_gives_memory",
         _answered("renew", memory=lambda old: old[::-1]),
     ),
-    "always crc32": ("xxh3_digests_have_64_bits", _sent("open", digest=lambda _: None)),
+    "any digest": ("xxh3_is_the_only_digest", _sent("open", digest=lambda _: "xxh3")),
 }
 
 

@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-COMMIT = "4ba8f13"
+COMMIT = "b1db2b8"
 ROOT = Path(__file__).resolve().parents[2]
 FOLDER = ROOT / "build" / f"release-{COMMIT}"
 
@@ -22,22 +22,24 @@ class ReleaseMissingError(RuntimeError):
     """Git or the released commit is not here, as in a shallow clone."""
 
 
-def unpack() -> None:
-    """Put the released package in FOLDER, unless it is there already."""
-    if (FOLDER / "zmqvec").exists():
-        return
+def unpack(commit: str = COMMIT) -> Path:
+    """Return a folder with the package of the release, or of an earlier one. It is unpacked only once."""
+    folder = FOLDER.with_name(f"release-{commit}")
+    if (folder / "zmqvec").exists():
+        return folder
     try:
-        archive = subprocess.check_output(["git", "archive", COMMIT, "zmqvec"], cwd=ROOT)
+        archive = subprocess.check_output(["git", "archive", commit, "zmqvec"], cwd=ROOT)
     except (OSError, subprocess.CalledProcessError) as error:
-        raise ReleaseMissingError(f"the release needs git, and a clone that has commit {COMMIT}") from error
-    FOLDER.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=FOLDER) as scratch:
+        raise ReleaseMissingError(f"the release needs git, and a clone that has commit {commit}") from error
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
         subprocess.run(["tar", "-x", "-C", scratch], input=archive, check=True)
         try:
-            Path(scratch, "zmqvec").rename(FOLDER / "zmqvec")
+            Path(scratch, "zmqvec").rename(folder / "zmqvec")
         except OSError:
-            if not (FOLDER / "zmqvec").exists():  # If it does, another process unpacked it first.
+            if not (folder / "zmqvec").exists():  # If it does, another process unpacked it first.
                 raise
+    return folder
 
 
 def holds(path: str) -> bool:

@@ -19,6 +19,7 @@ from zmqvec.transport.keys import ClientKeys
 
 _AGENT_MASKS = ("agent_active", "agent_terminated", "agent_truncated", "agent_present")
 SEEDS = [11, 22, 33]
+JOURNAL: dict[str, Any] = {"journal": True, "digest": "xxh3"}  # The fields of `open` for `replay`.
 EPISODE_STEPS = 3
 ROLLOUT_STEPS = 9  # Crosses two autoresets.
 

@@ -1,4 +1,4 @@
-"""Features that give values another form on the wire (7.1, 7.7, 7.14)."""
+"""Features that give values another form on the wire (7.1, 7.7)."""
 
 from __future__ import annotations
 
@@ -14,9 +14,6 @@ from zmqvec.conformance.values import in_frame, pack
 from zmqvec.conformance.verdicts import Skip, Words, expect
 
 _PLAIN = "what it gives in the plain form"
-_INFO_TYPES = {"int": "int64", "float": "float64", "bool": "bool"} | {
-    name: name for name in (np.dtype(code).name for code in "bhiqBHIQefd")
-}
 
 
 def _framed(batch: Batch, codec: int = 0) -> tuple[Any, list[bytes]]:
@@ -159,31 +156,3 @@ def msgpack_numpy_that_is_malformed_is_refused(probe: Probe) -> None:
     batch = probe.start()
     for changes in ({"type": "|O", "kind": b"O", "data": b"\x80\4N."}, {"data": None}, {"data": b""}):
         batch.refuses("step", "actions", spaces.map_arrays(batch.actions(), partial(_numpy_map, **changes)))
-
-
-def _unpacked(batch: Batch, step: dict[str, Any]) -> dict[str, Any]:
-    """Return the fields of a reply with `records` as a plain reply has them."""
-    infos, data = step.get("record_infos") or {}, step["records"]
-    known = type(infos) is dict and all(type(name) is str and name in _INFO_TYPES for name in infos.values())
-    expect(known, "`record_infos` as a map from keys to the names of types", infos)
-    obs = {} if "obs" in step else spaces.leaves(batch.observation_space)
-    expect(None not in obs.values(), "`obs` beside `records`, as it is not all arrays", step)
-    parts = [*obs.values(), "<f8", "?", "?", *map(_INFO_TYPES.get, infos.values())]
-    row = np.dtype([("", part) for part in parts])
-    size = batch.n * row.itemsize
-    expect(type(data) is bytes and len(data) == size, f"`records` as {size} bytes", data)
-    columns = map(np.frombuffer(data, row).__getitem__, row.names or ())
-    fields = {"obs": spaces.nest(batch.observation_space, {path: next(columns) for path in obs})} | step
-    fields |= {name: next(columns) for name in ("rewards", "terminations", "truncations")}
-    return fields | ({"infos": dict(zip(infos, columns, strict=True))} if infos else {})
-
-
-@check("7.14", "records")
-def records_hold_the_same_values(probe: Probe) -> None:
-    reference, batch = probe.reference(), probe.start(records=True)
-    for t, expected in enumerate(reference[1:]):
-        step = batch.ask("step", actions=batch.actions(t=t)).ok().header
-        rows = batch.rows(step if step.get("records") is None else _unpacked(batch, step), batch.n)
-        expect_rows(rows, expected, _PLAIN)
-        keys = [list(row.info) for row in rows]
-        expect(keys == [list(row.info) for row in expected], "the same info keys as in the plain form", keys)

@@ -6,7 +6,7 @@ from typing import Any
 
 from zmqvec.conformance import spaces
 from zmqvec.conformance.connection import Reply
-from zmqvec.conformance.probe import SEEDS, Batch, Probe, Row, check, expect_rows
+from zmqvec.conformance.probe import JOURNAL, SEEDS, Batch, Probe, Row, check, expect_rows
 from zmqvec.conformance.values import pack, same
 from zmqvec.conformance.verdicts import Skip, expect, is_array, is_list
 
@@ -121,9 +121,9 @@ def restore_refuses_bad_fields(probe: Probe) -> None:
     batch.refuses("restore", "obs", None, **good)
 
 
-def _record_episode(probe: Probe, digest: str | None) -> dict[str, Any]:
+def _record_episode(probe: Probe) -> dict[str, Any]:
     """Play one step of env 0 with a journal, and return its entry for `episodes`."""
-    batch = probe.start(num_envs=1, journal=True, digest=digest)
+    batch = probe.start(num_envs=1, **JOURNAL)
     started = batch.last_reply
     starts = started["starts"]
     fits = is_list(starts, list, 1) and len(starts[0]) == 2 and same(starts[0][0], 0)
@@ -131,18 +131,17 @@ def _record_episode(probe: Probe, digest: str | None) -> dict[str, Any]:
     actions = batch.actions()
     if batch.step()[0].done:
         raise Skip("the env's episodes end after one step")
-    dtype = "uint64" if digest == "xxh3" else "uint32"
     for digests in (started["digests"], batch.last_reply["digests"]):
-        expect(is_array(digests, dtype, 1), f"`digests` as {dtype}[1]", digests)
+        expect(is_array(digests, "uint64", 1), "`digests` as uint64[1]", digests)
     batch.close()
     return {"start": starts[0][1], "options": None, "digest": int(digests[0]), "actions": [actions]}
 
 
-def _expect_replay(probe: Probe, digest: str | None = None, *, flipped: int = 0) -> None:
+def _expect_replay(probe: Probe, *, flipped: int = 0) -> None:
     """Restore an episode, with these bits of its digest flipped."""
-    reference, episode = [rows[:1] for rows in probe.reference()], _record_episode(probe, digest)
+    reference, episode = [rows[:1] for rows in probe.reference()], _record_episode(probe)
     episode["digest"] ^= flipped
-    batch = probe.open(num_envs=1, journal=True, digest=digest)
+    batch = probe.open(num_envs=1, **JOURNAL)
     replayed = _restore(batch, "running", reference[1], episodes=[episode])["replayed"]
     expect(same(replayed, [not flipped]), f"`replayed` as {[not flipped]}", replayed)
     batch.t = 1
@@ -160,11 +159,10 @@ def replay_rebuilds_the_episode(probe: Probe) -> None:
 
 @check("7.9", "restore", "replay")
 def replay_with_another_digest_truncates(probe: Probe) -> None:
-    _expect_replay(probe, flipped=1)
+    for flipped in (1, 1 << 63):
+        _expect_replay(probe, flipped=flipped)
 
 
-@check("7.16", "restore", "replay", "xxh3")
-def xxh3_digests_have_64_bits(probe: Probe) -> None:
-    _expect_replay(probe, "xxh3")
-    _expect_replay(probe, "xxh3", flipped=1 << 63)
+@check("7.16", "xxh3")
+def xxh3_is_the_only_digest(probe: Probe) -> None:
     probe.refuses_open("unsupported", "digest", "no-such-digest")

@@ -8,7 +8,7 @@ from typing import Any
 
 from zmqvec.conformance import spaces
 from zmqvec.conformance.connection import Reply
-from zmqvec.conformance.probe import EPISODE_STEPS, Batch, Probe, check, expect_rows
+from zmqvec.conformance.probe import EPISODE_STEPS, JOURNAL, Batch, Probe, check, expect_rows
 from zmqvec.conformance.values import same
 from zmqvec.conformance.verdicts import Skip, expect, is_list
 
@@ -140,7 +140,7 @@ def load_refuses_bad_fields(probe: Probe) -> None:
 
 @check("7.19", "replay", "snapshots")
 def load_checks_its_whole_log_first(probe: Probe) -> None:
-    saved, batch = _saved_after(probe, 2), probe.start(journal=True)
+    saved, batch = _saved_after(probe, 2), probe.start(**JOURNAL)
     step = {"op": "steps", "envs": [*range(batch.n)], "turns": 1, "actions": batch.actions()}
     faults = [
         {"op": "close"},
@@ -158,7 +158,7 @@ def load_checks_its_whole_log_first(probe: Probe) -> None:
 
 @check("7.19", "replay", "snapshots")
 def load_plays_a_log_and_compares_digests(probe: Probe) -> None:
-    reference, old = probe.reference(), probe.start(journal=True)
+    reference, old = probe.reference(), probe.start(**JOURNAL)
     starts, saved, log = dict(old.last_reply["starts"]), _snapshot(old), []
     for _ in range(EPISODE_STEPS + 2):  # Across an autoreset.
         log.append({"op": "steps", "envs": [*range(old.n)], "turns": 1, "actions": old.actions()})
@@ -167,7 +167,7 @@ def load_plays_a_log_and_compares_digests(probe: Probe) -> None:
     digests = old.last_reply["digests"].tolist()
     old.close()
     fields = saved | {"log": log, "starts": [starts[env] for env in range(old.n)]}
-    batch, expected = probe.open(journal=True), [False] + [True] * (old.n - 1)
+    batch, expected = probe.open(**JOURNAL), [False] + [True] * (old.n - 1)
     replayed = batch.ask("load", digests=[digests[0] ^ 1, *digests[1:]], **fields).ok()["replayed"]
     expect(same(replayed, expected), f"`replayed` as {expected}, when the first digest is wrong", replayed)
     replayed = batch.ask("load", digests=digests, **fields).ok()["replayed"]

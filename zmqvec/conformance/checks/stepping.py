@@ -246,20 +246,21 @@ def bad_request_changes_nothing(probe: Probe) -> None:
 
 
 @check("5.5")
-def render_with_no_mode_gives_nil(probe: Probe) -> None:
+def render_with_no_mode_gives_a_value_for_each_env(probe: Probe) -> None:
     batch = probe.start()
     if batch.opened["render_mode"] is not None:
         raise Skip("the env has a render_mode of its own")
     frames = batch.ask("render").ok()["frames"]
-    expect(same(frames, [None] * batch.n), f"`frames` as a list of {batch.n} nils", frames)
+    expect(type(frames) is list and len(frames) == batch.n, f"`frames` as a list of {batch.n}", frames)
 
 
 @check("5.5")
-def render_before_reset_gets_needs_reset(probe: Probe) -> None:
+def render_before_reset_leaves_envs_new(probe: Probe) -> None:
     batch = probe.open()
     reply = batch.ask("render")
-    if batch.opened["render_mode"] is not None or not same(reply["frames"], [None] * batch.n):
-        reply.refused("needs_reset")
+    if reply.code is not None:
+        reply.refused("needs_reset", "env_error")
+    batch.ask("step", actions=batch.actions()).refused("needs_reset")
 
 
 @check("5.5")

@@ -13,7 +13,7 @@ import numpy as np
 
 from zmqvec.conformance import spaces
 from zmqvec.conformance.connection import Reply
-from zmqvec.conformance.probe import SEEDS, Batch, Probe, Row, check, expect_rows, request
+from zmqvec.conformance.probe import JOURNAL, SEEDS, Batch, Probe, Row, check, expect_rows, request
 from zmqvec.conformance.values import DTYPES, MAX_BYTES, Reader, pack, read_array, same
 from zmqvec.conformance.verdicts import Failure, Skip, expect, is_list, show
 
@@ -124,7 +124,7 @@ def _decompress(frame: bytes, sizes: list[int], full_sizes: list[int]) -> bytes:
 
 @check("7.15", "step_batches")
 def step_batches_equals_single_steps(probe: Probe) -> None:
-    table = _Table(probe, journal=probe.has("replay"))
+    table = _Table(probe, **(JOURNAL if probe.has("replay") else {}))
     for rows, expected in zip(table.finish(), table.reference[1:], strict=True):
         journal = [row.journal for row in rows]
         expect(journal == [row.journal for row in expected], "the digests and starts of `step`", journal)
