@@ -39,12 +39,9 @@ class Loader:
 
     def snapshot(self, request: Fields) -> Fields:
         started = time.perf_counter()
-        fields = write_sealed(self._sealed(envs := read_envs(self._batch, request)))
-        fields |= {"drew": self._batch.drew_globals, "digests": self._batch.digests(envs)}
-        return fields | {"seconds": time.perf_counter() - started}
-
-    def _sealed(self, envs: Sequence[int]) -> list[Sealed]:
-        return [seal(saved, self._access.snapshot_keys) for saved in self._batch.save(envs)]
+        envs, keys = read_envs(self._batch, request), self._access.snapshot_keys
+        fields = write_sealed([seal(saved, keys) for saved in self._batch.save(envs)])
+        return fields | {"digests": self._batch.digests(envs), "seconds": time.perf_counter() - started}
 
     def load(self, request: Fields) -> Fields:
         batch, started = self._batch, time.perf_counter()
@@ -93,12 +90,7 @@ class Loader:
             env not in astray and batch.came_out_as(env, digest, start)
             for env, digest, start in zip(envs, digests, starts, strict=True)
         ]
-        reply: Fields = {"replayed": same}
-        if any(same) and not all(same) and not batch.drew_globals:
-            with contextlib.suppress(Refusal, EnvFailures):
-                rows = iter(self._sealed([env for env, whole in zip(envs, same, strict=True) if whole]))
-                reply |= write_sealed([next(rows) if whole else None for whole in same])
-        return reply
+        return {"replayed": same}
 
     def _read_event(self, event: Fields) -> Callable[[], Collection[int] | None]:
         """Check an item of a log, and return a function that plays it and may name envs that went astray."""

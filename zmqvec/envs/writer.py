@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from zmqvec.envs.agent_masks import at_end, at_rest
@@ -60,6 +61,8 @@ class Writer:
 
     def end_episode(self, row: int, env: int, terminated: Any, truncated: Any, info: Any) -> None:
         state, out, mode = self._state, self.out, self._state.rules.autoreset
+        if type(terminated) is not bool or type(truncated) is not bool:
+            terminated, truncated = _one_flag("terminated", terminated), _one_flag("truncated", truncated)
         out.terminations[row], out.truncations[row] = terminated, truncated
         if env in state.games:
             info = {**info, **at_end(state.games[env].latest_agent_masks, info, terminated=terminated)}
@@ -130,3 +133,14 @@ class Writer:
             error.args = (f"{error}. If the env has the old Gym API, wrap it with zmqvec.from_gym",)
         self._state.states[env] = NEW
         self.out.failures[env] = error
+
+
+def _one_flag(name: str, flag: Any) -> bool:
+    """Return a step's flag as a bool. A container is refused, since even `(False, False)` counts as true."""
+    if hasattr(flag, "shape") or not isinstance(flag, Collection):
+        with contextlib.suppress(Exception):  # An array or a tensor of several has no truth value.
+            return bool(flag)
+    raise TypeError(
+        f"`{name}` must be one bool, but `step` returned {flag!r:.80}. Wrap the env so that it returns "
+        f"any({name}) or all({name}), or for a flag for each agent make it a PettingZoo game"
+    )
