@@ -496,13 +496,6 @@ def test_a_recovery_that_ended_in_an_error_leaves_nothing_to_the_next():
     assert world.tally.truncated[0] == 0
 
 
-def test_without_snapshots_an_episode_in_which_an_attribute_was_set_is_truncated():
-    world = restoring(env=Opaque)
-    world.finish(world.submit("invoke", [0], kind="set", name="steps", values=[50]))
-    world.script = ["die"]
-    assert world.step().truncations.tolist() == [True, False, False, False]
-
-
 def test_an_attribute_that_only_a_running_env_can_take_is_restored():
     world = restoring(env=Tuned)
     world.finish(world.submit("invoke", kind="set", name="end", values=[3] * SIZE))

@@ -1,4 +1,4 @@
-"""`on_failure="restore"`: recovery from snapshots, what it falls back to, and what the warnings say."""
+"""`on_failure="restore"`: recovery from snapshots, what it does without them, and what the warnings say."""
 
 import contextlib
 from functools import partial
@@ -152,7 +152,7 @@ def test_an_action_that_always_raises_ends_its_episode_and_no_more(pair, tmp_pat
     assert total(envs, "truncated") == 1
 
 
-def test_without_snapshots_it_is_replay_with_one_warning(worker, caplog):
+def test_without_snapshots_it_is_restart_with_one_warning(worker, caplog):
     with (
         user_warnings() as seen,
         zmqvec.connect(worker.address, 4, env="Opaque", processes=2, on_failure="restore") as envs,
@@ -161,9 +161,9 @@ def test_without_snapshots_it_is_replay_with_one_warning(worker, caplog):
         envs.call("action_masks")
         kill_runner(envs, 0)
         envs.step(ONES)
-        assert (total(envs, "replayed"), total(envs, "truncated")) == (2, 0)
+        assert (total(envs, "replayed"), total(envs, "truncated")) == (0, 2)
     (warning,) = seen
-    assert 'acts as "replay"' in str(warning.message) and "env.world" in str(warning.message)
+    assert 'acts as "restart"' in str(warning.message) and "env.world" in str(warning.message)
     assert "Lost: any effect of the calls to `action_masks`" in caplog.text
 
 

@@ -414,11 +414,11 @@ class Client:
         if call is None and batch.state is State.READY:
             spec.vector_spaces()
         elif call and call.answered == call.span.envs:
-            ResultBuilder(spec, 2).of(call)
+            ResultBuilder(spec, self.vector.scheduler.envs).of(call)
             if call.op in ("reset", "step"):
                 steps, partition = call.results[call.span], self.vector.scheduler.envs.partition
                 parts = [steps.only(partition.of_envs(1 << env)) for env in (1, 0)]
-                ResultBuilder(spec, 2).steps(call.span, parts)
+                ResultBuilder(spec, self.vector.scheduler.envs).steps(call.span, parts)
         return call.errors[0][0] if call and call.errors else batch.error
 
 
@@ -866,7 +866,7 @@ class Conversation:
         self._settle()
         if call.errors or self.vector.batch.error:
             raise call.errors[0][0] if call.errors else self.vector.batch.error
-        return ResultBuilder(self.vector.spec, 2).of(call)
+        return ResultBuilder(self.vector.spec, self.vector.scheduler.envs).of(call)
 
     def run(self):
         vector, scheduler = self.vector, self.vector.scheduler

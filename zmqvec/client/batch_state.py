@@ -384,16 +384,10 @@ class BatchState:
     def _on_rebuilt(self, request: Request, reply: dict[str, Any], now: float) -> None:
         assert request.read is not None
         if (how := request.read(reply)) is None:
-            self._open_anew(now)
-            return
-        if how:
+            self._drafting = self._rebuilder.requests(self.number, self.worker)
+        else:
             self._recovered(how)
         self._complete(request, now)
-
-    def _open_anew(self, now: float) -> None:
-        """Throw away envs that a checkpoint did not make right, to try the next way on fresh ones."""
-        self._abandon(force=False)
-        self._look_for_worker(now)
 
     def _steps(self, request: Request, reply: dict[str, Any], now: float, placed: Any) -> Any:
         """Read and note the reply to a `reset` or a `step`, or as a list that to a `step_many`."""
@@ -407,7 +401,7 @@ class BatchState:
         each_turn = list_field(reply, "steps", len(request.turns), [dict]) if many else [reply]
         for fields, actions in zip(each_turn, request.turns, strict=True):
             turns.append(steps := read_steps(fields, space, span, reset=False, placed=placed))
-            envs.record_step(steps, actions)
+            envs.record_step(steps, actions, len(turns) - 1)
         envs.tally.add(request, with_seconds_of(turns) if many else steps, len(turns), now)
         return turns if many else steps
 
@@ -472,6 +466,8 @@ class BatchState:
         elif not stepping:
             if request.op == "invoke" and (raised or reply.get("called") is True):
                 self._note_change(request, reply, now)
+            elif request.op == "snapshot" and code == "unsupported" and self._spec.options.takes_snapshots:
+                self._rebuilder.no_snapshot(self.number, _first_line(error))
         elif raised and request.op != "step_many" and "obs" in reply:
             steps = self._steps(request, reply, now, placed)
             if others := span.envs & ~culprits.envs:
@@ -495,7 +491,8 @@ class BatchState:
         snapshot_follows = request.op == "invoke" and self._rebuilder.checkpoints[self.number].kept
         if request.op == "load" and not lost:
             self._rebuilder.load_failed(self.number, _first_line(error), for_sure=True)
-            self._open_anew(now)
+            self._abandon(force=False)  # Its envs may be half loaded.
+            self._look_for_worker(now)
         elif snapshot_follows and isinstance(error, EnvError):
             self._complete(request, now)  # A new env may refuse an attribute that the snapshot will bring.
         elif _is_checkpoint(request) and not lost:

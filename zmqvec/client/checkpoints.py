@@ -28,12 +28,10 @@ class Checkpoints:
 
     Attributes:
         kept: The latest two. Recovery starts from the older, so that digests check a whole interval.
-        drew: Its envs use the global generators, so they cannot be parted.
         refusal: Why it has none, if it cannot take them.
     """
 
     kept: list[Checkpoint] = field(default_factory=list)
-    drew: bool = False
     refusal: str | None = None
     taken_at: float = 0.0  # The seconds that the batch had spent in its envs by then.
     interval: float = 0.0  # The next is due after so many more.
@@ -49,14 +47,17 @@ class Checkpoints:
         """The latest try lost its runner. The next follows at once, so that two mishaps do not add up."""
         return self._failures > 0
 
-    def add(self, checkpoint: Checkpoint, *, seconds: float, drew: bool) -> None:
+    def add(self, checkpoint: Checkpoint, *, seconds: float) -> None:
         """Keep a snapshot that took `seconds`."""
-        self.kept, self.drew = [*self.kept[-1:], checkpoint], drew
+        self.kept = [*self.kept[-1:], checkpoint]
         self.refusal, self._failures = None, 0
         self.interval = _STEPPING_PER_SNAPSHOT * seconds if 0 <= seconds < 1e6 else 0.0
 
     def refuse(self, why: str, *, for_good: bool = False) -> None:
-        """Note that a snapshot could not be had, so that the log since the last need not grow without end."""
+        """Note that a snapshot could not be had. The older ones go too, and with them the log since.
+
+        The envs may by now have state outside themselves, which playing the log would change a second time.
+        """
         self.kept, self.refusal = [], why
         self.interval = math.inf if for_good else max(2 * self.interval, _RETRY_SECONDS)
 

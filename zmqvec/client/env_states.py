@@ -14,6 +14,7 @@ from zmqvec.client.spec import Spec
 from zmqvec.client.tally import Tally
 from zmqvec.envs.autoreset import FREEZE
 from zmqvec.protocol.limits import MIB
+from zmqvec.table.infos import parts_to_list, to_columns
 from zmqvec.table.leaves import Column
 from zmqvec.table.spans import EnvSet, Partition, Span, members
 from zmqvec.table.steps import Steps
@@ -34,7 +35,9 @@ class EnvStates:
         self._tracks_done = not self._mode.resets_at_once and (
             spec.options.recovers or self._mode.refuses_done or any(t.reset != t.request for t in timeouts)
         )
-        self._unflagged: EnvSet = 0  # Their episodes were lost, and their next step will say so.
+        self._unflagged: EnvSet = 0  # They lost something, and their next result will say so.
+        self.unseen: EnvSet = 0  # A result says so, but the caller has not had it, and may yet drop it.
+        self.started: EnvSet = 0  # They have ever been reset or loaded, and so have something to lose.
         self.loaded: EnvSet = 0  # They have had a snapshot's state since they were built.
         self.journal: Journal | None = None
         self.given_seeds: dict[int, int] = {}  # By env, the caller's latest.
@@ -46,7 +49,8 @@ class EnvStates:
             self.journal.use_spaces(spec.observations, spec.actions)
         elif options.recovers:
             cap = int(options.max_journal_mb * MIB) if options.replays else None
-            self.journal = Journal(self.partition, spec.observations, spec.actions, cap, spec.first_metadata)
+            described = spec.observations, spec.actions, cap, spec.first_metadata
+            self.journal = Journal(self.partition, *described, episodes=options.on_failure == "replay")
 
     def unready(self, span: Span) -> list[int]:
         """Return those of these envs that need a reset before they can step."""
@@ -59,14 +63,15 @@ class EnvStates:
         """Tell whether the next step of these envs is known to reset any."""
         return self._mode.resets_next_step and bool(self._done[span.index].any())
 
-    def record_step(self, steps: Steps, actions: list[Column]) -> None:
-        """Raises ProtocolError."""
+    def record_step(self, steps: Steps, actions: list[Column], turn: int = 0) -> None:
+        """Note a step, which is number `turn` of its request. Raises ProtocolError."""
         span, journal = steps.span, self.journal
         if not self._spec.rewards_settled:
             self._spec.note_rewards(steps.rewards)
         if journal:
             journal.record(steps, actions, None)
-            self._unflagged &= ~span.envs
+        if (self._unflagged or self.unseen) and not turn:
+            self._flag(steps, span.envs)
         if self._tracks_done:
             ended = steps.terminations | steps.truncations
             if self._mode is FREEZE:
@@ -86,8 +91,26 @@ class EnvStates:
             self.given_seeds |= {env: seed for env, seed, chosen in seeds if chosen and seed is not None}
         fresh = span if request.mask is None else self.partition.select(span.ids[request.mask])
         self.new &= ~fresh.envs
-        self._unflagged &= ~fresh.envs
+        self.started |= fresh.envs
         self._done[fresh.index] = False
+        self._flag(steps, fresh.envs)
+
+    def note_loss(self, envs: EnvSet) -> None:
+        """Have these envs' next results flagged, since they are not all that they were before a failure."""
+        self._unflagged |= envs
+
+    def _flag(self, steps: Steps, envs: EnvSet) -> None:
+        """Put `worker_failure` into the infos of those of `envs` that lost something.
+
+        A worker flags only the step that ends a lost episode. All other losses are known to the client alone.
+        """
+        if lost := (self._unflagged | self.unseen) & envs:
+            infos = parts_to_list(steps.infos, len(steps.span))
+            ids = enumerate(steps.span.ids.tolist())
+            if rows := [row for row, env in ids if lost >> env & 1 and "worker_failure" not in infos[row]]:
+                steps.infos = [*steps.infos, (to_columns([{"worker_failure": True}] * len(rows)), rows)]
+            self._unflagged &= ~lost
+            self.unseen |= lost
 
     def record_load(self, request: Request, steps: Steps, states: list[str]) -> None:
         """Note that envs were given snapshots, which left them in these states."""
@@ -98,6 +121,9 @@ class EnvStates:
             self.journal.start_afresh(span.ids.tolist(), [0] * len(span))
         self.start_over(span)
         self.loaded |= span.envs
+        self.started |= span.envs
+        self._unflagged &= ~span.envs  # They are all that the snapshots held.
+        self.unseen &= ~span.envs
         for env, state in zip(span.ids.tolist(), states, strict=True):
             self.new &= ~((state != "new") << env)
             self._unflagged |= (state == "lost") << env
@@ -116,7 +142,6 @@ class EnvStates:
     def start_over(self, span: Span) -> None:
         """Note that these envs are new. Only the attributes that were set are kept."""
         self.new |= span.envs
-        self._unflagged &= ~span.envs
         self._done[span.index] = False
         self.forget(span)
 
@@ -128,10 +153,6 @@ class EnvStates:
         self.tally.hand_down(heirs.tolist(), sizes)
         self.partition.divide(sizes)
         self.journal.follow_partition()
-
-    def is_between_episodes(self, env: int) -> bool:
-        """Tell whether an env has ended its episode, or has taken no step in it."""
-        return self.state_of(env) != "running" or bool(self.journal and self.journal.has_just_begun(env))
 
     def note_rebuilt(self, envs: EnvSet) -> None:
         self.loaded &= ~envs
@@ -148,7 +169,7 @@ class EnvStates:
         self.forget(self.partition.select(np.array(missed, np.int64)))
         self.tally.replayed[batch] += sum(replayed)
         self.tally.truncated[batch] += (lost & ~self._unflagged).bit_count()
-        self._unflagged |= lost
+        self._unflagged |= sum(1 << env for env in missed)
         finished = len(missed) - lost.bit_count()
         reseeded = f", {finished} finished ones reseeded" if finished else ""
         return f"{sum(replayed)} episodes replayed, {lost.bit_count()} truncated{reseeded}"

@@ -2,8 +2,8 @@
 
 For `on_failure="restart"` that is each env's last observation. For `"replay"` it is also how each episode
 began, its digest, and one log of the actions of all envs. Noting a step takes the same few array operations,
-however many batches were in it. For `"restore"`, the log also has resets, calls and loads, back to each
-batch's older checkpoint.
+however many batches were in it. For `"restore"` no episode is kept: the log goes back to each batch's older
+checkpoint, and also has resets, calls and loads.
 """
 
 from __future__ import annotations
@@ -31,7 +31,6 @@ from zmqvec.table.steps import Steps
 
 _ENTRY_BYTES = 400  # What an entry of the log costs beside its actions.
 _MESSAGE_BYTES = 2000  # The same for a message, beside its encoded size.
-_LAST_RESORT_BYTES = 1 << 22
 _TRIM_GROWTH, _TRIM_BYTES = 1.25, 1 << 15  # The log is trimmed each time that it has grown by both.
 _STEPS_AT_ONCE = 2048  # Of the log, between two pauses in building a `restore`.
 _NEVER = np.iinfo(np.int64).max
@@ -58,6 +57,7 @@ class Journal:
 
     Args:
         cap: The most bytes of actions to keep for a batch; None keeps none.
+        episodes: Keep each running episode, so that it can be replayed.
         metadata: The envs'. For games, the latest masks of agents are kept too, for a lost step's flags.
     """
 
@@ -68,7 +68,10 @@ class Journal:
         actions: FlatSpace,
         cap: int | None,
         metadata: dict[str, Any],
+        *,
+        episodes: bool,
     ) -> None:
+        self._keeps_episodes = episodes
         self._partition, self.observations, self._actions, self._cap = partition, observations, actions, cap
         envs = partition.num_envs
         self._obs = observations.empty(envs)
@@ -109,10 +112,9 @@ class Journal:
             self._add(span, actions, steps.seconds, sum(map(_size, actions)), None)
         for row, start in steps.starts:
             env = span.ids[row]
-            self._starts[env], self._tokens[env] = (
-                _Start(start, options and options[row], self.position),
-                start,
-            )
+            self._tokens[env] = start
+            if self._keeps_episodes:
+                self._starts[env] = _Start(start, options and options[row], self.position)
         if self._bytes > self._trim_at:
             self._trim(self._cap)
 
@@ -165,12 +167,6 @@ class Journal:
             slowest = struct.pack("<d", max(struct.unpack(f"<{count}d", entry.seconds)))
             self._log[number] = entry._replace(span=span, seconds=slowest * span.batches.bit_count())
 
-    def has_just_begun(self, env: int) -> bool:
-        if (start := self._starts[env]) is None:
-            return False
-        since = itertools.takewhile(lambda entry: entry.position >= start.first, reversed(self._log))
-        return not any(entry.span.envs >> env & 1 and not entry.message for entry in since)
-
     def end(self, envs: np.ndarray) -> None:
         """Note that the episodes of these envs have just ended, so that their later actions were ignored."""
         for env in envs.tolist():
@@ -191,8 +187,8 @@ class Journal:
         """Give up the episodes that are over the cap, and drop the steps that no other episode needs."""
         first = np.array([start.first if start else _NEVER for start in self._starts])
         firsts = self._partition.starts[:-1]
-        if (caps := self._episode_caps(cap, np.minimum.reduceat(first, firsts))) is not None:
-            too_old = first < self._oldest_within(caps)[self._partition.batch_of]
+        if self._keeps_episodes and self._bytes > cap:
+            too_old = first < self._oldest_within(cap)[self._partition.batch_of]
             self.forget(np.flatnonzero(too_old).tolist())
             first[too_old] = _NEVER
         oldest = np.minimum(np.minimum.reduceat(first, firsts), self._keep_from)
@@ -205,25 +201,16 @@ class Journal:
         self._bytes = sum([entry.size for entry in self._log])
         self._trim_at = self._bytes * _TRIM_GROWTH + _TRIM_BYTES
 
-    def _oldest_within(self, caps: np.ndarray) -> np.ndarray:
-        """Return for each batch the position from which its steps take no more bytes than its cap."""
+    def _oldest_within(self, cap: int) -> np.ndarray:
+        """Return for each batch the position from which its steps take no more bytes than the cap."""
         spent, oldest = np.zeros((2, self._partition.num_batches))
         for position, span, _, _, size, _ in reversed(self._log):
             spent[span.batch_index] += _ENTRY_BYTES + (size - _ENTRY_BYTES) / span.batches.bit_count()
-            oldest[(spent > caps) & (oldest == 0)] = position + 1
+            oldest[(spent > cap) & (oldest == 0)] = position + 1
         return oldest
 
-    def _episode_caps(self, cap: int, first: np.ndarray) -> Any:
-        """Return the bytes that each batch may keep for its episodes, or None if none can be over that.
-
-        Beside checkpoints, episodes are only a last resort, and one that never ends must not fill the memory.
-        """
-        outlasting = (self._keep_from != _NEVER) & (first < self._keep_from)
-        caps = np.where(outlasting, min(cap, _LAST_RESORT_BYTES), cap)
-        return caps if self._bytes > caps.min() else None
-
     def keep_from(self, batch: int, position: int | None) -> None:
-        """Keep all that is logged for a batch from its older checkpoint on, or with None its episodes."""
+        """Keep all that is logged for a batch from its older checkpoint on, or with None no longer."""
         self._keep_from[batch] = _NEVER if position is None else position
 
     def replay_seconds(self, batch: int) -> float:

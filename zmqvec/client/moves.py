@@ -26,7 +26,6 @@ from zmqvec.protocol.messages import list_field
 
 _COMPANY_SECONDS = 0.5  # A move that is ready waits this long for the others, so that one pause does for all.
 _FIRST_PATIENCE = 1.0  # For steps in flight to end before a switch. It doubles each time that they do not.
-_EPISODE_PATIENCE = 30.0  # For a moment between episodes.
 _MOST_MISFITS = 3  # Workers on which some envs could not be rebuilt, before no other is tried.
 
 logger = logging.getLogger("zmqvec")
@@ -39,7 +38,6 @@ class Transfer:
     Attributes:
         exact: It goes by snapshots. Otherwise the new batch recovers as if the old one had been lost.
         recycles: Its purpose is a fresh runner.
-        waits_until: Until then, it switches only at a moment when all its envs are between episodes.
     """
 
     old: list[BatchState]
@@ -49,7 +47,6 @@ class Transfer:
     recycles: bool
     begun_at: float
     old_ids: list[bytes | None]
-    waits_until: float = 0.0
     work: Iterator[None] | None = None
     ready_at: float | None = None
     done: bool = False
@@ -94,10 +91,16 @@ class Mover:
         kept = self._rebuilder.checkpoints[batch.number].kept
         return bool(kept) and len(self._misfits.get(batch.origin, ())) < _MOST_MISFITS
 
+    def why_inexact(self, batch: BatchState) -> str | None:
+        """Return what keeps a batch from getting a new runner on its own worker without a bit changing."""
+        if not self.is_exact(batch) or not self.fits(batch.origin, batch.worker):
+            refusal = self._rebuilder.checkpoints[batch.number].refusal
+            return refusal or "they came out differently from a snapshot; see `zmqvec doctor`"
+        return None
+
     def is_divisible(self, batch: BatchState) -> bool:
         """Tell whether a batch can be split or joined without a bit changing, as far as is known."""
-        drew = self._rebuilder.checkpoints[batch.number].drew
-        return self.is_exact(batch) and not drew and batch.origin not in self._entangled
+        return self.is_exact(batch) and batch.origin not in self._entangled
 
     def fits(self, origin: int, worker: WorkerInfo) -> bool:
         return worker.worker_id not in self._misfits.get(origin, ())
@@ -129,7 +132,6 @@ class Mover:
         numbers = (n for n in itertools.count(scheduler.envs.partition.num_envs) if n not in taken)
         standing = [old[0].successor(next(numbers), envs, worker) for envs, worker in new]
         transfer = Transfer(old, standing, reason, exact, recycles, now, [batch.id for batch in old])
-        transfer.waits_until = now + _EPISODE_PATIENCE if recycles and not exact else 0.0
         transfer.work = self._prepare(transfer)
         self.transfers.append(transfer)
         for batch in standing:
@@ -185,12 +187,11 @@ class Mover:
         """Tell whether a move still makes sense, and drop it if not."""
         failed = next((batch for batch in transfer.new if batch.error or batch.leaving), None)
         checkpoints = [self._rebuilder.checkpoints[batch.number] for batch in transfer.old]
-        whole = len(transfer.old) == len(transfer.new) == 1
         if failed:
             self.drop(transfer, str(failed.error or "its worker is shutting down"))
         elif transfer.old_ids != [batch.id for batch in transfer.old]:
             self.drop(transfer, "a batch failed meanwhile")
-        elif transfer.exact and not all(each.kept and (whole or not each.drew) for each in checkpoints):
+        elif transfer.exact and not all(each.kept for each in checkpoints):
             self.drop(transfer, "the envs' snapshots no longer allow it")
         return transfer in self.transfers
 
@@ -202,7 +203,7 @@ class Mover:
                 transfer.work, transfer.ready_at = None, transfer.ready_at or now
             except _MisfitError as error:
                 if len(transfer.old) + len(transfer.new) > 2:
-                    # They may share a global generator, which only their next snapshot would tell.
+                    # Under `share=True` they may depend on their neighbours.
                     self._entangled.add(error.batch.origin)
                 else:
                     self._misfits.setdefault(error.batch.origin, set()).add(error.batch.worker.worker_id)
@@ -221,7 +222,7 @@ class Mover:
     def switch(self) -> None:
         """Put the new batches that are ready in the old ones' places. No call may be pending."""
         scheduler, now = self._scheduler, time.monotonic()
-        ready = [each for each in self.transfers if each.ready_at is not None and self._may_switch(each, now)]
+        ready = [each for each in self.transfers if each.ready_at is not None]
         if not ready or any(batch.state is not State.READY for batch in scheduler.batches):
             return
         scheduler.switching, self.due = True, False
@@ -236,12 +237,6 @@ class Mover:
             scheduler.switching = False
             for transfer in ready:
                 transfer.work = None  # After Ctrl-C, the next switch starts over.
-
-    def _may_switch(self, transfer: Transfer, now: float) -> bool:
-        if now >= transfer.waits_until:
-            return True
-        envs, (old,) = self._scheduler.envs, transfer.old
-        return not old.flight and all(map(envs.is_between_episodes, old.env_ids))
 
     def _is_ready(self, transfer: Transfer) -> bool:
         return transfer in self.transfers and self._is_sound(transfer) and transfer.work is None
@@ -315,7 +310,7 @@ def _inherited(transfer: Transfer, new: BatchState, known: dict[BatchState, Chec
             sources.append(own := known[old])
             rows += own.kept[-1].rows[envs.start - old.env_ids.start : envs.stop - old.env_ids.start]
     checkpoint = Checkpoint(max(each.kept[-1].position for each in sources), rows)
-    return Checkpoints([checkpoint], drew=sources[0].drew, interval=max(each.interval for each in sources))
+    return Checkpoints([checkpoint], interval=max(each.interval for each in sources))
 
 
 def _envs_of(batches: Sequence[BatchState]) -> range:

@@ -177,7 +177,7 @@ class Rebalancer:
                     worker.busy_cores,
                     free_envs,
                     free_batches,
-                    min(sizes, default=1),
+                    min(spec.max_batch_envs, min(sizes, default=1)),
                     self._processes(address),
                     shared.setdefault(own, own),
                     worker.draining or address in leaving,
@@ -219,8 +219,6 @@ class Rebalancer:
 
     def _finish_moves(self) -> None:
         mover = self.mover
-        for transfer in mover.transfers:
-            transfer.waits_until = 0.0
         while mover.transfers:
             self._scheduler.run(lambda: mover.due or not mover.transfers)
             if any(batch.error for batch in self._batches):

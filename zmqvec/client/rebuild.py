@@ -1,14 +1,15 @@
-"""Making a new batch what an old one was: from a snapshot and the log since, or else from its episodes.
+"""Making a new batch what an old one was: from a snapshot and the log since, or from its episodes.
 
 It decides what to send, and reads the replies. `BatchState` sends. No I/O.
 """
 
 from __future__ import annotations
 
+import operator
 import time
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,7 @@ class _Attempt:
     given_up: EnvSet = 0  # Their episodes end here, since going on crashes.
     load_failures: int = 0
     problem: str | None = None  # Why its checkpoint was of no use.
-    exact: dict[int, Sealed] = field(default_factory=dict)  # The envs that came out right even so.
+    exact: EnvSet = 0  # The envs that came out right even so, in the batch that is open now.
 
 
 class Rebuilder:
@@ -69,10 +70,10 @@ class Rebuilder:
         if (message := request.message) is None or not (called or message.shared["kind"] == "set"):
             return
         name, envs = message.shared["name"], request.span.envs
-        if called:
-            if name in self._calls or len(self._calls) < _MOST_CALL_NAMES:
-                self._calls[name] = self._calls.get(name, 0) | envs
-        elif not raised:
+        if called or raised:  # A `set` that raised may have changed some of its envs, and is not done again.
+            key = name if name in self._calls or len(self._calls) < _MOST_CALL_NAMES else "..."
+            self._calls[key] = self._calls.get(key, 0) | envs
+        else:
             earlier = [
                 (each, own & ~envs if each.shared["name"] == name else own) for each, own in self._sets
             ]
@@ -81,9 +82,7 @@ class Rebuilder:
             if raised:
                 request.message = replace(message, shared=message.shared | {"raised": True})
             self._journal.record_message(request, seconds)
-        # The episodes' own log has neither. A call may only have read, and `losses` names it.
-        if not (called and self._spec.options.takes_snapshots):
-            self._envs.forget(request.span)
+        self._envs.forget(request.span)  # An episode's own log has neither.
 
     # Checkpoints.
 
@@ -124,7 +123,7 @@ class Rebuilder:
         if not own.kept:
             journal.start_afresh(envs, digests)
         seconds = messages.field(reply, "seconds", float, 0.0)
-        own.add(Checkpoint(journal.position, rows), seconds=seconds, drew=reply.get("drew") is True)
+        own.add(Checkpoint(journal.position, rows), seconds=seconds)
         own.taken_at, own.logged = self._envs.tally.sums()[IN_ENVS][batch], journal.logged
         journal.keep_from(batch, own.kept[0].position)
 
@@ -144,7 +143,7 @@ class Rebuilder:
         self._journal.keep_from(batch, None)
         if not self._warned:
             self._warned, envs = True, name_envs(self._partition.envs_of(batch))
-            self._spec.warnings.add(f'on_failure="restore" acts as "replay" for {envs}: {why}')
+            self._spec.warnings.add(f'on_failure="restore" acts as "restart" for {envs}: {why}')
 
     def drop_checkpoints(self, batch: int) -> None:
         """Note that a batch's envs are no longer what its checkpoints and the log would make them."""
@@ -160,6 +159,8 @@ class Rebuilder:
     # Recovery.
 
     def on_open(self, first_env: int, reply: Fields) -> None:
+        if attempt := self._attempts.get(first_env):
+            attempt.exact = 0
         names = messages.list_field(reply, "normalisers", None, [str], [])
         self._normalisers[first_env] = [printable(name, 80) for name in names[:8]]
 
@@ -193,19 +194,17 @@ class Rebuilder:
         attempt.load_failures += 1
         if for_sure or attempt.load_failures >= _MOST_LOAD_FAILURES:
             attempt.problem = why
-            attempt.exact = attempt.exact if self.checkpoints[batch].kept else {}
             self.drop_checkpoints(batch)
 
     def requests(self, batch: int, worker: WorkerInfo) -> Iterator[list[Request] | None]:
         """Yield the requests that rebuild a batch. Long logs take a while, and until then it yields None.
 
         The last one's `read` returns how the batch recovered, with a line for each further note; or None if
-        the batch must be opened anew.
+        some envs came out wrong, and this must be asked again for the request that ends their episodes.
         """
-        envs, attempt = self._partition.envs_of(batch), self._attempt(batch)
-        if obstacle := (self.checkpoints[batch].kept or attempt.exact) and snapshot_obstacle(worker):
+        envs = self._partition.envs_of(batch)
+        if obstacle := self.checkpoints[batch].kept and snapshot_obstacle(worker):
             self.load_failed(batch, obstacle, for_sure=True)
-            attempt.exact = {}
         if self.checkpoints[batch].kept:
             try:
                 request = yield from in_turns(self.load_request(batch, envs, envs.start))
@@ -214,19 +213,12 @@ class Rebuilder:
                 return
             except ValueError as error:
                 self.load_failed(batch, str(error), for_sure=True)
-        first = []
-        if exact := attempt.exact:
-            first.append(request := Request("load", self._partition.select(np.array([*exact]))))
-            fields = {"op": "load", "envs": [env - envs.start for env in exact], "log": []}
-            unchecked = dict.fromkeys(("digests", "starts"), [None] * len(exact))
-            request.draft = self._spec.draft(fields | unchecked | write_sealed([*exact.values()]))
-            request.read = lambda _: ""
         try:
             request = yield from in_turns(self._restore_request(batch))
         except ValueError:  # The episodes do not fit into one message.
             self._journal.forget(envs)
             request = yield from in_turns(self._restore_request(batch))
-        yield [*first, request]
+        yield [request]
 
     def load_request(
         self, batch: int, envs: range, first: int, checkpoint: int = 0
@@ -249,7 +241,7 @@ class Rebuilder:
     def _restore_request(self, batch: int) -> Generator[None, None, Request]:
         envs, exact = self._partition.envs_of(batch), self._attempt(batch).exact
         # A `restore` leaves "new" envs alone, and the exact ones have just been loaded.
-        states = ["new" if env in exact else self._envs.state_of(env) for env in envs]
+        states = ["new" if exact >> env & 1 else self._envs.state_of(env) for env in envs]
         fields = yield from self._journal.restore_fields(batch, states)
         request = Request("restore", self._partition.span(1 << batch))
         given = [*map(self._envs.given_seeds.get, envs)]
@@ -264,9 +256,7 @@ class Rebuilder:
             del self._attempts[envs.start]
             whole = [not (attempt.given_up | self._envs.new) >> env & 1 for env in envs]
             return f"recovered from a snapshot with {self._envs.record_restoration(batch, whole)}"
-        if "snapshots" in reply:
-            rows = zip(envs, read_sealed(reply, len(envs)), strict=True)
-            attempt.exact = {env: row for env, row in rows if row and not self._envs.new >> env & 1}
+        attempt.exact = sum(1 << env for env, whole in zip(envs, same, strict=True) if whole)
         unlike = name_envs([env for env, whole in zip(envs, same, strict=True) if not whole])
         self.load_failed(batch, f"{unlike} came out differently; `zmqvec doctor` finds why", for_sure=True)
         return None
@@ -275,9 +265,9 @@ class Rebuilder:
         envs = self._partition.envs_of(batch)
         replayed = messages.list_field(reply, "replayed", len(envs), [bool], [False] * len(envs))
         attempt = self._attempts.pop(envs.start, _Attempt())
-        exact = sum(1 << env for env in attempt.exact)
+        exact = attempt.exact
         whole = [
-            own or bool((exact & ~attempt.given_up) >> env & 1)
+            own or bool((exact & ~attempt.given_up & ~self._envs.new) >> env & 1)
             for env, own in zip(envs, replayed, strict=True)
         ]
         truncated = any(
@@ -290,7 +280,7 @@ class Rebuilder:
         return "\n".join(filter(None, notes))
 
     def losses(self, batch: int, exact: EnvSet = 0, *, between_episodes: bool) -> str:
-        """Say what a batch lost that was built anew, apart from the `exact` envs, and forget it.
+        """Say what a batch lost that was built anew, apart from the `exact` envs, and flag those concerned.
 
         Args:
             between_episodes: No replay has shown that the envs do without their earlier episodes.
@@ -305,6 +295,9 @@ class Rebuilder:
             lost.append("the state that `restore` or `clone` gave")
         if between_episodes:
             lost.append("any state that the envs keep between episodes")
+        # A replayed episode cannot show that an earlier call or snapshot left nothing behind.
+        changed = reduce(operator.or_, self._calls.values(), self._envs.loaded)
+        self._envs.note_loss(envs & (changed | self._envs.new & self._envs.started))
         self._calls = {name: own & ~envs for name, own in self._calls.items() if own & ~envs}
         self._envs.note_rebuilt(envs)
         advice = "" if self._spec.options.takes_snapshots else '; on_failure="restore" keeps such state'
@@ -315,8 +308,8 @@ def snapshot_obstacle(worker: WorkerInfo) -> str | None:
     if "snapshots" in worker.features:
         return None
     return (
-        f"worker {worker.address} offers no snapshots. `zmqvec serve` does with --allow-snapshots; older "
-        "releases and the other kinds of worker have none"
+        f"worker {worker.address} offers no snapshots. `zmqvec serve` does with --allow-snapshots; "
+        "the other kinds of worker have none"
     )
 
 

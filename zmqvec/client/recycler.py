@@ -8,7 +8,7 @@ from typing import Any
 
 from zmqvec.client.batch_state import BatchState, State
 from zmqvec.client.errand import Errand
-from zmqvec.client.moves import Mover, Transfer
+from zmqvec.client.moves import Mover
 from zmqvec.client.worker_info import name_envs
 from zmqvec.protocol.limits import MIB
 from zmqvec.transport.addresses import Address
@@ -17,7 +17,6 @@ from zmqvec.transport.keys import ClientKeys
 
 _PERIOD_SECONDS, _ANSWER_SECONDS = 0.25, 2.0
 _LEAST_GROWTH = 1.05  # A runner that was too large from the start gains nothing from being replaced.
-_URGENT = 1.25  # Times the limit. Then it no longer waits for a moment between episodes.
 _STEADY_LOOKS = 20
 
 logger = logging.getLogger("zmqvec")
@@ -30,14 +29,14 @@ class Recycler:
         self._next = 0.0
         # By batch id: its memory at first, and the looks since.
         self._first: dict[bytes, tuple[int, int]] = {}
-        self._tried: dict[bytes, Transfer] = {}
+        self._tried: set[bytes] = set()
         self._warned = False
 
     def tick(self, now: float) -> None:
         if memory := self._errand.take():
             ids = {batch.id for batch in self._batches}
             self._first = {key: each for key, each in self._first.items() if key in ids}
-            self._tried = {key: each for key, each in self._tried.items() if key in ids}
+            self._tried &= ids
             for batch in self._batches:
                 if batch.id and batch.id in memory and batch.state is State.READY:
                     self._judge(batch, batch.id, memory[batch.id])
@@ -69,19 +68,15 @@ class Recycler:
         if first > self._limit and size < first * _LEAST_GROWTH:
             if looks >= _STEADY_LOOKS:
                 self._warn(f"a new runner of {name_envs(batch.env_ids)} has {first / MIB:.0f} MiB already")
-        elif moving := next((each for each in self._mover.transfers if batch in each.old), None):
-            if size > _URGENT * max(self._limit, first):
-                moving.waits_until = 0.0
-        elif (tried := self._tried.get(key)) and not (tried.exact and not self._is_exact(batch)):
+        elif batch.takes_checkpoint or any(batch in each.old for each in self._mover.transfers):
+            return
+        elif why := self._mover.why_inexact(batch):
+            self._warn(f"{name_envs(batch.env_ids)} would not be the same in a new runner: {why}")
+        elif key in self._tried:
             self._mover.recycle_in_place(batch, f"its runner is replaced, as {reason}")
         else:
-            same = [(batch.env_ids, batch.worker)]
-            self._tried[key] = self._mover.begin(
-                [batch], same, reason, exact=self._is_exact(batch), recycles=True
-            )
-
-    def _is_exact(self, batch: BatchState) -> bool:
-        return self._mover.is_exact(batch) and self._mover.fits(batch.origin, batch.worker)
+            self._tried.add(key)
+            self._mover.begin([batch], [(batch.env_ids, batch.worker)], reason, exact=True, recycles=True)
 
     def _warn(self, why: str) -> None:
         if not self._warned:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from zmqvec.client.env_states import EnvStates
 from zmqvec.client.requests import Call
 from zmqvec.client.spec import Spec
 from zmqvec.envs.agent_masks import blank_masks
@@ -24,7 +25,8 @@ from zmqvec.table.table import buffer_offsets
 
 
 class ResultBuilder:
-    def __init__(self, spec: Spec, num_envs: int) -> None:
+    def __init__(self, spec: Spec, envs: EnvStates) -> None:
+        self._envs, num_envs = envs, envs.partition.num_envs
         self._spec, self._space = spec, spec.observations
         self._as_list = spec.options.infos == "list"
         # Copying into a buffer is several times faster than into new memory, whose pages must be faulted in.
@@ -63,6 +65,8 @@ class ResultBuilder:
             infos = to_batched(steps.infos, len(span))
         else:  # A game's masks come even with no envs, so that a loop over `recv` needs no special case.
             infos = {} if len(steps.rewards) else blank_masks(spec.first_metadata, 0)
+        if self._envs.unseen:
+            self._envs.unseen &= ~span.envs
         return self._space.batched(steps.obs), steps.rewards, steps.terminations, steps.truncations, infos
 
     def _empty_obs(self, rows: int) -> list[Column]:

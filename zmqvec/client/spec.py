@@ -22,6 +22,7 @@ from zmqvec.client.worker_info import WorkerInfo
 from zmqvec.envs.agent_masks import unlike
 from zmqvec.envs.autoreset import MODES
 from zmqvec.envs.copies import own_copy
+from zmqvec.envs.opening import MAX_BATCH_ENVS
 from zmqvec.errors import ProtocolError, RefusedError, printable
 from zmqvec.protocol import objects, spaces
 from zmqvec.protocol.arrays import CODES, checked_shape
@@ -51,6 +52,7 @@ class Spec:
         self.options, self.features, self.mode = options, features, MODES[options.autoreset_mode]
         self.private = private
         self.env_kwargs: list[dict[str, Any]] = []  # What each env is opened with.
+        self.max_batch_envs: int = MAX_BATCH_ENVS  # No move makes a larger batch.
         self.decoder = Decoder(options.limits, pickle=private)
         smaller = min(limits.max_message_bytes, options.limits.max_message_bytes)
         self._encoder = Encoder(

@@ -45,7 +45,7 @@ class ZmqVectorEnv(VectorEnv):
             raise TypeError("a ZmqVectorEnv comes from zmqvec.make_vec(env_fns) or zmqvec.connect(workers)")
         self._scheduler, spec = scheduler, scheduler.spec
         self.num_envs = scheduler.envs.partition.num_envs
-        self._arguments, self._results = scheduler.arguments, ResultBuilder(spec, self.num_envs)
+        self._arguments, self._results = scheduler.arguments, ResultBuilder(spec, scheduler.envs)
         self._rebalancer, self._mover = rebalancer, rebalancer and rebalancer.mover
         self._pending: Call | None = None  # Submitted, and not yet returned.
         self._interrupted = False  # The wait for the pending call ended early, so a reset may take its place.

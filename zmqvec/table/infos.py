@@ -141,7 +141,7 @@ def parts_to_list(parts: InfoParts, total: int) -> list[dict[Any, Any]]:
     for columns, positions in parts:
         for position, info in zip(positions, to_list(columns, len(positions)), strict=True):
             if info:
-                infos[position] = info
+                infos[position] |= info
     return infos
 
 
