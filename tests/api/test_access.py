@@ -186,7 +186,7 @@ def test_calls_and_changes_need_allow_attr(plain, direct):
                 refused("double")
         with pytest.raises(RefusedError, match="--allow-attr pid"):
             envs.set_attr("pid", 0)
-        assert envs.get_attr("gain") == (2, 3) and all(envs.get_attr("pid"))
+        assert envs.get_attr("gain") == (2, 3)
         assert_works(envs)
 
 

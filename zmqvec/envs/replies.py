@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import builtins
 import traceback
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from zmqvec.envs.batch import Batch
 from zmqvec.envs.copies import Unsendable, as_text
+from zmqvec.envs.redaction import without_literals
 from zmqvec.envs.results import Results
 from zmqvec.errors import printable
 from zmqvec.protocol import objects
@@ -62,11 +63,15 @@ def _obs_field(batch: Batch, out: Results, placed: Container[int]) -> Any:
 
 
 class Replies:
-    """Encodes one batch's replies. An info that cannot be sent goes as its repr, with one warning."""
+    """Encodes one batch's replies. An info that cannot be sent goes as its repr, with one warning.
 
-    def __init__(self, limits: Limits, *, pickle: bool) -> None:
+    Args:
+        redact: Takes the operator's values out of an error's text or a repr.
+    """
+
+    def __init__(self, limits: Limits, *, pickle: bool, redact: Callable[[str], str] = str) -> None:
         self.encoder = Encoder(limits)
-        self._limits, self._pickle = limits, pickle
+        self._limits, self._pickle, self._redact = limits, pickle, redact
         self._warned: set[str] = set()
 
     def encode(self, head: Fields, reply: Fields, rows: int) -> tuple[list[Any], bool]:
@@ -75,6 +80,8 @@ class Replies:
         Args:
             rows: How many envs its infos are for.
         """
+        if "error" in reply and reply["error"]["code"] != "not_allowed":  # That must name its flag in full.
+            reply["error"]["message"] = self._redact(reply["error"]["message"])
         try:
             return self._encode(head | reply, rows), True
         except (LimitError, UnencodableError) as error:
@@ -111,7 +118,7 @@ class Replies:
 
     def sendable(self, value: Any) -> Any:
         """Return `value`, or its repr if it has no form on the wire."""
-        return value if self._has_form(value, pickle=self._pickle) else as_text(value, repr)
+        return value if self._has_form(value, pickle=self._pickle) else self._redact(as_text(value, repr))
 
     def described(self, value: Any) -> Any:
         """Return `value` with maps in place of plain objects."""
@@ -135,12 +142,13 @@ class Replies:
         """Return the `error` of a reply for envs that raised. It describes the first."""
         error = failures[min(failures)]
         bases = [cls for cls in type(error).__mro__ if getattr(builtins, cls.__name__, None) is cls]
+        trace = self._redact("".join(traceback.format_exception(error)))
         fields: Fields = {
             "code": "env_error",
-            "message": printable(as_text(error, str), lines=True),
+            "message": printable(self._redact(as_text(error, str)), lines=True),
             "envs": sorted(failures),
             "type": type(error).__name__,
-            "traceback": printable("".join(traceback.format_exception(error)), 20000, lines=True),
+            "traceback": printable(trace if self._pickle else without_literals(trace), 20000, lines=True),
             "bases": [cls.__name__ for cls in bases],
         }
         if not _passed_through_env(error):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import socket
 import time
 from collections import deque
@@ -61,6 +62,12 @@ class _Question:
             if event & HANDSHAKE_FAILED and (reason := _key_mismatch(self._address, self._keys)):
                 return RefusedError(f"worker {self._address} {reason}", worker=str(self._address))
         if time.monotonic() > self._retry_at:
+            if self._address.path and _may_not_open(self._address.path):
+                return RefusedError(
+                    f"worker {self._address} is closed to this user, who may not write to its socket. To "
+                    "admit others, start it with --keys DIR or --insecure, and with a umask that lets them",
+                    worker=str(self._address),
+                )
             with contextlib.suppress(*SYSTEM_ERRORS):  # The old connection then gets more time.
                 old, self.dealer = self.dealer, self._ask()
                 old.close()
@@ -133,6 +140,14 @@ def key_refused(address: Address) -> RefusedError:
         "can put your client.key in the authorized/ folder of the worker's keys",
         worker=str(address),
     )
+
+
+def _may_not_open(path: str) -> bool:
+    """Tell whether a Unix socket's permissions keep us out, in which case ZeroMQ silently tries again."""
+    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        return probe.connect_ex(path) == errno.EACCES
+    return False
 
 
 def _key_mismatch(address: Address, keys: ClientKeys | None) -> str | None:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import os
-import socket
-import struct
 import time
 from collections.abc import Callable
 from functools import partial
@@ -12,6 +10,7 @@ from typing import Any
 
 from zmqvec.transport.poller import Poller
 from zmqvec.transport.unix_connection import CONTROL, LINK_VERSION, UnixConnection, listen
+from zmqvec.worker.peer_user import is_own_user
 
 _TOKEN_SECONDS = 5.0
 _MAX_VISITORS = 512
@@ -47,8 +46,7 @@ class AttachListener:
             self._paused = True
             self._poller.remove(self._listener.fileno())
             return
-        _, user, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-        if len(self._visitors) >= _MAX_VISITORS or (self._own_user_only and user != os.geteuid()):
+        if len(self._visitors) >= _MAX_VISITORS or (self._own_user_only and not is_own_user(sock)):
             sock.close()
             return
         link = UnixConnection(sock, 0)

@@ -14,6 +14,7 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from zmqvec.envs.redaction import redact
 from zmqvec.errors import printable
 from zmqvec.protocol.decode import Decoder
 from zmqvec.protocol.features import HAS_DIRECT
@@ -121,7 +122,7 @@ class Batches:
         )
         self.pictures = Pictures(self.supervisor, settings.limits.max_message_bytes)
         self._attach_listener = (
-            AttachListener(poller, self._attach, own_user_only=settings.private) if HAS_DIRECT else None
+            AttachListener(poller, self._attach, own_user_only=settings.own_user_only) if HAS_DIRECT else None
         )
 
     def find(self, batch_id: bytes) -> HostedBatch | None:
@@ -282,6 +283,9 @@ class Batches:
             what = f"opened in {took} (pid {process.pid}){_PURPOSES.get(batch.purpose, '')}"
             self._announce(batch, batch.purpose, f"{what}, revision {batch.revision}")
         elif report["op"] in ("rendering", "rendered", "pictures"):
+            for picture in report.get("pictures", ()):
+                if "reason" in picture:  # It may quote an error of `render`.
+                    picture["reason"] = redact(picture["reason"], batch.served.secrets)
             self.pictures.on_report(batch, report, time.monotonic())
         elif report["op"] == "error":
             self._on_failed_request(batch, report["request"], report["code"], report["text"])
@@ -354,6 +358,8 @@ class Batches:
                 failures.failed_opens += not batch.opened
                 failures.last_error = self._announce(batch, "crash", f"its runner {how}")
                 # On a line of its own, since a client's log keeps only an error's first line.
+                if not self._settings.private:
+                    last_lines = redact(last_lines, batch.served.secrets)
                 said = f"\nIts last output:\n{last_lines}" if last_lines else ""
                 batch.ending = _gone(f"the runner {how}{said}", "runner_died")
             elif batch.closed and (unclosed := batch.unclosed):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import os
@@ -44,6 +45,11 @@ from zmqvec.worker.status import Status
 _ALWAYS_ALLOWED = {"render_mode", "max_episode_steps"}
 _STEP_FIELDS = {"v", "op", "id", "batches", "layout", "actions", "awaits", "patience"}
 _LOGGED_REFUSALS = ("full", "not_allowed", "unknown_env", "unsupported", "bad_version", "unauthorized")
+_STRANGER = {
+    "code": "unauthorized",
+    "message": "this worker serves only the user who started it, and this connection is not known to be that "
+    "user's. To admit others, start it with --keys DIR (see `zmqvec keygen`), or with --insecure",
+}
 
 logger = logging.getLogger("zmqvec.worker")
 
@@ -76,6 +82,9 @@ class Handlers:
         }
 
     def handle(self, incoming: Incoming) -> None:
+        if incoming.stranger:
+            self._refuse_stranger(incoming)
+            return
         head: Fields = {"v": VERSION}
         request: Fields = {}
         try:
@@ -93,6 +102,13 @@ class Handlers:
             reply = {"error": {"code": "bad_request", "message": str(error)}}
         if reply is not None:
             self._listener.send(incoming.route, pack(head | reply))
+
+    def _refuse_stranger(self, incoming: Incoming) -> None:
+        request: Fields = {}
+        with contextlib.suppress(ProtocolError):
+            request = peek(incoming.frames[0])
+        self._listener.refuse(incoming.route, pack(envelope(request) | {"error": _STRANGER}))
+        self._log_refusal(incoming, {}, _STRANGER)
 
     def _log_refusal(self, incoming: Incoming, request: Fields, error: Fields) -> None:
         if error["code"] in _LOGGED_REFUSALS and "alone" not in error:  # That has had its one line.
@@ -236,8 +252,6 @@ class Handlers:
             raise ProtocolError("`table` must be 16 bytes of msgpack binary, and cannot go with `encoding`")
         replaces = field(request, "restart", bool, False)
         purpose: Kind = "move" if field(request, "move", bool, False) else "recovery" if replaces else "open"
-        reusable = served.keep_warm and len(incoming.frames) == 1
-        signature = served.name, opening.kwargs, opening.threads, opening.native, opening.share
         batch = HostedBatch(
             id=head["batch"],
             owner=incoming.key,
@@ -250,7 +264,7 @@ class Handlers:
             route=incoming.route,
             request=head,
             opening=incoming.frames,
-            signature=signature if reusable else None,
+            signature=self._signature(incoming, served, opening),
             notify=field(request, "notify", bool, False),
             handover=field(request, "handover", bool, False),
             wants_direct=field(request, "direct", bool, False),
@@ -266,6 +280,16 @@ class Handlers:
         )
         self._batches.restarts += replaces
         self._batches.add(batch, now)
+
+    def _signature(self, incoming: Incoming, served: Served, opening: Opening) -> object:
+        """Return what a later batch must have in common with this one to get its envs; None if none may."""
+        if not served.keep_warm or len(incoming.frames) > 1:
+            return None
+        if self._settings.open_to_all and not served.keep_warm_for_all:
+            return None
+        # Envs keep whatever `reset` does not clear. Without keys, every client is the worker's own user.
+        owner = None if served.keep_warm_for_all else incoming.key
+        return owner, served.name, opening.kwargs, opening.threads, opening.native, opening.share
 
     def _close(self, incoming: Incoming, request: Fields, head: Fields) -> Fields | None:
         batch = self._batches.live.get(head["batch"])
@@ -307,7 +331,7 @@ class Handlers:
         return {}
 
     def _is_watcher(self, key: bytes | None) -> bool:
-        """Tell whether a key may see all clients' pictures and errors. Without keys, anyone may."""
+        """Tell whether a key may see all clients' pictures and errors. Without keys, any client may."""
         watchers = self._settings.watchers
         return key is None or "all" in watchers or self._listener.allowed.names[key] in watchers
 

@@ -6,8 +6,10 @@ import contextlib
 import errno
 import logging
 import os
+import platform
 import socket
 import stat
+import sys
 import time
 import weakref
 from typing import Any, NamedTuple
@@ -29,6 +31,7 @@ from zmqvec.transport.sockets import (
     send_frames,
 )
 from zmqvec.worker.allowed_keys import AllowedKeys
+from zmqvec.worker.own_user import OwnUserGate
 from zmqvec.worker.settings import Settings
 
 _BACKLOG = 1024
@@ -45,6 +48,7 @@ class Incoming(NamedTuple):
     route: Route
     key: bytes | None
     frames: list[Any]
+    stranger: bool = False  # From another user, whom this worker does not serve.
 
 
 class Unsent:
@@ -90,13 +94,15 @@ class Listener:
         router.backlog = _BACKLOG
         router.tcp_keepalive, router.tcp_keepalive_idle = 1, 60
         self._zap: zmq.Socket | None = None
+        self._gate = OwnUserGate(router, poller) if _needs_gate(settings, address) else None
         if pair:
             self.allowed.reload()
+            router.curve_publickey, router.curve_secretkey = pair
+            router.curve_server = True
+        if pair or self._gate:
             self._zap = self._context.socket(zmq.REP)
             self._zap.linger = 0
             self._zap.bind("inproc://zeromq.zap.01")
-            router.curve_publickey, router.curve_secretkey = pair
-            router.curve_server = True
             # With these two, a handshake that no handler answers fails; without them it would succeed.
             router.zap_domain = b"zmqvec"
             router.zap_enforce_domain = True
@@ -104,6 +110,8 @@ class Listener:
         try:
             if address.path is None and address.is_local and hasattr(socket, "TCP_CONGESTION"):
                 router.setsockopt(zmq.USE_FD, _unpaced_listener(address))
+            elif settings.own_user_only and not settings.private and _is_file(address):
+                router.setsockopt(zmq.USE_FD, _own_users_listener(str(address.path)))
             router.bind(str(address))
         except (zmq.ZMQError, OSError) as error:
             self.close()
@@ -120,19 +128,35 @@ class Listener:
         if not readable(self._socket):
             return None
         frames = receive_frames(self._socket, self._most_frames)
-        key = str(frames[-1].get("User-Id")).encode() if self._zap else None  # type: ignore[arg-type]
+        sender, key, stranger = frames[0].bytes, None, False
+        if self._gate:
+            stranger = not self._gate.admits(sender, frames[-1])
+        elif self._zap:
+            key = str(frames[-1].get("User-Id")).encode()  # type: ignore[arg-type]
         if len(frames) > 2 and not len(frames[1]):
-            return Incoming((frames[0].bytes, b""), key, as_message(frames[2:]))
-        return Incoming((frames[0].bytes,), key, as_message(frames[1:]))
+            return Incoming((sender, b""), key, as_message(frames[2:]), stranger)
+        return Incoming((sender,), key, as_message(frames[1:]), stranger)
 
     def send(self, route: Route, frames: list[Any]) -> None:
         """Send a reply, or drop it if its client is gone or does not read."""
+        if not self._gate or route[0] in self._gate.routes:
+            send_frames(self._socket, [*route, *frames])
+
+    def refuse(self, route: Route, frames: list[Any]) -> None:
+        """Send a stranger the one reply that it may get."""
         send_frames(self._socket, [*route, *frames])
 
     def admit(self) -> None:
-        """Answer ZeroMQ's questions about keys that are shaking hands (the ZAP protocol)."""
+        """Answer ZeroMQ's questions about peers that are shaking hands (the ZAP protocol)."""
         while self._zap and readable(self._zap):
             version, sequence, _, peer, _, mechanism, *credentials = self._zap.recv_multipart()
+            if self._gate:
+                # Without a peer's address, ZeroMQ would let the peer itself say what its descriptor is.
+                verdict = (
+                    [b"200", b"OK", self._gate.number_handshake()] if peer else [b"400", b"unknown", b""]
+                )
+                self._zap.send_multipart([version, sequence, *verdict, b""])
+                continue
             key = z85.encode(credentials[0]) if mechanism == b"CURVE" else b""
             if key not in self.allowed.names or key in self.allowed.in_doubt:
                 self.allowed.reload()
@@ -151,10 +175,38 @@ class Listener:
         self._socket.bind(f"ipc://{self._path}")
 
     def close(self) -> None:
+        if self._gate:
+            self._socket.monitor(None, 0)
         self._context.destroy()
         if self._path:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(self._path)
+
+
+def _is_file(address: addresses.Address) -> bool:
+    return address.path is not None and not address.path.startswith("@")
+
+
+def _needs_gate(settings: Settings, address: addresses.Address) -> bool:
+    """Tell whether each connection's user must be looked up.
+
+    The private worker's folder keeps other users out, and so does the mode of a socket's file. That is all
+    there is without glibc, where ZeroMQ does not tell the descriptor of an ipc connection.
+    """
+    if settings.private or not settings.own_user_only:
+        return False
+    return not _is_file(address) or (sys.platform == "linux" and platform.libc_ver()[0] == "glibc")
+
+
+def _own_users_listener(path: str) -> int:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)  # `_bind_address` has found it stale.
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(path)
+        os.chmod(path, 0o600)
+        listener.listen(_BACKLOG)
+        listener.setblocking(False)
+        return listener.detach()
 
 
 def _unpaced_listener(address: addresses.Address) -> int:

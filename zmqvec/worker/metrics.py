@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import socket
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from zmqvec.worker.peer_user import is_own_user
+
 Report = Callable[[], dict[str, Any]]
+
+_REQUEST_SECONDS = 30
 
 # Each is the metric's name, the report's key, and the help text.
 _GAUGES = (
@@ -69,21 +75,39 @@ class _Collector:
 
 
 @contextlib.contextmanager
-def serving_metrics(report: Report, host: str, port: int) -> Iterator[str]:
+def serving_metrics(report: Report, host: str, port: int, *, own_user_only: bool) -> Iterator[str]:
     """Answer scrapes from threads, and yield the URL."""
+    from http.server import ThreadingHTTPServer
+
     try:
-        from prometheus_client import CollectorRegistry, start_http_server
+        from prometheus_client import CollectorRegistry, MetricsHandler
     except ImportError as error:
         raise ImportError("--metrics-port needs an extra: pip install 'zmqvec[metrics]'") from error
     registry = CollectorRegistry()
     registry.register(_Collector(report))  # type: ignore[arg-type]
     host = "0.0.0.0" if host == "*" else host.strip("[]")
+
+    class Handler(MetricsHandler.factory(registry)):  # type: ignore[misc]
+        timeout = _REQUEST_SECONDS
+
+        def do_GET(self) -> None:
+            if own_user_only and not is_own_user(self.connection):
+                self.send_error(403, "Only the worker's own user may read this; --metrics-host admits others")
+            else:
+                super().do_GET()
+
+    class Server(ThreadingHTTPServer):
+        def handle_error(self, *_: Any) -> None:
+            """A scraper that hangs up is no news for the log."""
+
     try:
-        server, _ = start_http_server(port, host, registry)
+        Server.address_family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
+        server = Server((host, port), Handler)
     except (OSError, UnicodeError) as error:
         raise OSError(
             f"cannot serve metrics on {host}, port {port}: {error}. Change --metrics-port or --metrics-host"
         ) from error
+    threading.Thread(target=server.serve_forever, daemon=True).start()
     try:
         yield f"http://{f'[{host}]' if ':' in host else host}:{server.server_port}/metrics"
     finally:

@@ -51,19 +51,28 @@ def serve(
             worker.batches.unshareable.learn(name, alone)
         stack.enter_context(worker.stopping_on_signals())
         if settings.metrics_port is not None:
-            # Metrics have no keys, so they follow the worker onto the network only if it has none either.
+            # Metrics have no keys, so they are open only if the operator says so, or the worker is too.
             host = settings.metrics_host or ("127.0.0.1" if settings.keys else worker.listener.host)
-            url = stack.enter_context(serving_metrics(worker.report, host, settings.metrics_port))
-            logger.info("metrics at %s", url)
+            own = not (settings.metrics_host or settings.open_to_all)
+            metrics = serving_metrics(worker.report, host, settings.metrics_port, own_user_only=own)
+            logger.info("metrics at %s", stack.enter_context(metrics))
         names = ", ".join(served.name for served in settings.envs)
-        access = "with keys" if settings.keys else "without keys"
+        whom = "anyone" if settings.open_to_all else "this user only"
+        access = "with keys" if settings.keys else f"without keys, to {whom}"
         logger.info("serving %s on %d cores, %s", names, worker.handlers.cores, access)
         if worker.batches.snapshot_keys:
             logger.info("sealing snapshots with the key %s", fingerprint(worker.batches.snapshot_keys[0]))
         elif settings.snapshot_keys:
             logger.warning("--snapshot-key has no effect without --allow-snapshots")
         if settings.watchers and not settings.keys:
-            logger.warning("--watcher has no effect without --keys: anyone who can connect sees as much")
+            logger.warning("--watcher has no effect without --keys: every client sees as much")
+        if settings.open_to_all and any(
+            each.keep_warm and not each.keep_warm_for_all for each in settings.envs
+        ):
+            logger.warning(
+                "--keep-warm has no effect with --insecure, which cannot tell clients apart. "
+                "Use --keys, or --keep-warm-for-all"
+            )
         logger.info("listening on %s", worker.listener.address, extra={"address": worker.listener.address})
         if on_ready:
             on_ready(worker.listener.address)

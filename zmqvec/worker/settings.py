@@ -6,6 +6,7 @@ table, it is also a flag of `zmqvec serve` and a ZMQVEC_* variable.
 
 from __future__ import annotations
 
+import functools
 import math
 import sys
 from collections.abc import Collection, Mapping, Sequence
@@ -14,6 +15,7 @@ from typing import Any
 
 from zmqvec.envs.factories import Target
 from zmqvec.envs.opening import MAX_BATCH_ENVS
+from zmqvec.envs.redaction import secret_texts
 from zmqvec.envs.revisions import factory_module, source_hash
 from zmqvec.protocol import pickles
 from zmqvec.protocol.limits import MIB, Limits
@@ -36,7 +38,7 @@ class Served:
         (), options.NAMES, "An argument that clients may pass. Repeatable, or all.", flag="--allow-kwarg"
     )
     allow_attrs: Collection[str] = setting(
-        (), options.NAMES, "What clients may call or set. Repeatable, or all.", flag="--allow-attr"
+        (), options.NAMES, "What clients may read, set or call. Repeatable, or all.", flag="--allow-attr"
     )
     share: bool = setting(
         False, options.SWITCH, "Let the envs of a process share everything, with no isolation."
@@ -45,7 +47,10 @@ class Served:
         None, whole(1, MAX_BATCH_ENVS), "The most envs that one process may hold."
     )
     keep_warm: float = setting(  # True is held as infinity.
-        0.0, options.SWITCH_OR_SECONDS, "Keep closed envs for the next client: seconds, or true for ever."
+        0.0, options.SWITCH_OR_SECONDS, "Keep closed envs for their key or user: seconds, or true for ever."
+    )
+    keep_warm_for_all: bool = setting(
+        False, options.SWITCH, "Give kept envs to any client, with whatever `reset` does not clear."
     )
     native: bool = setting(False, options.SWITCH, "Host the env's own vector implementation.")
     render_mode: str | None = setting(
@@ -60,6 +65,12 @@ class Served:
     preflight: bool = setting(False, options.SWITCH, "Build, reset and step each env once before listening.")
     preflight_timeout: float = setting(300.0, seconds(0.1), "Time for each env's preflight. Default: {:g}.")
 
+    @functools.cached_property
+    def secrets(self) -> list[str]:
+        """What the operator gave the env, as texts to keep from clients."""
+        factory = self.target if callable(self.target) else None
+        return secret_texts(self.environ, self.kwargs, factory)
+
     def order(self, *, private: bool, snapshot_keys: Sequence[bytes]) -> dict[str, Any]:
         """Return the message that tells a runner to serve this env."""
         # What the main script defines travels inside the recipe, so a runner never sees that file.
@@ -69,6 +80,7 @@ class Served:
             "op": "serve",
             "recipe": pickles.dumps((self.target, {**rendering, **self.kwargs})),
             "allow_attrs": list(self.allow_attrs),
+            "secrets": self.secrets,
             "native": self.native,
             "share": self.share,
             "private": private,
@@ -101,7 +113,7 @@ class Settings:
     keys: str | None = setting(
         None, options.PATH, "Encrypt, and admit only this folder's clients.", metavar="DIR"
     )
-    insecure: bool = setting(False, options.SWITCH, "Listen beyond loopback without keys.")
+    insecure: bool = setting(False, options.SWITCH, "Without keys, serve other users and other machines.")
     allow_snapshots: bool = setting(
         False, options.SWITCH, "Let clients save and load envs, private attributes included."
     )
@@ -145,13 +157,22 @@ class Settings:
     metrics_host: str | None = setting(
         None,
         options.TEXT,
-        "Where to serve them. Default: the worker's host, or loopback with --keys.",
+        "Serve them to anyone at this host. Default: only to this user, unless --insecure.",
         metavar="HOST",
     )
     log_format: str = setting(
         "text", options.LOG_FORMAT, "The form of the log. Default: {}.", metavar="text|json"
     )
     private: bool = False  # This is `make_vec`'s own worker, which trusts its one client fully.
+
+    @property
+    def own_user_only(self) -> bool:
+        return not (self.keys or self.insecure)
+
+    @property
+    def open_to_all(self) -> bool:
+        """Anyone may connect, and clients cannot be told apart."""
+        return self.insecure and not self.keys
 
     @property
     def limits(self) -> Limits:

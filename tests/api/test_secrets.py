@@ -1,0 +1,140 @@
+"""What an operator gives an env stays with the operator, and a client's envs stay with that client."""
+
+import gymnasium as gym
+import pytest
+
+import zmqvec
+from tests.support.operating import Raw, report
+from tests.support.secret_envs import CRASH, RAISE
+from tests.support.tool_env import TOOL
+from tests.support.workers import Worker
+from zmqvec import EnvError, RefusedError, WorkerLostError
+from zmqvec.transport.keys import add_client, generate
+
+SECRET = "secret-of-the"  # How each of them starts.
+
+
+@pytest.fixture(scope="module")
+def witness(tmp_path_factory):
+    return tmp_path_factory.mktemp("secrets") / "witness"
+
+
+@pytest.fixture(scope="module")
+def worker(witness):
+    config = witness.with_name("worker.toml")
+    config.write_text(
+        f"""
+        allow_kwargs = ["level", "typo"]
+        environ.SIM_SERVER = "{SECRET}-variable"
+        [envs.licensed]
+        target = "tests.support.secret_envs:Licensed-v0"
+        kwargs = {{ token = "{SECRET}-operator", witness = "{witness}" }}
+        allow_attrs = ["level"]
+        [envs.registered]
+        target = "tests.support.secret_envs:Licensed-v0"
+        [envs.metered]
+        target = "tests.support.secret_envs:metered"
+        [envs.open]
+        target = "tests.support.secret_envs:metered"
+        allow_attrs = ["spec", "token"]
+        [envs.CartPole-v1]
+        """
+    )
+    with Worker("--config", config) as worker:
+        yield worker
+
+
+@pytest.mark.parametrize("direct", [True, False])
+def test_only_standard_and_allowed_attributes_can_be_read(worker, witness, direct):
+    with zmqvec.connect(worker.address, 1, env="licensed", direct=direct) as envs:
+        for name in ("token", "audited", "unwrapped", "env", "agents", "get_wrapper_attr"):
+            with pytest.raises(RefusedError, match=f"--allow-attr {name}"):
+                envs.get_attr(name)
+        with pytest.raises(AttributeError):
+            envs.get_attr("missing")
+        with pytest.warns(match="repr"):
+            infos = envs.reset(seed=3)[1]
+        assert envs.get_attr("level") == (1,) and envs.np_random_seed == (3,) and envs.np_random
+        assert envs.get_attr("action_space") == (envs.single_action_space,)
+        assert envs.metadata["author"] == "ada" and "--allow-attr metadata" in envs.metadata["config"]
+        assert SECRET not in repr([envs.metadata, envs.get_attr("metadata"), infos])
+    assert not witness.exists()
+
+
+def test_asking_whether_an_attribute_exists_runs_no_property(worker, witness):
+    with Raw(worker) as raw:
+        raw.ask("open", env="licensed", num_envs=1)
+        assert raw.ask("invoke", kind="has", name="audited")["results"] == [True]
+        assert raw.ask("invoke", kind="has", name="missing")["results"] == [False]
+        assert raw.ask("invoke", kind="get", name="audited")["error"]["code"] == "not_allowed"
+        raw.ask("close")
+    assert not witness.exists()
+
+
+@pytest.mark.parametrize("env", ["licensed", "registered", "metered"])
+def test_a_spec_has_only_the_clients_own_arguments(worker, env):
+    with zmqvec.connect(worker.address, 2, env=env, processes=1, env_kwargs=[{"level": 2}, {}]) as envs:
+        specs = [envs.spec, *envs.get_attr("spec")]
+    assert [spec.kwargs for spec in specs] == [{"level": 2}, {"level": 2}, {}]
+    assert {(spec.id, spec.max_episode_steps) for spec in specs} == {("Licensed-v0", 77)}
+    assert SECRET not in repr(specs)
+    with pytest.raises(gym.error.Error, match="entry_point"):  # Rather than an env with other arguments.
+        gym.make(specs[0])
+
+
+def test_a_spec_with_nothing_to_hide_or_that_is_allowed_is_whole(worker):
+    with zmqvec.connect(worker.address, 1, env="CartPole-v1") as envs:
+        assert envs.spec == gym.make("CartPole-v1").spec
+    with zmqvec.connect(worker.address, 1, env="open") as envs:
+        assert envs.get_attr("token") == (envs.spec.kwargs["token"],) == (f"{SECRET}-factory",)
+
+
+def test_errors_do_not_quote_what_the_operator_gave(worker):
+    errors = []
+    for env in ("licensed", "registered", "metered"):
+        with pytest.raises(EnvError, match="unexpected keyword argument 'typo'") as raised:
+            zmqvec.connect(worker.address, 1, env=env, env_kwargs={"typo": 1})
+        errors.append(raised.value)
+    with zmqvec.connect(worker.address, 1, env="licensed") as envs:
+        for options, error in ((RAISE, EnvError), (CRASH, WorkerLostError)):
+            with pytest.raises(error, match="no seat for <hidden> at <hidden>") as raised:
+                envs.reset(options=options)
+            errors.append(raised.value)
+    assert 'secret_envs.py", line' in errors[2].remote_traceback
+    with Raw(worker) as raw:
+        assert SECRET not in repr([*map(str, errors), report(worker), raw.ask("hello")])
+
+
+def runner(worker, env, keys=None):
+    with Raw(worker, keys) as raw:
+        pid = raw.ask("open", env=env, num_envs=1)["pid"]
+        raw.ask("close")
+    return pid
+
+
+@pytest.fixture
+def warm_config(tmp_path):
+    (path := tmp_path / "worker.toml").write_text(
+        f"""
+        keep_warm = true
+        envs.own = {{ target = "{TOOL}" }}
+        envs.common = {{ target = "{TOOL}", keep_warm_for_all = true }}
+        """
+    )
+    return path
+
+
+def test_warm_envs_go_only_to_the_same_key_unless_they_are_for_all(warm_config, tmp_path):
+    generate(keys := tmp_path / "keys")
+    ada = add_client(keys, "ada")
+    with Worker("--config", warm_config, "--keys", keys) as worker:
+        first, others, again = (runner(worker, "own", each) for each in (keys, ada, keys))
+        assert first == again != others
+        assert runner(worker, "common", keys) == runner(worker, "common", ada)
+
+
+def test_an_insecure_worker_keeps_only_envs_that_are_for_all(warm_config):
+    with Worker("--config", warm_config, "--insecure") as worker:
+        assert runner(worker, "own") != runner(worker, "own")
+        assert runner(worker, "common") == runner(worker, "common")
+        assert "--keep-warm-for-all" in worker.log

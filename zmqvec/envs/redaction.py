@@ -1,0 +1,62 @@
+"""Keeping what an operator gave an env, such as a licence key, out of the texts that reach clients."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+HIDDEN = "<hidden>"
+
+_LEAST_CHARS = 6  # A shorter value is hidden only in quotes, since its letters turn up in any text.
+_MOST_VALUES, _MAX_DEPTH = 1000, 8
+_START_CHARS = 24  # Messages often show only the start of a long value.
+# `gymnasium.make` adds all arguments to a constructor's error, those of the env's registration too.
+_ARGUMENTS_OF_MAKE = re.compile(r" with kwargs \(\{.*?(\}\)$|\Z)", re.DOTALL | re.MULTILINE)
+_SOURCE_LINE = re.compile(r"^(?![ |]*File \")[ |]{4,}.*", re.MULTILINE)
+_LITERAL = re.compile(r"""(["'])((?:\\.|(?!\1).)*)\1""")
+
+
+def secret_texts(*given: Any) -> list[str]:
+    """Return the texts by which the plain values in `given` would show in a message, the longest first."""
+    texts = set()
+    for value, _ in zip(_leaves(given, 0), range(_MOST_VALUES), strict=False):
+        if len(value) >= _LEAST_CHARS:
+            texts |= {value, repr(value)[1:-1], value[:_START_CHARS]}
+            texts |= {line for line in value.splitlines() if len(line) >= _START_CHARS}
+        elif value and not value.isdigit():
+            texts.add(repr(value))
+    return sorted(texts, key=len, reverse=True)
+
+
+def _leaves(value: Any, depth: int) -> Iterator[str]:
+    if isinstance(value, functools.partial):
+        value = value.func, value.args, value.keywords
+    if isinstance(value, Mapping):
+        value = [item for name, item in value.items() if name != "render_mode"]
+    if isinstance(value, str | bytes | os.PathLike):
+        yield os.fsdecode(value)
+    elif type(value) is int and 10**_LEAST_CHARS <= value < 1 << 1024:
+        yield str(value)
+    elif isinstance(value, list | tuple | set | frozenset) and depth < _MAX_DEPTH:
+        for item in value:
+            yield from _leaves(item, depth + 1)
+
+
+def redact(text: str, secrets: Collection[str]) -> str:
+    """Return `text` without the `secret_texts`. Call it before cutting a text, which could split one."""
+    text = _ARGUMENTS_OF_MAKE.sub("", text)
+    for secret in secrets:
+        text = text.replace(secret, HIDDEN)
+    return text
+
+
+def without_literals(trace: str) -> str:
+    """Return a traceback without the longer strings in its lines of source, where a key may stand."""
+
+    def mask(found: re.Match[str]) -> str:
+        return found[0] if len(found[2]) < _LEAST_CHARS else f"{found[1]}...{found[1]}"
+
+    return _SOURCE_LINE.sub(lambda line: _LITERAL.sub(mask, line[0]), trace)
