@@ -91,12 +91,14 @@ def test_workers_that_talk_nonsense_say_little_or_are_silent_hold_up_no_other(od
     pool = page.wait(lambda pool: states(pool) == ["up"] * 9 + ["down", "up"])
     assert [worker["address"] for worker in pool["workers"][:10]] == workers.addresses
     assert (pool["workers"][-1]["serves"], pool["workers"][-1]["has_figures"]) == (["CartPole-v1"], False)
-    assert len(fetch(page.port, "/api/pool").body) < 200_000
+    assert len(fetch(page.port, f"/api/pool?token={page.token}").body) < 200_000
 
 
 def test_workers_are_asked_for_pictures_only_when_the_page_is(odd_pool):
     page, workers = odd_pool
-    assert fetch(page.port, "/api/pictures?client=ada", Sec_Fetch_Site="cross-site").status == 403
+    path = "/api/pictures?client=ada"
+    assert fetch(page.port, path).status == 403
+    assert fetch(page.port, f"{path}&token={page.token}", Sec_Fetch_Site="cross-site").status == 403
     assert page.get("pictures", client="a stranger")["pictures"] == []
     asked = workers.asked["status"]
     wait_until(lambda: workers.asked["status"] > asked + 10)
@@ -106,13 +108,28 @@ def test_workers_are_asked_for_pictures_only_when_the_page_is(odd_pool):
 
 
 def test_it_only_reads_and_only_under_its_own_names(odd_pool):
-    port = odd_pool[0].port
-    for path in ("/", "/main.js", "/api/pool"):
+    port, token = odd_pool[0].port, odd_pool[0].token
+    for path in (f"/?token={token}", f"/{token}/main.js", f"/api/pool?token={token}"):
         assert fetch(port, path, Host="localhost:9000").status == 200  # As through an ssh tunnel.
         assert "default-src 'none'" in fetch(port, path).getheader("Content-Security-Policy")
         assert fetch(port, path, Host=f"rebound.test:{port}").status == 421
-        assert fetch(port, path, "POST").status == 405
-    assert [fetch(port, path).status for path in ("/../server.py", "/api/pool?span=7")] == [404, 400]
+        assert fetch(port, path, "POST").status in (403, 405)
+    wrong = [fetch(port, f"{path}token={token}").status for path in ("/../server.py?", "/api/pool?span=7&")]
+    assert wrong == [404, 400]
+
+
+def test_every_route_needs_the_whole_token(odd_pool):
+    page = odd_pool[0]
+    for token in ("", page.token[:-1], page.token + "0", "%C3%A9", "%FF"):
+        for path in ("/?token={}", "/{}/main.js", "/api/pool?token={}", "/api/pictures?token={}", "/no?{}"):
+            response = fetch(page.port, path.format(token))
+            assert response.status == 403 and b"?token=" in response.body
+            assert page.token.encode() not in response.body
+
+
+def test_a_weak_token_is_refused():
+    result = quick_command("watch", 5555, "--port", 0, env={"ZMQVEC_WATCH_TOKEN": "1234"})
+    assert result.returncode == 2 and "ZMQVEC_WATCH_TOKEN" in result.stderr
 
 
 def test_an_array_in_place_of_a_word_spoils_no_other_workers_answer():
@@ -123,7 +140,9 @@ def test_an_array_in_place_of_a_word_spoils_no_other_workers_answer():
             return {"error": {"code": array, "message": "no"}}
         return {"status": {"batches": batches}} | ({"op": array} if number == 1 else {})
 
-    with StandIns(3, answer) as workers, Watch(*workers.addresses) as page:
+    token = "one-that-the-operator-chose"
+    with StandIns(3, answer) as workers, Watch(*workers.addresses, env={"ZMQVEC_WATCH_TOKEN": token}) as page:
+        assert page.token == token
         page.wait(lambda pool: states(pool) == ["refused", "up", "up"], timeout=15)
         refused = page.wait(lambda reply: reply["refusals"], "pictures", client="ada")
         assert refused["refusals"][0]["text"] == "no"

@@ -38,7 +38,7 @@ def looking(browser, *workers):
         tab.goto(watch.url)
         yield tab
         assert problems == []
-        assert [url for url in urls if not url.startswith((watch.url, "data:"))] == []
+        assert [url for url in urls if not url.startswith((watch.url.partition("?")[0], "data:"))] == []
 
 
 def assert_fits(tab):
@@ -142,10 +142,17 @@ def test_a_peers_words_stay_text_and_its_nonsense_breaks_nothing(browser):
         assert_fits(tab)
 
 
-def test_another_name_is_refused_and_a_page_without_its_server_says_so(browser):
+def test_the_page_needs_its_name_and_token_and_says_when_its_server_is_gone_or_new(browser):
     with StandIns(1, lambda *_: {"status": {}}) as workers, browser.new_page() as tab:
         with Watch(*workers.addresses) as watch:
             assert tab.goto(f"http://rebound.test:{watch.port}/api/pool").status == 421
             tab.goto(watch.url)
+            tab.reload()
+            expect(tab.locator("#health")).to_have_text("All workers are up")
+            assert tab.context.cookies() == []
+            assert tab.goto(watch.url.partition("?")[0]).status == 403
+            tab.goto(watch.url)
             expect(tab.locator("#health")).to_have_text("All workers are up")
         expect(tab.locator("#health")).to_contain_text("does not answer")
+        with Watch(*workers.addresses, "--port", watch.port):
+            expect(tab.locator("#health")).to_contain_text("has a new token")

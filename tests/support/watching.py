@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import re
 import subprocess
 import sys
@@ -32,11 +33,11 @@ def fetch(port, path, method="GET", **headers):
 class Api:
     """What a browser would ask of the page on this port."""
 
-    def __init__(self, port):
-        self.port, self.url = port, f"http://127.0.0.1:{port}/"
+    def __init__(self, port, token):
+        self.port, self.token, self.url = port, token, f"http://127.0.0.1:{port}/?token={token}"
 
     def get(self, what, **query):
-        response = fetch(self.port, f"/api/{what}?{urlencode(query)}")
+        response = fetch(self.port, f"/api/{what}?{urlencode(query | {'token': self.token})}")
         assert response.status == 200, response.body
 
         def refuse(constant):
@@ -57,14 +58,19 @@ class Api:
 class Watch(Api):
     """A context manager. At its end, SIGTERM must stop the command, which must have logged nothing."""
 
-    def __init__(self, *arguments):
+    def __init__(self, *arguments, env=None):
         command = [sys.executable, "-m", "zmqvec", "watch", "--port", "0", *map(str, arguments)]
         self.process = subprocess.Popen(
-            command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+            command,
+            cwd=ROOT,
+            env=os.environ | (env or {}),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
         )
-        found = re.search(r"http://127.0.0.1:(\d+)/", self.process.stdout.readline())
+        found = re.search(r"http://127.0.0.1:(\d+)/\?token=(\S+)", self.process.stdout.readline())
         assert found, self._end()
-        super().__init__(int(found[1]))
+        super().__init__(int(found[1]), found[2])
 
     def _end(self):
         self.process.terminate()

@@ -78,13 +78,6 @@ def test_an_event_shows_once_and_a_restarted_worker_counts_anew():
     assert {each["kind"]: each["count"] for each in timeline.view()["events"]} == {"crash": 2, "restarted": 1}
 
 
-def test_a_worker_without_events_shows_its_failures_by_its_counters():
-    timeline = Timeline()
-    timeline.report(runner_crashes=5, restarts=5)
-    timeline.report(runner_crashes=6, restarts=5)
-    assert kinds(timeline.view()) == {"crash"}
-
-
 def test_what_is_kept_is_bounded_and_routine_pushes_no_failure_out():
     timeline, sizes = Timeline(), []
     timeline.report(events=[{"number": 1, "kind": "crash"}])

@@ -101,17 +101,10 @@ class Pool:
             self.events.add(now, worker.label, "back", "The worker answers.")
 
     def _note_events(self, worker: WatchedWorker, now: float) -> None:
-        report, before = worker.report, worker.last_answer
-        if report.events is not None:
-            known = max((event.number for event in (before and before.events) or ()), default=0)
-            for new in (event for event in report.events if event.number > known):
-                self.events.add(now - new.age_seconds, worker.label, new.kind, new.text, new.client, new.env)
-        elif before:
-            for kind, count in report.counters.items():
-                if (added := count - before.counters.get(kind, 0)) > 0:
-                    self.events.add(
-                        now, worker.label, kind, f"{added:,.0f} more. This worker tells no details."
-                    )
+        before = worker.last_answer.events if worker.last_answer else []
+        known = max((event.number for event in before), default=0)
+        for new in (event for event in worker.report.events if event.number > known):
+            self.events.add(now - new.age_seconds, worker.label, new.kind, new.text, new.client, new.env)
 
     def _follow_batches(self, worker: WatchedWorker, now: float) -> None:
         """Match each batch with its last report, to find the episodes that ended and the hangs that began."""

@@ -66,7 +66,6 @@ class Report:
     error: Why it is down or refuses.
     identity: The id that the worker drew at its start, so another one means a restart.
     has_figures: False for a worker without the feature `status`, which tells only what it is.
-    events: None for a worker that lists none.
     """
 
     state: str
@@ -81,7 +80,7 @@ class Report:
     counters: dict[str, float] = field(default_factory=dict)
     batches: list[Batch] = field(default_factory=list)
     waiting: list[Claim] = field(default_factory=list)
-    events: list[WorkerEvent] | None = None
+    events: list[WorkerEvent] = field(default_factory=list)
 
     @property
     def answers(self) -> bool:
@@ -91,7 +90,6 @@ class Report:
 def read_report(row: Row) -> Report:
     if not row["up"]:
         return Report("refused" if row["refused"] else "down", text(row["error"], _TEXT_LENGTH))
-    events = row.get("events")
     return Report(
         state="draining" if row.get("draining") is True else "up",
         identity=text(row.get("worker")),
@@ -104,7 +102,7 @@ def read_report(row: Row) -> Report:
         counters={kind: amount(row.get(key)) or 0 for kind, key in COUNTERS.items()},
         batches=[_batch(each) for each in maps(row.get("batches"), _MOST_BATCHES)],
         waiting=[_claim(each) for each in maps(row.get("waiting"), _MOST_WAITING)],
-        events=[_event(each) for each in maps(events, _MOST_EVENTS)] if isinstance(events, list) else None,
+        events=[_event(each) for each in maps(row.get("events"), _MOST_EVENTS)],
     )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import hmac
 import socket
 import sys
 import time
@@ -39,9 +40,14 @@ _HEADERS = {
 
 
 def serve_page(
-    named: list[Address], keys: ClientKeys | None, host: str, port: int, say: Callable[[str], None]
+    named: list[Address],
+    keys: ClientKeys | None,
+    host: str,
+    port: int,
+    token: str,
+    say: Callable[[str], None],
 ) -> None:
-    """Serve until Ctrl-C or SIGTERM, and `say` where."""
+    """Serve those who have the `token` until Ctrl-C or SIGTERM, and `say` where."""
     if sys.platform != "win32":
         raise_descriptor_limit()  # Each silent worker holds a few, and browsers must still get theirs.
     try:
@@ -51,12 +57,12 @@ def serve_page(
         raise OSError(f"cannot serve on {host}, port {port}: {error}. Change --port or --host") from error
     bound, port = listener.getsockname()[:2]
     reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bound, host)
-    lines = [f"The page is at http://{f'[{reachable}]' if ':' in reachable else reachable}:{port}/"]
+    lines = [
+        f"The page is at http://{f'[{reachable}]' if ':' in reachable else reachable}:{port}/?token={token}"
+    ]
     if not Address(bound).is_local:
-        lines.append(
-            f"It listens on {bound} and asks for no password: whoever reaches that port can read it."
-        )
-    application = _application(_Page(named, keys), Hosts(host, bound))
+        lines.append(f"It listens on {bound} without TLS, so the network between can read its token.")
+    application = _application(_Page(named, keys), Hosts(host, bound), token)
     web.run_app(application, sock=listener, print=lambda _: say("\n".join(lines)), shutdown_timeout=1)
 
 
@@ -96,34 +102,44 @@ class _Page:
         return web.json_response(self._gallery.look(request.query.get("client", ""), time.monotonic()))
 
 
-def _application(page: _Page, hosts: Hosts) -> web.Application:
-    application = web.Application(middlewares=[_guard(hosts)])
+def _application(page: _Page, hosts: Hosts, token: str) -> web.Application:
+    application = web.Application(middlewares=[_guard(hosts, token)])
     application.cleanup_ctx.append(page.polling)
     application.on_response_prepare.append(_add_headers)
     application.router.add_get("/api/pool", page.pool)
     application.router.add_get("/api/pictures", page.pictures)
     for path in _STATIC.iterdir():
-        if path.suffix in _TYPES:
-            application.router.add_get("/" + path.name.removesuffix("index.html"), _file(path))
+        if path.name == "index.html":
+            body = path.read_bytes().replace(b"TOKEN/", f"{token}/".encode())
+            application.router.add_get("/", _file(body, path.suffix))
+        elif path.suffix in _TYPES:
+            # A module's imports keep its folder, but not its query.
+            application.router.add_get("/{token}/" + path.name, _file(path.read_bytes(), path.suffix))
     return application
 
 
-def _file(path: Path) -> Handler:
-    body = path.read_bytes()
-
+def _file(body: bytes, suffix: str) -> Handler:
     async def handler(_: web.Request) -> web.Response:
-        return web.Response(body=body, content_type=_TYPES[path.suffix], charset="utf-8")
+        return web.Response(body=body, content_type=_TYPES[suffix], charset="utf-8")
 
     return handler
 
 
-def _guard(hosts: Hosts) -> Middleware:
+def _guard(hosts: Hosts, token: str) -> Middleware:
+    """The token is in every URL. A cookie would also go to other users' servers on this host."""
+
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         if not hosts.allow(request.headers.get("Host", "")):
             raise web.HTTPMisdirectedRequest(
                 text="This page is not served under that name. Open it at the address that `zmqvec watch` "
                 "printed, or start that with --host NAME.\n"
+            )
+        given = request.match_info.get("token") or request.query.get("token", "")
+        if not (given.isascii() and hmac.compare_digest(given, token)):
+            raise web.HTTPForbidden(
+                text="This page needs its token. Open the whole address that `zmqvec watch` printed, which "
+                "ends in ?token=...\n"
             )
         # Another site may link to the page. It could not read these replies, but could make envs render.
         if request.path.startswith("/api/") and request.headers.get("Sec-Fetch-Site", "").endswith("-site"):

@@ -18,6 +18,7 @@ const SPANS = [
   [86400, "24 h"],
 ];
 
+const token = new URLSearchParams(location.search).get("token");
 const chosen = {
   client: new URLSearchParams(location.hash.slice(1)).get("client") ?? "",
   worker: "",
@@ -28,6 +29,7 @@ const returnsChart = new Chart(byId("returns"));
 let pool = null;
 let picturesInView = false;
 let newestRequest = 0;
+let tokenRefused = false;
 
 const isOn = (id) => byId(id).getAttribute("aria-pressed") === "true";
 const hasEnvs = (name) => pool?.clients.some((client) => client.name === name && client.batches > 0);
@@ -35,9 +37,10 @@ const hasEnvs = (name) => pool?.clients.some((client) => client.name === name &&
 /** Returns the server's JSON, or null if it gave none. */
 async function get(path, query) {
   try {
-    const response = await fetch(`${path}?${new URLSearchParams(query)}`, {
+    const response = await fetch(`${path}?${new URLSearchParams({ ...query, token })}`, {
       signal: AbortSignal.timeout(TIMEOUT_MS),
     });
+    tokenRefused = response.status === 403;
     return response.ok ? await response.json() : null;
   } catch {
     return null;
@@ -52,7 +55,10 @@ async function refreshPool() {
   if (request !== newestRequest) return; // The reader has chosen something else since.
   document.body.classList.toggle("offline", !answer);
   if (!answer) {
-    showTroubles([["failure", "zmqvec watch does not answer, so these figures are old"]]);
+    const why = tokenRefused
+      ? "zmqvec watch has a new token: open the address that it printed"
+      : "zmqvec watch does not answer, so these figures are old";
+    showTroubles([["failure", why]]);
     return;
   }
   if (answer.chosen !== pool?.chosen) show(byId("pictures"), pictureWall({ pictures: [], refusals: [] }));
