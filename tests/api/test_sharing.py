@@ -47,7 +47,7 @@ def free_envs(worker):
 
 def test_cores_set_the_default_layout(shared):
     with zmqvec.connect(shared.address) as envs:
-        assert len(set(envs.get_attr("pid"))) == envs.num_envs == 3
+        assert len(envs.stats()) == envs.num_envs == 3
 
 
 def test_a_full_worker_refuses_with_its_figures(small):
@@ -319,7 +319,8 @@ def test_serve_takes_a_callable_from_a_script():
     ) as process:
         try:
             with zmqvec.connect(process.stdout.readline(), env="mine") as envs:
-                assert envs.get_attr("gain") == (9,)
+                envs.reset()
+                assert envs.step([0])[1].tolist() == [9]
         finally:
             process.terminate()
     assert process.returncode == 0

@@ -100,6 +100,7 @@ def _own_spec(spec: EnvSpec, own: dict[str, Any]) -> EnvSpec:
     given = {"render_mode": spec.kwargs.get("render_mode")} | own
     kwargs = {name: given[name] for name in spec.kwargs if name in given}
     shown = {each.name: getattr(spec, each.name) for each in fields(EnvSpec) if each.init}
+    shown["kwargs"] = kwargs
     if repr(kwargs) != repr(spec.kwargs):
         shown |= {"entry_point": None, "vector_entry_point": None}
     # To Gymnasium, a wrapper whose arguments are None is one that cannot be made again.
@@ -107,7 +108,7 @@ def _own_spec(spec: EnvSpec, own: dict[str, Any]) -> EnvSpec:
         WrapperSpec(each.name, each.entry_point, {} if each.kwargs == {} else None)
         for each in spec.additional_wrappers
     )
-    return EnvSpec(**shown | {"kwargs": kwargs})
+    return EnvSpec(**shown)
 
 
 class Invocation(NamedTuple):

@@ -82,7 +82,7 @@ def read_proc(local: End, remote: End) -> int | None:
 
 def search_processes(local: End, remote: End) -> int | None:
     """macOS shows a user only the sockets of that user's own processes, so this finds no other owner."""
-    import psutil
+    import psutil  # type: ignore[import-untyped]
 
     for pid in reversed(psutil.pids()):  # A client is most often among the newest.
         with contextlib.suppress(psutil.Error):
