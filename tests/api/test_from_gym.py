@@ -1,6 +1,7 @@
 """`from_gym`, on envs and spaces written as old Gym's were."""
 
 import copy
+import random
 import subprocess
 import sys
 from collections import OrderedDict
@@ -115,11 +116,46 @@ def test_an_env_with_nothing_but_reset_and_step_works_once_it_is_given_spaces():
     with pytest.raises(ValueError, match="action_space="):
         from_gym(Bare(), spaces.Discrete(2))
     env = from_gym(Bare(), spaces.Discrete(2), spaces.Discrete(1))
-    with pytest.warns(UserWarning, match="no `seed` method"):
-        assert env.reset(seed=1) == (0, {})
+    assert env.reset(seed=1) == (0, {})
     assert env.step(0) == (1, 0, True, False, {})
     assert env.render() is None
     env.close()
+
+
+class Dice(Bare):
+    def __init__(self):
+        self.rng, self.bag = (
+            np.random.RandomState(),
+            {"die": random.Random(), "coin": np.random.default_rng()},
+        )
+
+    def reset(self):
+        return self.rng.rand(), self.bag["die"].random(), self.bag["coin"].random()
+
+
+class DiceWithAStub(Dice):
+    def seed(self, seed=None):
+        """As old Gym's base class has it."""
+
+
+@pytest.mark.parametrize("make", [Dice, DiceWithAStub, lambda: OldTimeLimit(Dice(), 3)])
+def test_an_env_with_no_seed_method_has_its_generators_seeded(make):
+    given = spaces.Box(0, 1, (3,)), spaces.Discrete(1)
+    first, again, other = (from_gym(make(), *given).reset(seed=seed)[0] for seed in (0, 0, 1))
+    assert first == again and len({*first, *other}) == 6
+
+
+def test_a_list_of_flags_is_not_taken_for_true():
+    class Two(Bare):
+        def step(self, action):
+            return 0, 0, [False, False], {}
+
+    with zmqvec.make_vec(
+        lambda: from_gym(Two(), spaces.Discrete(2), spaces.Discrete(1)), 1, processes=0
+    ) as envs:
+        envs.reset()
+        with pytest.raises(zmqvec.EnvError, match="terminated"):
+            envs.step([0])
 
 
 def test_mistakes_are_named():

@@ -242,8 +242,9 @@ class ByHand:
             return self._result(*game.step({agent: actions[agent] for agent in game.agents})[:4])
         game.step(actions[game.agent_selection])
         rest = copy.deepcopy((game.rewards, game.terminations, game.truncations))
-        seen = {agent: game.observe(agent) for agent in game.agents}
+        seen = {}
         while game.agents and any(game.last(observe=False)[2:4]):
+            seen[game.agent_selection] = game.last()[0]
             game.step(None)
         return self._result(seen | {agent: game.observe(agent) for agent in game.agents}, *rest)
 

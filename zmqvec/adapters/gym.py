@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import gymnasium
@@ -11,6 +10,7 @@ from gymnasium import spaces
 
 from zmqvec.envs.factories import takes
 from zmqvec.envs.games import is_pettingzoo
+from zmqvec.envs.snapshots.seeding import seed_generators
 
 _TRUNCATED = "TimeLimit.truncated"
 _SEED_LIMIT = 1 << 32  # Of `numpy.random.RandomState`, which old envs use.
@@ -64,12 +64,13 @@ class _OldGymEnv(gymnasium.Env):
         if seed is not None:
             if seed >= _SEED_LIMIT:
                 seed = int(np.random.SeedSequence(seed).generate_state(1)[0])
+            if not _has_own_seed_method(env):
+                if takes(env.reset, "seed"):
+                    arguments["seed"] = seed
+                else:
+                    seed_generators(env, seed)
             if callable(getattr(env, "seed", None)):
                 env.seed(seed)
-            elif takes(env.reset, "seed"):
-                arguments["seed"] = seed
-            else:
-                warnings.warn(f"{type(env).__name__} has no `seed` method to give the seed to", stacklevel=2)
         return env.reset(**arguments), {}
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
@@ -81,6 +82,10 @@ class _OldGymEnv(gymnasium.Env):
             )
         obs, reward, done, info = result
         info = dict(info or {})
+        if isinstance(
+            done, list | tuple | dict
+        ):  # `bool` would make it true. A vector env refuses it by name.
+            return obs, reward, done, False, info
         truncated = bool(info.pop(_TRUNCATED, False) and done)
         return obs, reward, bool(done) and not truncated, truncated, info
 
@@ -114,6 +119,15 @@ class _OldGymEnv(gymnasium.Env):
 
     def __str__(self) -> str:
         return f"<from_gym {self.gym_env}>"
+
+
+def _has_own_seed_method(env: Any) -> bool:
+    """Tell whether the innermost env has a `seed` that does something, unlike old Gym's default."""
+    method = getattr(getattr(env, "unwrapped", env), "seed", None)
+    if getattr(method, "__module__", None) == "gym.core":
+        return False
+    code = getattr(method, "__code__", None)
+    return callable(method) and (code is None or bool(code.co_names or code.co_freevars))
 
 
 def _owns(env: Any, name: str) -> bool:

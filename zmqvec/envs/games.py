@@ -10,7 +10,7 @@ import itertools
 import random
 import secrets
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -84,7 +84,6 @@ class Game(gymnasium.Env):
         self.metadata = {**getattr(game, "metadata", {}), "agents": agents, "turn_based": self._turn_based}
         self.render_mode = getattr(self._owner("render_mode"), "render_mode", None)
         self.latest_agent_masks = self._masks((), (), (), ())
-        self._ended: set[Agent] = set()  # Their end has been reported, and they have not come back.
         self._spare_generator: Any = None  # Stands in while the game has none.
         self._generator_waits = False  # The spare one was set from outside, and is meant for the game.
 
@@ -103,7 +102,7 @@ class Game(gymnasium.Env):
             # Many games make their generator in their first reset.
             self.pettingzoo_env.reset(seed=0, options=options)
             self._np_random = self._spare_generator
-        self._ended, self._generator_waits = set(), False
+        self._generator_waits = False
         if seed is not None:
             self._spare_generator, self._np_random_seed = seeding.np_random(seed)
 
@@ -241,8 +240,13 @@ class ParallelGame(Game):
 
     _snapshot_alias = "zmqvec:from_pettingzoo.parallel"  # Snapshots hold this, and the attributes' names.
 
+    def __init__(self, game: Any, state: bool) -> None:
+        super().__init__(game, state)
+        self._ended: set[Agent] = set()  # Their end has been reported, and they have not come back.
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         self._begin(seed, options)
+        self._ended = set()
         seen, infos = self.pettingzoo_env.reset(seed=seed, options=options)
         present = {*self.pettingzoo_env.agents}
         return self._shown(present, seen, infos, self._masks(present, (), (), present))
@@ -270,14 +274,26 @@ class ParallelGame(Game):
     def _shown(self, agents: set[Agent], seen: Any, infos: Any, masks: Masks) -> tuple[Any, dict]:
         """Report only these agents. An info that is under no agent's name, such as "common", stays."""
         kept = {key: own for key, own in (infos or {}).items() if key in agents or key not in self._places}
-        return self._report({agent: seen.get(agent) for agent in agents}, kept, masks)
+        own = {agent: seen.get(agent) for agent in agents}
+        # `state` may draw into the buffer that an observation is in.
+        return self._report(own_copy(own) if self._with_state else own, kept, masks)
+
+
+class _Shown(NamedTuple):
+    """What PettingZoo's `last()` gives an agent, less the reward."""
+
+    obs: Any
+    info: Any
+    terminated: bool
+    truncated: bool
 
 
 class TurnBasedGame(Game):
     """One agent acts in each step, and every agent gets what that turn paid it.
 
     PettingZoo keeps an agent that has ended in `agents` until it has been stepped with None. Those steps are
-    taken here, as part of the turn before them.
+    taken here, as part of the turn before them, and that is when the agent's end is reported: only then has
+    it all its rewards, and the observation that `last()` gives.
     """
 
     _snapshot_alias = "zmqvec:from_pettingzoo.turn_based"  # Snapshots hold this, and the attributes' names.
@@ -308,28 +324,30 @@ class TurnBasedGame(Game):
 
     def _go_to_next_turn(self, rewards: np.ndarray, before: set[Agent]) -> tuple[Any, dict]:
         """Step the ended agents until it is a living one's turn, and report. This adds to `rewards`."""
-        game, seen, infos = self.pettingzoo_env, {}, {}
-        terminated: list[Agent] = []
-        truncated: list[Agent] = []
-        while True:
-            for agent in game.agents:
-                if self._is_over(agent) and agent not in self._ended:  # Its None step will wipe all this.
-                    self._ended.add(agent)
-                    seen[agent] = own_copy(game.observe(agent))
-                    infos[agent] = own_copy(game.infos.get(agent, {}))
-                    terminated += [agent] * bool(game.terminations[agent])
-                    truncated += [agent] * bool(game.truncations[agent])
-            if not (game.agents and self._is_over(game.agent_selection)):
-                break
+        game = self.pettingzoo_env
+        shown: dict[Agent, _Shown] = {}
+        while game.agents and self._is_over(game.agent_selection):
+            # A frame stack moves on only in the agent's own turn. But one None step may remove others too.
+            others = [agent for agent in game.agents if self._is_over(agent) and agent not in shown]
+            for agent in dict.fromkeys([game.agent_selection, *others]):
+                shown[agent] = self._show(agent)
             self._step_ended_agent(rewards)
+        ended = {agent: own for agent, own in shown.items() if agent not in game.agents}
+        terminated = [agent for agent, own in ended.items() if own.terminated]
+        truncated = [agent for agent, own in ended.items() if own.truncated]
         # Only now, since an observation's action mask may depend on whose turn it is.
-        present = [agent for agent in game.agents if not self._is_over(agent)]
-        for agent in present:
-            seen[agent], infos[agent] = game.observe(agent), game.infos.get(agent, {})
-        truncated += [agent for agent in before if agent not in seen]  # They left with no flag.
-        self._ended = self._ended.intersection(game.agents).difference(present)
-        active = [game.agent_selection] if present else []
-        return self._report(seen, infos, self._masks(active, terminated, truncated, present))
+        shown = ended | {agent: self._show(agent) for agent in game.agents}
+        truncated += [agent for agent in before if agent not in shown]  # They left with no flag.
+        masks = self._masks([game.agent_selection] if game.agents else [], terminated, truncated, game.agents)
+        seen = {agent: own.obs for agent, own in shown.items()}
+        return self._report(seen, {agent: own.info for agent, own in shown.items()}, masks)
+
+    def _show(self, agent: Agent) -> _Shown:
+        """Return copies, since a game may draw every agent's observation into one buffer."""
+        game = self.pettingzoo_env
+        obs, info = own_copy(game.observe(agent)), game.infos.get(agent)
+        info = own_copy(info) if info else {}
+        return _Shown(obs, info, bool(game.terminations.get(agent)), bool(game.truncations.get(agent)))
 
     def _is_over(self, agent: Agent) -> bool:
         return bool(self.pettingzoo_env.terminations.get(agent) or self.pettingzoo_env.truncations.get(agent))
