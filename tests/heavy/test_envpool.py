@@ -50,12 +50,36 @@ def test_unseeded_batches_differ_and_big_seeds_repeat():
         assert np.array_equal(first, again) and len(np.unique(first, axis=0)) == 4
 
 
-@pytest.mark.parametrize("factory", [lambda num_envs: pool(num_envs), lambda num_envs, seed: pool(num_envs)])
-def test_a_seed_that_cannot_reach_the_pool_is_refused(factory):
-    with zmqvec.make_vec(factory, num_envs=2, processes=0) as envs:
-        with refused("`seed` parameter"):
-            envs.reset(seed=5)
-        assert_same(envs.reset()[0], pool(2).reset()[0])
+def clipped(envs):
+    return gym.wrappers.vector.ClipReward(envs, max_reward=0.5)
+
+
+@pytest.mark.parametrize(
+    ("factory", "kwargs"),
+    [
+        (pool, {"seed": 7}),
+        (lambda num_envs: pool(num_envs, 7), {}),
+        (lambda num_envs, **kwargs: pool(num_envs, seed=7, **kwargs), {}),
+        (lambda num_envs: clipped(pool(num_envs, 7)), {}),
+    ],
+)
+def test_batches_with_a_fixed_seed_are_one_pool_with_that_seed(factory, kwargs):
+    with zmqvec.make_vec(factory, num_envs=5, processes=2, env_kwargs=kwargs) as envs:
+        assert_same(envs.reset()[0], pool(5, 7).reset()[0])
+        for seed in (2, [9, 2, 7, 7, 0], 7):
+            alone = pool(5, seed)
+            assert_same(envs.reset(seed=seed)[0], alone.reset()[0])
+            assert_same(envs.step(ones(5))[0], alone.step(ones(5))[0])
+
+
+def test_a_factory_that_drops_its_seed_is_seeded_all_the_same():
+    def deaf(num_envs, seed):
+        return pool(num_envs, render_mode="rgb_array")
+
+    with zmqvec.make_vec(deaf, num_envs=4, processes=2) as envs:
+        assert len(np.unique(envs.reset()[0], axis=0)) == 4
+        assert_same(envs.reset(seed=5)[0], pool(4, 5).reset()[0])
+        assert envs.render()[3].shape == (400, 600, 3)
 
 
 def test_subsets_and_masks_leave_the_other_envs_alone():

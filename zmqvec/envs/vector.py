@@ -23,6 +23,7 @@ from zmqvec.envs.global_random import seed_globals
 from zmqvec.envs.results import Results
 from zmqvec.envs.returns import Returns
 from zmqvec.envs.rewards import RewardShape
+from zmqvec.envs.vector_factory import new_seed
 from zmqvec.envs.vector_hosts import Host, Seeds
 from zmqvec.envs.vector_infos import batched_to_columns
 from zmqvec.protocol.messages import Refusal
@@ -47,7 +48,7 @@ class NativeBatch(Batch):
             self._modes |= {"disabled", "freeze"}
         if host.masks:
             self._modes.add("same_step")
-        able = {"subsets": host.subsets, "reset_mask": host.masks, "restore": host.reseeds}
+        able = {"subsets": host.subsets, "reset_mask": host.masks}
         able |= {mode: mode in self._modes for mode in ("same_step", "disabled", "freeze")}
         self.without = [feature for feature, has in able.items() if not has] + ["invoke", "replay", "threads"]
         self._all = np.arange(self.size)
@@ -64,7 +65,9 @@ class NativeBatch(Batch):
         self.rules = rules
         self._states[:] = NEW
         with self._blame(self._all):
-            self._host.begin()
+            self._host.begin(rules.first_env)
+        if rules.first_env and rules.seed_globals:
+            seed_globals(new_seed())  # The factory may have seeded them, as it did in every other batch.
 
     def reset(
         self,
@@ -228,8 +231,6 @@ class NativeBatch(Batch):
     def restore(
         self, states: list[str], seeds: list[int], given: list[Any], obs: list[Column], episodes: list[Any]
     ) -> list[bool]:
-        if not self._host.reseeds:
-            raise self._lacks("be restored with new seeds; give its factory a `seed` parameter")
         with self._blame(self._all):
             try:
                 self._reset(self._all, list(seeds))

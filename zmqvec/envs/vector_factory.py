@@ -37,7 +37,9 @@ class VectorFactory:
             self._make = partial(gym.make_vec, target, vectorization_mode="vector_entry_point")
         else:
             self._signed, self._make = target, partial(target)
-        self._wants_seed = not isinstance(target, str) and takes(target, "seed")
+        self.wants_seed = not isinstance(target, str) and takes(target, "seed")
+        # The user's own `seed` argument, which is the same for every batch.
+        self.fixed_seed = (self._make.keywords | self.kwargs).get("seed")
 
     def accepts(self, argument: str) -> bool:
         """Tell whether the factory has that parameter, or `**kwargs`."""
@@ -56,7 +58,7 @@ class VectorFactory:
                     "unsupported", f"a native batch needs {maker} to take `{name}`, and it does not"
                 )
         given: dict[str, Any] = {"num_envs": self.size} if self.accepts("num_envs") else {}
-        if self._wants_seed:
+        if self.wants_seed and self.fixed_seed is None:
             given["seed"] = new_seed()  # With its default, all batches would play the same episodes.
         return self._make(**(given | self.kwargs | extra))
 
