@@ -1,14 +1,17 @@
 """What an operator gives an env stays with the operator, and a client's envs stay with that client."""
 
+from functools import partial
+
 import gymnasium as gym
 import pytest
 
 import zmqvec
 from tests.support.operating import Raw, report
-from tests.support.secret_envs import CRASH, RAISE
+from tests.support.secret_envs import CRASH, RAISE, Licensed, Login
 from tests.support.tool_env import TOOL
 from tests.support.workers import Worker
 from zmqvec import EnvError, RefusedError, WorkerLostError
+from zmqvec.envs.redaction import redact, secret_texts
 from zmqvec.transport.keys import add_client, generate
 
 SECRET = "secret-of-the"  # How each of them starts.
@@ -103,6 +106,14 @@ def test_errors_do_not_quote_what_the_operator_gave(worker):
     assert 'secret_envs.py", line' in errors[2].remote_traceback
     with Raw(worker) as raw:
         assert SECRET not in repr([*map(str, errors), report(worker), raw.ask("hello")])
+
+
+def test_values_are_found_inside_arguments_and_short_ones_garble_no_words():
+    table = [[0.5] * 1000] * 1000
+    kwargs = {"table": table, "login": Login("hunter2"), "pin": 4815162342, "arm": "low", "gpu": "0"}
+    secrets = secret_texts(kwargs, partial(Licensed, b"key\\bytes"))
+    text = redact("hunter2, 4815162342, b'key\\\\bytes' and 'low' are too slow on '0'", secrets)
+    assert text == "<hidden>, <hidden>, b'<hidden>' and <hidden> are too slow on '0'"
 
 
 def runner(worker, env, keys=None):

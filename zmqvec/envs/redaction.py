@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from types import ModuleType
 from typing import Any
 
 HIDDEN = "<hidden>"
 
 _LEAST_CHARS = 6  # A shorter value is hidden only in quotes, since its letters turn up in any text.
-_MOST_VALUES, _MAX_DEPTH = 1000, 8
+_MOST_VALUES, _MOST_PARTS, _MOST_CHARS = 2000, 200, 4096
 _START_CHARS = 24  # Messages often show only the start of a long value.
 # `gymnasium.make` adds all arguments to a constructor's error, those of the env's registration too.
 _ARGUMENTS_OF_MAKE = re.compile(r" with kwargs \(\{.*?(\}\)$|\Z)", re.DOTALL | re.MULTILINE)
@@ -22,7 +24,7 @@ _LITERAL = re.compile(r"""(["'])((?:\\.|(?!\1).)*)\1""")
 def secret_texts(*given: Any) -> list[str]:
     """Return the texts by which the plain values in `given` would show in a message, the longest first."""
     texts = set()
-    for value, _ in zip(_leaves(given, 0), range(_MOST_VALUES), strict=False):
+    for value in _leaves(given):
         if len(value) >= _LEAST_CHARS:
             texts |= {value, repr(value)[1:-1], value[:_START_CHARS]}
             texts |= {line for line in value.splitlines() if len(line) >= _START_CHARS}
@@ -31,18 +33,26 @@ def secret_texts(*given: Any) -> list[str]:
     return sorted(texts, key=len, reverse=True)
 
 
-def _leaves(value: Any, depth: int) -> Iterator[str]:
+def _leaves(given: Iterable[Any]) -> Iterator[str]:
+    """Yield strings and long numbers, level by level, so that a large table does not crowd out a key."""
+    queue = list(given)
+    for value in queue:
+        if isinstance(value, str | bytes | os.PathLike):
+            yield os.fsdecode(value)[:_MOST_CHARS]
+        elif type(value) is int and 10**_LEAST_CHARS <= value < 1 << 1024:
+            yield str(value)
+        elif len(queue) < _MOST_VALUES:
+            queue += itertools.islice(_parts(value), _MOST_PARTS)
+
+
+def _parts(value: Any) -> Iterable[Any]:
     if isinstance(value, functools.partial):
-        value = value.func, value.args, value.keywords
-    if isinstance(value, Mapping):
-        value = [item for name, item in value.items() if name != "render_mode"]
-    if isinstance(value, str | bytes | os.PathLike):
-        yield os.fsdecode(value)
-    elif type(value) is int and 10**_LEAST_CHARS <= value < 1 << 1024:
-        yield str(value)
-    elif isinstance(value, list | tuple | set | frozenset) and depth < _MAX_DEPTH:
-        for item in value:
-            yield from _leaves(item, depth + 1)
+        return value.func, value.args, value.keywords
+    if isinstance(value, list | tuple | set | frozenset):
+        return value
+    if not isinstance(value, Mapping):
+        value = {} if callable(value) or isinstance(value, ModuleType) else getattr(value, "__dict__", {})
+    return (item for name, item in value.items() if name != "render_mode")
 
 
 def redact(text: str, secrets: Collection[str]) -> str:
