@@ -75,6 +75,7 @@ pub struct Builder {
     connect_timeout: Duration,
     open_timeout: Duration,
     keys: Option<PathBuf>,
+    share: bool,
 }
 
 impl Builder {
@@ -91,6 +92,7 @@ impl Builder {
             connect_timeout: Duration::from_secs(10),
             open_timeout: Duration::from_secs(300),
             keys: std::env::var_os("ZMQVEC_KEYS").filter(|path| !path.is_empty()).map(PathBuf::from),
+            share: false,
         }
     }
 
@@ -145,13 +147,29 @@ impl Builder {
         Self { keys: Some(folder.into()), ..self }
     }
 
+    /// Your word that the envs may share everything in a process, such as global generators and variables.
+    pub fn share(self, share: bool) -> Self {
+        Self { share, ..self }
+    }
+
     /// Reaches the workers and opens the envs. If that fails, whatever was opened is closed again.
     pub fn connect(self) -> Result<VectorEnv> {
+        // A worker learns only from an `open` that its envs need a process each, so each may refuse once.
+        for _ in &self.remotes {
+            match self.open() {
+                Err(error) if error.needs_smaller_batches => {}
+                result => return result,
+            }
+        }
+        self.open()
+    }
+
+    fn open(&self) -> Result<VectorEnv> {
         let mut workers = self.workers()?;
         let mut hellos = Vec::new();
         let mut offers = Vec::new();
         for reply in crate::env::hello(&mut workers, |_| true)? {
-            let offer = Offer::read(&reply.fields, self.env.as_deref());
+            let offer = Offer::read(&reply.fields, self.env.as_deref(), self.share);
             offers.push(offer.map_err(|error| workers[reply.worker].locate(None, error))?);
             hellos.push(reply);
         }
@@ -169,8 +187,9 @@ impl Builder {
         }
         hellos.retain(|hello| !workers[hello.worker].batches.is_empty());
         let open = Value::map([
-            ("env", self.env.map_or(Value::Nil, Value::Str)),
-            ("kwargs", self.kwargs),
+            ("env", self.env.clone().map_or(Value::Nil, Value::Str)),
+            ("kwargs", self.kwargs.clone()),
+            ("share", self.share.into()),
             ("client", format!("zmqvec-rs, pid {}", std::process::id()).into()),
         ]);
         VectorEnv::open(workers, &hellos, open, seeds)
@@ -218,9 +237,10 @@ impl Builder {
             let load = |i: usize| counts[i] as f64 / offers[i].cores as f64;
             let open = flexible.iter().copied().filter(|&i| counts[i] < offers[i].capacity);
             let Some(idlest) = open.min_by(|&a, &b| load(a).total_cmp(&load(b))) else {
+                let why = offers.iter().find_map(|offer| offer.why_alone.as_deref()).unwrap_or_default();
                 return Err(Error::refused(
                     "full",
-                    format!("the workers have room for {placed} envs, not {total}"),
+                    format!("the workers have room for {placed} envs, not {total}{why}"),
                 ));
             };
             counts[idlest] += 1;
@@ -239,10 +259,12 @@ struct Offer {
     max_batch_envs: usize,
     max_batches: usize,
     capacity: usize,
+    /// If each env needs a process, the end of a message about room that says so.
+    why_alone: Option<String>,
 }
 
 impl Offer {
-    fn read(hello: &Value, name: Option<&str>) -> Result<Self> {
+    fn read(hello: &Value, name: Option<&str>, share: bool) -> Result<Self> {
         let catalog = hello.field("envs", Value::list)?;
         let names = hello.field("envs", |envs| envs.each(|env| env.field("name", Value::text)))?;
         let index = match (name, names.len()) {
@@ -261,23 +283,37 @@ impl Offer {
             let free = hello.optional("free", |map| map.field(free, Value::integer))?;
             Ok(free.unwrap_or(limit).min(limit))
         };
-        let max_batch_envs = catalog[index].field("max_batch_envs", Value::positive)?;
-        let max_batches = room("max_batches", "batches")?;
+        let mut max_batch_envs = catalog[index].field("max_batch_envs", Value::positive)?;
+        let mut max_batches = room("max_batches", "batches")?;
+        let mut why_alone = None;
+        match catalog[index].optional("alone", Ok)? {
+            Some(alone) if share => max_batch_envs = alone.field("max_shared_envs", Value::positive)?,
+            Some(alone) => {
+                max_batches = max_batches.min(alone.field("max_batches", Value::integer)?);
+                let cause = alone.field("cause", Value::text)?;
+                why_alone = Some(format!(
+                    ". Each needs a process: {cause}. If they may share everything, call share(true)"
+                ));
+            }
+            None => {}
+        }
         Ok(Self {
             cores: hello.field("cores", Value::positive)?,
             num_envs: catalog[index].field("num_envs", Value::positive)?,
             max_batch_envs,
             max_batches,
             capacity: room("max_envs", "envs")?.min(max_batches.saturating_mul(max_batch_envs)).min(MAX_ENVS),
+            why_alone,
         })
     }
 
     /// The number of batches that `count` envs are opened in.
     fn batches(&self, count: usize, processes: Option<usize>) -> Result<usize> {
         if count > self.capacity {
+            let why = self.why_alone.as_deref().unwrap_or_default();
             return Err(Error::refused(
                 "full",
-                format!("it has room for {} envs, not {count}", self.capacity),
+                format!("it has room for {} envs, not {count}{why}", self.capacity),
             ));
         }
         Ok(processes

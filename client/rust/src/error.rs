@@ -16,6 +16,8 @@ pub struct Error {
     pub env_ids: Vec<usize>,
     /// The cause. It may hold a peer's text as it came; `Display` escapes control characters.
     pub message: String,
+    /// The worker refused an `open` because each env needs a process, which its next `hello` will say.
+    pub(crate) needs_smaller_batches: bool,
 }
 
 /// The kinds of [`Error`].
@@ -48,7 +50,13 @@ pub enum ErrorKind {
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, worker: None, env_ids: Vec::new(), message: message.into() }
+        Self {
+            kind,
+            worker: None,
+            env_ids: Vec::new(),
+            message: message.into(),
+            needs_smaller_batches: false,
+        }
     }
 
     pub(crate) fn protocol(message: impl Into<String>) -> Self {

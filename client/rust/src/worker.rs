@@ -363,6 +363,10 @@ fn remote_error(error: &Value, op: &str, envs: &Range<usize>) -> Result<Error> {
             let env_ids = error.optional("envs", |envs| envs.each(in_vector))?.unwrap_or_default();
             Error { env_ids, ..Error::new(kind, message) }
         }
+        "unsupported" if op == "open" => {
+            let needs_smaller_batches = error.optional("alone", Ok)?.is_some();
+            Error { needs_smaller_batches, ..Error::refused(code, message) }
+        }
         "draining" if op == "open" => Error::refused(code, message),
         "unknown_batch" | "runner_died" | "draining" => Error::new(ErrorKind::WorkerLost, message),
         "bad_message" | "bad_version" | "unknown_op" | "bad_id" | "busy" => Error::protocol(message),

@@ -56,6 +56,36 @@ fn envs_are_split_by_cores_within_limits_and_keep_their_order() {
 }
 
 #[test]
+fn envs_that_need_a_process_each_get_one_unless_they_may_share() {
+    let alone =
+        Value::map([("cause", "one world".into()), ("max_batches", 3.into()), ("max_shared_envs", 3.into())]);
+    let mut learnt = false;
+    let fake = Fake::new(move |mut reply| {
+        if op(&reply) == "open" && !learnt {
+            learnt = true;
+            let mut refusal = error("unsupported");
+            refusal.set("alone", alone.clone());
+            reply.set("error", refusal);
+        } else if op(&reply) == "hello" && learnt {
+            let mut entry = Value::map([("name", "Sum".into()), ("num_envs", 2.into())]);
+            entry.set("max_batch_envs", 1);
+            entry.set("alone", alone.clone());
+            reply.set("envs", vec![entry]);
+        }
+        send(&reply)
+    });
+    let mut envs = started(builder(&[&fake]).num_envs(3));
+    assert_eq!(envs.step(ints(&[1, 1, 1])).unwrap().obs, ints(&[1, 2, 3]));
+    assert_eq!(sizes(&fake), [3, 1, 1, 1]);
+
+    let full = builder(&[&fake]).num_envs(4).connect().unwrap_err().to_string();
+    assert!(full.contains("one world") && full.contains("share(true)"), "{full}");
+    started(builder(&[&fake]).num_envs(4).share(true));
+    assert_eq!(sizes(&fake)[4..], [2, 2]);
+    assert_eq!(fake.requests("open", 6)[5].get("share"), Some(&true.into()));
+}
+
+#[test]
 fn a_worker_may_get_no_envs() {
     let (a, b) = (Fake::plain(), Fake::plain());
     let mut envs = started(builder(&[&a, &b]).num_envs(1));
