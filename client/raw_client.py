@@ -1,7 +1,7 @@
 """Step a worker with plain pyzmq and msgpack-numpy: `python raw_client.py tcp://127.0.0.1:5555`.
 
 The worker must list the feature `msgpack_numpy`, as `zmqvec serve` does, and its first env must have Discrete
-actions. msgpack-numpy unpickles object arrays, so use this only with a worker that you trust.
+actions.
 """
 
 import itertools
@@ -21,10 +21,16 @@ socket.connect(sys.argv[1])
 batch, ids = os.urandom(16), itertools.count()
 
 
+def decode(fields):
+    if b"nd" in fields and (fields.get(b"kind") or np.dtype(fields[b"type"]).hasobject):
+        sys.exit("the worker sent an array of objects or records, which msgpack-numpy may unpickle")
+    return msgpack_numpy.decode(fields)
+
+
 def ask(op, **fields):
     socket.send(msgpack.packb({"v": 1, "op": op, "id": next(ids), **fields}, default=msgpack_numpy.encode))
     try:
-        reply = msgpack.unpackb(socket.recv(), object_hook=msgpack_numpy.decode)
+        reply = msgpack.unpackb(socket.recv(), object_hook=decode)
     except zmq.Again:
         sys.exit(f"{op}: no reply from {sys.argv[1]} in 30 s")
     if reply.get("error"):

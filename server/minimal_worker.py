@@ -1,33 +1,38 @@
 """A whole zmqvec worker in one file, for a simulator that is stuck on an old Python.
 
     pip install pyzmq numpy msgpack
-    python minimal_worker.py CartPole-v1 --bind tcp://127.0.0.1:5555
-    python minimal_worker.py my_sim:make_env
+    python minimal_worker.py CartPole-v1 --keys keys    # A folder from `zmqvec keygen keys`.
+    python minimal_worker.py my_sim:make_env --insecure
 
 It runs on Python 3.8 and later, and serves a Gymnasium env or one with old Gym's four-value `step`. It has
 the required requests of docs/protocol.md, whose sections the comments cite, and the feature `lease`, so that
-a crashed client does not hold its room for ever. All envs run in this one thread: start a worker per core.
+a crashed client does not hold its room for ever. Each env has a process of its own, unless given `--share`.
 """
 
 import argparse
 import contextlib
 import importlib
-import ipaddress
 import math
+import multiprocessing
 import os
+import random
 import signal
 import struct
 import sys
 import time
 import traceback
 import uuid
+from pathlib import Path
 
 import msgpack
 import numpy as np
 import zmq
+from zmq.auth.certs import load_certificate
+from zmq.utils import z85
 
 LIMITS = {"max_message_bytes": 2**28, "max_frames": 0, "max_depth": 64, "max_values": 2**20}
 MAX_BATCHES = 64
+CLOSE_SECONDS = 8
 ITEM_SIZES = {"b": (1,), "i": (1, 2, 4, 8), "u": (1, 2, 4, 8), "f": (2, 4, 8), "c": (8, 16)}
 ARRAY, SCALAR, TUPLE = 1, 3, 4
 SPACES = ("Box", "Discrete", "MultiDiscrete", "MultiBinary", "Text", "Tuple", "Dict")
@@ -197,15 +202,15 @@ def is_int(value, low, high):
     return type(value) is int and low <= value <= high
 
 
-def sendable(info):
-    """Return `info` with whatever cannot be encoded as its repr."""
+def sendable(value):
+    """Return an info with whatever cannot be encoded as its repr."""
+    if isinstance(value, dict):
+        return {sendable(key): sendable(item) for key, item in value.items()}
     try:
-        pack(info)
+        pack(value)
     except (TypeError, ValueError, OverflowError):
-        return (
-            {str(key): sendable(item) for key, item in info.items()} if isinstance(info, dict) else repr(info)
-        )
-    return info
+        return repr(value)
+    return value
 
 
 # Envs (4.3)
@@ -214,12 +219,19 @@ def sendable(info):
 class Factory:
     """Builds the env that a Gymnasium or Gym id, or `module:callable`, names."""
 
-    def __init__(self, name):
-        self.name, self.function = name, None
+    def __init__(self, name, old_api=None):
+        self.name, self.function, self.old_api = name, None, old_api
         module, _, attribute = name.rpartition(":")
         if module:  # As in Gymnasium, `module:id` imports the module that registers the id.
             self.function = getattr(importlib.import_module(module), attribute, None)
         self.make = self.function or self.find_make(attribute)
+        if old_api is None:
+            self.try_env()
+
+    def __reduce__(self):
+        return Factory, (self.name, self.old_api)  # An env's process looks the name up again.
+
+    def try_env(self):
         env = self.make()
         describe(env.observation_space), describe(env.action_space)  # Fail now, not at a client's `open`.
         env.reset()
@@ -262,7 +274,8 @@ class Env:
     def reset(self, seed=None, options=None):
         self.state, self.steps = "running", 0
         if not self.old_api:
-            return self.env.reset(seed=seed, options=options)
+            obs, info = self.env.reset(seed=seed, options=options)
+            return obs, sendable(info)
         if seed is not None:
             self.env.seed(seed)
         return self.env.reset(**({"options": options} if options else {})), {}
@@ -281,33 +294,129 @@ class Env:
         truncated = truncated or self.steps == self.max_steps
         if terminated or truncated:
             self.state = "done"
-        return obs, float(reward), bool(terminated), bool(truncated), info
+        return obs, float(reward), bool(terminated), bool(truncated), sendable(info)
 
     def render(self):
         if self.render_mode is None:
             return None
         return self.env.render(mode=self.render_mode) if self.old_api else self.env.render()
 
+    def properties(self):
+        metadata = dict(getattr(self.env, "metadata", {}))
+        metadata.setdefault("render_modes", metadata.get("render.modes", []))  # Old Gym's spelling.
+        return self.env.observation_space, self.env.action_space, sendable(metadata)
 
-def env_error(error, envs):
-    bases = [cls.__name__ for cls in type(error).__mro__[:-1] if cls.__module__ == "builtins"]
-    details = {"type": type(error).__name__, "traceback": traceback.format_exc(), "bases": bases}
-    return Refusal("env_error", str(error) or details["type"], envs=list(envs), **details)
+    def close(self):
+        with contextlib.suppress(Exception):  # The batch ends whatever the env says (5.6).
+            self.env.close()
 
-
-def for_each(function, *columns):
-    results = []
-    for row, arguments in enumerate(zip(*columns)):
+    def begin(self, method, *arguments):
+        """Call a method. `finish` gives its result and None, or None and the fields of its `env_error`."""
         try:
-            results.append(function(*arguments))
+            self.outcome = getattr(self, method)(*arguments), None
         except Exception as error:
-            raise env_error(error, [row]) from None
-    return results
+            self.outcome = None, error_fields(error)
+
+    def finish(self):
+        return self.outcome
+
+
+class EnvProcess:
+    """An `Env` in a process of its own, so that it shares no generator, variable or engine with others."""
+
+    def __init__(self, factory, kwargs):
+        # A plain fork would hand on this process's sockets, and whatever the factory's trial env changed.
+        has_server = "forkserver" in multiprocessing.get_all_start_methods()
+        context = multiprocessing.get_context("forkserver" if has_server else "spawn")
+        if has_server:
+            libraries = ("numpy.random", "msgpack", "zmq.auth", "gym", "gymnasium")
+            context.set_forkserver_preload([name for name in libraries if name in sys.modules])
+        self.state, (self.pipe, other_end) = "new", context.Pipe()
+        with other_end:
+            self.process = context.Process(target=host_env, args=(other_end, factory, kwargs))
+            self.process.start()
+
+    def begin(self, method, *arguments):
+        if method == "reset":
+            self.state = "running"
+        with contextlib.suppress(OSError):  # `finish` reports a process that has ended.
+            self.pipe.send((method, arguments))
+
+    def finish(self):
+        try:
+            return self.pipe.recv()
+        except (EOFError, OSError):
+            self.process.join(CLOSE_SECONDS)
+            raise Refusal("runner_died", f"an env's process ended with {self.process.exitcode}") from None
+        except Exception as error:  # The result does not unpickle. Raising would leave other results unread.
+            return None, error_fields(error)
+
+    def close(self):
+        self.pipe.close()
+        self.process.join(CLOSE_SECONDS)
+        if self.process.is_alive():
+            self.process.kill()
+
+
+def host_env(pipe, factory, kwargs):
+    """The process of an `EnvProcess`. It ends when the pipe closes, so it does not outlive the worker."""
+    signal.signal(signal.SIGINT, lambda *_: None)  # At Ctrl-C, the worker closes the envs in good order.
+    np.random.seed()  # Forks begin with equal generators.
+    try:
+        env = Env(factory, kwargs)
+    except Exception as error:
+        pipe.recv()  # The error is the answer to the first call.
+        pipe.send((None, error_fields(error)))
+        return
+    with contextlib.closing(env), contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            method, arguments = pipe.recv()
+            if method == "reset" and arguments[0] is not None:
+                seed_globals(arguments[0])
+            env.begin(method, *arguments)
+            pipe.send(env.finish())
+
+
+def seed_globals(seed):
+    random.seed(seed)
+    np.random.seed(seed if seed < 2**32 else [seed % 2**32, seed >> 32])
+
+
+def error_fields(error):
+    name = type(error).__name__
+    bases = [cls.__name__ for cls in type(error).__mro__[:-1] if cls.__module__ == "builtins"]
+    return {"message": str(error) or name, "type": name, "traceback": traceback.format_exc(), "bases": bases}
+
+
+def call_each(envs, method, *columns):
+    """Return what a method of each env gives. Envs that have processes run at the same time."""
+    for env, *arguments in zip(envs, *columns):
+        env.begin(method, *arguments)
+    results, errors = zip(*[env.finish() for env in envs])
+    failed = [row for row, error in enumerate(errors) if error]
+    if failed:
+        raise Refusal("env_error", envs=failed, **errors[failed[0]])
+    return list(results)
 
 
 class Batch:
     def __init__(self, request_id):
         self.envs, self.last_id, self.last_used = [], request_id, time.monotonic()
+
+    def build(self, kind, factory, all_kwargs):
+        """Build envs of the class `kind`, and return the reply to `open`."""
+        for row, kwargs in enumerate(all_kwargs):
+            try:
+                self.envs.append(kind(factory, kwargs))
+            except Exception as error:
+                raise Refusal("env_error", envs=[row], **error_fields(error)) from None
+        self.observation_space, self.action_space, metadata = call_each(self.envs, "properties")[0]
+        return {
+            "observation_space": describe(self.observation_space),
+            "action_space": describe(self.action_space),
+            "metadata": metadata,
+            "render_mode": all_kwargs[0].get("render_mode"),
+        }
 
     def reset(self, request):
         n = len(self.envs)
@@ -320,18 +429,18 @@ class Batch:
             is_list(options, n, lambda option: option is None or isinstance(option, dict)),
             f"options must be a list of {n}, each nil or a map",
         )
-        return self.advance(Env.reset, seeds, options)[0]
+        return self.advance("reset", seeds, options)[0]
 
     def step(self, request):
-        actions = to_rows(self.envs[0].env.action_space, request.get("actions"), len(self.envs))
+        actions = to_rows(self.action_space, request.get("actions"), len(self.envs))
         self.require_reset()
-        reply, (rewards, terminations, truncations) = self.advance(Env.step, actions)
+        reply, (rewards, terminations, truncations) = self.advance("step", actions)
         reply["rewards"] = np.array(rewards, np.float64)
         return {**reply, "terminations": np.array(terminations), "truncations": np.array(truncations)}
 
     def render(self, request):
         self.require_reset()
-        return {"frames": for_each(Env.render, self.envs)}
+        return {"frames": call_each(self.envs, "render")}
 
     def require_reset(self):
         new = [i for i, env in enumerate(self.envs) if env.state == "new"]
@@ -340,9 +449,8 @@ class Batch:
     def advance(self, method, *columns):
         """Reset or step every env. Return the fields that both replies have, and the other results."""
         try:
-            obs, *others, infos = zip(*for_each(method, self.envs, *columns))
-            obs = to_columns(self.envs[0].env.observation_space, obs)
-            return {"obs": obs, "infos": [sendable(info) for info in infos]}, others
+            obs, *others, infos = zip(*call_each(self.envs, method, *columns))
+            return {"obs": to_columns(self.observation_space, obs), "infos": list(infos)}, others
         except Exception:
             for env in self.envs:
                 env.state = "new"  # An `env_error` with no results means this (5.4).
@@ -350,8 +458,7 @@ class Batch:
 
     def close(self):
         for env in self.envs:
-            with contextlib.suppress(Exception):  # The batch ends whatever the env says (5.6).
-                env.env.close()
+            env.close()
 
 
 def field(request, name, default):
@@ -362,17 +469,23 @@ def field(request, name, default):
 
 
 class Worker:
-    """Turns requests into replies, with no sockets."""
+    """Turns requests into replies, with no sockets.
 
-    def __init__(self, factory, num_envs=1, max_envs=1024, lease=60.0):
+    `batches` has each batch under its client's key and its id, so that no other key can reach it (8).
+    """
+
+    def __init__(self, factory, num_envs=1, max_envs=1024, lease=60.0, share=False):
         self.factory, self.num_envs, self.max_envs, self.lease = factory, num_envs, max_envs, lease
         self.id, self.batches = uuid.uuid4().hex, {}
+        self.kind = Env if share else EnvProcess
 
-    def answer(self, frames):
-        """Return the reply's header for a request's header and raw frames."""
+    def answer(self, frames, key=b"", allowed=True):
+        """Return the reply's header for a request's header and raw frames, from the client with `key`."""
         envelope = {"v": 1}
         try:
-            reply = self.run(self.read_envelope(frames, envelope))
+            request = self.read_envelope(frames, envelope)
+            require(allowed, "this key is no longer in the worker's folder `authorized`", "unauthorized")
+            reply = self.run({**request, "key": key, "batch": key + envelope.get("batch", b"")})
             try:
                 data = pack({**envelope, **reply})
             except (TypeError, ValueError, OverflowError) as error:
@@ -411,10 +524,12 @@ class Worker:
         self.take_id(batch, request["id"])
         try:
             return getattr(batch, op)(decode(request))
-        except Refusal:
+        except Refusal as refusal:
+            if refusal.error["code"] == "runner_died":
+                self.close(request)
             raise
         except Exception as error:  # The envs returned something that does not fit their API or space.
-            raise env_error(error, range(len(batch.envs))) from None
+            raise Refusal("env_error", envs=list(range(len(batch.envs))), **error_fields(error)) from None
         finally:
             batch.last_used = time.monotonic()
 
@@ -441,20 +556,12 @@ class Worker:
         self.make_room(len(all_kwargs))
         batch = Batch(request["id"])
         try:
-            for_each(lambda kwargs: batch.envs.append(Env(self.factory, kwargs)), all_kwargs)
+            reply = batch.build(self.kind, self.factory, all_kwargs)
         except Refusal:
             batch.close()
             raise
         self.batches[request["batch"]] = batch
-        env = batch.envs[0].env
-        metadata = dict(getattr(env, "metadata", {}))
-        metadata.setdefault("render_modes", metadata.get("render.modes", []))  # Old Gym's spelling.
-        return {
-            "observation_space": describe(env.observation_space),
-            "action_space": describe(env.action_space),
-            "metadata": sendable(metadata),
-            "render_mode": batch.envs[0].render_mode,
-        }
+        return reply
 
     def check_open(self, request):
         """Return each env's kwargs."""
@@ -490,13 +597,11 @@ class Worker:
             self.batches.pop(oldest).close()
 
     def renew(self, request):
-        keys = request.get("batches")
-        require(
-            isinstance(keys, list) and all(isinstance(key, bytes) for key in keys), "batches must list ids"
-        )
-        for key in self.batches.keys() & keys:
-            self.batches[key].last_used = time.monotonic()
-        return {"unknown": [key for key in keys if key not in self.batches]}
+        ids, key = request.get("batches"), request["key"]
+        require(isinstance(ids, list) and all(type(each) is bytes for each in ids), "batches must list ids")
+        for name in self.batches.keys() & {key + each for each in ids}:
+            self.batches[name].last_used = time.monotonic()
+        return {"unknown": [each for each in ids if key + each not in self.batches]}
 
     def close(self, request):
         if request["batch"] in self.batches:
@@ -504,44 +609,70 @@ class Worker:
         return {}
 
 
-# The socket (1.1)
+# The socket (1.1) and its keys (8)
 
 
-def endpoint(address, insecure):
+class Keys:
+    """A key folder. It answers ZeroMQ's question at each handshake, whether a client may connect (RFC 27)."""
+
+    def __init__(self, folder):
+        self.folder, self.read_at = Path(folder), -math.inf
+        self.secret = load_certificate(self.folder / "server.key_secret")[1]
+        if not self.secret:
+            raise ValueError("server.key_secret holds no secret key")
+        # It is bound before the worker's socket, since ZeroMQ admits every key while nothing answers here.
+        self.socket = zmq.Context.instance().socket(zmq.REP)
+        self.socket.linger = 0
+        self.socket.bind("inproc://zeromq.zap.01")
+
+    def allows(self, key, max_age=1.0):
+        if time.monotonic() - self.read_at >= max_age:
+            self.allowed, self.read_at = set(), time.monotonic()
+            for path in self.folder.glob("authorized/*.key"):
+                with contextlib.suppress(OSError, ValueError, IndexError):  # A damaged file admits no one.
+                    self.allowed.add(load_certificate(path)[0])
+        return key in self.allowed
+
+    def answer_handshake(self):
+        version, number, *_, credential = self.socket.recv_multipart()
+        key = z85.encode(credential)
+        status = b"200" if self.allows(key, max_age=0) else b"400"
+        self.socket.send_multipart([version, number, status, b"", key, b""])
+
+
+def endpoint(address):
     """Return `[tcp://]HOST:PORT` as ZeroMQ spells it. Raise ValueError if it is not one to bind."""
     host, _, port = (address[len("tcp://") :] if address.startswith("tcp://") else address).rpartition(":")
     if not host or "/" in host or not (port == "*" or (port.isdecimal() and int(port) < 65536)):
         raise ValueError(f"--bind takes tcp://HOST:PORT, got {address!r}")
     host = "127.0.0.1" if host == "localhost" else host
-    try:
-        loopback = ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        loopback = False
-    if not (loopback or insecure):
-        raise ValueError(
-            f"this worker has no keys, so anyone who reaches {host} could use it: add --insecure"
-        )
     return f"tcp://{host}:{'*' if port == '0' else port}"
 
 
-def bind(address):
+def bind(address, keys=None):
     socket = zmq.Context.instance().socket(zmq.ROUTER)
     socket.linger, socket.ipv6, socket.maxmsgsize = 0, "[" in address, LIMITS["max_message_bytes"]
+    if keys:
+        socket.zap_domain, socket.curve_server, socket.curve_secretkey = b"zmqvec", True, keys.secret
     socket.bind(address)
     return socket
 
 
-def serve_one(socket, worker):
-    route, *frames = socket.recv_multipart()
+def serve_one(socket, worker, keys=None):
+    message = socket.recv_multipart(copy=False)
+    key = message[-1].get("User-Id").encode() if keys else b""
+    route, *frames = (frame.bytes for frame in message)
     prefix = [route, frames.pop(0)] if frames[0] == b"" else [route]
-    socket.send_multipart([*prefix, worker.answer(frames)])
+    socket.send_multipart([*prefix, worker.answer(frames, key, not keys or keys.allows(key))])
 
 
 def main():
     parser = argparse.ArgumentParser(description="Serve one env to zmqvec clients.")
     parser.add_argument("env", help="a Gymnasium or Gym id, or module:callable")
     parser.add_argument("--bind", default="tcp://127.0.0.1:5555", help="port 0 or * picks a free one")
-    parser.add_argument("--insecure", action="store_true", help="allow an address beyond loopback")
+    parser.add_argument("--keys", metavar="DIR", help="encrypt, and admit only the clients in DIR/authorized")
+    parser.add_argument("--insecure", action="store_true", help="serve anyone who can reach the port")
+    parser.add_argument("--share", action="store_true", help="run all envs in one process, and let them mix")
     parser.add_argument("--num-envs", type=int, default=1, help="for a client that names no number")
     parser.add_argument("--max-envs", type=int, default=1024, help="for all clients together")
     parser.add_argument(
@@ -550,24 +681,41 @@ def main():
     args = parser.parse_args()
     if not (1 <= args.num_envs <= args.max_envs and args.lease > 0):
         parser.error("--num-envs must be from 1 to --max-envs, and --lease above 0")
+    if not (args.keys or args.insecure):
+        parser.error(
+            "pass --keys DIR, a folder from `zmqvec keygen DIR`; or --insecure, to serve anyone who can "
+            "reach the port, which on loopback is every user of this machine"
+        )
     try:
-        socket = bind(endpoint(args.bind, args.insecure))
+        keys = Keys(args.keys) if args.keys else None
+    except (OSError, ValueError, IndexError) as error:
+        parser.error(f"cannot read the keys in {args.keys}: {error}. `zmqvec keygen DIR` makes them")
+    try:
+        socket = bind(endpoint(args.bind), keys)
     except (ValueError, zmq.ZMQError) as error:
         parser.error(f"cannot bind: {error}")
     sys.path.insert(0, os.getcwd())
     try:
-        worker = Worker(Factory(args.env), args.num_envs, args.max_envs, args.lease)
+        worker = Worker(Factory(args.env), args.num_envs, args.max_envs, args.lease, args.share)
     except Exception as error:
         sys.exit(f"cannot serve {args.env}: {type(error).__name__}: {error}")
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with socket, contextlib.suppress(KeyboardInterrupt):
-        print("listening on", socket.last_endpoint.decode(), flush=True)
-        while True:
-            if socket.poll(1000):  # Wake now and then: on Windows, Ctrl-C does not end a wait.
-                serve_one(socket, worker)
-    for batch in worker.batches.values():
-        batch.close()
+    poller = zmq.Poller()
+    for each in [socket, keys.socket] if keys else [socket]:
+        poller.register(each, zmq.POLLIN)
+    try:
+        with socket, contextlib.suppress(KeyboardInterrupt):
+            print("listening on", socket.last_endpoint.decode(), flush=True)
+            while True:
+                for ready, _ in poller.poll(1000):  # Wake now and then: on Windows, Ctrl-C ends no wait.
+                    if ready is socket:
+                        serve_one(socket, worker, keys)
+                    else:
+                        keys.answer_handshake()
+    finally:
+        for batch in worker.batches.values():
+            batch.close()
 
 
 if __name__ == "__main__":

@@ -17,5 +17,5 @@ RUN apt-get update \
 COPY --from=build /build/cartpole_worker /usr/local/bin/
 USER 10001:10001
 EXPOSE 5555
-# The worker refuses this address unless the command adds `--keys DIR` or `--insecure`.
+# The worker does not start unless the command adds `--keys DIR` or `--insecure`.
 ENTRYPOINT ["cartpole_worker", "--bind", "tcp://0.0.0.0:5555"]

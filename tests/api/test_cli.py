@@ -13,7 +13,7 @@ import pytest
 from tests.support.operating import command, quick_command, report
 from tests.support.tool_env import TOOL
 from tests.support.tools import need_module
-from tests.support.worker_programs import MINIMAL_WORKER, listening
+from tests.support.worker_programs import QUICK_MINIMAL_WORKER, listening
 from tests.support.workers import Worker, wait_until
 
 
@@ -60,7 +60,7 @@ def test_run_prints_a_summary():
 
 def test_run_names_the_env_that_the_workers_serve(worker):
     assert "3 x CartPole-v1 in " in command("run", "--steps", 2, "--workers", worker.address).stdout
-    with listening(sys.executable, MINIMAL_WORKER, "CartPole-v1") as without_status:
+    with listening(*QUICK_MINIMAL_WORKER, "CartPole-v1") as without_status:
         result = command("run", "--steps", 2, "--json", "--workers", without_status)
     assert json.loads(result.stdout)["env"] == "CartPole-v1"
 
@@ -78,7 +78,7 @@ def test_run_and_status_say_which_loop_is_in_use():
     with (
         Worker("CartPole-v1", env={"ZMQVEC_LOOP": ""}) as compiled,
         Worker("CartPole-v1", env=python) as twin,
-        listening(sys.executable, MINIMAL_WORKER, "CartPole-v1") as silent,
+        listening(*QUICK_MINIMAL_WORKER, "CartPole-v1") as silent,
     ):
         assert (report(compiled)["loop"], report(twin)["loop"]) == ("compiled", "python")
         assert "python loop" in quick_command("status", twin.address).stdout

@@ -15,6 +15,7 @@ from tests.support.noise import despite_stalls
 from tests.support.operating import Raw, assert_works, command, quick_command, report
 from tests.support.tool_env import CRASH, TOOL
 from tests.support.tools import need_module
+from tests.support.worker_programs import QUICK_MINIMAL_WORKER
 from tests.support.workers import ROOT, Worker, wait_until
 from zmqvec.cli.status_tables import showing_tables
 from zmqvec.transport import keys
@@ -70,7 +71,7 @@ def test_status_fails_if_a_worker_is_down_and_still_shows_the_rest(worker, silen
 
 
 def test_status_shows_a_worker_that_lacks_the_feature():
-    line = [sys.executable, ROOT / "server/minimal_worker.py", "CartPole-v1", "--bind", "tcp://127.0.0.1:*"]
+    line = [*QUICK_MINIMAL_WORKER, "CartPole-v1", "--bind", "tcp://127.0.0.1:*"]
     with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
         try:
             result = quick_command("status", re.search(r"tcp://[\d.:]+", process.stdout.readline())[0])

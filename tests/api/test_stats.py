@@ -4,7 +4,6 @@ A loaded machine makes anything slower, so a figure is held to its lower bound o
 stall can pass even that, so those runs get more than one try.
 """
 
-import sys
 import time
 
 import numpy as np
@@ -16,7 +15,7 @@ from tests.support.noise import despite_stalls
 from tests.support.proxy import Proxy
 from tests.support.slow_envs import SlowToStart
 from tests.support.table_envs import NativeTrail, Steady
-from tests.support.worker_programs import MINIMAL_WORKER, listening
+from tests.support.worker_programs import QUICK_MINIMAL_WORKER, listening
 
 SLEEP, STEPS = 0.15, 3  # A step outlasts the patience of a table, so the others' rows come before its own.
 ASLEEP = SLEEP * STEPS
@@ -118,7 +117,7 @@ def test_a_native_batch_names_no_env(open_by):
 
 def test_a_worker_that_times_nothing_gives_none():
     with (
-        listening(sys.executable, MINIMAL_WORKER, "CartPole-v1") as address,
+        listening(*QUICK_MINIMAL_WORKER, "CartPole-v1") as address,
         zmqvec.connect(address, 2) as envs,
     ):
         envs.reset(seed=0)

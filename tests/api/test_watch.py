@@ -15,7 +15,8 @@ import zmqvec
 from tests.support.faulty_envs import WALK, Trap
 from tests.support.operating import quick_command
 from tests.support.watching import StandIns, Watch, fetch, kinds, malformed, states
-from tests.support.workers import ROOT, Worker, wait_until
+from tests.support.worker_programs import QUICK_MINIMAL_WORKER
+from tests.support.workers import Worker, wait_until
 from zmqvec.transport.keys import add_client, generate
 
 
@@ -75,7 +76,7 @@ def odd_pool():
             return {"status": huge}
         return malformed(number, request) if number < 8 else None
 
-    line = [sys.executable, ROOT / "server/minimal_worker.py", "CartPole-v1", "--bind", "tcp://127.0.0.1:*"]
+    line = [*QUICK_MINIMAL_WORKER, "CartPole-v1", "--bind", "tcp://127.0.0.1:*"]
     with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as minimal:
         try:
             address = re.search(r"tcp://[\d.:]+", minimal.stdout.readline())[0]

@@ -43,6 +43,7 @@ def build(program="cartpole_worker", sanitize=False):
 def worker(*options, bind="tcp://127.0.0.1:0", program="cartpole_worker", sanitize=False):
     """Run a worker. Unless the caller killed it, it must end with status 0 and no complaint on SIGTERM."""
     command = [build(program, sanitize), "--bind", bind, *map(str, options)]
+    command += [] if "--keys" in options else ["--insecure"]
     with (
         tempfile.TemporaryFile("w+", errors="replace") as log,
         subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process,

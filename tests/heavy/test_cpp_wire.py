@@ -290,9 +290,7 @@ def refused_start(*options):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (["--bind", "tcp://0.0.0.0:0"], "--keys DIR, or --insecure"),
-        (["--bind", "tcp://*:*"], "--keys DIR, or --insecure"),
-        (["--bind", "tcp://[::]:0"], "--keys DIR, or --insecure"),
+        ([], "pass --keys DIR, a folder from `zmqvec keygen DIR`; or --insecure"),
         (["--bind", "ipc:///x"], "must be tcp://HOST:PORT"),
         (["--bind", "tcp://127.0.0.1:70000"], "from 0 to 65535"),
         (["--keys", ""], "--keys needs a value"),
@@ -314,7 +312,7 @@ def test_a_broken_key_folder_is_refused(keys):
 
 
 def test_a_port_in_use_is_refused(probe_address):
-    assert "Address already in use" in refused_start("--bind", probe_address)
+    assert "Address already in use" in refused_start("--insecure", "--bind", probe_address)
 
 
 ODD_VALUES = [

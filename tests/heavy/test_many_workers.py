@@ -16,7 +16,7 @@ COUNT = 1000
 PROGRAM = f"""
 import minimal_worker as minimal
 minimal.MAX_BATCHES = {2 * COUNT}
-worker = minimal.Worker(minimal.Factory("CartPole-v1"), max_envs={2 * COUNT}, lease=4)
+worker = minimal.Worker(minimal.Factory("CartPole-v1"), max_envs={2 * COUNT}, lease=4, share=True)
 socket = minimal.bind("tcp://127.0.0.1:*")
 for number in range({COUNT}):
     socket.bind(f"tcp://127.0.{{1 + number // 250}}.{{1 + number % 250}}:*")

@@ -13,6 +13,7 @@ import pytest
 import zmqvec
 from tests.support.tools import missing
 from tests.support.worker_programs import MINIMAL_WORKER, ROOT, ZMQVEC, listening
+from zmqvec.transport.keys import generate
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -62,18 +63,19 @@ def python38_with(library):
 
 
 @pytest.mark.parametrize(
-    ("library", "env"),
+    ("library", "arguments"),
     [
-        ("gymnasium", "CartPole-v1"),
-        ("gymnasium", "tests.support.protocol_envs:nested"),
-        ("gym", "CartPole-v1"),
+        ("gymnasium", "CartPole-v1 --share"),
+        ("gymnasium", "tests.support.protocol_envs:nested --share"),
+        ("gym", "CartPole-v1 --share"),
         ("gym", "Blackjack-v0"),
-        ("gym", "gym.envs.classic_control:PendulumEnv"),
+        ("gym", "gym.envs.classic_control:PendulumEnv --share"),
     ],
 )
-def test_passes_zmqvec_check(library, env):
-    with listening(python38_with(library), MINIMAL_WORKER, env) as address:
-        report = json.loads(output(*ZMQVEC, "check", address, "--json", timeout=300))
+def test_passes_zmqvec_check(library, arguments, tmp_path):
+    generate(tmp_path)
+    with listening(python38_with(library), MINIMAL_WORKER, *arguments.split(), "--keys", tmp_path) as address:
+        report = json.loads(output(*ZMQVEC, "check", address, "--keys", tmp_path, "--json", timeout=300))
     assert report["failed"] == 0
     assert report["passed"] >= 70
 
@@ -82,7 +84,7 @@ def test_gymnasium_rollout_equals_a_local_one():
     local = gym.make_vec("CartPole-v1", 4, vectorization_mode="sync")
     python = python38_with("gymnasium")
     with (
-        listening(python, MINIMAL_WORKER, "CartPole-v1") as address,
+        listening(python, MINIMAL_WORKER, "CartPole-v1", "--insecure") as address,
         zmqvec.connect(address, num_envs=4) as envs,
     ):
         np.testing.assert_array_equal(envs.reset(seed=5)[0], local.reset(seed=5)[0])
@@ -96,7 +98,7 @@ def test_old_gym_rollout_equals_that_of_the_env_itself():
     (start, _), *steps = json.loads(output(python, "-c", OLD_GYM_ROLLOUT))
     assert any(done for _, done in steps)
     with (
-        listening(python, MINIMAL_WORKER, "CartPole-v1") as address,
+        listening(python, MINIMAL_WORKER, "CartPole-v1", "--insecure") as address,
         zmqvec.connect(address, num_envs=2) as envs,
     ):
         np.testing.assert_array_equal(envs.reset(seed=5)[0][0], np.float32(start))

@@ -5,7 +5,6 @@ import json
 import os
 import re
 import subprocess
-import sys
 import threading
 import time
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ from gymnasium import spaces
 
 import zmqvec
 from tests.support.tools import need_program
-from tests.support.worker_programs import MINIMAL_WORKER, ROOT, ZMQVEC, listening
+from tests.support.worker_programs import QUICK_MINIMAL_WORKER, ROOT, ZMQVEC, listening
 
 pytestmark = pytest.mark.timeout(900)  # The first test also builds the crate.
 
@@ -222,7 +221,7 @@ def test_all_ten_spaces_infos_and_pictures_equal_the_python_clients(example, ser
 def test_a_worker_without_features_gives_the_same_rollout(example, serve):
     flags = "--num-envs", 4, "--steps", 100
     expected = rollout(example, [serve("CartPole-v1").address], *flags)
-    with listening(sys.executable, MINIMAL_WORKER, "CartPole-v1") as address:
+    with listening(*QUICK_MINIMAL_WORKER, "CartPole-v1") as address:
         assert rollout(example, [address], *flags) == expected
     assert len(expected) == 101
 

@@ -1,7 +1,6 @@
 """What `zmqvec run` blames, in runs built to have one fault, large enough to show on a loaded machine."""
 
 import json
-import sys
 
 import pytest
 
@@ -9,7 +8,7 @@ from tests.support.commands import run
 from tests.support.noise import despite_stalls
 from tests.support.operating import quick_command
 from tests.support.proxy import Proxy
-from tests.support.worker_programs import MINIMAL_WORKER, listening
+from tests.support.worker_programs import QUICK_MINIMAL_WORKER, listening
 from tests.support.workers import Worker
 
 ENVS = ["Idle", "Heavy", "OneStraggler", "Noise", "Talkative", "NoiseInInfos"]
@@ -72,7 +71,7 @@ def test_run_ends_with_each_worker_and_blames_the_distant_one(worker):
 
 @despite_stalls
 def test_a_worker_that_times_nothing_gets_a_verdict_too():
-    with listening(sys.executable, MINIMAL_WORKER, "CartPole-v1") as address, Proxy(address, 0.1) as proxy:
+    with listening(*QUICK_MINIMAL_WORKER, "CartPole-v1") as address, Proxy(address, 0.1) as proxy:
         printed = run("--workers", proxy.address, "--num-envs", 2, "--steps", 3)
     assert "limit     the link's delay" in printed and "?" in printed
 

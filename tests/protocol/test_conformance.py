@@ -3,7 +3,6 @@
 import functools
 import json
 import re
-import sys
 import time
 
 import msgpack
@@ -23,7 +22,7 @@ from tests.support.broken_workers import (
     tampering,
 )
 from tests.support.noise import despite_stalls
-from tests.support.worker_programs import MINIMAL_WORKER, ROOT, ZMQVEC, listening
+from tests.support.worker_programs import QUICK_MINIMAL_WORKER, ROOT, ZMQVEC, listening
 from zmqvec.cli.check import check
 from zmqvec.conformance import run_checks
 from zmqvec.conformance.probe import CHECKS
@@ -169,7 +168,7 @@ def test_worker_that_ignores_the_field_vector_rewards_is_caught(table_worker, fo
 
 
 def test_minimal_worker_passes():
-    with listening(sys.executable, MINIMAL_WORKER, "tests.support.protocol_envs:nested") as address:
+    with listening(*QUICK_MINIMAL_WORKER, "tests.support.protocol_envs:nested") as address:
         results = outcomes(address)
     assert results["failed"] == []
     assert len(results["passed"]) >= 70

@@ -1,12 +1,13 @@
 """client/raw_client.py drives a worker with nothing of ours."""
 
+import pickle
 import subprocess
 import sys
 
 import gymnasium as gym
 import numpy as np
 
-from tests.support.broken_workers import Tampered, serving
+from tests.support.broken_workers import Tampered, replied, serving
 from tests.support.worker_programs import ROOT, ZMQVEC, listening
 
 WITHOUT_ZMQVEC = "import runpy, sys; sys.modules['zmqvec'] = None; runpy.run_path('client/raw_client.py')"
@@ -31,3 +32,9 @@ def test_refusal_is_shown():
         result = raw_client(address)
     assert result.returncode == 1
     assert result.stderr.startswith("open: 'unsupported'")
+
+
+def test_a_workers_pickle_is_not_loaded():
+    objects = {b"nd": True, b"type": "|O", b"kind": b"O", b"shape": [1], b"data": pickle.dumps([1])}
+    with serving(Tampered(**replied("hello", software=lambda _: objects))) as address:
+        assert "may unpickle" in raw_client(address).stderr

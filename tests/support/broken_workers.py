@@ -89,7 +89,7 @@ class Tampered(minimal.Worker):
     """A worker with no features, whose requests pass through `before` and whose replies through `after`."""
 
     def __init__(self, before=None, after=None, features=(), env="CartPole-v1"):
-        super().__init__(minimal.Factory(env), max_envs=8)
+        super().__init__(minimal.Factory(env), max_envs=8, share=True)
         self.before, self.after, self.features = before, after, list(features)
 
     def hello(self, request):
@@ -103,8 +103,8 @@ class Tampered(minimal.Worker):
             self.before(self, request)
         return super().run(request)
 
-    def answer(self, frames):
-        reply = super().answer(frames)
+    def answer(self, *request):
+        reply = super().answer(*request)
         if self.after:
             fields = minimal.decode(msgpack.unpackb(reply, strict_map_key=False))
             return minimal.pack(self.after(fields) or fields)

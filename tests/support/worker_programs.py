@@ -12,6 +12,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 MINIMAL_WORKER = ROOT / "server" / "minimal_worker.py"
+QUICK_MINIMAL_WORKER = [sys.executable, MINIMAL_WORKER, "--insecure", "--share"]  # Add the env.
 ZMQVEC = [sys.executable, "-c", "from zmqvec.cli.app import main; main()"]
 
 

@@ -1,8 +1,6 @@
 // A worker's settings, and its command line.
 #pragma once
 
-#include <arpa/inet.h>
-
 #include <charconv>
 #include <cmath>
 #include <cstdlib>
@@ -26,10 +24,11 @@ namespace detail {
 
 inline std::string usage(const std::string& program, const Options& defaults) {
   using std::to_string;
-  std::string text = "Usage: " + program + " [OPTIONS]\n\nRun a zmqvec worker until SIGTERM or SIGINT.\n\n";
+  std::string text = "Usage: " + program + " (--keys DIR | --insecure) [OPTIONS]\n\n";
+  text += "Run a zmqvec worker until SIGTERM or SIGINT.\n\n";
   text += "  --bind ADDR       tcp://HOST:PORT; port 0 or * picks one [" + defaults.bind + "]\n";
   text += "  --keys DIR        Encrypt, and admit only the clients in DIR/authorized\n";
-  text += "  --insecure        Allow a bind beyond loopback without --keys\n";
+  text += "  --insecure        Without --keys: serve anyone who can reach the port\n";
   text +=
       "  --num-envs N      What a client gets if it names no number [" + to_string(defaults.num_envs) + "]\n";
   text +=
@@ -100,13 +99,6 @@ inline Options parse_options(const std::vector<std::string>& arguments, Options 
   return options;
 }
 
-/// Only a numeric address counts, since a name or an interface could stand for anything.
-inline bool is_loopback(const std::string& host) {
-  in_addr address{};
-  return host == "[::1]" ||
-         (inet_pton(AF_INET, host.c_str(), &address) == 1 && ntohl(address.s_addr) >> 24 == 127);
-}
-
 /// The ZeroMQ endpoint to bind. Throws `std::invalid_argument` if it is malformed, or open to all by
 /// accident.
 inline std::string endpoint(const Options& options) {
@@ -119,9 +111,10 @@ inline std::string endpoint(const Options& options) {
   const std::string host = rest.substr(0, colon) == "localhost" ? "127.0.0.1" : rest.substr(0, colon);
   const std::string port = rest.substr(colon + 1);
   const bool any_port = port == "*" || parse_count("the port", port, 0, 65535) == 0;
-  if (!is_loopback(host) && options.keys.empty() && !options.insecure) {
-    throw std::invalid_argument(options.bind +
-                                " is beyond loopback: pass --keys DIR, or --insecure on a trusted network");
+  if (options.keys.empty() && !options.insecure) {
+    throw std::invalid_argument(
+        "pass --keys DIR, a folder from `zmqvec keygen DIR`; or --insecure, to serve anyone who can reach "
+        "the port, which on loopback is every user of this machine");
   }
   return scheme + host + ":" + (any_port ? "*" : port);
 }
