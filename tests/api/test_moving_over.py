@@ -3,6 +3,7 @@
 import copy
 import pickle
 import time
+from dataclasses import replace
 
 import gymnasium as gym
 import numpy as np
@@ -18,7 +19,9 @@ FILMING, NORMALISED = (f"tests.support.moving_envs:{name}" for name in ("Filming
 
 @pytest.fixture(scope="module")
 def worker():
-    with Worker(FILMING, NORMALISED, "--allow-kwarg", "all", "--grace", 2) as worker:
+    with Worker(
+        FILMING, NORMALISED, "--allow-kwarg", "all", "--grace", 2, "--allow-attr", "obs_rms,unwrapped,lock"
+    ) as worker:
         yield worker
 
 
@@ -73,7 +76,9 @@ def test_specs_and_plain_objects_travel_as_data(worker):
         envs.reset(seed=0)
         twin = gym.wrappers.NormalizeObservation(gym.make("CartPole-v1", max_episode_steps=9))
         twin.reset(seed=0)
-        assert envs.spec == envs.get_attr("spec")[1] == twin.spec
+        (wrapper,) = twin.spec.additional_wrappers  # Its arguments are the operator's.
+        shown = replace(twin.spec, additional_wrappers=(replace(wrapper, kwargs=None),))
+        assert envs.spec == envs.get_attr("spec")[1] == shown
         assert np.array_equal(envs.get_attr("obs_rms")[0].mean, twin.obs_rms.mean)
         with pytest.raises(zmqvec.RefusedError):
             envs.get_attr("unwrapped")

@@ -175,6 +175,18 @@ def test_an_ipc_socket_is_closed_whatever_its_mode():
             os.chmod(f"{folder}/w", 0o777)
 
 
+def test_a_worker_with_one_descriptor_left_still_knows_its_user(worker, dial):
+    wait_until(lambda: not report(worker)["runners"])
+    wait_until(lambda: not connections(worker))
+    process, taken = psutil.Process(worker.pid), {*map(int, os.listdir(f"/proc/{worker.pid}/fd"))}
+    limits = process.rlimit(psutil.RLIMIT_NOFILE)
+    process.rlimit(psutil.RLIMIT_NOFILE, (min({*range(len(taken) + 1)} - taken) + 1, limits[1]))
+    try:
+        assert code(dial(), "renew", batches=[]) is None
+    finally:
+        process.rlimit(psutil.RLIMIT_NOFILE, limits)
+
+
 def test_insecure_admits_other_users():
     with Worker(TOOL, "--insecure") as worker, another_user():
         assert report(worker)["clients"] == []

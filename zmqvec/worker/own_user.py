@@ -20,7 +20,7 @@ import zmq
 
 from zmqvec.transport.poller import Poller
 from zmqvec.transport.sockets import readable
-from zmqvec.worker.peer_user import is_own_user
+from zmqvec.worker.peer_user import is_own_user, kernel_socket
 
 _MONITOR = "inproc://connections"
 
@@ -34,6 +34,7 @@ class OwnUserGate:
     """
 
     def __init__(self, router: zmq.Socket, poller: Poller) -> None:
+        kernel_socket()
         self.routes: dict[bytes, object] = {}
         self._next = 0
         # By descriptor: the number from which all its connections have been our user's, the number from

@@ -2,20 +2,35 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import functools
 import ipaddress
 import os
 import socket
 import struct
 import sys
+import threading
 
 End = tuple[bytes, int]  # A packed IP address and a port.
 
 # Linux's sock_diag(7): a request for one TCP socket, and the start of its answer.
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST = 4, 20, 1
 _REQUEST = struct.Struct("=IHHII BBxxI 4s16s16sIq")
-_ANSWER = struct.Struct("=4xH10x xBxx48x 12xII")
-_TCP_LISTEN = 10
+_ANSWER = struct.Struct("=4xH10x xBxx4s44x 12xII")
+
+_kernel_lock = threading.Lock()  # The metrics' threads ask too.
+
+
+@functools.cache
+def kernel_socket() -> socket.socket | None:
+    """Call it early. It stays open, so that a worker that is out of descriptors still knows its user."""
+    with contextlib.suppress(AttributeError, OSError):
+        kernel = socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG)
+        kernel.setblocking(False)  # An answer is there when `send` returns.
+        atexit.register(kernel.close)
+        return kernel
+    return None
 
 
 def is_own_user(connection: socket.socket) -> bool:
@@ -47,19 +62,19 @@ def _end(address: tuple[str, int]) -> End:
 
 def ask_kernel(local: End, remote: End) -> int | None:
     """Linux looks this up in constant time, however many sockets there are."""
-    if not hasattr(socket, "AF_NETLINK"):
-        raise OSError("no netlink")
+    if not (kernel := kernel_socket()):
+        raise OSError("no sock_diag")
     family = socket.AF_INET if len(local[0]) == 4 else socket.AF_INET6
     header = _REQUEST.size, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST, 0, 0
-    wanted = struct.pack("!HH", local[1], remote[1]), local[0], remote[0], 0, -1  # Any interface and cookie.
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as kernel:
-        kernel.setblocking(False)  # The answer is there when `send` returns.
+    ports = struct.pack("!HH", local[1], remote[1])
+    wanted = ports, local[0], remote[0], 0, -1  # Any interface and cookie.
+    with _kernel_lock:
         kernel.send(_REQUEST.pack(*header, family, socket.IPPROTO_TCP, 0xFFFFFFFF, *wanted))
-        kind, state, user, inode = _ANSWER.unpack_from(kernel.recv(8192).ljust(_ANSWER.size))
+        kind, found, user, inode = _ANSWER.unpack_from(kernel.recv(8192).ljust(_ANSWER.size))
     if kind != _SOCK_DIAG_BY_FAMILY:
         raise OSError("no such socket, or a kernel without the module tcp_diag")
     # Without such a connection, the kernel answers with whatever listens on its port.
-    return user if inode and state != _TCP_LISTEN else None
+    return user if inode and found == ports else None
 
 
 def read_proc(local: End, remote: End) -> int | None:
