@@ -1,14 +1,15 @@
 """What a worker shows to those who watch it: pictures, events and episodes."""
 
-import contextlib
 import os
 import re
 import signal
 import time
 import urllib.request
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 from gymnasium.vector import SyncVectorEnv
 
@@ -34,7 +35,7 @@ CAMERA = "tests.support.envs:Camera"
 
 @pytest.fixture(scope="module")
 def worker():
-    names = [f"{name}={PAINTER}" for name in ("painter", "crasher", "hanger")]
+    names = [f"painter={PAINTER}"]
     flags = ["--allow-watch", "--allow-kwarg", "all", "--allow-attr", "all"]
     flags += ["--allow-snapshots", "--snapshot-key", SNAPSHOT_KEY]
     names.append("muralist=tests.support.watched_envs:Muralist")
@@ -80,13 +81,12 @@ def test_pictures_are_the_latest_image_observations(worker, direct):
 
 
 @pytest.mark.parametrize("options", [{"direct": True}, {"direct": False, "threads": 2}], ids=str)
-def test_a_render_that_draws_random_numbers_changes_no_result(worker, options):
+def test_a_render_that_changes_its_env_and_its_class_changes_no_result(worker, options):
     with connect(worker, **options) as envs, watching(worker) as seen:
         reference = painters(2)
         assert_same(envs.reset(seed=3), reference.reset(seed=3))
         step_alike(envs, reference, until=lambda: len(seen) >= 3)
-        if "threads" in options:  # Each env was built, stepped and rendered by one thread.
-            pictures_once(worker, has_image)
+        if "threads" in options:  # Each env was built and stepped by one thread.
             assert [*map(len, envs.call("thread_ids"))] == [1, 1]
 
 
@@ -97,7 +97,6 @@ def test_a_render_that_draws_from_global_generators_changes_no_result(worker):
             envs.reset(seed=3)
             if watched:
                 pictures_once(worker, has_image)
-            assert all(envs.get_attr("renders")) == watched  # Nothing is rendered until someone asks.
             rewards.append(envs.step([0, 0])[1])
     assert_same(*rewards)
 
@@ -109,8 +108,6 @@ def test_watched_cartpoles_recover_exactly(worker, on_failure):
         reference = sync("CartPole-v1", 2)
         assert_same(envs.reset(seed=3), reference.reset(seed=3))
         step_alike(envs, reference, until=lambda: len(seen) >= 2)
-        if on_failure == "restore":
-            envs.restore(envs.snapshot())  # What pygame has left in the envs is no obstacle.
         os.kill(envs.stats()[0]["pid"], signal.SIGKILL)
         step_alike(envs, reference, until=lambda: True)
         assert envs.stats()[0]["restarts"] == 1
@@ -123,8 +120,9 @@ def test_watched_cartpoles_recover_exactly(worker, on_failure):
         ({"render_mode": "rgb_array_list"}, "--render-mode rgb_array"),
         ({"env_kwargs": {"vice": "raise"}}, r"RuntimeError('no display\x1b[2J')"),
         ({"env_kwargs": {"vice": "text"}}, "not height x width x 3"),
+        ({"env_kwargs": {"vice": "crash"}}, "`render` crashed"),
     ],
-    ids=["no mode", "list", "raises", "no array"],
+    ids=["no mode", "list", "raises", "no array", "crashes"],
 )
 def test_a_missing_picture_has_a_reason_and_the_envs_go_on(worker, options, reason):
     with connect(worker, **options) as envs:
@@ -132,32 +130,6 @@ def test_a_missing_picture_has_a_reason_and_the_envs_go_on(worker, options, reas
         assert_same(envs.reset(seed=3), reference.reset(seed=3))
         pictures_once(worker, has_reason(reason))
         step_alike(envs, reference, until=lambda: True)
-        assert sum(envs.get_attr("renders")) == ("env_kwargs" in options)
-
-
-@pytest.mark.parametrize(
-    ("env", "vice", "reason"), [("crasher", "crash", "crashed"), ("hanger", "hang", "hung")]
-)
-def test_a_render_that_costs_a_runner_is_not_tried_again(worker, env, vice, reason):
-    with connect(worker, env, env_kwargs={"vice": vice}, on_failure="replay", timeout=2) as envs:
-        reference = painters(2)
-        assert_same(envs.reset(seed=3), reference.reset(seed=3))
-        client, explains = own_name(worker), has_reason(f"a runner {reason} in `render`")
-        with Raw(worker) as raw:
-            step_alike(
-                envs, reference, lambda: any(map(explains, raw.ask("pictures", client=client)["pictures"]))
-            )
-        assert envs.get_attr("renders") == (0, 0) and envs.stats()[0]["restarts"]
-
-
-def test_a_slow_render_is_rationed(worker):
-    with connect(worker, env_kwargs={"vice": "dawdle"}) as envs:
-        envs.reset(seed=0)
-        started = time.monotonic()
-        with watching(worker):
-            wait_until(lambda: sum(envs.get_attr("renders")) >= 3)
-        # The first is free, and the second is paid for by what was saved and by 2% of the time after it.
-        assert time.monotonic() - started > 0.01 / 0.02
 
 
 def test_a_hung_runner_shows_as_busy_and_keeps_its_last_pictures(worker, tmp_path):
@@ -174,26 +146,21 @@ def test_a_hung_runner_shows_as_busy_and_keeps_its_last_pictures(worker, tmp_pat
         pictures_once(worker, lambda each: each["image"][0, 0, 1] == 1)  # It paints its number of steps.
 
 
-@contextlib.contextmanager
-def frozen_before_a_picture_arrives(worker, easel):
-    with Raw(worker) as raw:
-        raw.ask("pictures", client=own_name(worker), size=1000)
-    wait_until(easel.exists, "the render")
-    os.kill(worker.pid, signal.SIGSTOP)
-    try:
-        easel.unlink()
-        yield
-    finally:
-        os.kill(worker.pid, signal.SIGCONT)
-
-
 @pytest.mark.skipif(not HAS_DIRECT, reason="needs the direct path")
-def test_a_frozen_worker_that_is_owed_pictures_holds_up_no_direct_step(worker, tmp_path):
-    easel = tmp_path / "easel"
-    with connect(worker, "muralist", 1, env_kwargs={"easel": str(easel)}, timeout=10) as envs:
+def test_a_frozen_worker_that_is_owed_pictures_holds_up_no_direct_step(worker):
+    with connect(worker, "muralist", 1, timeout=10) as envs, Raw(worker) as raw:
         envs.reset(seed=0)
-        errors = report(worker)["env_errors"]
-        with frozen_before_a_picture_arrives(worker, easel):
+        errors, runner = report(worker)["env_errors"], psutil.Process(envs.stats()[0]["pid"])
+        ask = partial(raw.ask, "pictures", client=own_name(worker), size=1000)
+        ask()
+        wait_until(lambda: [each.status() for each in runner.children()] == ["zombie"], "the render")
+        runner.suspend()
+        try:
+            # The picture is sent at the next order, and those are at least 50 ms apart.
+            asked_at = time.monotonic()
+            wait_until(lambda: ask() and time.monotonic() > asked_at + 0.2)
+            os.kill(worker.pid, signal.SIGSTOP)
+            runner.resume()
             envs.step([0])
             frozen_at = time.monotonic()
             with pytest.raises(zmqvec.EnvError):  # The runner tells its worker of this too.
@@ -201,23 +168,13 @@ def test_a_frozen_worker_that_is_owed_pictures_holds_up_no_direct_step(worker, t
             envs.reset()
             envs.step([0])
             frozen_for = time.monotonic() - frozen_at
+        finally:
+            runner.resume()
+            os.kill(worker.pid, signal.SIGCONT)
         wait_until(lambda: report(worker)["env_errors"] == errors + 1, "all that the runner had to tell")
-        with Raw(worker) as raw:
-            (picture,) = raw.ask("pictures", client=own_name(worker), size=1000)["pictures"]
+        (picture,) = ask()["pictures"]
         assert picture["image"].shape == (1000, 1000, 3) and (picture["image"] == 7).all()
         assert picture["age_seconds"] > frozen_for
-
-
-@pytest.mark.skipif(not HAS_DIRECT, reason="needs the direct path")
-def test_a_runner_that_dies_while_its_picture_travels_is_not_held_against_render(worker, tmp_path):
-    easel = tmp_path / "easel"
-    with connect(worker, "muralist", 1, env_kwargs={"easel": str(easel)}, on_failure="restart") as envs:
-        envs.reset(seed=0)
-        with frozen_before_a_picture_arrives(worker, easel):
-            envs.step([0])
-            os.kill(envs.stats()[0]["pid"], signal.SIGKILL)
-        envs.step([0])
-    assert "muralist: a runner" not in worker.log
 
 
 def test_events_tell_what_happened_in_order(worker):

@@ -6,7 +6,6 @@ import random
 import socket
 import threading
 import time
-from pathlib import Path
 
 import numpy as np
 
@@ -19,9 +18,10 @@ PAINTER = "tests.support.watched_envs:Painter"
 
 
 class Painter(Counter):
-    """Its `render` draws from every generator that its steps use, and then does as `vice` says."""
+    """Its `render` changes all that its steps use, and then does as `vice` says."""
 
     metadata = {"render_modes": ["rgb_array", "rgb_array_list"], "render_fps": 10}  # noqa: RUF012
+    all_renders = 0
 
     def __init__(self, vice=None, **kwargs):
         super().__init__(**kwargs)
@@ -35,6 +35,7 @@ class Painter(Counter):
 
     def _draws(self):
         own = self.np_random.random() + self.old_style.normal() + self.plain.random()
+        own += self.renders + Painter.all_renders
         return own + self.action_space.sample() + (sum(self.global_draws()) if self.vice == "globals" else 0)
 
     def step(self, action):
@@ -45,30 +46,27 @@ class Painter(Counter):
 
     def render(self):
         self.renders += 1
+        Painter.all_renders += 1
         self._draws()
         if self.vice == "raise":
             raise RuntimeError("no display\x1b[2J")
         if self.vice == "crash":
             os.abort()
-        time.sleep({"hang": 60, "dawdle": 0.02}.get(self.vice, 0))
+        if self.vice == "hang":
+            time.sleep(60)
         return "a frame" if self.vice == "text" else super().render()
 
 
 class Muralist(Counter):
-    """Its picture is more than a socket holds. Its first `render` makes a file, and waits for its removal."""
+    """Its picture is more than a socket holds."""
 
-    def __init__(self, easel, **kwargs):
+    def __init__(self, **kwargs):
         super().__init__(**kwargs)
-        self.easel = Path(easel)
         for link in unix_connection._links:  # As on a system with the usual `net.core.wmem_max`.
             if not link.closed:
                 link.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 212992)
 
     def render(self):
-        if easel := self.easel:
-            self.easel = None
-            easel.touch()
-            wait_until(lambda: not easel.exists())
         return np.full((1000, 1000, 3), 7, np.uint8)
 
 

@@ -1,33 +1,30 @@
 """Taking pictures of a runner's envs between two requests, within a small share of its time.
 
-Only an order from the worker runs any of this, so a runner that no one watches pays nothing.
+Only an order from the worker runs any of this, so a runner that no one watches pays nothing. No env code runs
+in the runner: a picture is an observation, or is rendered by a `RenderCopy`.
 """
 
 from __future__ import annotations
 
 import contextlib
-import random
+import importlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-from gymnasium import Space
-
-from zmqvec.envs.batch import Batch, EnvFailures
-from zmqvec.envs.images import find_image, shrink
+from zmqvec.envs.batch import Batch
+from zmqvec.envs.images import ImageLeaf, find_image, shrink
 from zmqvec.envs.single import EnvBatch
-from zmqvec.envs.snapshots.state import inner_envs
 from zmqvec.errors import printable
+from zmqvec.runner.processes import MAY_FORK
+from zmqvec.runner.render_copy import Picture, RenderCopy
 
-_SHARE = 0.02  # Of the 3% that we promise. The rest is for waking up, and for loading the renderer.
+_SHARE = 0.02  # Of the 3% that we promise. The rest is for waking up, and for loading pygame.
 _MOST_SAVED_SECONDS = 0.01  # No new picture is begun after this long, so a step is never held up by many.
+_FORK_WEIGHT = 2  # After a fork, each page that the runner writes costs it a fault.
+_COPY_SHARE = 0.1  # Of one core. A copy takes only idle time, but that still counts against a quota.
 
 _NO_IMAGE = "its observations are no images"
-
-
-class NoPicture(Exception):
-    """Its text says why, and what would give a picture."""
 
 
 class Camera:
@@ -40,91 +37,77 @@ class Camera:
         self._image = find_image(batch.observations)
         self._credit, self._credited_at = _MOST_SAVED_SECONDS, time.monotonic()  # Seconds that we may spend.
         self._next_env = 0
+        self._copy: RenderCopy | None = None
+        self._next_copy_at = 0.0
         self._has_rendered = False
-        self._render_error: str | None = None
 
-    def take(self, count: int, size: int, no_render: str | None) -> None:
+    def take(self, count: int, size: int, *_: Any) -> None:
         """Report pictures of as many of the first `count` envs as there is time for, taking them in turn.
 
-        Args:
-            no_render: Why no env may be rendered, if so.
+        Pictures that are rendered come in the report of a later call.
         """
+        pictures = self._collect()
         started = time.monotonic()
         self._credit = min(self._credit + (started - self._credited_at) * _SHARE, _MOST_SAVED_SECONDS)
         self._credited_at = started
-        pictures: list[dict[str, Any]] = []
-        while len(pictures) < count and time.monotonic() - started < self._credit:
-            env = self._next_env % count
-            self._next_env = env + 1
-            had_rendered = self._has_rendered
-            try:
-                image = self._picture(env, size, no_render)
-                pictures.append({"env": env, "shape": image.shape, "data": image.tobytes()})
-            except NoPicture as reason:
-                pictures.append({"env": env, "reason": str(reason)})
-            if self._has_rendered and not had_rendered:
-                # The first render loads its libraries. To save up for that could take a minute.
-                started = time.monotonic()
+        to_render = []
+        for env in [(self._next_env + turn) % count for turn in range(count)]:
+            if time.monotonic() - started >= self._credit:
                 break
-        self._report({"op": "pictures", "pictures": pictures, "time": time.monotonic()})
+            if reason := self._why_no_picture(env):
+                pictures.append({"env": env, "time": started, "reason": reason})
+            elif self._image:
+                pictures.append({"env": env, "time": started, **self._observed(self._image, env, size)})
+                self._next_env = env + 1
+            else:
+                to_render.append(env)
+        if to_render and not self._copy and started >= self._next_copy_at:
+            pictures += self._start_copy(to_render, size)
+        self._report({"op": "pictures", "pictures": pictures})
         self._credit -= time.monotonic() - started
 
-    def _picture(self, env: int, size: int, no_render: str | None) -> np.ndarray:
-        batch = self._batch
-        if not batch.was_reset(env):
-            raise NoPicture("it waits for a reset")
+    def _why_no_picture(self, env: int) -> str | None:
+        if not self._batch.was_reset(env):
+            return "it waits for a reset"
         if self._image:
-            try:
-                return shrink(self._image.pixels(batch.last_observation(env)), size, self._image.white)
-            except Exception as error:  # An observation can be any object of the env's.
-                raise NoPicture(f"its observation could not be read: {printable(error, 200)}") from error
-        if not isinstance(batch, EnvBatch):
-            raise NoPicture(f"{_NO_IMAGE}, and a native batch is not rendered. Open it without `native`")
-        if reason := no_render or self._render_error:
-            raise NoPicture(reason)
-        try:
-            image = batch.inspect(env, lambda own: self._render(own, size))
-        except EnvFailures as failed:
-            # A renderer that failed half way may crash at a second try.
-            cause = printable(failed.failures[env], 200)
-            self._render_error = f"`render` failed, and is not tried again: {cause}"
-            raise NoPicture(self._render_error) from failed
-        if image is None:
-            raise NoPicture(
+            return None
+        if not isinstance(self._batch, EnvBatch):
+            return f"{_NO_IMAGE}, and a native batch is not rendered. Open it without `native`"
+        if self._batch.render_mode != "rgb_array":
+            return (
                 f"{_NO_IMAGE}, and its render_mode is not 'rgb_array'. Serve it with --render-mode "
                 "rgb_array, or connect with render_mode='rgb_array'"
             )
-        return image
+        return None if MAY_FORK else f"{_NO_IMAGE}, and only a worker on Linux can render a copy of an env"
 
-    def _render(self, env: Any, size: int) -> np.ndarray | None:
-        # In the mode "rgb_array_list", `render` would take away frames that are the client's.
-        if getattr(env, "render_mode", None) != "rgb_array":
-            return None
-        self._has_rendered = True
-        self._report({"op": "rendering"})  # So the worker knows the cause if this process never returns.
+    def _observed(self, leaf: ImageLeaf, env: int, size: int) -> Picture:
         try:
-            with _generators_kept(env):
-                frame = np.asarray(env.render())
-        finally:
-            self._report({"op": "rendered"})  # The pictures may arrive only after later steps.
-        if frame.ndim != 3 or frame.shape[2] not in (1, 3, 4) or not frame.size:
-            raise ValueError(f"it gave an array of shape {frame.shape}, and not height x width x 3")
-        return shrink(frame[..., :3], size)
+            image = shrink(leaf.pixels(self._batch.last_observation(env)), size, leaf.white)
+        except Exception as error:  # An observation can be any object of the env's.
+            return {"reason": f"its observation could not be read: {printable(error, 200)}"}
+        return {"shape": image.shape, "data": image.tobytes()}
 
+    def _start_copy(self, envs: list[int], size: int) -> list[Picture]:
+        """Begin to render, or return the reasons why not. The first copy does not wait for idle time."""
+        assert isinstance(self._batch, EnvBatch)
+        self._next_copy_at = started = time.monotonic()
+        try:
+            self._copy = RenderCopy(self._batch, envs, size, idle=self._has_rendered)
+        except OSError as error:
+            reason = f"its process could not be copied for `render`: {printable(error, 200)}"
+            return [{"env": env, "time": started, "reason": reason} for env in envs]
+        self._credit -= (time.monotonic() - started) * (_FORK_WEIGHT - 1)
+        return []
 
-@contextlib.contextmanager
-def _generators_kept(env: Any) -> Iterator[None]:
-    """Undo all draws from the process's generators, and from those of an env, its wrappers and spaces."""
-    values = [value for layer in inner_envs(env) for value in getattr(layer, "__dict__", {}).values()]
-    values += [getattr(value, "_np_random", None) for value in values if isinstance(value, Space)]
-    with contextlib.ExitStack() as undo:
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state(legacy=False))
-        for value in values:
-            if isinstance(value, np.random.Generator):
-                undo.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
-            elif isinstance(value, np.random.RandomState):
-                undo.callback(value.set_state, value.get_state(legacy=False))
-            elif type(value) is random.Random:
-                undo.callback(value.setstate, value.getstate())
-        yield
+    def _collect(self) -> list[Picture]:
+        if not self._copy or (pictures := self._copy.pictures()) is None:
+            return []
+        copy, self._copy = self._copy, None
+        self._next_env = pictures[-1]["env"] + 1
+        if self._has_rendered:
+            self._next_copy_at += copy.cpu_seconds / _COPY_SHARE
+        elif copy.used_pygame:
+            with contextlib.suppress(ImportError):
+                importlib.import_module("pygame")  # Or each copy would spend most of its time on this.
+        self._has_rendered = True
+        return pictures

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import heapq
 import itertools
-import logging
 import math
 from collections import Counter
 from collections.abc import Iterable
@@ -26,9 +25,6 @@ _MOST_BYTES = 4 * MIB
 _ENTRY_BYTES = 2048  # Room for a picture's other fields, or for a reason.
 _ORDER_SECONDS = 0.05  # The least time between two orders to a runner, however many watch.
 _KEPT_SECONDS = 30.0  # After the last request for a batch's pictures.
-_STUCK_SECONDS = 0.1  # A runner that its client kills this long into a render was killed for that.
-
-logger = logging.getLogger("zmqvec.worker")
 
 Fields = dict[str, Any]
 
@@ -40,7 +36,6 @@ class _Watched:
     wanted_at: float = -math.inf
     ordered_at: float = -math.inf
     awaited: bool = False
-    rendering_since: float | None = None
     latest: dict[int, tuple[float, np.ndarray | str]] = field(default_factory=dict)  # By env, with the time.
 
 
@@ -49,7 +44,6 @@ class Pictures:
         self._supervisor = supervisor
         self._most_bytes = min(_MOST_BYTES, max_message_bytes)
         self._watched: dict[HostedBatch, _Watched] = {}
-        self._no_render: dict[str, str] = {}  # For an env whose `render` has cost a runner, the reason.
 
     def show(self, batches: Iterable[HostedBatch], count: int, size: int, now: float) -> list[Fields]:
         """Return the latest pictures of the first `count` envs of these batches, and order the next."""
@@ -68,7 +62,7 @@ class Pictures:
         watched.wanted_at = now
         if batch.process and not watched.awaited and now - watched.ordered_at >= _ORDER_SECONDS:
             watched.awaited, watched.ordered_at = True, now
-            order = {"count": count, "size": size, "no_render": self._no_render.get(batch.served.name)}
+            order = {"count": count, "size": size, "no_render": None}
             self._supervisor.tell(batch.process, {"op": "pictures", **order})
 
     def _entry(self, batch: HostedBatch, index: int, size: int, now: float) -> Fields:
@@ -81,27 +75,15 @@ class Pictures:
         return entry | {"image": found if max(found.shape[:2]) <= size else shrink(found, size)}
 
     def on_report(self, batch: HostedBatch, report: Fields, now: float) -> None:
-        """Take a runner's `rendering`, `rendered` or `pictures`."""
+        """Take a runner's `pictures`."""
         watched = self._watched[batch]
-        if report["op"] != "pictures":
-            watched.rendering_since = now if report["op"] == "rendering" else None
-            return
         watched.awaited = False
         for each in report["pictures"]:
             found = each.get("reason") or np.frombuffer(each["data"], np.uint8).reshape(each["shape"])
-            watched.latest[each["env"]] = report["time"], found
+            watched.latest[each["env"]] = each["time"], found
 
     def on_exit(self, batch: HostedBatch, now: float) -> None:
-        """Note that a batch's runner has ended. If a render was the cause, spare all others of that env."""
-        since = self._watched[batch].rendering_since if batch in self._watched else None
-        if since is None or (batch.ending and now - since < _STUCK_SECONDS):
-            return
-        name = batch.served.name
-        self._no_render[name] = (
-            f"a runner {'hung' if batch.ending else 'crashed'} in `render`, so this env is not rendered for "
-            "pictures until the worker restarts"
-        )
-        logger.warning("%s: %s", name, self._no_render[name], extra={"env": name})
+        pass
 
     def forget(self, batch: HostedBatch) -> None:
         self._watched.pop(batch, None)
