@@ -1,4 +1,4 @@
-"""The process that forks runners and buries them.
+"""The process that forks runners, reads what they print, and buries them.
 
 It has NumPy and Gymnasium imported, no threads and no ZeroMQ sockets, so a runner starts in milliseconds and
 inherits nothing. However the worker ends, this process kills every runner and what they started.
@@ -12,7 +12,6 @@ import faulthandler
 import gc
 import json
 import os
-import select
 import shutil
 import signal
 import socket
@@ -27,6 +26,8 @@ from zmqvec.protocol.limits import MIB, Limits
 from zmqvec.runner import processes
 from zmqvec.runner.counters import Counters
 from zmqvec.runner.main import Runner
+from zmqvec.runner.output import Forwarder
+from zmqvec.transport.poller import Poller
 from zmqvec.transport.unix_connection import UnixConnection
 
 _LAST_REAP_SECONDS = 2.0
@@ -37,33 +38,42 @@ class _Forkserver:
         self._link = UnixConnection(sock, MIB, takes_fds=True)
         self._keys: dict[int, int] = {}  # The worker's key for each runner, by pid.
         self._folder: str | None = None
-        self._wakeup = os.pipe()
+        self._wakeup, self._poller = os.pipe(), Poller()
+        self._output = Forwarder(self._poller, self._link)
 
     def run(self) -> None:
         processes.adopt_orphans()
+        processes.raise_descriptor_limit()
         os.set_blocking(self._wakeup[1], False)
         signal.set_wakeup_fd(self._wakeup[1], warn_on_full_buffer=False)
         # A service manager may send SIGTERM to every process; the worker alone decides what follows.
         for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: None)
         gc.freeze()  # Or each runner's first collection would copy all the pages that it shares with us.
-        poll = select.poll()  # `select` fails on descriptors from 1,024 up, as our link's may be.
-        for fd in (self._link.socket.fileno(), self._wakeup[0]):
-            poll.register(fd, select.POLLIN)
+        self._poller.add(self._wakeup[0], self._on_signal)
+        self._link.watch(self._poller, self._on_orders)  # A frozen worker must block nothing here.
         try:
             while True:
-                ready = dict(poll.poll())
-                if self._wakeup[0] in ready:
-                    os.read(self._wakeup[0], 4096)
-                    for key, code in self._reap():
-                        self._link.control({"op": "exited", "key": key, "code": code})
-                if self._link.socket.fileno() in ready:
-                    for _, order in self._link.receive():
-                        self._obey(order)
+                for callback in self._poller.wait(None):
+                    callback()
+                self._output.forward()
         except EOFError:
             pass
         finally:
             self._end_all()
+
+    def _on_signal(self) -> None:
+        os.read(self._wakeup[0], 4096)
+        for key, code in self._reap():
+            self._report_exit(key, code)
+
+    def _report_exit(self, key: int, code: int) -> None:
+        self._output.finish(key)
+        self._link.control({"op": "exited", "key": key, "code": code})
+
+    def _on_orders(self) -> None:
+        for _, order in self._link.receive():
+            self._obey(order)
 
     def _obey(self, order: dict[str, Any]) -> None:
         if order["op"] == "folder":
@@ -72,21 +82,27 @@ class _Forkserver:
             for pid, key in self._keys.items():
                 if key == order["key"]:
                     processes.kill_group(pid)
-        elif len(self._link.fds) < 4:  # The system drops those for which we have no room.
+        elif len(self._link.fds) < 2:  # The system drops those for which we have no room.
             while self._link.fds:
                 os.close(self._link.fds.pop())
-            self._link.control({"op": "exited", "key": order["key"], "code": 1})
+            self._report_exit(order["key"], 1)
         else:
-            self._spawn(order, [self._link.fds.popleft() for _ in range(4)])
+            self._spawn(order, [self._link.fds.popleft() for _ in range(2)])
 
     def _spawn(self, order: dict[str, Any], fds: list[int]) -> None:
+        """Start a runner with `fds`, which are its link and the table of counters."""
         try:
+            for stream in (1, 2):
+                fds.insert(stream, self._output.add_pipe(order["key"], stream))
             pid = os.fork() if processes.MAY_FORK else _start_interpreter(order, fds)
             if pid == 0:
-                self._become_runner(order, *fds, *self._wakeup)
+                with contextlib.suppress(OSError):  # No error may lead a fork back into our loop.
+                    self._poller.close()
+                self._become_runner(order, *fds, *self._wakeup, *self._output.fds)
         except OSError as error:
-            os.write(fds[2], f"cannot start a process: {error}\n".encode())
-            self._link.control({"op": "exited", "key": order["key"], "code": 1})
+            if len(fds) > 2:  # It has a pipe.
+                os.write(fds[-2], f"cannot start a process: {error}\n".encode())
+            self._report_exit(order["key"], 1)
         else:
             self._keys[pid] = order["key"]
             self._link.control({"op": "started", "key": order["key"], "pid": pid})

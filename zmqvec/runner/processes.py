@@ -190,7 +190,7 @@ def resident_bytes(pid: int | None) -> int | None:
 
 
 def raise_descriptor_limit() -> None:
-    """A worker needs up to five descriptors for each runner."""
+    """A worker needs up to three descriptors for each runner, and its forkserver two."""
     import resource
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -93,23 +93,13 @@ class Supervisor:
         self.counters.writer(slot)(*Counts())
         self.counters.busy_since(slot)[0] = 0.0
         order = {"op": "spawn", "key": key, "slot": slot, "environ": environ(slot)}
-        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
-            near, far = socket.socketpair()
-            ours.enter_context(near)
-            fds, pipes = [ours.enter_context(far).fileno()], {}
-            for stream in (1, 2):
-                pipes[stream], write_end = os.pipe()
-                ours.callback(os.close, pipes[stream])
-                theirs.callback(os.close, write_end)
-                fds.append(write_end)
-            self.tell_forkserver(
-                order | {"max_message_bytes": self._limits.max_message_bytes}, [*fds, self._table]
-            )
+        order["max_message_bytes"] = self._limits.max_message_bytes
+        with contextlib.ExitStack() as ours:
+            near, far = map(ours.enter_context, socket.socketpair())
+            self.tell_forkserver(order, [far.fileno(), self._table])
             ours.pop_all()
         link = UnixConnection(near, self._limits.max_message_bytes)
-        process = self.processes[key] = Process(
-            key, slot, size, link, Output(self._poller, pipes, slot, self._echo), far
-        )
+        process = self.processes[key] = Process(key, slot, size, link, Output(slot, self._echo), far)
         link.watch(self._poller, partial(self._read, process))
         if self.records is not None:
             self.tell(process, {"op": "records"}, [self.records])
@@ -170,7 +160,9 @@ class Supervisor:
             return
         for _, report in reports:
             process = self.processes[report["key"]]
-            if report["op"] == "started":
+            if report["op"] == "output":
+                process.output.add(report["stream"], report["data"], report["dropped"])
+            elif report["op"] == "started":
                 process.pid = report["pid"]
                 process.far_end.close()
             else:
