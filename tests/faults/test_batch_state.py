@@ -16,7 +16,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from tests.support.faulty_envs import Trap, Walk
 from tests.support.simulated import Vector
-from tests.support.stateful_envs import Opaque, Tuned
+from tests.support.stateful_envs import Tuned
 from zmqvec import EnvError, WorkerLostError, WorkerTimeoutError
 from zmqvec.client.batch_state import State
 from zmqvec.client.checkpoints import Checkpoint, Checkpoints, due

@@ -246,8 +246,8 @@ def test_envs_without_snapshots_move_only_by_force(pair, connect, stack, logged)
         assert envs.rebalance() == []
     assert len(logged("cannot be moved")) == 1
     twin.until(lambda: envs.rebalance(force=True) and shares(envs, pair) == [4, 0], "the moves")
-    twin.step(5)
-    assert total(envs, "restarts") == total(envs, "truncated") == 0
+    assert envs.step(np.ones(4, int))[4]["worker_failure"].tolist() == [False, False, True, True]
+    assert (total(envs, "restarts"), total(envs, "truncated")) == (0, 2)
 
 
 def test_without_rebalance_a_far_slower_worker_gets_one_warning(pair, connect, stack, logged):
@@ -263,15 +263,24 @@ def test_without_rebalance_a_far_slower_worker_gets_one_warning(pair, connect, s
 
 
 @without_snapshots
-@pytest.mark.parametrize(("path", "opaque"), [("tcp", False), ("direct", True), ("make_vec", False)])
-def test_a_leaking_runner_is_recycled_at_no_cost_to_the_budget(pair, connect, stack, path, opaque):
-    options = {"env_kwargs": {"megabytes": 4, "opaque": opaque}, "recycle_mb": 120, "max_restarts": 0}
+def test_a_leaking_runner_without_snapshots_stays_with_one_warning(pair, connect, logged):
+    options = {"env_kwargs": {"megabytes": 4, "opaque": True}, "recycle_mb": 120, "processes": 1}
+    envs = connect(pair[:1], [1], Leaky, **options)
+    twin, runners = Twin(envs, Leaky), pids(envs)
+    (warning,) = twin.until(lambda: logged("cannot be kept"), "the warning")
+    twin.step(10)
+    assert "env.engine" in warning and pids(envs) == runners
+
+
+@pytest.mark.parametrize("path", ["tcp", "make_vec"])
+def test_a_leaking_runner_is_recycled_at_no_cost_to_the_budget(pair, connect, stack, path):
+    options = {"env_kwargs": {"megabytes": 4}, "recycle_mb": 120, "max_restarts": 0}
     if path == "make_vec":
         envs = stack.enter_context(
             zmqvec.make_vec(name_of(Leaky), 2, processes=1, on_failure="restore", **options)
         )
     else:
-        envs = connect(pair[:1], [2], Leaky, direct=path == "direct", processes=1, **options)
+        envs = connect(pair[:1], [2], Leaky, direct=False, processes=1, **options)
     twin, runners = Twin(envs, Leaky), set()
     twin.until(lambda: runners.update(pids(envs)) or len(runners) > 2, "two recyclings")
     twin.step(10)

@@ -191,15 +191,15 @@ def keyed_ward(folder, *flags):
     return Ward(folder / "ward", "--cores", 1, "--allow-snapshots", "--snapshot-key", folder / "key", *flags)
 
 
-def test_a_mix_of_revisions_or_of_snapshot_keys_gets_one_warning_each(other, start, stack, tmp_path):
+def test_a_mix_of_snapshot_keys_gets_one_warning(other, start, stack, tmp_path):
     first = stack.enter_context(keyed_ward(tmp_path))
     with user_warnings() as caught:
-        envs, reference = start([first, other], 2)
-        assert len(caught) == 2 and {each.filename for each in caught} == {__file__}
+        envs, reference = start([first, other], 2, same_revision=False)
+        (warning,) = caught
         kill_runners(envs, 0, 1)
         agree(envs, reference)
-    keys, revisions = sorted((str(each.message) for each in caught), reverse=True)
-    assert "different snapshot keys" in keys and "v2" in revisions and "same_revision" in revisions
+    assert len(caught) == 1 and warning.filename == __file__
+    assert "different snapshot keys" in str(warning.message)
 
 
 @pytest.mark.usefixtures("all_are_heard")
@@ -229,10 +229,9 @@ def test_another_revision_costs_no_restart_and_is_looked_at_again_after_its_own(
     assert wards[0].built == 1
 
 
-@pytest.mark.filterwarnings("ignore:the run mixes")
 def test_under_restore_a_batch_goes_where_its_snapshots_can_be_read(wards, other, start, stack):
     home, twin = (stack.enter_context(Proxy(other.address)) for _ in range(2))
-    options = {"on_failure": "restore", "direct": False}
+    options = {"on_failure": "restore", "direct": False, "same_revision": False}
     envs, reference = start([zmqvec.Remote(home.address, num_envs=1), wards[0], twin.address], 1, **options)
     agree(envs, reference)
     home.target = wards[0].address

@@ -59,8 +59,12 @@ def run(
         typer.Option("--rebalance", help="Move envs as workers come and go. Needs --on-failure restore."),
     ] = False,
     same_revision: Annotated[
-        bool, typer.Option("--same-revision", help="Use only workers with one version of the simulator.")
-    ] = False,
+        bool | None,
+        typer.Option(
+            "--same-revision/--no-same-revision",
+            help="Never mix versions of the simulator, or allow any mix. By default a run starts with one.",
+        ),
+    ] = None,
     video: Annotated[
         Path | None, typer.Option(metavar="OUT.mp4", help="Film up to 16 envs. Needs the extra `video`.")
     ] = None,
@@ -79,6 +83,7 @@ def run(
             ("--min-workers", min_workers),
             ("--rebalance", rebalance),
             ("--same-revision", same_revision),
+            ("--no-same-revision", same_revision is False),
         ):
             if given and not workers:
                 raise ValueError(f"{flag} is for running workers. Name them with --workers, or leave it out")

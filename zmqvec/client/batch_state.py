@@ -126,6 +126,8 @@ class BatchState:
     ) -> None:
         self.number, self.env, self.worker, self.timeouts = number, env, worker, timeouts
         self.span, self.env_ids = envs.partition.span(1 << number), envs.partition.envs_of(number)
+        self.simulator = spec.simulator(env, self.env_ids)
+        self._last_resort = False  # The worker that it is opened on is known to have another revision.
         self.origin = number  # The batch that its envs began in.
         self.leaving = False  # Its worker is shutting down, and waits for it to be moved.
         self.retires = False  # Its runner must not be kept warm for another batch.
@@ -189,6 +191,7 @@ class BatchState:
         batch = BatchState(self.number, self.env, worker, self.timeouts, self._opening, *shared)
         batch.number, batch.origin, batch.env_ids, batch._stands_by = number, self.origin, env_ids, True
         batch.span = self._envs.partition.select(np.array(env_ids))
+        batch.simulator = self.simulator
         batch._budget = copy.deepcopy(self._budget)
         return batch
 
@@ -211,6 +214,7 @@ class BatchState:
         if self._suspects and not (escapes and self._strikes == 2):
             self._rebuilder.give_up(self.number, self._suspects)
         self._suspects, self._opened_at = None, now
+        self._last_resort = bool(self._spec.revisions.differs(worker, self.simulator))
         self._enter(State.OPENING)
         self.worker, self.id, self._request_id = worker, os.urandom(ID_BYTES), -1
         request = Request("open", self.span)
@@ -410,10 +414,13 @@ class BatchState:
         self._rebuilder.record_invoke(request, now - request.sent_at, called=called, raised=raised)
 
     def _on_open(self, reply: dict[str, Any], now: float) -> None:
+        simulator = self.simulator
         if not self._spec.private:
-            self._spec.revisions.check(self.worker, self.env, reply)
+            revisions, last_resort = self._spec.revisions, self._last_resort
+            simulator = revisions.check(self.worker, simulator, reply, last_resort=last_resort)
             self._spec.snapshot_keys.use(self.worker)
         self._spec.agree(reply, self.address, self.env_ids)
+        self.simulator = simulator
         self._spec.health.succeeded(self.worker, now)
         self.pid = field(reply, "pid", int, None)
         self._envs.start_journal()
@@ -529,6 +536,11 @@ class BatchState:
         if wait := self._wait_of_caller():
             wait.overdue = True
 
+    def busy_until(self) -> float:
+        """Return the deadline of the caller's request in flight; 0 if there is none, or it is overdue."""
+        wait = self._watch() if (flight := self.flight) and flight.call else None
+        return wait.deadline if wait and not wait.overdue else 0.0
+
     def tick(self, now: float, *, was_away: bool) -> None:
         """Act on the deadline. `was_away` says that nothing has been read or resent for a while."""
         if self._drafting:
@@ -577,12 +589,15 @@ class BatchState:
         if code == "full":
             self._spec.health.had_no_room(self.worker, now)
             error.args = (f"{error}. {wait_advice(self._spec.options.wait)}",)
-        elif not planned and self.state is not State.PLACING:
+        elif not (planned or self.state is State.PLACING or isinstance(error, OtherRevisionError)):
             self._blame_worker(error, code, request, now)
         worker = None if self.state is State.PLACING else self.address
-        if not self._ever_opened or code == "unauthorized":
+        if not self._ever_opened or code == "unauthorized" or self._spec.closings.begun:
             self._break(error)
-        elif self.state is State.OPENING and (code == "full" or isinstance(error, OtherRevisionError)):
+        elif isinstance(error, OtherRevisionError):
+            self._obstacle = str(error)
+            self._look_for_worker(now)  # At no cost to the budget, since each such worker is found out once.
+        elif self.state is State.OPENING and code == "full":
             self._enter(State.PLACING)  # The same search goes on, at no cost to the budget.
             self._wait, self._obstacle = self._search_wait, str(error)
             self._carrier.find_worker(self)

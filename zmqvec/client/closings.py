@@ -12,11 +12,13 @@ class Closings:
     """Follows one vector env's batches from their `close` to its answer.
 
     Attributes:
+        begun: The vector env is closing, so a batch that fails is not built again.
         grace: The seconds that the caller allows, if it named any. Only a private worker heeds them.
         heard_at: When a worker last said that envs are still closing.
     """
 
     def __init__(self, warnings: set[str], *, private: bool) -> None:
+        self.begun = False
         self.grace: float | None = None
         self.heard_at = -math.inf
         self._warnings, self._private = warnings, private

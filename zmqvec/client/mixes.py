@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from zmqvec.client.worker_info import WorkerInfo
 from zmqvec.errors import RefusedError, printable
@@ -17,57 +17,97 @@ class DiffersError(RefusedError):
 
 
 class OtherRevisionError(DiffersError):
-    """Under `same_revision`, a worker's simulator is not the one that the run began with."""
+    """A worker's simulator is not the one that a batch should have."""
+
+
+class Simulator(NamedTuple):
+    """What a batch runs. An env may import other code for other arguments, and then has another revision."""
+
+    env: str
+    arguments: frozenset[bytes]  # A digest for each distinct set of arguments among its envs.
+    revision: str | None = None  # The latest that a worker told for it.
 
 
 class Revisions:
-    """The revision that the run began with, for each env name, and the workers that have another.
+    """Which revision each batch should have, and which workers are known to have another.
 
     Args:
-        strict: The option `same_revision`. Without it, a mix adds one warning to `warnings`.
+        same: The option `same_revision`. With True, every batch of an env name has the first one's, for good.
+            With None, batches with equal arguments begin with one, and each keeps its own while it can.
     """
 
-    def __init__(self, warnings: set[str], *, strict: bool) -> None:
-        self._warnings, self._strict = warnings, strict
-        self._first: dict[str, tuple[str, Address]] = {}
-        self._others: dict[tuple[Address, str], tuple[str, str]] = {}  # A `worker_id`, and what it has.
+    def __init__(self, warnings: set[str], *, same: bool | None) -> None:
+        self._warnings, self._same = warnings, same
+        self._first: dict[object, tuple[str, Address]] = {}  # By `_kind`.
+        self._told: dict[object, str | None] = {}  # What an `open` showed, which holds until a restart.
         self._warned: set[str] = set()
 
-    def check(self, worker: WorkerInfo, env: str, reply: dict[str, Any]) -> None:
-        """Take in the reply to an `open`. Raises OtherRevisionError if the batch may not be used."""
+    def check(
+        self, worker: WorkerInfo, simulator: Simulator, reply: dict[str, Any], *, last_resort: bool
+    ) -> Simulator:
+        """Take in the reply to an `open`, and return what the batch now runs. Raises OtherRevisionError.
+
+        Args:
+            last_resort: The worker was chosen although it was known to have another revision.
+        """
+        if self._same is False:
+            return simulator
         revision = field(reply, "revision", str, None)
+        self._told[worker.address, worker.worker_id, self._kind(simulator)] = revision
         if revision is not None:
-            self._first.setdefault(env, (revision, worker.address))
-        if (difference := self._difference(env, revision)) is None:
-            return
-        if self._strict:
-            self._others[worker.address, env] = worker.worker_id, difference
-            raise OtherRevisionError(f"same_revision=True, and this worker {difference}")
-        if revision is not None and env not in self._warned:
+            self._first.setdefault(self._kind(simulator), (revision, worker.address))
+        if difference := self._difference(simulator, revision):
+            if self._same:
+                raise OtherRevisionError(f"same_revision=True, and this worker {difference}")
+            if not last_resort:
+                raise OtherRevisionError(
+                    f"this worker {difference}. To allow a mix, pass same_revision=False"
+                )
+            self._warn(
+                simulator.env, f"worker {worker.address} {difference}, and no other could take its envs"
+            )
+        elif revision is not None and simulator.revision is None and not self._same:
+            # With other arguments a difference may mean nothing, so it is no reason to refuse.
+            first, address = self._first.setdefault(simulator.env, (revision, worker.address))
+            if revision != first and address != worker.address:
+                self._warn(simulator.env, f"{worker.address} and {address} may differ; see `zmqvec status`")
+        return simulator._replace(revision=revision or simulator.revision)
+
+    def differs(self, worker: WorkerInfo, simulator: Simulator) -> str | None:
+        """Return how a worker is known to differ from what a batch should have, if it is."""
+        if self._same is False:
+            return None
+        if (key := (worker.address, worker.worker_id, self._kind(simulator))) in self._told:
+            return self._difference(simulator, self._told[key])
+        stated = next((entry.revision for entry in worker.catalog if entry.name == simulator.env), None)
+        return stated and self._difference(simulator, stated)
+
+    def obstacle(self, worker: WorkerInfo, simulator: Simulator) -> str | None:
+        """Return how a worker's revision rules it out even as a last resort."""
+        return self.differs(worker, simulator) if self._same else None
+
+    def _kind(self, simulator: Simulator) -> object:
+        return simulator.env if self._same else (simulator.env, simulator.arguments)
+
+    def _difference(self, simulator: Simulator, revision: str | None) -> str | None:
+        env = printable(simulator.env, 200)
+        if revision is None:
+            return f"does not tell the revision of {env}" if self._same else None
+        first, address = self._first.get(self._kind(simulator), (revision, None))
+        if revision == (wanted := simulator.revision or first):
+            return None
+        whose = "the run began with {} on {}" if wanted == first else "these envs ran on {}"
+        return f"has revision {printable(revision, 200)} of {env}, but " + whose.format(
+            printable(wanted, 200), address
+        )
+
+    def _warn(self, env: str, what: str) -> None:
+        if env not in self._warned:
             self._warned.add(env)
             self._warnings.add(
-                f"the run mixes two versions of a simulator: worker {worker.address} {difference}. "
-                "Pass same_revision=True to `connect` to use only workers with the first"
+                f"the run mixes two versions of a simulator: {what}. same_revision=True forbids that, and "
+                "same_revision=False allows it without this warning"
             )
-
-    def obstacle(self, worker: WorkerInfo, env: str) -> str | None:
-        """Return how a worker's revision rules it out. What an `open` showed holds until it restarts."""
-        stated = next((entry.revision for entry in worker.catalog if entry.name == env), None)
-        if self._strict and stated is not None:
-            return self._difference(env, stated)
-        worker_id, difference = self._others.get((worker.address, env), (None, None))
-        return difference if worker_id == worker.worker_id else None
-
-    def _difference(self, env: str, revision: str | None) -> str | None:
-        if revision is None:
-            return f"does not tell the revision of {printable(env, 200)}"
-        first, address = self._first.get(env, (revision, None))
-        if revision == first:
-            return None
-        return (
-            f"has revision {printable(revision, 200)} of {printable(env, 200)}, "
-            f"but the run began with {printable(first, 200)} on {address}"
-        )
 
 
 class SnapshotKeys:

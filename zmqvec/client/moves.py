@@ -96,7 +96,8 @@ class Mover:
         if not self.is_exact(batch) or not self.fits(batch.origin, batch.worker):
             refusal = self._rebuilder.checkpoints[batch.number].refusal
             return refusal or "they came out differently from a snapshot; see `zmqvec doctor`"
-        return None
+        difference = self._scheduler.spec.revisions.differs(batch.worker, batch.simulator)
+        return difference and f"their worker now {difference}"
 
     def is_divisible(self, batch: BatchState) -> bool:
         """Tell whether a batch can be split or joined without a bit changing, as far as is known."""

@@ -147,24 +147,39 @@ class Rebalancer:
             )
         return loads
 
+    def _takers(self, batch: BatchState, workers: list[WorkerInfo], now: float) -> set[Address]:
+        """Return the workers that can take a batch. Another revision is only for one that must leave."""
+        spec, exact = self._spec, self.mover.is_exact(batch)
+        able = [
+            worker
+            for worker in workers
+            if "handover" in worker.features
+            and not obstacle(spec, worker, batch.simulator, 1, (1, 1))
+            and (not exact or reads_snapshots_of(worker, batch.worker))
+        ]
+        same = [worker for worker in able if not spec.revisions.differs(worker, batch.simulator)]
+        if batch.leaving and not any(min(w.free) and not spec.health.avoids(w, now) for w in same):
+            same = able
+        return {worker.address for worker in same}
+
     def _offers(self, workers: dict[Address, WorkerInfo], now: float, *, force: bool = False) -> list[Offer]:
         spec, homes = self._spec, {batch.worker.address for batch in self._batches}
         leaving = {batch.worker.address for batch in self._batches if batch.leaving}
         # What decides where a batch can go, with the origins that have it.
-        kinds: dict[tuple[str, tuple[str, ...], bool], tuple[BatchState, set[int]]] = {}
+        kinds: dict[object, tuple[BatchState, set[int]]] = {}
         for batch in self._batches:
-            kind = batch.env, batch.worker.snapshot_keys[:1], self.mover.is_exact(batch)
+            kind = batch.simulator, batch.worker.snapshot_keys[:1], self.mover.is_exact(batch), batch.leaving
             kinds.setdefault(kind, (batch, set()))[1].add(batch.origin)
+        staying = [each for address, each in workers.items() if not (each.draining or address in leaving)]
+        able = [(self._takers(batch, staying, now), batch.env, origins) for batch, origins in kinds.values()]
         offers, seen, shared = [], set(), dict[frozenset[int], frozenset[int]]()
         for address, worker in sorted(workers.items(), key=lambda item: item[0] not in homes):
             if worker.worker_id in seen:  # One worker under two addresses.
                 continue
             seen.add(worker.worker_id)
             takes, refuses, sizes = set[int](), set[int](), []
-            for (env, _, exact), (batch, origins) in kinds.items():
-                able = "handover" in worker.features and not obstacle(spec, worker, env, 1, (1, 1))
-                able = able and (not exact or reads_snapshots_of(worker, batch.worker))
-                (takes if able else refuses).update(origins)
+            for takers, env, origins in able:
+                (takes if address in takers else refuses).update(origins)
                 sizes += [entry.max_batch_envs for entry in worker.catalog if entry.name == env]
             takes -= refuses | (set() if force else self.mover.misfits_on(worker))
             own = frozenset(() if spec.health.avoids(worker, now) else takes)

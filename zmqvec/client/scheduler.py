@@ -6,6 +6,7 @@ message to one batch, which that batch's `BatchState` sends in its turn.
 
 from __future__ import annotations
 
+import logging
 import math
 import os
 import time
@@ -38,8 +39,11 @@ _STARTING = ("reset", "load")  # They need nothing of what their envs were befor
 _TICK_SECONDS = 0.05
 _AWAY_SECONDS = 0.5
 _STRAGGLER_SECONDS = 0.25  # After one batch fails, for the others to answer or to fail with it.
-_FINISH_SECONDS = 1.0  # At close, for requests in flight.
+_FINISH_SECONDS = 1.0  # At close, for requests in flight that have timed out.
+_QUIET_SECONDS = 5.0  # A `close` that waits longer than this for a step says so.
 _SILENCE_SECONDS = 3.0  # At close, for the next word that envs are still closing.
+
+logger = logging.getLogger("zmqvec")
 
 
 class SomeDidNotOpenError(Exception):
@@ -262,23 +266,51 @@ class Scheduler:
             self.run(lambda: inbox.has(min_envs), math.inf if timeout is None else now + timeout)
         inbox.raise_trouble()
 
+    def _finish_requests(self, started: float, timeout: float | None) -> None:
+        """Wait for the caller's requests in flight, since a busy runner is killed with its envs unclosed.
+
+        Each has until its own deadline, unless `timeout` says how long all have.
+        """
+        batches = self.batches
+        self.run(
+            lambda: not any(batch.flight and batch.flight.call for batch in batches),
+            started + (_FINISH_SECONDS if timeout is None else timeout),
+        )
+        if timeout is None:
+            last = max((batch.busy_until() for batch in batches), default=0.0)
+
+            def busy() -> list[int]:
+                return [env for batch in batches if batch.busy_until() for env in batch.env_ids]
+
+            self.run(lambda: not busy(), min(last, started + _QUIET_SECONDS))
+            if time.monotonic() < last and (envs := busy()):
+                logger.warning("`close` is waiting for %s to finish. Ctrl-C kills them", name_envs(envs))
+                self.run(lambda: not busy(), last)
+
     def close(self, timeout: float | None = None, *, terminate: bool = False) -> None:
         if self.closed or os.getpid() != self.pid:
             return
-        self.closed = True
+        self.closed = self.spec.closings.begun = True
         started, batches = time.monotonic(), self.batches
+        sound = [batch for batch in batches if not batch.error]
         slowest = max((batch.timeouts.request for batch in batches), default=0)
-        deadline = started + (min(max(slowest, 2), CLOSE_SECONDS) if timeout is None else timeout)
         try:
             if watcher := self.watcher:
                 self.watcher = None
                 watcher.close()
             if not terminate and not self.router.inline:
-                finish = started + _FINISH_SECONDS if timeout is None else deadline
-                self.run(lambda: not any(batch.flight and batch.flight.call for batch in batches), finish)
+                self._finish_requests(started, timeout)
+            if timeout is None:
+                started = time.monotonic()
+            deadline = started + (min(max(slowest, 2), CLOSE_SECONDS) if timeout is None else timeout)
             closings = self.spec.closings
             closings.grace = None if timeout is None else float(timeout)
-            busy = [env for batch in batches if batch.flight and batch.flight.call for env in batch.env_ids]
+            busy = [
+                env
+                for batch in sound
+                if (batch.flight and batch.flight.call) or isinstance(batch.error, WorkerTimeoutError)
+                for env in batch.env_ids
+            ]
             for batch in batches:
                 batch.close(force=terminate)
             self.run(self.router.all_closed, max(deadline, time.monotonic() + _FINISH_SECONDS))

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from zmqvec.client.batch_state import BatchState, State
 from zmqvec.client.discovery import Discovery, Found
 from zmqvec.client.errand import Errand
-from zmqvec.client.mixes import reads_snapshots_of
+from zmqvec.client.mixes import Simulator, reads_snapshots_of
 from zmqvec.client.options import wait_advice
 from zmqvec.client.spec import Spec
 from zmqvec.client.worker_info import WorkerInfo
@@ -27,21 +27,21 @@ _FULL = "is full"
 
 
 def obstacle(
-    spec: Spec, worker: WorkerInfo, env: str, size: int, free: tuple[int, int] | None = None
+    spec: Spec, worker: WorkerInfo, simulator: Simulator, size: int, free: tuple[int, int] | None = None
 ) -> str | None:
     """Return what keeps a worker from taking a batch of `size` envs, in words that follow its address.
 
     `free` is the envs and batches that it has room for, if not as its `hello` said. A worker that is only
     avoided can take a batch: see `Health.avoids`.
     """
-    free = free or worker.free
+    free, env = free or worker.free, simulator.env
     if worker.draining:
         return "is shutting down"
     if not any(entry.name == env and entry.max_batch_envs >= size for entry in worker.catalog):
         return f"does not serve {env} in batches of {size}"
     if missing := spec.required - worker.features:
         return f"lacks the features {', '.join(sorted(missing))}"
-    if other_revision := spec.revisions.obstacle(worker, env):
+    if other_revision := spec.revisions.obstacle(worker, simulator):
         return other_revision
     if free[0] < size or free[1] < 1:
         return _FULL
@@ -82,7 +82,7 @@ class Search:
                 if isinstance(worker, WorkerInfo)
                 and not health.avoids(worker, now)
                 and any(
-                    not (self._obstacle(batch, worker, worker.free, now) or self._loses(batch, worker))
+                    not (self._obstacle(batch, worker, worker.free, now) or any(self._risks(batch, worker)))
                     for batch in self._seekers
                 )
             }
@@ -142,7 +142,7 @@ class Search:
             avoided, strikes = bool(health.avoids(worker, now)), health.strikes(worker)
             return (
                 strikes if avoided else 0,
-                self._loses(batch, worker),
+                *self._risks(batch, worker),
                 health.is_crowded(worker, now),
                 worker.address != batch.worker.address or flees,
                 self._spec.snapshot_keys.unreadable(worker) if self._restores else 0,
@@ -153,15 +153,16 @@ class Search:
 
         return min(usable, key=rank)
 
-    def _loses(self, batch: BatchState, worker: WorkerInfo) -> bool:
-        """Tell whether the batch's snapshots would be of no use there."""
-        return self._restores and not reads_snapshots_of(worker, batch.worker)
+    def _risks(self, batch: BatchState, worker: WorkerInfo) -> tuple[bool, bool]:
+        """Tell whether a worker has another revision, and whether it cannot read the batch's snapshots."""
+        differs = bool(self._spec.revisions.differs(worker, batch.simulator))
+        return differs, self._restores and not reads_snapshots_of(worker, batch.worker)
 
     def _obstacle(
         self, batch: BatchState, worker: WorkerInfo, free: tuple[int, int], now: float
     ) -> str | None:
         room = (0, 0) if self._spec.health.is_full(worker, now) else free
-        return obstacle(self._spec, worker, batch.env, len(batch.env_ids), room)
+        return obstacle(self._spec, worker, batch.simulator, len(batch.env_ids), room)
 
     def close(self) -> None:
         self._errand.close()

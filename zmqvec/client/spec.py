@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 import os
 from dataclasses import replace
@@ -15,7 +16,7 @@ from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
 from zmqvec.client.closings import Closings
 from zmqvec.client.health import Health
-from zmqvec.client.mixes import DiffersError, Revisions, SnapshotKeys
+from zmqvec.client.mixes import DiffersError, Revisions, Simulator, SnapshotKeys
 from zmqvec.client.options import Options
 from zmqvec.client.requests import Call, Request
 from zmqvec.client.worker_info import WorkerInfo
@@ -64,6 +65,7 @@ class Spec:
         )
         self._most_action_bytes = smaller // 2  # The other half of a message is for naming the batches.
         self._forms: dict[object, ActionForm] = {}
+        self._digests: dict[int, bytes] = {}  # Of the values in `env_kwargs`, by id. Most are shared.
         self._table_id = os.urandom(ID_BYTES)
         self.reward_shape: tuple[int, ...] = ()
         self._declared_rewards: tuple[int, ...] = ()
@@ -74,7 +76,7 @@ class Spec:
         self.render_mode: str | None = None
         self.warnings: set[str] = set()  # From workers, and not yet shown.
         self.closings = Closings(self.warnings, private=private)
-        self.health, self.revisions = Health(), Revisions(self.warnings, strict=bool(options.same_revision))
+        self.health, self.revisions = Health(), Revisions(self.warnings, same=options.same_revision)
         self.snapshot_keys = SnapshotKeys(self.warnings)
         self.env_spec: EnvSpec | None = None
         self._first: str | None = None  # Where the spaces came from.
@@ -87,6 +89,18 @@ class Spec:
             return Draft.of(self._encoder.encode(fields))
         except LimitError as error:
             raise ValueError(f"the request cannot be sent: {error}") from None
+
+    def simulator(self, env: str, env_ids: range) -> Simulator:
+        """Return what a batch of these envs runs. Raises as `draft` does."""
+        each = () if self.private else self.env_kwargs[env_ids.start : env_ids.stop]
+        digests = (sorted(self._digest(name) + self._digest(own[name]) for name in own) for own in each)
+        return Simulator(env, frozenset(map(b"".join, digests)))
+
+    def _digest(self, value: Any) -> bytes:
+        if id(value) not in self._digests:
+            frames = self._encoder.encode({"value": value})
+            self._digests[id(value)] = hashlib.sha256(b"".join(frames)).digest()
+        return self._digests[id(value)]
 
     def step_request(
         self, span: Span, call: Call | None, turns: list[list[Column]], rows: dict[str, Any] | None = None
