@@ -5,7 +5,7 @@
 Half of the faults run under "replay", and half under "restore", on stacks that only snapshots can recover.
 Some of the latter have `rebalance=True`, and there workers also leave, join and die in the middle of moves.
 Every result must be equal, bit for bit. An eighth as many faults again run under "restart", where each lost
-episode must be flagged and every other env must be equal. The exit status is 1 if not.
+env must be flagged, also between episodes, and every other must be equal. The exit status is 1 if not.
 
 A second runner death or timeout in one step truncates by design. So an env gets a fault only once it is over
 the last, and its timeout follows how fast this machine starts a worker. Most faults are spent waiting,
@@ -428,7 +428,7 @@ class Rollout:
         next(fault, None)
         if self._round.setting == "restart":
             assert self._restarted() == self._victims, f"batches {self._restarted()} were restarted"
-            assert (self._lost == self._envs_of(self._victims)).all(), "a lost episode was not flagged"
+            assert (self._lost == self._envs_of(self._victims)).all(), "a lost env was not flagged"
         self._victims = []
         if self._lost.any():  # A seeded reset brings them back in step with the reference.
             mask, self._lost = self._lost, np.zeros(NUM_ENVS, bool)
@@ -450,7 +450,7 @@ class Rollout:
     def _reset(self, mask, seed=None):
         self._envs.reset_async(seed, {"reset_mask": mask})
         got = self._envs.reset_wait(HANG_SECONDS)
-        self._excuse_finished()
+        self._note_flags(got[1])
         self._compare(got, self._reference.reset(seed=seed, options={"reset_mask": mask}))
         self._done &= ~mask
 
@@ -464,15 +464,13 @@ class Rollout:
         mode = self._round.mode
         obs, rewards, terminations, truncations, infos = got
         expected = self._reference.step(actions)
-        self._excuse_finished()
-        for env in np.flatnonzero(infos.get("worker_failure", [])):
-            assert self._round.setting == "restart", f"env {env} was truncated instead of replayed"
-            assert self._envs_of(self._victims)[env], f"env {env} was flagged, but no fault touched it"
+        for env in self._note_flags(infos):
+            if self._done[env]:  # Its step was a reset.
+                assert (rewards[env], terminations[env], truncations[env]) == (0, False, False)
+                continue
             assert (rewards[env], terminations[env], truncations[env]) == (0, False, True)
             last = infos["final_obs"][env] if mode == AutoresetMode.SAME_STEP else self._rows(obs)[env]
             assert same(last, self._last_obs[env]), f"env {env} did not end on its last observation"
-            self._lost[env] = True
-            self.totals["flagged"] += 1
         self._compare(got, expected)
         self.totals["steps"] += NUM_ENVS
         if mode != AutoresetMode.SAME_STEP:
@@ -480,10 +478,15 @@ class Rollout:
         if mode == AutoresetMode.DISABLED and (mask := self._done | expected[2] | expected[3]).any():
             self._reset(mask)
 
-    def _excuse_finished(self):
-        """An env between two episodes has none to flag, and only gets a new seed."""
-        if self._round.setting == "restart":
-            self._lost |= self._done & self._envs_of(set(self._victims) & set(self._restarted()))
+    def _note_flags(self, infos):
+        """Return the envs that a result flags. No other env is excused from equalling the reference."""
+        flagged = np.flatnonzero(infos.get("worker_failure", []))
+        for env in flagged:
+            assert self._round.setting == "restart", f"env {env} was flagged instead of rebuilt"
+            assert self._envs_of(self._victims)[env], f"env {env} was flagged, but no fault touched it"
+            self._lost[env] = True
+            self.totals["flagged"] += 1
+        return flagged
 
     def _compare(self, got, expected):
         self._last_obs = self._rows(got[0])
@@ -509,7 +512,7 @@ def play(round_, hosts, timeout):
     if makers is STACKS:
         # A fault may fall into a snapshot, which has `open_timeout`, and Pong is slow to reset.
         options |= {"open_timeout": min(5 * timeout, HANG_SECONDS / 2), "reset_timeout": 2 * timeout}
-        if round_.seed % 2 or round_.env.endswith("endless"):  # Many snapshots, and no room for an episode.
+        if round_.seed % 2 or round_.env.endswith("endless"):  # Many snapshots.
             options["max_journal_mb"] = 0.02
     pool = SimpleNamespace(addresses=lambda: [host.proxy.address for host in hosts], keys=hosts[0].keys)
     workers = pool if round_.setting == "rebalance" else pool.addresses()

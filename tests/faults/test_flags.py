@@ -105,13 +105,14 @@ def test_a_flag_waits_for_a_result_of_its_own_env(start):
     assert flagged(envs.step(ONES)[4]) == [1]
 
 
-def test_the_flag_of_a_result_that_was_dropped_comes_with_the_next(start):
+def test_under_raise_a_reset_flags_only_a_loss_that_no_error_has_told(start):
     envs = start("raise")
     play(envs, 1)
-    kill_runner(envs, 0)
+    kill_runner(envs, 1)
     with pytest.raises(zmqvec.WorkerLostError):
-        envs.step(ONES)
-    envs.send_reset()  # The reset below overtakes it.
+        envs.step([1, 1], env_ids=[2, 3])
+    kill_runner(envs, 0)
+    envs.send_reset()  # The reset below drops its results, and so has their flags.
     assert flagged(envs.reset()[1]) == FIRST_BATCH
     assert flagged(envs.step(ONES)[4]) == NOBODY
 

@@ -112,7 +112,9 @@ def test_a_trainer_that_ends_badly_leaves_no_process_and_no_file(tmp_path_factor
     code = f"""
 import signal, zmqvec
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
-envs = zmqvec.make_vec({WALK!r}, 2, env_kwargs=dict(size=20_000, children=True, trap={trap.path!r}))
+kwargs = dict(size=20_000, children=True, trap={trap.path!r})
+# At its exit it waits for the step until this timeout.
+envs = zmqvec.make_vec({WALK!r}, 2, env_kwargs=kwargs, timeout=4, reset_timeout=60)
 envs.reset()
 envs.step_async([1, 1])
 print("stepping")

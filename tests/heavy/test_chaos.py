@@ -27,6 +27,7 @@ def test_every_kind_of_fault_leaves_the_rollout_equal_to_the_reference():
         (pong, "restore", True, AutoresetMode.NEXT_STEP, ["kill_runner"]),
         (cheetah, "restore", True, AutoresetMode.DISABLED, ["kill_runner"] * 2),
         (cartpole, "restart", True, AutoresetMode.SAME_STEP, ["kill_runner", "kill_worker"]),
+        (cartpole, "restart", False, AutoresetMode.NEXT_STEP, ["kill_runner"] * 8),
     ]
     planned = [chaos.Round(*round_, seed, faults) for seed, (*round_, faults) in enumerate(rounds)]
     totals, failed = chaos.run(planned, arenas=3)

@@ -38,7 +38,7 @@ def private(path):
     factories = [lambda: Projector(noise=True)] * 4
     with zmqvec.make_vec(factories, processes=2, on_failure="replay") as envs:
         assert {batch["path"] for batch in envs.stats()} == {path}
-        victim = envs.call("pid")[0]
+        victim = envs.stats()[0]["pid"]
         replayed_rollout(envs, SyncVectorEnv(factories), lambda: os.kill(victim, signal.SIGKILL))
         envs.set_attr("note", note := "x" * 1_000_000)
         assert envs.get_attr("note") == (note,) * 4

@@ -150,6 +150,7 @@ class BatchState:
         self._ever_opened = self._restores = False
         self._obstacle = "no worker answered"  # Why it is still placing.
         self._causes: list[str] = []  # Of the recovery under way.
+        self._raised = False  # The caller got one of those causes as an error.
         self._strikes = 0  # Failures of the current request that its envs may have caused.
         self._suspects: Span | None = None  # Envs that failed it twice, and may lose their episodes.
         self._opened_at, self._search_wait = 0.0, _Wait(0, 0)
@@ -439,6 +440,8 @@ class BatchState:
             self._drafting = self._rebuilder.requests(self.number, self.worker)
         elif self._causes:
             lost = self._rebuilder.losses(self.number, between_episodes=False)
+            if self._raised:  # The error has told the caller more than a flag would.
+                self._envs.forget_loss(self.span.envs)
             self._recovered(f"was replaced at a reset\n{lost}")
         self._ever_opened, self._restores = True, self._spec.options.recovers
         self._enter(State.ATTACHING)
@@ -451,7 +454,7 @@ class BatchState:
         what, *notes = how.strip().split("\n")
         causes = ". ".join(["; ".join(filter(None, [self._moved, *self._causes])), *notes])
         logger.warning("%s %s, on %s, after: %s", name_envs(self.env_ids), what, self.address, causes)
-        self._causes, self._moved = [], None
+        self._causes, self._moved, self._raised = [], None, False
 
     def _on_error(self, request: Request, reply: dict[str, Any], now: float, placed: Any) -> None:
         error, span, call = exception(reply["error"]), request.span, request.call
@@ -582,6 +585,7 @@ class BatchState:
             return
         culprits = culprits or self.span
         locate(error, self.address, culprits.ids.tolist())
+        self._raised |= bool(self._wait and self._wait.overdue)
         request = self._abandon(force=not planned and not isinstance(error, EnvError))
         self._causes = [*self._causes[-4:], _first_line(error)]
         if in_checkpoint := bool(request and _is_checkpoint(request) and not planned):
@@ -651,7 +655,7 @@ class BatchState:
 
     def _break(self, error: Exception) -> None:
         self._enter(State.BROKEN)
-        self.error = error
+        self.error, self._raised = error, self._raised or bool(self._queue)
         while self._queue:
             _reject(self._queue.popleft(), error)
 

@@ -99,6 +99,10 @@ class EnvStates:
         """Have these envs' next results flagged, since they are not all that they were before a failure."""
         self._unflagged |= envs
 
+    def forget_loss(self, envs: EnvSet) -> None:
+        self._unflagged &= ~envs
+        self.unseen &= ~envs
+
     def _flag(self, steps: Steps, envs: EnvSet) -> None:
         """Put `worker_failure` into the infos of those of `envs` that lost something.
 
@@ -122,8 +126,7 @@ class EnvStates:
         self.start_over(span)
         self.loaded |= span.envs
         self.started |= span.envs
-        self._unflagged &= ~span.envs  # They are all that the snapshots held.
-        self.unseen &= ~span.envs
+        self.forget_loss(span.envs)  # They are all that the snapshots held.
         for env, state in zip(span.ids.tolist(), states, strict=True):
             self.new &= ~((state != "new") << env)
             self._unflagged |= (state == "lost") << env

@@ -54,6 +54,7 @@ class Spec:
         self.private = private
         self.env_kwargs: list[dict[str, Any]] = []  # What each env is opened with.
         self.max_batch_envs: int = MAX_BATCH_ENVS  # No move makes a larger batch.
+        self.seeds_each = True  # No batch is a native env whose results depend on its size.
         self.decoder = Decoder(options.limits, pickle=private)
         smaller = min(limits.max_message_bytes, options.limits.max_message_bytes)
         self._encoder = Encoder(
@@ -197,6 +198,7 @@ class Spec:
             if feature in without:
                 raise RefusedError(f"this native vector env cannot serve {option}")
         self.features -= without
+        self.seeds_each &= field(reply, "seeds_each", bool, True)
         if self._first is None:
             self._first = f"env {env_ids[0]} on {worker}"
             self.observations, self.actions = flat_spaces
