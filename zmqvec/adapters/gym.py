@@ -73,7 +73,7 @@ class _OldGymEnv(gymnasium.Env):
                 env.seed(seed)
         return env.reset(**arguments), {}
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
+    def step(self, action: Any) -> tuple[Any, Any, Any, bool, dict]:
         result = self.gym_env.step(action)
         if len(result) != 4:
             raise TypeError(

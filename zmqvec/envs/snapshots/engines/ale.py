@@ -261,10 +261,11 @@ class _Interface(Codec):
     name = "ale_py.ALEInterface"
 
     def save(self, value: Any, out: Saving) -> Any:
-        saved = {"version": ale_py.__version__, "game": _game(value), "settings": _settings(value)}
+        settings = _settings(value)
+        saved = {"version": ale_py.__version__, "game": _game(value), "settings": settings}
         if not saved["game"]:
             return saved  # With no ROM, any other call would crash.
-        if saved["settings"]["sound_obs"]:
+        if settings["sound_obs"]:
             raise Unfit(
                 "has sound_obs=True, and ALE cannot save the state of its sound. "
                 'Leave that out, or recover with on_failure="replay"'

@@ -218,7 +218,7 @@ def _restore_arena(model: Any, data: Any, saved: dict[str, Any]) -> None:
         if data.ncon:
             _write_arena(data.contact, saved["contact"])
         with _only_these_constraints(model, data, kinds, ids):
-            _make_constraints(model, data)
+            _make_constraints(model, data, islands="efc_island" in saved["arena"])
     if data.ncon:
         _write_arena(data.contact, saved["contact"])
     if has_the_rows():
@@ -244,9 +244,10 @@ def _only_these_constraints(model: Any, data: Any, kinds: np.ndarray, ids: np.nd
         model.jnt_limited[:], model.jnt_range[:] = limited, ranges
 
 
-def _make_constraints(model: Any, data: Any) -> None:
+def _make_constraints(model: Any, data: Any, *, islands: bool = True) -> None:
     mujoco.mj_makeConstraint(model, data)
-    mujoco.mj_island(model, data)
+    if islands:
+        mujoco.mj_island(model, data)
     mujoco.mj_projectConstraint(model, data)
     mujoco.mj_referenceConstraint(model, data)
 
