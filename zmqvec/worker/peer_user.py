@@ -17,7 +17,7 @@ End = tuple[bytes, int]  # A packed IP address and a port.
 # Linux's sock_diag(7): a request for one TCP socket, and the start of its answer.
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST = 4, 20, 1
 _REQUEST = struct.Struct("=IHHII BBxxI 4s16s16sIq")
-_ANSWER = struct.Struct("=4xH10x xBxx4s44x 12xII")
+_ANSWER = struct.Struct("=4xH10x 4x4s44x 12xII")
 
 _kernel_lock = threading.Lock()  # The metrics' threads ask too.
 
