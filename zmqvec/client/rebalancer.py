@@ -158,7 +158,7 @@ class Rebalancer:
             and (not exact or reads_snapshots_of(worker, batch.worker))
         ]
         same = [worker for worker in able if not spec.revisions.differs(worker, batch.simulator)]
-        if batch.leaving and not any(min(w.free) and not spec.health.avoids(w, now) for w in same):
+        if batch.leaving and not any(all(w.free) and not spec.health.avoids(w, now) for w in same):
             same = able
         return {worker.address for worker in same}
 
