@@ -282,8 +282,8 @@ class Batches:
             took = f"{time.monotonic() - batch.opened_at:.2f} s"
             what = f"opened in {took} (pid {process.pid}){_PURPOSES.get(batch.purpose, '')}"
             self._announce(batch, batch.purpose, f"{what}, revision {batch.revision}")
-        elif report["op"] in ("rendering", "rendered", "pictures"):
-            for picture in report.get("pictures", ()):
+        elif report["op"] == "pictures":
+            for picture in report["pictures"]:
                 if "reason" in picture:  # It may quote an error of `render`.
                     picture["reason"] = redact(picture["reason"], batch.served.secrets)
             self.pictures.on_report(batch, report, time.monotonic())
@@ -351,7 +351,6 @@ class Batches:
                 del self._batch_of[process]  # No process could be had, so the next tick tries again.
                 batch.process = None
                 return
-            self.pictures.on_exit(batch, time.monotonic())
             if not batch.ending:
                 self.crashes += 1
                 failures = self.failures[batch.served.name]

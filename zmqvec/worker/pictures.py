@@ -82,9 +82,6 @@ class Pictures:
             found = each.get("reason") or np.frombuffer(each["data"], np.uint8).reshape(each["shape"])
             watched.latest[each["env"]] = each["time"], found
 
-    def on_exit(self, batch: HostedBatch, now: float) -> None:
-        pass
-
     def forget(self, batch: HostedBatch) -> None:
         self._watched.pop(batch, None)
 
