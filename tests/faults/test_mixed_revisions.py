@@ -5,12 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import zmqvec
 from tests.support.links import kill_runner
 from tests.support.noise import user_warnings
 from tests.support.proxy import Proxy
 from tests.support.workers import SNAPSHOT_KEY, Worker, wait_until
+from zmqvec.cli.app import app
 
 SOURCE = """
 import gymnasium as gym
@@ -90,6 +92,13 @@ def test_a_mix_among_other_arguments_gets_a_warning_and_is_refused_only_on_reque
         zmqvec.connect(pair, 2, env_kwargs=kwargs).close()
     with pytest.raises(zmqvec.RefusedError, match="same_revision=True"):
         zmqvec.connect(pair, 2, env_kwargs=kwargs, same_revision=True)
+
+
+def test_zmqvec_run_refuses_a_mix_unless_it_is_allowed(at):
+    command = ["run", "--workers", f"{at['old']},{at['faster']}", "--num-envs", "2", "--steps", "2"]
+    refused = CliRunner().invoke(app, command)
+    assert refused.exit_code and "--no-same-revision" in refused.output
+    assert CliRunner().invoke(app, [*command, "--no-same-revision"]).exit_code == 0
 
 
 def test_min_workers_leaves_the_odd_worker_out(at):

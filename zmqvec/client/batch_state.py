@@ -607,7 +607,7 @@ class BatchState:
             self._carrier.find_worker(self)
         elif not self._spec.options.recovers:
             while self._queue and not self._queue[0].replaces:
-                _reject(self._queue.popleft(), error)
+                self._reject_next(error)
             if self._queue:
                 self._queue[0].replaces = False
                 self._replace(now)
@@ -655,9 +655,14 @@ class BatchState:
 
     def _break(self, error: Exception) -> None:
         self._enter(State.BROKEN)
-        self.error, self._raised = error, self._raised or bool(self._queue)
+        self.error = error
         while self._queue:
-            _reject(self._queue.popleft(), error)
+            self._reject_next(error)
+
+    def _reject_next(self, error: Exception) -> None:
+        if (request := self._queue.popleft()).call:
+            request.call.add_error(request.span, error)
+            self._raised = True
 
     def _replace(self, now: float) -> None:
         """Start over with a new batch, whose envs all need a reset."""
@@ -684,8 +689,3 @@ def _is_checkpoint(request: Request) -> bool:
 
 def _first_line(error: Exception) -> str:
     return str(error).partition("\n")[0]
-
-
-def _reject(request: Request, error: Exception) -> None:
-    if request.call:
-        request.call.add_error(request.span, error)
