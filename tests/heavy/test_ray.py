@@ -138,8 +138,9 @@ def test_a_rollout_follows_its_only_worker_to_a_new_address_with_no_home_for_a_k
 def test_workers_use_what_they_were_given_and_leave_nothing_behind(tmp_path):
     files = [tmp_path / "new.key", tmp_path / "old.key"]
     assert all(map(make_key_file, files))
+    options = {"num_envs": 3, "snapshot_keys": files, "allow_attrs": ["gpus", "pid"]}
     with (
-        launch(reporting_env(), 2, num_cpus=0.5, num_gpus=1, num_envs=3, snapshot_keys=files) as pool,
+        launch(reporting_env(), 2, num_cpus=0.5, num_gpus=1, **options) as pool,
         pool.connect() as envs,
     ):
         assert snapshot_keys(pool) == [[fingerprint(read_key(file)) for file in files]] * 2
@@ -160,6 +161,7 @@ def test_pools_share_the_snapshot_key_and_no_other():
         with zmqvec.connect(pool.addresses(), keys=pool.keys) as envs, other.connect() as twins:
             observations, _ = envs.reset(seed=3)
             assert (twins.restore(envs.snapshot())[0] == observations).all()
+        assert [path.name for path in pool.keys.rglob("*.key_secret")] == ["client.key_secret"]
         for keys in (None, other.keys):
             with pytest.raises(zmqvec.RefusedError):
                 zmqvec.connect(pool.addresses(), keys=keys)
@@ -197,5 +199,8 @@ def test_a_runner_has_one_math_thread_unless_the_user_chose(chosen):
         return env
 
     options = {"runtime_env": {"env_vars": {"OMP_NUM_THREADS": chosen}}} if chosen else None
-    with launch(make, 1, num_cpus=2, actor_options=options) as pool, pool.connect(num_envs=1) as envs:
+    with (
+        launch(make, 1, num_cpus=2, actor_options=options, allow_attrs=["threads"]) as pool,
+        pool.connect(num_envs=1) as envs,
+    ):
         assert envs.get_attr("threads") == (chosen or "1",)

@@ -91,6 +91,7 @@ def launch(
     try:
         generate(pool.keys)
         files = {name: (pool.keys / name).read_bytes() for name in (_SERVER_SECRET, _CLIENT_PUBLIC)}
+        (pool.keys / _SERVER_SECRET).unlink()  # The folder is for clients, and may be handed to others.
         for index in range(num_workers):
             pool._actors.append(actor.remote(env, port and port + index, files, snapshot_keys, serve_options))
         _await_start(pool._actors, start_timeout, f"{num_cpus} CPUs and {num_gpus} GPUs")
@@ -138,7 +139,7 @@ class RayPool:
     `zmqvec.connect` takes the pool in place of addresses, and then follows workers that Ray moves.
 
     Attributes:
-        keys: The folder of this pool's keys, which `close` deletes.
+        keys: The key folder that a client of this pool needs, which `close` deletes.
     """
 
     def __init__(self) -> None:
