@@ -1,5 +1,5 @@
 # A zmqvec worker. From the repository's root:
-#   docker build -f docker/Dockerfile -t zmqvec --build-arg EXTRAS=mujoco,atari .
+#   docker build -f docker/Dockerfile -t zmqvec --build-arg EXTRAS=mujoco,atari --build-arg REQUIREMENTS=pybullet .
 # BASE_IMAGE may be any Debian or Ubuntu image with Python 3.10 or later and its venv module.
 ARG BASE_IMAGE=python:3.12-slim
 
@@ -16,6 +16,12 @@ COPY pyproject.toml build_loop.py ./
 RUN mkdir zmqvec && touch LICENSE README.md zmqvec/__init__.py \
     && python3 -m venv /opt/zmqvec \
     && /opt/zmqvec/bin/pip install --no-cache-dir ".[metrics,watch${EXTRAS:+,$EXTRAS}]" "gymnasium[classic-control]"
+# More packages, as pip takes them. One that has no wheel for this Python may need a C++ compiler.
+ARG REQUIREMENTS=""
+RUN set -f && install="/opt/zmqvec/bin/pip install --no-cache-dir $REQUIREMENTS" \
+    && if [ -n "$REQUIREMENTS" ] && ! $install --only-binary=:all:; then \
+        apt-get update && apt-get install -y --no-install-recommends g++ make && $install; \
+    fi
 COPY . .
 # An install succeeds without the compiled loop, so the import is what fails the build if it is missing.
 RUN /opt/zmqvec/bin/pip install --verbose --no-cache-dir --no-deps --force-reinstall . \
@@ -24,7 +30,7 @@ RUN /opt/zmqvec/bin/pip install --verbose --no-cache-dir --no-deps --force-reins
 FROM ${BASE_IMAGE}
 ARG EXTRAS=""
 # MuJoCo renders with OpenGL, which OSMesa supplies without a display or a GPU.
-# A worker without keys keeps its snapshot key in ~/.config/zmqvec. A volume there takes this folder's mode.
+# A worker with --insecure keeps its snapshot key in ~/.config/zmqvec. A volume there takes this folder's mode.
 RUN useradd --uid 10001 --no-create-home --home-dir /tmp zmqvec \
     && install -d -m 1777 /tmp/.config /tmp/.config/zmqvec \
     && case "$EXTRAS" in *mujoco*) \

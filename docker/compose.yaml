@@ -1,6 +1,6 @@
 # A pool of workers, clients that step them, and a page that shows it all. From the repository's root:
 #   docker compose -f docker/compose.yaml up
-# Then open http://127.0.0.1:8555/. docs/deployment.md has the rest.
+# Then open the address that `watch` prints. docs/deployment.md has the rest.
 name: zmqvec
 
 x-container: &container
@@ -9,8 +9,17 @@ x-container: &container
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
 
+x-keys: &keys
+  ZMQVEC_KEYS: /keys
+
+x-after-keys: &after-keys
+  keys:
+    condition: service_healthy
+
 services:
-  sim:
+  # Builds the image, and makes the keys that are missing. Each service's part has a volume of its own.
+  # It then idles, since `up --exit-code-from` goes wrong if another service ends first.
+  keys:
     <<: *container
     image: ${COMPOSE_PROJECT_NAME}
     build:
@@ -19,20 +28,61 @@ services:
       args:
         BASE_IMAGE: ${ZMQVEC_BASE_IMAGE:-python:3.12-slim}
         EXTRAS: ${ZMQVEC_EXTRAS:-}
+        REQUIREMENTS: ${ZMQVEC_REQUIREMENTS:-}
+    user: root # A new volume is root's.
+    cap_add: [CHOWN, DAC_OVERRIDE, FOWNER]
+    network_mode: none
+    working_dir: /keys
+    entrypoint: [sh, -euc]
+    command:
+      - |
+        test -e snapshots/snapshot.key || zmqvec keygen --snapshot-key snapshots/snapshot.key >/dev/null
+        # The client in the workers' own folder is their health check.
+        test -e sim/server.key_secret || zmqvec keygen sim >/dev/null
+        for name in trainer demo watch; do
+          if ! cmp -s $$name/client.key sim/authorized/$$name.key; then
+            rm -rf sim/authorized/$$name.key sim/clients/$$name
+            zmqvec keygen sim --client $$name >/dev/null
+            mv sim/clients/$$name/* $$name
+          fi
+        done
+        chown -R 10001:10001 *
+        chmod 700 *
+        touch /dev/shm/ready
+        exec sleep infinity
+    volumes:
+      - sim-keys:/keys/sim
+      - snapshot-key:/keys/snapshots
+      - trainer-keys:/keys/trainer
+      - demo-keys:/keys/demo
+      - watch-keys:/keys/watch
+    healthcheck:
+      test: [CMD, test, -e, /dev/shm/ready]
+      interval: 3s
+      start_period: 2m
+
+  sim:
+    <<: *container
+    image: ${COMPOSE_PROJECT_NAME}
     environment:
+      <<: *keys
       ZMQVEC_ENVS: ${ZMQVEC_ENVS:-CartPole-v1}
-      # No keys. Every user of this machine can reach the loopback ports, and before Docker Engine 28 so can
-      # other hosts on its network segment. If that matters, add compose.keys.yaml.
-      ZMQVEC_INSECURE: "true"
+      ZMQVEC_ALLOW_ATTR: ${ZMQVEC_ALLOW_ATTR:-}
+      ZMQVEC_ALLOW_KWARG: ${ZMQVEC_ALLOW_KWARG:-}
       ZMQVEC_ALLOW_SNAPSHOTS: ${ZMQVEC_ALLOW_SNAPSHOTS:-true}
+      ZMQVEC_SNAPSHOT_KEY: /snapshots/snapshot.key
       ZMQVEC_ALLOW_WATCH: ${ZMQVEC_ALLOW_WATCH:-true}
+      ZMQVEC_WATCHER: watch
       ZMQVEC_PREFLIGHT: ${ZMQVEC_PREFLIGHT:-true}
       ZMQVEC_HANDOVER: "10"
     stop_grace_period: 20s # More than the hand-over and the worker's grace of 8 s together.
     volumes:
-      - snapshot-key:/tmp/.config/zmqvec # The first worker makes the key, and the others read it.
+      - sim-keys:/keys:ro
+      - snapshot-key:/snapshots:ro
     ports:
-      - "127.0.0.1:${ZMQVEC_PORTS:-}:5555" # A free port for each worker, unless given a range.
+      # A free port for each worker, unless given a range.
+      - "${ZMQVEC_PUBLISH_IP:-127.0.0.1}:${ZMQVEC_PORTS:-}:5555"
+    depends_on: *after-keys
     restart: unless-stopped
     deploy:
       replicas: 2
@@ -43,6 +93,8 @@ services:
     # The name `sim` has one address for each worker.
     command: [run, --workers, sim, --num-envs, "16", --steps, "1000",
               --min-workers, "1", --on-failure, restore, --rebalance]
+    environment: *keys
+    volumes: ["trainer-keys:/keys:ro"]
     healthcheck:
       disable: true
     depends_on:
@@ -54,8 +106,12 @@ services:
     image: ${COMPOSE_PROJECT_NAME}
     # The port is the same inside and outside, so that the address that it prints is the one to open.
     command: [watch, sim, --host, 0.0.0.0, --port, "${ZMQVEC_WATCH_PORT:-8555}"]
+    environment:
+      <<: *keys
+      ZMQVEC_WATCH_TOKEN: ${ZMQVEC_WATCH_TOKEN:-} # If empty, each start makes a new one.
+    volumes: ["watch-keys:/keys:ro"]
     ports:
-      - "127.0.0.1:${ZMQVEC_WATCH_PORT:-8555}:${ZMQVEC_WATCH_PORT:-8555}" # The page asks for no password.
+      - "127.0.0.1:${ZMQVEC_WATCH_PORT:-8555}:${ZMQVEC_WATCH_PORT:-8555}"
     healthcheck:
       disable: true
     restart: unless-stopped
@@ -66,7 +122,9 @@ services:
     <<: *container
     image: ${COMPOSE_PROJECT_NAME}
     environment:
+      <<: *keys
       RENDER_MODE: ${ZMQVEC_DEMO_RENDER_MODE-rgb_array}
+    volumes: ["demo-keys:/keys:ro"]
     entrypoint: [python, -c]
     command:
       - |
@@ -92,9 +150,11 @@ services:
       dockerfile: server/cpp/Dockerfile
       args:
         BASE_IMAGE: ${ZMQVEC_BASE_IMAGE:-python:3.12-slim}
-    command: [--insecure]
+    command: [--keys, /keys]
+    volumes: ["sim-keys:/keys:ro"]
     ports:
-      - "127.0.0.1:${ZMQVEC_CPP_PORTS:-}:5555"
+      - "${ZMQVEC_PUBLISH_IP:-127.0.0.1}:${ZMQVEC_CPP_PORTS:-}:5555"
+    depends_on: *after-keys
     restart: unless-stopped
 
   trainer-cpp:
@@ -102,9 +162,15 @@ services:
     profiles: [cpp]
     image: ${COMPOSE_PROJECT_NAME}
     command: [run, --workers, sim-cpp, --num-envs, "1024", --steps, "1000"]
+    environment: *keys
+    volumes: ["trainer-keys:/keys:ro"]
     healthcheck:
       disable: true
     depends_on: [sim-cpp]
 
 volumes:
   snapshot-key:
+  sim-keys:
+  trainer-keys:
+  demo-keys:
+  watch-keys:

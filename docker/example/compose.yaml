@@ -7,7 +7,7 @@ services:
     build:
       context: example # Relative to the first Compose file.
       dockerfile: Dockerfile
-      args: !override
+      args:
         ZMQVEC_IMAGE: ${COMPOSE_PROJECT_NAME}
     environment:
       ZMQVEC_ENVS: !reset null # The image's command names the simulator.

@@ -87,7 +87,7 @@ def base_image():
     docker_settings()
     if chosen := os.environ.get("ZMQVEC_BASE_IMAGE"):
         return chosen
-    wanted = ["hatchling", "gymnasium[classic-control]", *_requirements()]
+    wanted = ["hatchling", "gymnasium[classic-control]", "pybullet", *_requirements()]
     image = f"zmqvec-test-base:{hashlib.sha256(repr(wanted).encode()).hexdigest()[:12]}"
     if succeeds("docker", "image", "inspect", image):
         return image
@@ -180,6 +180,11 @@ class Project:
 
     def containers(self, service):
         return self("ps", "--all", "--quiet", service).stdout.split()
+
+    def trainer_keys(self, folder):
+        """Fetch the key folder for a trainer on the host, by the command that the manual gives."""
+        self("cp", "keys:/keys/trainer/.", folder)
+        return folder
 
     def published(self, service="sim"):
         """Return the workers' addresses on the host, by the command that the manual gives."""

@@ -4,8 +4,11 @@ import contextlib
 import json
 import os
 import random
+import re
 import runpy
 import socket
+import stat
+from functools import partial
 
 import gymnasium as gym
 import pytest
@@ -24,8 +27,8 @@ from tests.heavy.containers import (
     wait_until,
 )
 from tests.heavy.lockstep import Lockstep, restarts, workers_in_use
+from tests.support.tools import need_module
 from tests.support.watching import Api, fetch, states
-from zmqvec.transport.keys import generate
 from zmqvec.worker.settings import Settings
 
 pytestmark = pytest.mark.timeout(2 * BUILD_SECONDS)
@@ -53,8 +56,14 @@ def published_ips(container, port=5555):
 
 
 def assert_the_page_shows_something_moving(compose):
-    page, (container,) = Api(int(compose.variables["ZMQVEC_WATCH_PORT"])), compose.containers("watch")
-    wait_until(lambda: page.url in docker("logs", container), "the page prints its address")
+    (container,) = compose.containers("watch")
+
+    def printed():
+        return re.search(r"http://127.0.0.1:(\d+)/\?token=(\S+)", docker("logs", container))
+
+    wait_until(printed, "the page prints its address")
+    page = Api(int(printed()[1]), printed()[2])
+    assert fetch(page.port, "/api/pool").status == 403
     assert published_ips(container, page.port) == {"127.0.0.1"}
     assert fetch(page.port, "/", Host="rebound.test").status == 421
 
@@ -77,8 +86,23 @@ def start_workers(compose, count=1):
     return compose.containers("sim")
 
 
-def connect(workers, **options):
-    return zmqvec.connect(workers, connect_timeout=120, **options)
+@pytest.fixture
+def connect(tmp_path):
+    """Return a function that connects from the host to a service, or to `workers`, with the pool's keys."""
+
+    def connect(compose, service="sim", workers=None, **options):
+        keys = compose.trainer_keys(tmp_path / "keys")
+        return zmqvec.connect(
+            workers or compose.published(service), keys=keys, connect_timeout=120, **options
+        )
+
+    return connect
+
+
+def secrets_in(container):
+    """Return the secret keys that a container can read, by their files' names."""
+    found = docker("exec", container, "grep", "-r", "--include=*.key_secret", "secret-key", "/keys")
+    return dict(re.findall(r'^/keys/(\S+):.*"(.{40})"', found, re.MULTILINE))
 
 
 def override(folder, **services):
@@ -97,7 +121,9 @@ def free_ports(count):
     raise AssertionError("no ports are free")
 
 
-def test_up_builds_a_pool_whose_trainer_succeeds_and_one_on_the_host_outlives_a_restart(name, tmp_path):
+def test_up_builds_a_pool_whose_trainer_succeeds_and_one_on_the_host_outlives_a_restart(
+    name, tmp_path, connect
+):
     *ports, page_port = free_ports(5)
     # All the workers stop at once, so a hand-over would only wait.
     brief = override(tmp_path, sim={"environment": {"ZMQVEC_HANDOVER": "0.5"}})
@@ -114,7 +140,24 @@ def test_up_builds_a_pool_whose_trainer_succeeds_and_one_on_the_host_outlives_a_
             assert published_ips(worker) == {"127.0.0.1"}
         assert_the_page_shows_something_moving(compose)
 
-        with connect(",".join(map(str, ports)), num_envs=6, min_workers=2, **HEALING) as envs:
+        held = [secrets_in(compose.containers(service)[0]) for service in ("sim", "demo", "watch")]
+        assert [sorted(each) for each in held[1:]] == [["client.key_secret"]] * 2
+        assert len({secret for each in held for secret in each.values()}) == 4  # The worker has two.
+        keys = compose.trainer_keys(tmp_path / "keys")
+        assert sorted(path.name for path in keys.iterdir()) == [
+            "client.key",
+            "client.key_secret",
+            "server.key",
+        ]
+        for path in (keys, keys / "client.key_secret"):
+            assert (path.stat().st_uid, stat.S_IMODE(path.stat().st_mode) & 0o077) == (os.getuid(), 0)
+        assert not any(secret in (keys / "client.key_secret").read_text() for secret in held[0].values())
+        with pytest.raises(zmqvec.RefusedError, match="keys"):
+            zmqvec.connect(compose.published())
+
+        with connect(
+            compose, workers=",".join(map(str, ports)), num_envs=6, min_workers=2, **HEALING
+        ) as envs:
             assert len(workers_in_use(envs)) == 2
             rollout = Lockstep(envs, cartpoles(6))
             rollout.step(100)
@@ -126,9 +169,9 @@ def test_up_builds_a_pool_whose_trainer_succeeds_and_one_on_the_host_outlives_a_
         # A worker that outstayed Compose's grace period would have been killed, with status 137.
         assert [inspect(worker)["State"]["ExitCode"] for worker in workers] == [0, 0]
 
-        compose("down")  # The snapshot key outlives the containers.
+        compose("down")  # The keys outlive the containers.
         start_workers(compose)
-        with connect(compose.published(), num_envs=6) as envs:
+        with zmqvec.connect(compose.published(), num_envs=6, keys=keys, connect_timeout=120) as envs:
             assert (envs.restore(snapshot)[0] == observations).all()
 
 
@@ -178,23 +221,23 @@ def test_a_rollout_spreads_over_added_workers_and_outlives_a_kill_a_move_and_a_c
             assert step()["shares"] == {address(first): NUM_ENVS}
 
 
-def test_a_worker_counts_its_cores_from_quota_and_affinity(name, tmp_path):
+def test_a_worker_counts_its_cores_from_quota_and_affinity(name, tmp_path, connect):
     cores = sorted(os.sched_getaffinity(0))
     for limit in ({"cpus": 1}, {"cpuset": str(cores[0])}):
         with Project(name, override(tmp_path, sim=limit)) as compose:
             start_workers(compose)
-            with connect(compose.published()) as envs:
+            with connect(compose) as envs:
                 assert envs.num_envs == 1
 
 
 def test_the_image_alone_does_not_serve_strangers(name):
-    Project(name)("build", "sim")
+    Project(name)("build")
     refusal = run("docker", "run", "--rm", "--network=none", name, "serve", "CartPole-v1", check=False)
     assert refusal.returncode != 0 and "--keys" in refusal.stderr
 
 
 def test_the_image_has_the_compiled_loop_and_no_compiler(name):
-    Project(name)("build", "sim")
+    Project(name)("build")
     container = ["run", "--rm", "--network=none"]
     assert json.loads(docker(*container, name, "run", "--steps", 10, "--json"))["loop"] == "compiled"
 
@@ -204,59 +247,68 @@ def test_the_image_has_the_compiled_loop_and_no_compiler(name):
     assert compiler(name) == compiler(base_image())
 
 
-def test_the_keys_override_admits_only_key_holders(name, tmp_path):
-    keys = tmp_path / "keys"
-    generate(keys)
-    owner = f"{os.getuid() or 1234}:{os.getgid() or 1234}"  # Never root, nor the image's own user.
-    run("chown", "-R", owner, keys)
-    variables = {"ZMQVEC_KEYS": str(keys), "ZMQVEC_USER": owner, "ZMQVEC_WATCH_PORT": str(free_ports(1)[0])}
-    configured = json.loads(
-        Project(name, "compose.keys.yaml", **variables)("config", "--format", "json").stdout
-    )
-    assert [port["host_ip"] for port in configured["services"]["sim"]["ports"]] == ["0.0.0.0"]
-    assert [port["host_ip"] for port in configured["services"]["watch"]["ports"]] == ["127.0.0.1"]
+def test_ports_are_on_loopback_unless_asked_and_the_pages_always(name):
+    def hosts(**variables):
+        config = Project(name, **variables)("--profile", "cpp", "config", "--format", "json").stdout
+        services = json.loads(config)["services"]
+        return {key: port["host_ip"] for key, each in services.items() for port in each.get("ports", ())}
 
-    with Project(name, "compose.keys.yaml", ZMQVEC_PUBLISH_IP="127.0.0.1", **variables) as compose:
-        compose("--profile", "cpp", "up", "--detach")
-        for workers, trainer in (("sim", "trainer"), ("sim-cpp", "trainer-cpp")):
-            finish(compose, trainer)
-            zmqvec.connect(compose.published(workers), keys=keys).close()
-            with pytest.raises(zmqvec.RefusedError):
-                zmqvec.connect(compose.published(workers))
-        assert_the_page_shows_something_moving(compose)
+    assert hosts() == dict.fromkeys(("sim", "sim-cpp", "watch"), "127.0.0.1")
+    assert hosts(ZMQVEC_PUBLISH_IP="0.0.0.0") == {
+        "sim": "0.0.0.0",
+        "sim-cpp": "0.0.0.0",
+        "watch": "127.0.0.1",
+    }
 
 
-def test_the_example_simulator_serves_more_pixels_than_shared_memory_holds(name):
+def test_the_example_simulator_serves_more_pixels_than_shared_memory_holds(name, connect):
     beacon = runpy.run_path(ROOT / "docker" / "example" / "beacon.py")["Beacon"]
     Project(name)("build")
     with Project(name, "example/compose.yaml") as compose:
         (worker,) = start_workers(compose)
         reference = gym.vector.SyncVectorEnv([beacon] * 96)
         assert reference.observation_space.low.nbytes > inspect(worker)["HostConfig"]["ShmSize"] == 64 * 2**20
-        with connect(compose.published(), num_envs=96) as envs:
+        with connect(compose, num_envs=96) as envs:
             Lockstep(envs, reference).step(4)
 
 
-def test_the_cpp_profile_runs_the_cpp_worker(name):
+def test_the_cpp_profile_runs_the_cpp_worker(name, connect):
     twin = runpy.run_path(ROOT / "server" / "cpp" / "example" / "cartpole.py")["make_env"]
     with Project(name) as compose:
-        compose("build", "sim")  # The trainer's image.
-        compose("--profile", "cpp", "up", "--detach", "trainer-cpp")
-        assert "steps" in finish(compose, "trainer-cpp")
+        whole_run = ["up", "--exit-code-from", "trainer-cpp", "trainer-cpp"]
+        assert "steps" in compose("--profile", "cpp", *whole_run).stdout
+        compose("--profile", "cpp", "up", "--detach", "sim-cpp")
         (worker,) = compose.containers("sim-cpp")
         assert published_ips(worker) == {"127.0.0.1"}
-        with connect(compose.published("sim-cpp"), num_envs=8) as envs:
+        with connect(compose, "sim-cpp", num_envs=8) as envs:
             Lockstep(envs, gym.vector.SyncVectorEnv([twin] * 8)).step(100)
+        with pytest.raises(zmqvec.RefusedError, match="keys"):
+            zmqvec.connect(compose.published("sim-cpp"))
         compose("stop", "sim-cpp")
         assert inspect(worker)["State"]["ExitCode"] == 0
 
 
-def test_extras_render_without_a_display(name):
-    served = ["HalfCheetah-v5", "ale_py:ALE/Pong-v5"]
-    with Project(f"{name}-extras", ZMQVEC_EXTRAS="mujoco,atari", ZMQVEC_ENVS=" ".join(served)) as compose:
+def test_mujoco_atari_and_pybullet_equal_a_process_for_each_env(name, tmp_path, connect):
+    need_module("pybullet")
+    from tests.heavy.bullet_ball import Ball
+
+    drawn = ["HalfCheetah-v5", "ale_py:ALE/Pong-v5"]
+    factories = {env: partial(gym.make, env) for env in drawn} | {"ball.py:Ball": Ball}
+    ball = ROOT / "tests" / "heavy" / "bullet_ball.py"
+    mounted = override(tmp_path, sim={"volumes": [f"{ball}:/app/ball.py:ro"], "cpus": 1})
+    image = {"ZMQVEC_EXTRAS": "mujoco,atari", "ZMQVEC_REQUIREMENTS": "pybullet"}
+    with Project(f"{name}-extras", mounted, ZMQVEC_ENVS=" ".join(factories), **image) as compose:
         start_workers(compose)
-        for env in served:
-            with connect(compose.published(), env=env, num_envs=1, render_mode="rgb_array") as envs:
+        for env, factory in factories.items():
+            with (
+                contextlib.closing(gym.vector.AsyncVectorEnv([factory] * 4, context="spawn")) as reference,
+                connect(compose, env=env, num_envs=4) as envs,
+            ):
+                Lockstep(envs, reference).step(60)
+                assert len(envs.stats()) == (4 if factory is Ball else 1)
+
+        for env in drawn:  # There is no display.
+            with connect(compose, env=env, num_envs=1, render_mode="rgb_array") as envs:
                 envs.reset(seed=0)
                 envs.step(envs.action_space.sample())
                 (frame,) = envs.render()
