@@ -61,7 +61,7 @@ class Revisions:
                 raise OtherRevisionError(f"same_revision=True, and this worker {difference}")
             if not last_resort:
                 raise OtherRevisionError(
-                    f"this worker {difference}. To allow a mix, pass same_revision=False"
+                    f"this worker {difference}. To allow a mix, pass same_revision=False (--no-same-revision)"
                 )
             self._warn(
                 simulator.env, f"worker {worker.address} {difference}, and no other could take its envs"
