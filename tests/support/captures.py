@@ -11,12 +11,13 @@ import cloudpickle
 from gymnasium.utils.env_checker import data_equivalence
 
 from zmqvec.envs.shortcuts import add_shortcuts
-from zmqvec.envs.snapshots.state import capture, prepare, watch
+from zmqvec.envs.snapshots.state import before_building, capture, prepare, watch
 
 ROOT = Path(__file__).parents[2]
 
 
 def build(make):
+    before_building()
     env = make()
     watch(env, {})
     return env

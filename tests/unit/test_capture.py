@@ -344,8 +344,8 @@ def test_a_large_array_is_a_part_and_is_not_copied_while_it_is_unchanged():
 def test_a_newer_format_and_another_engine_version_are_refused():
     env = gym.make("Hopper-v5")
     data, parts = capture(env, {}, {})
-    with pytest.raises(SnapshotError, match=r"format 2.*Upgrade zmqvec"):
-        prepare(env, Captured(b"\2" + data[1:], parts), {})
+    with pytest.raises(SnapshotError, match=r"format 3.*Upgrade zmqvec"):
+        prepare(env, Captured(b"\3" + data[1:], parts), {})
     env.unwrapped.model.body_mass[1] += 1
     version = sys.modules["mujoco"].__version__
     older = data.replace(msgpack.packb(version), msgpack.packb("2.0.0"))
@@ -353,13 +353,11 @@ def test_a_newer_format_and_another_engine_version_are_refused():
         prepare(env, Captured(older, parts), {})
 
 
-def test_loading_imports_nothing_that_a_state_names(monkeypatch):
-    monkeypatch.delitem(sys.modules, "this", raising=False)
+def test_a_class_that_cannot_be_imported_is_named():
     data, parts = capture(envs.Plain(tile=envs.Tile(1)), {}, {})
-    named = data.replace(msgpack.packb(f"{envs.__name__}:Tile"), msgpack.packb("this:Tile"))
-    with pytest.raises(SnapshotError, match="this:Tile, which this process has not loaded"):
+    named = data.replace(msgpack.packb(f"{envs.__name__}:Tile"), msgpack.packb("no_such_maze:Tile"))
+    with pytest.raises(SnapshotError, match="no_such_maze:Tile, which this process cannot find"):
         prepare(envs.Plain(), Captured(named, parts), {})
-    assert "this" not in sys.modules
 
 
 def test_damaged_data_raises_only_snapshot_errors_and_changes_nothing():

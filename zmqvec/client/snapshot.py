@@ -18,7 +18,7 @@ from zmqvec.errors import ProtocolError
 from zmqvec.protocol.seals import Sealed, read_sealed, write_sealed
 
 _MAGIC = b"zmqvec snapshot\n"
-_FORMAT = 1
+_FORMAT = 2  # It differs from format 1 only inside the rows.
 _HEAD = struct.Struct("<16sIQ32s")  # The magic, the format, and the length and SHA-256 of the body.
 
 
@@ -96,9 +96,9 @@ def _read(data: bytes, name: str) -> tuple[Sealed, ...]:
     if len(data) < _HEAD.size:
         raise ValueError(f"{name} is cut short: it has only {len(data)} bytes")
     _, version, length, checksum = _HEAD.unpack_from(data)
-    if version != _FORMAT:
+    if not 1 <= version <= _FORMAT:
         raise ValueError(
-            f"{name} has format {version}, and this zmqvec reads {_FORMAT}. "
+            f"{name} has format {version}, and this zmqvec reads up to {_FORMAT}. "
             "Upgrade zmqvec, unless the file was altered"
         )
     body = memoryview(data)[_HEAD.size :]

@@ -15,7 +15,7 @@ from typing import Any, Generic, NamedTuple
 
 from zmqvec.envs.snapshots.caches import per_class
 from zmqvec.envs.snapshots.left_out import attributes_left_out, is_left_out
-from zmqvec.envs.snapshots.names import name_of
+from zmqvec.envs.snapshots.names import loaded, name_of
 
 ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 MUTABLE_BASES = (OrderedDict, defaultdict, dict, list, set, deque)
@@ -26,8 +26,9 @@ _HEAP_TYPE = 1 << 9
 # descriptor or a world. A package is followed by a dot.
 _HANDLES = (
     *("subprocess:", "threading:Thread", "tempfile:", "ctypes:", "selectors:", "multiprocessing."),
-    *("concurrent.", "asyncio.", "ray.", "pybullet_utils."),
+    *("concurrent.", "asyncio.", "ray.", "zmq.", "shelve:"),
 )
+_C_DATA = frozenset({"_ctypes:_SimpleCData", "_ctypes:Array", "_ctypes:Structure"})
 
 
 class Shape(NamedTuple):
@@ -38,6 +39,7 @@ class Shape(NamedTuple):
     in_place: bool  # An instance is changed and not replaced, since it is an env or cleans up when dropped.
     left_out: bool
     skipped: frozenset[str]  # Attributes that are left out.
+    homeless: bool  # No other process could import it.
     by_identity: bool  # A copy of an instance would not be equal to it.
 
 
@@ -48,6 +50,7 @@ def shape_of(cls: Any) -> Shape:
     slots = {
         name: slot
         for each in reversed(own)
+        if "__slots__" in vars(each)  # A C type's members are not ours to set.
         for name, slot in vars(each).items()
         if type(slot) is MemberDescriptorType
     }
@@ -61,15 +64,35 @@ def shape_of(cls: Any) -> Shape:
         base is object and (is_env or hasattr(cls, "__del__")),
         not hooks and not is_env and is_left_out(cls),
         attributes_left_out(cls),
+        is_homeless(cls),
         cls.__eq__ is object.__eq__,
     )
 
 
+@per_class
+def is_homeless(cls: type) -> bool:
+    name = name_of(cls)
+    if not cls.__flags__ & _HEAP_TYPE or str(cls.__module__).startswith("zmqvec"):
+        return False
+    return name.startswith("__main__:") or (loaded(name) is not cls and _shows_its_state(cls))
+
+
+@per_class
+def is_handle(cls: type) -> bool:
+    """Tell whether an instance only stands for something outside Python, so that its pickle is no copy."""
+    names = [*map(name_of, cls.__mro__)]
+    data = not _C_DATA.isdisjoint(names)
+    return is_simulator(cls) or (not data and any(name.startswith(_HANDLES) for name in names))
+
+
+def is_simulator(cls: type) -> bool:
+    # SWIG gives its proxies a `thisown`.
+    return any("thisown" in vars(base) or name_of(base).startswith("pybullet") for base in cls.__mro__)
+
+
 def _shows_its_state(cls: type) -> bool:
     members = vars(cls)
-    if name_of(cls).startswith(_HANDLES):
-        return False
-    if not cls.__flags__ & _HEAP_TYPE or "thisown" in members:  # SWIG gives its proxies a `thisown`.
+    if not cls.__flags__ & _HEAP_TYPE or is_handle(cls):
         return False
     return not isinstance(members.get("__new__"), BuiltinFunctionType) and not any(
         isinstance(member, WrapperDescriptorType | MethodDescriptorType) and member.__objclass__ is cls
@@ -83,3 +106,12 @@ def own_dict(value: Any) -> dict[str, Any]:
         return object.__getattribute__(value, "__dict__")
     except AttributeError:
         return {}
+
+
+def set_attributes(value: Any, shape: Shape, attributes: dict[str, Any]) -> None:
+    """Set an object's slots and `__dict__`, running no property and no `__setattr__`."""
+    if shape.slots:
+        for name in shape.slots.keys() & attributes.keys():
+            shape.slots[name].__set__(value, attributes[name])
+        attributes = {name: item for name, item in attributes.items() if name not in shape.slots}
+    own_dict(value).update(attributes)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import enum
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import PurePath
 from typing import Any
 
@@ -17,35 +18,56 @@ from gymnasium.wrappers import RecordVideo
 from zmqvec.envs.agent_masks import agents_of
 from zmqvec.envs.snapshots.classes import ATOMS, own_dict, shape_of
 from zmqvec.envs.snapshots.errors import SnapshotError
+from zmqvec.envs.snapshots.names import Code, code_near, is_code
 from zmqvec.table.leaves import FlatSpace
 
 _WAY_OUT = "Restore it into an env that is built as the saved one was"
 _OF_MAKE = ("max_episode_steps", "disable_env_checker")  # These show in the wrappers.
 _MAX_TEXT, _MAX_DEPTH = 200, 6
 _MAX_ITEMS, _MAX_BYTES = 1000, 1 << 20  # Of a larger argument, only the size is compared.
-# The arguments of envs as they were built, by `id`. An env may change a list that it was given.
-_remembered: dict[int, dict[str, str]] = {}
 
 
-def remember(inner: Any, kwargs: Mapping[str, Any]) -> None:
-    """Note the arguments of an innermost env that has just been built."""
+class Built:
+    """An env as it was built. It may since have changed its spaces, or a list that it was given."""
+
+    def __init__(self, layers: list[Any], kwargs: Mapping[str, Any], held: Sequence[Any] = ()) -> None:
+        self.arguments, self.form = _arguments(layers[-1], kwargs), _form(layers)
+        code = {
+            id(each): each for each in (*layers, *held) for each in [each if is_code(each) else type(each)]
+        }
+        self._code = [*map(weakref.ref, code.values())]  # A closure would keep the env alive.
+
+    @cached_property
+    def code(self) -> Code:
+        """The classes and functions that came with the env, which any other such env has too."""
+        return code_near([each() for each in self._code])
+
+
+_remembered: dict[int, Built] = {}  # By the `id` of the outermost wrapper.
+
+
+def remember(layers: list[Any], kwargs: Mapping[str, Any], held: Sequence[Any]) -> None:
+    """Note an env that has just been built, and some of what it holds."""
     with contextlib.suppress(TypeError):  # It takes no weak references.
-        weakref.finalize(inner, _remembered.pop, id(inner), None).atexit = False
-        _remembered[id(inner)] = _arguments(inner, kwargs)
+        weakref.finalize(layers[0], _remembered.pop, id(layers[0]), None).atexit = False
+        _remembered[id(layers[0])] = Built(layers, kwargs, held)
 
 
-def identify(layers: list[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def as_built(layers: list[Any], kwargs: Mapping[str, Any]) -> Built:
+    return _remembered.get(id(layers[0])) or Built(layers, kwargs)
+
+
+def identify(layers: list[Any], built: Built) -> dict[str, Any]:
     *outer, inner = layers
     recorded: list[Any] = [
         {} if isinstance(layer, RecordVideo) else own_dict(layer).get("_saved_kwargs", {}) for layer in outer
     ]
-    own = _remembered[id(inner)] if id(inner) in _remembered else _arguments(inner, kwargs)
     return {
         # An adapter's class does not tell what it adapts, so it names that itself.
         "id": str(getattr(own_dict(inner).get("spec"), "id", "") or getattr(inner, "_snapshot_id", "")),
         "classes": [shape_of(type(layer)).name for layer in layers],
-        "arguments": [*map(_texts, recorded), own],
-        "form": _form(layers),
+        "arguments": [*map(_texts, recorded), built.arguments],
+        "form": built.form,
     }
 
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from typing import Any
 
 # By a class's name or that of a base; or by its package, which is followed by a colon alone.
 _CLASSES = frozenset(
     {
-        "pygame:",
         "pyglet:",
         "glfw:",
         "matplotlib:",
@@ -22,8 +22,19 @@ _CLASSES = frozenset(
         "_thread:RLock",
     }
 )
-_NO_RENDERERS = ("pygame.math", "pygame.rect", "pygame.color", "pygame.sprite", "pygame.mask")
-_NO_RENDERER_NAMES = ("Rect", "FRect", "Color")
+_OF_PYGAME = (
+    "Surface",
+    "Font",
+    "Clock",
+    "Sound",
+    "Channel",
+    "Joystick",
+    "JoystickBase",
+    "Window",
+    "Renderer",
+    "Texture",
+)
+_GEOMETRY = ("matplotlib.path", "matplotlib.transforms", "matplotlib.colors", "matplotlib.tri", "pyglet.math")
 _MUJOCO_RENDERERS = (
     "Renderer",
     "MjrContext",
@@ -47,8 +58,6 @@ OF_LAYERS = frozenset(
         "render_mode",
     }
 )
-# Of these spaces, only the generators are captured.
-SPACES = frozenset({"observation_space", "action_space", "_observation_space", "_action_space"})
 
 # Wall-clock times, and places on this machine.
 _ATTRIBUTES = {
@@ -67,11 +76,12 @@ def is_left_out(cls: type) -> bool:
     for name in _names(cls):
         module, _, own = name.partition(":")
         package = module.partition(".")[0]
-        if package == "pygame" and (module.startswith(_NO_RENDERERS) or own in _NO_RENDERER_NAMES):
-            return False  # A game may keep its state in these.
+        if module.startswith(_GEOMETRY):
+            return False  # An env may keep its state in these.
         if (
             name in _CLASSES
             or f"{package}:" in _CLASSES
+            or (package == "pygame" and own in _OF_PYGAME)
             or (package == "mujoco" and own in _MUJOCO_RENDERERS)
         ):
             return True
@@ -86,3 +96,17 @@ def stream_name(value: Any) -> str | None:
     """Return "stdout" or "stderr" if this is one of them."""
     names = ("stdout", "stderr", "__stdout__", "__stderr__")
     return next((name.strip("_") for name in names if getattr(sys, name) is value), None)
+
+
+def is_a_log(file: Any) -> bool:
+    """Tell whether a file has a path, and was opened only to be written."""
+    mode, name = getattr(file, "mode", None), getattr(file, "name", None)
+    return (
+        isinstance(mode, str) and mode.strip("bt") in ("w", "a", "x") and isinstance(name, str | os.PathLike)
+    )
+
+
+def is_lone_patch(value: Any) -> bool:
+    """Tell whether this is a shape of Matplotlib that is in no figure, and so serves as geometry."""
+    patch = getattr(sys.modules.get("matplotlib.patches"), "Patch", ())
+    return issubclass(type(value), patch) and value.figure is None

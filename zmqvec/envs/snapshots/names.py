@@ -1,26 +1,26 @@
-"""Names for classes and functions, and the search for them among those that are already loaded.
+"""Names for classes and functions, and the search for them by those names.
 
-Nothing here imports a module. What cloudpickle sent from a script's `__main__`, and what was defined inside a
+What cloudpickle sent from a script's `__main__`, and what was defined inside a
 function, belongs to no module, and is found from the env's own classes instead.
 """
 
 from __future__ import annotations
 
+import contextlib
 import gc
+import importlib
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache, partial
 from types import CellType, CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
 from zmqvec.envs.snapshots.errors import Unfit
 from zmqvec.envs.snapshots.paths import MISSING
 
-_NOT_LOADED = (
-    "which this process has not loaded. Import it where the env is built, and use the code that was saved"
-)
+_NOT_LOADED = "which this process cannot find. Install its package, and use the code that was saved"
 
 
 def name_of(value: Any) -> str:
@@ -45,8 +45,17 @@ def loaded(name: str) -> Any:
     return value
 
 
-def find_loaded(name: str) -> Any:
-    if (value := loaded(name)) is MISSING:
+def imported(name: str) -> Any:
+    """Return the same, but import the module if need be."""
+    module = name.partition(":")[0]
+    if module and module not in sys.modules:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(module)
+    return loaded(name)
+
+
+def find_named(name: str) -> Any:
+    if (value := imported(name)) is MISSING:
         raise Unfit(f"is {name}, {_NOT_LOADED}")
     return value
 
@@ -58,29 +67,50 @@ def fingerprint(code: CodeType) -> str:
     return xxhash.xxh32_hexdigest(code.co_code + ascii((code.co_names, constants)).encode())
 
 
+class Code(NamedTuple):
+    classes: set[str]
+    functions: set[CodeType]
+    scopes: set[int]  # The `id` of each function's globals.
+
+
+def is_code(value: Any) -> bool:
+    return type(value) is FunctionType or issubclass(type(value), type)
+
+
+def code_near(starts: list[Any]) -> Code:
+    """Return these classes and functions, and those that can be found from them."""
+    found = _reach(starts)
+    functions = [each for each in found if type(each) is FunctionType]
+    codes = [each.__code__ for each in functions]
+    for code in codes:
+        codes += _code_inside([code])
+    classes = {name_of(each) for each in found if isinstance(each, type)}
+    return Code(classes, {*codes}, {id(each.__globals__) for each in functions})
+
+
 class Finder:
     """Finds the classes and functions that a state names, preferring those that one env's code uses."""
 
-    def __init__(self, layers: list[Any]) -> None:
-        self._layers = layers
+    def __init__(self, layers: list[Any], carried_class: Callable[[str], type | None]) -> None:
+        self._layers, self._carried_class = layers, carried_class
         self._classes = {name_of(type(layer)): type(layer) for layer in layers}
         self._near: list[Any] | None = None
         self._code: dict[tuple[str, str], tuple[CodeType, dict[str, Any]]] = {}
 
     def find_class(self, name: str) -> type:
         if name not in self._classes:
-            found = MISSING if name.startswith("__main__:") else loaded(name)
+            found = MISSING if name.startswith("__main__:") else imported(name)
             if not isinstance(found, type):
                 found = _class_among(self.near(), name) or loaded(name)
             if not isinstance(found, type):
-                found = _class_among(reversed(_all_classes()), name)
+                found = _class_among(reversed(_all_classes()), name) or self._carried_class(name)
             if found is None:
                 raise Unfit(f"is of the class {name}, {_NOT_LOADED}")
             self._classes[name] = found
         return self._classes[name]
 
     def find_code(
-        self, name: str, mark: str, variables: tuple[str, ...], twin: Any
+        self, name: str, mark: str, variables: tuple[str, ...], twin: Any, carried: Callable[[], Any]
     ) -> tuple[CodeType, dict[str, Any]]:
         """Return a function's code and globals. `twin` is what the env has in that function's place."""
         alike = type(twin) is FunctionType and name_of(twin) == name
@@ -97,6 +127,8 @@ class Finder:
                         self._code[name, mark] = code, scope
                         return code, scope
                     candidates[code] = scope
+        if function := carried():
+            return function.__code__, function.__globals__
         # The function has been edited, or this is another version of Python.
         if alike:
             return twin.__code__, twin.__globals__
@@ -138,7 +170,7 @@ def _reach(queue: list[Any]) -> list[Any]:
 
 
 def _in_module(name: str) -> list[Any]:
-    module = sys.modules.get(name.partition(":")[0])
+    module = imported(name.partition(":")[0])
     return _reach([*getattr(module, "__dict__", {}).values()])
 
 

@@ -6,6 +6,7 @@ source: check its seal before `prepare`.
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -15,10 +16,12 @@ import msgpack
 from gymnasium.wrappers import RecordEpisodeStatistics
 
 from zmqvec.envs.shortcuts import add_shortcuts, wrappers
+from zmqvec.envs.snapshots import holdings, pymunk_calls
 from zmqvec.envs.snapshots.classes import own_dict
 from zmqvec.envs.snapshots.engines import watch_engines
 from zmqvec.envs.snapshots.errors import ADVICE, SnapshotError
-from zmqvec.envs.snapshots.identity import check_identity, identify, remember
+from zmqvec.envs.snapshots.identity import as_built, check_identity, identify, remember
+from zmqvec.envs.snapshots.outside import forbid_outside, outside_state, watch_env
 from zmqvec.envs.snapshots.paths import MISSING
 from zmqvec.envs.snapshots.reader import Reader
 from zmqvec.envs.snapshots.seeding import reseed, seed_generators
@@ -29,15 +32,20 @@ __all__ = [
     "Captured",
     "Prepared",
     "SnapshotError",
+    "before_building",
     "capture",
+    "forbid_outside",
     "inner_envs",
+    "outside_state",
     "prepare",
     "reseed",
     "seed_generators",
     "watch",
 ]
 
-FORMAT = 1
+FORMAT = 2  # Format 1 is a part of it, but for the node `space`.
+_NEAREST = 200
+_tried: set[str] = set()  # Classes that have been rebuilt by their own pickling.
 _BIG_INT = 1  # The msgpack extension for an integer of more than 64 bits.
 
 
@@ -54,7 +62,7 @@ class Prepared:
         self.extra = reader.run()
 
     def apply(self) -> None:
-        """Change the env, once. Only an env's own `__restore__` can make this fail, with SnapshotError."""
+        """Change the env, once. Little but an env's own `__restore__` can raise SnapshotError here."""
         self._reader.apply()
         for layer in self._layers:
             if isinstance(layer, RecordEpisodeStatistics):
@@ -62,36 +70,65 @@ class Prepared:
         add_shortcuts(self._layers[0])
 
 
+def before_building() -> None:
+    """Start to note what engines do in an env's constructor."""
+    pymunk_calls.watch_pymunk()
+
+
 def watch(env: Any, kwargs: dict[str, Any]) -> None:
     """Note what could not be told later. Call this as soon as an env is built."""
-    remember(_layers(env)[-1], kwargs)
+    layers = _layers(env)
+    # Only the objects nearest to the env, since a large one would take long.
+    near = holdings.walk(layers[::-1], lambda each: not _is_large(each))
+    held = [each for _, each in itertools.islice(near, _NEAREST)]
+    remember(layers, kwargs, held)
+    watch_env([*layers[:-1], *inner_envs(layers[-1])], layers[-1], held)
     watch_engines()
 
 
 def capture(
     env: Any, extra: dict[str, Any], kwargs: dict[str, Any], held: Mapping[int, Any] = {}
 ) -> Captured:
-    """Return the state of `env` and its wrappers, with `extra`.
+    """Return the state of `env` and its wrappers, with `extra`, or raise SnapshotError.
 
     Args:
         kwargs: What the env was built with.
         held: By `id`, a key of plain data for each object that belongs to a module's or a class's variable.
     """
     layers = _layers(env)
-    writer = Writer(layers, extra)
-    writer.run()
-    state = {
-        "env": identify(layers, kwargs),
-        "gymnasium": gymnasium.__version__,
-        "nodes": writer.nodes,
-        "places": writer.places,
-        "held": writer.keys_among(held),
-    }
+    built = as_built(layers, kwargs)
+    writer = Writer(layers, extra, held, built)
+    state = {"env": identify(layers, built), "gymnasium": gymnasium.__version__, **writer.run()}
+    if cause := outside_state(env):
+        raise SnapshotError(
+            f"cannot take a snapshot: the env {cause}, so it has state outside itself. {ADVICE}"
+        )
     try:
         data = msgpack.packb(state, default=_pack_big_int, unicode_errors="surrogatepass")
     except (TypeError, ValueError) as error:
         raise SnapshotError(f"cannot take a snapshot: {error}. {ADVICE}") from error
-    return Captured(msgpack.packb(FORMAT) + data, writer.parts)
+    captured = Captured(msgpack.packb(FORMAT) + data, writer.parts)
+    if writer.is_intricate or not writer.rebuilt <= _tried:
+        _try_reading(layers, captured, writer, extra)
+    return captured
+
+
+def _try_reading(layers: list[Any], captured: Captured, writer: Writer, extra: dict[str, Any]) -> None:
+    """Build a state once, since only that shows whether a class's own pickling works."""
+    state = _unpack(captured.data)
+    state["held"] = {number: number for number in state["held"]}
+    reader = Reader(layers, state, captured.parts, (), writer.object_at, extra)
+    try:
+        reader.run()
+    except Exception as error:
+        cause = error.__context__ if isinstance(error, SnapshotError) and error.__context__ else error
+        why = (
+            "it is nested too deeply" if isinstance(cause, RecursionError) else str(cause).partition(". ")[0]
+        )
+        raise SnapshotError(
+            f"cannot take a snapshot: `{writer.path(reader.at)}` could not be restored ({why}). {ADVICE}"
+        ) from error
+    _tried.update(writer.rebuilt)
 
 
 def prepare(
@@ -114,13 +151,12 @@ def prepare(
             raise SnapshotError(
                 f"the snapshot has format {data[0]}, and this zmqvec reads up to {FORMAT}. Upgrade zmqvec"
             )
-        if data[0] != FORMAT:
+        if not 1 <= data[0] <= FORMAT:
             raise ValueError("it does not start with a format's version")
-        state = msgpack.unpackb(
-            data[1:], ext_hook=_unpack_big_int, strict_map_key=False, unicode_errors="surrogatepass"
-        )
+        state = _unpack(data)
+        own = identify(layers, as_built(layers, kwargs))
         same = state["gymnasium"] == gymnasium.__version__
-        check_identity(state["env"], identify(layers, kwargs), same_gymnasium=same)
+        check_identity(state["env"], own, same_gymnasium=same)
         newer = () if same else ("gymnasium.",)
         return Prepared(layers, Reader(layers, state, captured.parts, newer, find, twin))
     except SnapshotError:
@@ -146,6 +182,19 @@ def inner_envs(env: Any) -> list[Any]:
 def _layers(env: Any) -> list[Any]:
     outer = [*wrappers(env)]
     return [*outer, outer[-1].env if outer else env]
+
+
+def _is_large(value: Any) -> bool:
+    return issubclass(type(value), gymnasium.Space) or (
+        type(value) in (list, tuple, dict, set) and len(value) > 50
+    )
+
+
+def _unpack(data: Any) -> dict[str, Any]:
+    content = memoryview(data)[1:]
+    return msgpack.unpackb(
+        content, ext_hook=_unpack_big_int, strict_map_key=False, unicode_errors="surrogatepass"
+    )
 
 
 def _pack_big_int(value: Any) -> msgpack.ExtType:

@@ -1,0 +1,53 @@
+"""The two commonest spaces as data. An env may change its spaces, but seldom does, so this must be cheap."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from zmqvec.envs.snapshots import arrays
+
+_ARRAYS = ("low", "high", "bounded_below", "bounded_above")
+_PLAIN = {
+    spaces.Box: {*vars(spaces.Box(0, 1, ())), "low_repr", "high_repr"},
+    spaces.Discrete: {*vars(spaces.Discrete(1))},
+}
+
+
+def describe(space: Any) -> list[Any] | None:
+    """Return all of a Box or a Discrete but its generator, or None for anything else."""
+    if type(space) not in _PLAIN or not (own := vars(space)).keys() <= _PLAIN[type(space)]:
+        return None
+    if type(space) is spaces.Discrete:
+        return [space.dtype.str, int(space.n), int(space.start)]
+    for name in _ARRAYS:
+        if type(own[name]) is not np.ndarray or own[name].shape != space.shape:
+            return None
+    return [space.dtype.str, [*space.shape], *(_pack(own[name]) for name in _ARRAYS)]
+
+
+def build(dtype: str, *fields: Any) -> Any:
+    if len(fields) == 2:
+        space: Any = spaces.Discrete(1)
+        space.dtype = arrays.plain_dtype(dtype)
+        space.n, space.start = map(space.dtype.type, fields)
+        return space
+    shape, *packed = fields
+    found = [np.frombuffer(content, arrays.plain_dtype(kind)) for kind, content in packed]
+    found = [np.full(shape, each[0]) if len(each) == 1 else each.reshape(shape).copy() for each in found]
+    space = spaces.Box(0, 1, tuple(shape), arrays.plain_dtype(dtype))  # type: ignore[arg-type]
+    vars(space).update(zip(_ARRAYS, found, strict=True))
+    for name, bound in (("low_repr", space.low), ("high_repr", space.high)):
+        if vars(space).get(name):
+            vars(space)[name] = spaces.box.array_short_repr(bound)
+    return space
+
+
+def _pack(array: np.ndarray) -> list[Any]:
+    content, size = array.tobytes(), array.itemsize
+    alike = len(content) > 256 and content.startswith(
+        memoryview(content)[size:]
+    )  # As a picture's bounds are.
+    return [array.dtype.str, content[:size] if alike else content]

@@ -1,0 +1,306 @@
+"""Noticing that an env keeps state where no snapshot reaches: in a process, behind a socket or in a file.
+
+An audit hook sees the events. They are rare, so only then does it search the stack for the env whose `reset`
+or `step` is running, and a step pays nothing. Writing alone is no state, so logs and videos do not count.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import os
+import re
+import socket
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+from zmqvec.envs.snapshots.classes import shape_of
+from zmqvec.envs.snapshots.imports import after_import
+
+# What these modules do inside a step is no state of the env: imports and compilers' caches, logs and videos,
+# and the search for fonts, libraries and displays.
+_HARMLESS = re.compile(
+    r"(importlib\._bootstrap\w*|_frozen_importlib\w*|zipimport|numba|torch\._inductor|torch\._dynamo|jax"
+    r"|logging|loguru|warnings|linecache|tqdm|wandb|mlflow|tensorboardX?|torch\.utils\.tensorboard|ipykernel"
+    r"|gymnasium\.wrappers\.rendering|moviepy|imageio_ffmpeg|matplotlib|multiprocessing\.resource_tracker"
+    r"|pygame|pyglet|glfw|OpenGL|ctypes\.util|platform|uuid|zmqvec\.(runner|transport|table))(\.|$)"
+)
+_HARMLESS_FUNCTIONS = frozenset({"render", "_write_to_self", "_read_from_self"})  # The last are asyncio's.
+_HARMLESS_PROGRAMS = re.compile(r"\b(ffmpeg|ffprobe|fc-list|fc-match)\b")
+# An env that holds one of these talks through it with no event.
+_CHANNELS = {
+    "subprocess:Popen": "holds a process",
+    "multiprocessing.process:BaseProcess": "holds a process",
+    "zmq.sugar.socket:Socket": "holds a socket",
+    "grpc._channel:Channel": "holds a socket",
+}
+_READS = frozenset({"read", "readline", "readlines", "seek", "load"})
+_MAX_PATHS = 4096
+
+
+class OutsideStateError(RuntimeError):
+    """Raised inside an env, under `forbid_outside`, instead of what it was about to do."""
+
+
+class _Record:
+    """What one env, with its wrappers, has done."""
+
+    def __init__(self, inner: Any) -> None:
+        self.has_hooks = shape_of(type(inner)).hooks
+        self.causes: dict[str, Callable[[], bool]] = {}  # Each with a test of whether it holds now.
+        self.written: dict[str, bool] = {}  # With whether the file was there before.
+        self.read: dict[str, bool] = {}
+        self.stopped = False
+
+
+_records: dict[int, _Record] = {}  # By the `id` of each wrapper and env.
+_entries = {"reset", "step"}  # The names that those methods have in a frame.
+_forbidding = 0
+
+
+@functools.cache
+def watch_events() -> None:
+    """Start to listen. Python cannot remove a hook, but it does nothing while no env is watched."""
+    sys.addaudithook(_hear)
+    # No event tells of these, so a socket that was connected earlier would go unseen.
+    _report_calls(socket.socket, ("send", "sendall", "recv", "recv_into"), "used a socket")
+    after_import("ssl", lambda ssl: _report_calls(ssl.SSLSocket, ("send", "read"), "used a socket"))
+    after_import(
+        "multiprocessing.connection",
+        lambda module: _report_calls(module.Connection, ("recv", "recv_bytes"), "read from a process"),
+    )
+
+
+def watch_env(envs: list[Any], inner: Any, held: list[Any]) -> None:
+    """Watch the innermost env `inner`. `envs` are it, its wrappers and what it adapts, and hold `held`."""
+    watch_events()
+    record = _Record(inner)
+    for env in envs:
+        with contextlib.suppress(TypeError):  # It takes no weak references.
+            weakref.finalize(env, _records.pop, id(env), None).atexit = False
+            _records[id(env)] = record
+        methods = [getattr(type(env), name, None) for name in ("reset", "step")]
+        _entries.update(each.__code__.co_name for each in methods if hasattr(each, "__code__"))  # type: ignore
+    for value in () if any(shape_of(type(env)).hooks for env in envs) else held:
+        _note_held(record, value)
+
+
+def outside_state(env: Any) -> str | None:
+    """Return what shows that an env has state outside itself, or None. `__snapshot__` answers for any."""
+    record = _records.get(id(env))
+    causes = [*record.causes.items()] if record else []
+    return next((cause for cause, holds in causes if holds()), None)
+
+
+@contextlib.contextmanager
+def forbid_outside() -> Iterator[Callable[[Any], bool]]:
+    """Make envs raise instead of acting on state outside them, as they must while steps are played again.
+
+    Yields a function that tells whether an env was stopped, since it may have caught the error.
+    """
+    global _forbidding
+    for record in [*_records.values()]:
+        record.stopped = False
+    _forbidding += 1
+    try:
+        yield lambda env: id(env) in _records and _records[id(env)].stopped
+    finally:
+        _forbidding -= 1
+
+
+def _note_held(record: _Record, value: Any) -> None:
+    cls = type(value)
+    if cause := _channel_of(cls):
+        if not _HARMLESS_PROGRAMS.search(str(getattr(value, "args", ""))):
+            record.causes[cause] = _always
+    elif issubclass(cls, getattr(sys.modules.get("sqlite3"), "Connection", ())):
+        with contextlib.suppress(Exception):  # It is closed.
+            record.causes["changed an SQLite database that it holds"] = _changes(value, value.total_changes)
+    elif issubclass(cls, io.IOBase) and isinstance(getattr(value, "name", None), str):
+        mode = str(getattr(value, "mode", ""))
+        if mode.strip("bt") not in ("", "r") and os.path.isfile(value.name):
+            record.written[os.path.abspath(value.name)] = True
+            if mode[0] == "r":
+                record.causes[f"holds {value.name} open to read and write"] = _always
+
+
+@functools.lru_cache(1024)
+def _channel_of(cls: type) -> str | None:
+    names = (f"{base.__module__}:{base.__qualname__}" for base in cls.__mro__)
+    return next((_CHANNELS[name] for name in names if name in _CHANNELS), None)
+
+
+def _changes(connection: Any, before: int) -> Callable[[], bool]:
+    def changed() -> bool:
+        try:
+            return connection.total_changes != before
+        except Exception:  # It was closed since, which hides the count.
+            return True
+
+    return changed
+
+
+def _always() -> bool:
+    return True
+
+
+# Events.
+
+
+def _hear(event: str, arguments: tuple[Any, ...]) -> None:
+    if event in _EVENTS and _records:
+        _report(_EVENTS[event], arguments, sys._getframe().f_back)
+
+
+def _report_calls(cls: type, names: tuple[str, ...], cause: str) -> None:
+    def note(record: _Record, *_: Any) -> None:
+        _add(record, cause)
+
+    def reporting(method: Any) -> Any:
+        @functools.wraps(method)
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            if _records:
+                _report(note, (), sys._getframe().f_back)
+            return method(*arguments, **keywords)
+
+        return call
+
+    for name in names:
+        setattr(cls, name, reporting(getattr(cls, name)))
+
+
+def _report(note: Callable[..., None], arguments: tuple[Any, ...], frame: FrameType | None) -> None:
+    if (frames := _frames_to_env(frame)) is None:
+        return
+    stacks = [frames]
+    if not _record_at(frames) and threading.current_thread() is not threading.main_thread():
+        # This may be a helper thread, for which an env is waiting.
+        waiting = [each for each in sys._current_frames().values() if _module(each) == "threading"]
+        stacks = [frames + more for more in map(_frames_to_env, waiting) if more]
+    for stack in stacks:
+        if (record := _record_at(stack)) and not record.has_hooks and not _has_hooks(stack):
+            note(record, stack, *arguments)
+
+
+def _frames_to_env(frame: FrameType | None) -> list[FrameType] | None:
+    """Return the stack up to the nearest `reset` or `step` of an env, or None if it is in harmless code."""
+    frames = []
+    while frame is not None:
+        if _is_harmless(_module(frame)) or frame.f_code.co_name in _HARMLESS_FUNCTIONS:
+            return None
+        frames.append(frame)
+        if _record_at(frames):
+            break
+        frame = frame.f_back
+    return frames
+
+
+def _record_at(frames: list[FrameType]) -> _Record | None:
+    return _records.get(id(_self(frames[-1]))) if frames and frames[-1].f_code.co_name in _entries else None
+
+
+def _has_hooks(stack: list[FrameType]) -> bool:
+    """Tell whether the call came through an object that saves its own state, or a wrapper that does."""
+    frames = [*stack]
+    while frames[-1].f_back:
+        frames.append(frames[-1].f_back)
+    return any(hasattr(type(_self(frame)), "__snapshot__") for frame in frames)
+
+
+def _self(frame: FrameType) -> Any:
+    return frame.f_locals.get(frame.f_code.co_varnames[0]) if frame.f_code.co_argcount else None
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+@functools.lru_cache(4096)
+def _is_harmless(module: str) -> bool:
+    return bool(_HARMLESS.match(module))
+
+
+def _add(record: _Record, cause: str, holds: Callable[[], bool] = _always, *, stop: bool = True) -> None:
+    if len(record.causes) >= 16:  # Such as the scratch files of many steps, which are gone.
+        record.causes = dict([each for each in record.causes.items() if each[1]()][:8])
+    record.causes.setdefault(f"{cause} in `reset` or `step`", holds)
+    if _forbidding and stop:
+        record.stopped = True
+        raise OutsideStateError(f"the env {cause}, which must not happen again while it is recovered")
+
+
+def _started(record: _Record, stack: list[FrameType], *arguments: Any) -> None:
+    command = next(
+        (each for each in (*arguments[1:2], *arguments[:1]) if isinstance(each, list | tuple)), None
+    )
+    text = " ".join(map(str, command)) if command else str(arguments[0]) if arguments else "a fork"
+    if not _HARMLESS_PROGRAMS.search(text):
+        _add(record, f"started a process ({text[:80]})")
+
+
+def _used_socket(record: _Record, stack: list[FrameType], _: Any, address: Any) -> None:
+    _add(record, f"used a socket ({address})" if address else "used a socket")
+
+
+def _opened(record: _Record, stack: list[FrameType], name: Any, mode: Any, flags: int) -> None:
+    if isinstance(name, int) or (path := os.path.abspath(os.fsdecode(name))).startswith(("/dev/", "/proc/")):
+        return
+    writes = bool(flags & (os.O_WRONLY | os.O_RDWR))
+    reads = not flags & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL)
+    if reads and flags & os.O_APPEND:  # Many logs are opened with "a+".
+        reads = any(_READS.intersection(frame.f_code.co_names) for frame in stack)
+    _touched(record, path, reads=reads, writes=writes)
+
+
+def _renamed(record: _Record, stack: list[FrameType], source: Any, target: Any, *_: Any) -> None:
+    _touched(record, os.path.abspath(os.fsdecode(target)), reads=False, writes=True)
+
+
+def _touched(record: _Record, path: str, *, reads: bool, writes: bool) -> None:
+    for paths, wanted in ((record.read, reads), (record.written, writes)):
+        if wanted and path not in paths:
+            if len(paths) >= _MAX_PATHS:
+                del paths[next(iter(paths))]
+            paths[path] = os.path.exists(path)
+    if path in record.read and path in record.written:
+        # A scratch file that the env has removed again holds nothing.
+        exists = functools.partial(os.path.isfile, path)
+        _add(record, f"read back {path}, which it wrote,", exists, stop=record.written[path] and exists())
+
+
+def _connected(record: _Record, stack: list[FrameType], database: Any) -> None:
+    """Note an SQLite file. No event shows its statements, so only the calling code tells a mere log."""
+    name = os.fsdecode(database)
+    path = os.path.abspath(name.removeprefix("file:").partition("?")[0])
+    constants = " ".join(each for frame in stack for each in frame.f_code.co_consts if type(each) is str)
+    reads, writes = (
+        re.search(rf"\b({words})\b", constants, re.I) for words in ("select", "insert|update|delete")
+    )
+    if name and not re.search(":memory:|mode=(ro|memory)", name) and (reads or not writes):
+        before = _stamp(path)
+        cause = f"changed the SQLite database {path}"
+        _add(record, cause, lambda: _stamp(path) not in (before, []), stop=bool(writes or not reads))
+
+
+def _stamp(path: str) -> list[Any]:
+    """Return what changes with an SQLite file. Opening it here would drop this process's locks on it."""
+    found = []
+    for each in (path, f"{path}-wal"):
+        with contextlib.suppress(OSError):
+            if (status := os.stat(each)).st_size:
+                found.append((status.st_mtime_ns, status.st_size))
+    return found
+
+
+_EVENTS: dict[str, Callable[..., None]] = {
+    **dict.fromkeys(("subprocess.Popen", "os.system", "os.posix_spawn", "os.fork", "os.forkpty"), _started),
+    **dict.fromkeys(("socket.connect", "socket.sendto", "socket.sendmsg"), _used_socket),
+    "open": _opened,
+    "os.rename": _renamed,
+    "sqlite3.connect": _connected,
+}
