@@ -169,8 +169,11 @@ def test_restore_truncates_envs_that_have_no_snapshot(env):
 
 @pytest.mark.parametrize("asked_by", ["caller", "client"])
 def test_no_older_snapshot_is_used_once_one_has_been_refused(tmp_path, asked_by):
-    (orders := tmp_path / "orders").write_text("")
-    options = {"env_kwargs": {"orders": str(orders), "length": 10**9}, "on_failure": "restore"}
+    orders, others = tmp_path / "orders", tmp_path / "others"
+    orders.touch()
+    others.touch()
+    kwargs = [{"orders": str(path), "length": 10**9} for path in (orders, orders, others, others)]
+    options = {"env_kwargs": kwargs, "on_failure": "restore"}
     options["max_journal_mb"] = 0.01 if asked_by == "client" else 64  # A full log brings on a snapshot.
     with (
         user_warnings() as seen,
