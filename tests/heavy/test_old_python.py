@@ -63,18 +63,19 @@ def python38_with(library):
 
 
 @pytest.mark.parametrize(
-    ("library", "arguments"),
+    ("library", "env"),
     [
-        ("gymnasium", "CartPole-v1 --share"),
-        ("gymnasium", "tests.support.protocol_envs:nested --share"),
-        ("gym", "CartPole-v1 --share"),
+        ("gymnasium", "CartPole-v1"),
+        ("gymnasium", "tests.support.protocol_envs:nested"),
+        ("gym", "CartPole-v1"),
         ("gym", "Blackjack-v0"),
-        ("gym", "gym.envs.classic_control:PendulumEnv --share"),
+        ("gym", "gym.envs.classic_control:PendulumEnv"),
     ],
 )
-def test_passes_zmqvec_check(library, arguments, tmp_path):
+def test_passes_zmqvec_check(library, env, tmp_path):
     generate(tmp_path)
-    with listening(python38_with(library), MINIMAL_WORKER, *arguments.split(), "--keys", tmp_path) as address:
+    # Without --share, the checks would spend half a minute on starting processes.
+    with listening(python38_with(library), MINIMAL_WORKER, env, "--share", "--keys", tmp_path) as address:
         report = json.loads(output(*ZMQVEC, "check", address, "--keys", tmp_path, "--json", timeout=300))
     assert report["failed"] == 0
     assert report["passed"] >= 70
