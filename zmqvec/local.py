@@ -25,13 +25,14 @@ from zmqvec.client.placement import Share
 from zmqvec.client.vector_env import ZmqVectorEnv
 from zmqvec.client.worker_info import Entry, WorkerInfo
 from zmqvec.envs import factories
-from zmqvec.envs.factories import Target
+from zmqvec.envs.factories import Target, build_wrapped
 from zmqvec.envs.opening import MAX_BATCH_ENVS
 from zmqvec.errors import WorkerLostError, ZmqVecError
+from zmqvec.isolation.callers import Answers
 from zmqvec.protocol import features
 from zmqvec.protocol.limits import MIB
 from zmqvec.runner import processes, records, template
-from zmqvec.runner.caller import Sent, WhenLoaded, build_wrapped
+from zmqvec.runner.caller import Sent, WhenLoaded
 from zmqvec.transport.addresses import Address, need_unix
 from zmqvec.transport.shortage import explained
 from zmqvec.transport.unix_connection import UnixConnection
@@ -203,9 +204,13 @@ def _in_this_process(targets: list[Target], wrappers: Sequence[Any], options: Op
     )
     held = _Held(_wrapped(targets, wrappers))
     share = Share(Remote(str(worker.address)), worker, entry, len(targets))
-    return assemble(
-        [[share]], options, None, factories=lambda _: {"load_factories": held}, on_close=held.release
-    )
+    try:
+        return assemble(
+            [[share]], options, None, factories=lambda _: {"load_factories": held}, on_close=held.release
+        )
+    except BaseException:
+        held.release()
+        raise
 
 
 class _PrivateWorker:
@@ -221,7 +226,7 @@ class _PrivateWorker:
         if options.inherit:
             self._process = template.Template(private.main)
         else:
-            self.records = records.Receiver()
+            self.records = records.Receiver(Answers())
         try:
             self._start()
         except BaseException:

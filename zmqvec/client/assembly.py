@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import astuple
 from functools import partial
@@ -15,14 +18,16 @@ from zmqvec.client.links.router import Router
 from zmqvec.client.options import Options, kwargs_per_env
 from zmqvec.client.placement import Share
 from zmqvec.client.rebalancer import Rebalancer
-from zmqvec.client.scheduler import Scheduler
+from zmqvec.client.scheduler import Scheduler, SomeDidNotOpenError
 from zmqvec.client.spec import Spec
 from zmqvec.client.vector_env import ZmqVectorEnv
-from zmqvec.client.worker_info import WorkerInfo
+from zmqvec.client.worker_info import AloneError, WorkerInfo
 from zmqvec.protocol.limits import Limits
 from zmqvec.protocol.messages import Draft
 from zmqvec.table.spans import Partition
 from zmqvec.transport.addresses import Address
+
+logger = logging.getLogger("zmqvec")
 
 
 def assemble(
@@ -44,7 +49,72 @@ def assemble(
         prepare: Tells the spec what is known of the workers, before any batch opens.
         factories: For a private worker: returns the fields of `open` that build the envs with these ids.
         watch: Descriptors to read while waiting for the envs, each with its callback.
+        on_close: Called when the vector env is closed.
     """
+    shares = [share for group in groups for share in group if share.num_envs]
+    closing = contextlib.ExitStack()  # Empty while there may be another round.
+    while True:
+        # Only a runner can tell how its envs may be placed. Each round that it objects to changes the plan.
+        try:
+            scheduler = _open(groups, options, discovery, reserve, prepare, factories, watch, closing.close)
+        except (AloneError, SomeDidNotOpenError) as failure:
+            if not _set_apart(shares, getattr(failure, "errors", [failure]), options):
+                raise
+            continue
+        if scheduler.spec.seeds_each or not _put_together(shares, options):
+            break
+        scheduler.close()
+    try:
+        for share in shares:
+            if share.entry.alone and len(share.batch_sizes(options)) > share.batches_wanted(options):
+                logger.warning(
+                    "each env gets a process of its own, since %s. "
+                    "Pass share=True if they may share all their state",
+                    share.entry.alone.cause,
+                )
+                break
+        rebalancer = Rebalancer(scheduler, discovery, _processes(groups, options)) if discovery else None
+        scheduler.watcher = rebalancer
+        closing.callback(on_close)
+        return ZmqVectorEnv(scheduler, rebalancer)
+    except BaseException:
+        scheduler.close()
+        raise
+
+
+def _set_apart(shares: Sequence[Share], errors: Sequence[Exception], options: Options) -> bool:
+    """Plan a process for each env of the kinds that a runner has refused. Tell whether that is new."""
+    changed = False
+    for error in errors:
+        if isinstance(error, AloneError) and not options.share:
+            ends = itertools.accumulate(share.num_envs for share in shares)
+            name = next(
+                share.entry.name for share, end in zip(shares, ends, strict=True) if error.env_ids[0] < end
+            )
+            for share in shares:
+                if share.entry.name == name and not share.entry.alone:
+                    share.entry, changed = share.entry._replace(alone=error.alone), True
+    return changed
+
+
+def _put_together(shares: Sequence[Share], options: Options) -> bool:
+    """Plan one batch on each worker, unless the user chose a number. Tell whether that changes the plan."""
+    before = [share.batch_sizes(options) for share in shares]
+    for share in shares:
+        share.together = True
+    return before != [share.batch_sizes(options) for share in shares]
+
+
+def _open(
+    groups: Sequence[Sequence[Share]],
+    options: Options,
+    discovery: Discovery | None,
+    reserve: Callable[[], bytes | None],
+    prepare: Callable[[Spec], None],
+    factories: Callable[[range], dict[str, Any]] | None,
+    watch: Sequence[tuple[int, Callable[[], None]]],
+    on_close: Callable[[], None],
+) -> Scheduler:
     workers = [share.worker for group in groups for share in group if share.num_envs]
     for worker in workers:
         worker.require(options.features())
@@ -66,6 +136,8 @@ def assemble(
         start += count
     spec.env_kwargs = kwargs
     planned = [(share, size) for group in groups for share in group for size in share.batch_sizes(options)]
+    if not options.share and any(share.entry.alone for share, _ in planned):
+        spec.max_batch_envs = 1
     partition = Partition([size for _, size in planned])
     timeouts = [options.timeouts(share.remote) for share, _ in planned]
     envs = EnvStates(spec, partition, timeouts)
@@ -88,9 +160,7 @@ def assemble(
         shared["ticket"] = reserve()
         scheduler.open()
         shared["ticket"] = None
-        rebalancer = Rebalancer(scheduler, discovery, _processes(groups, options)) if discovery else None
-        scheduler.watcher = rebalancer
-        return ZmqVectorEnv(scheduler, rebalancer)
+        return scheduler
     except BaseException:
         scheduler.close()
         raise

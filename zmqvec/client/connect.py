@@ -46,7 +46,7 @@ def connect(
             means a worker at each.
         num_envs: The total, split by the workers' cores. The default is what each worker suggests.
         env: Which env, if the workers serve several; or a list with a name for each env.
-        **options: env_kwargs, render_mode, processes, threads, native, seed, autoreset_mode,
+        **options: env_kwargs, render_mode, processes, threads, share, native, seed, autoreset_mode,
             observation_mode, infos, info_steps, timeout, reset_timeout, connect_timeout, open_timeout,
             wait, on_failure, max_restarts, min_workers, same_revision, rebalance, recycle_mb,
             max_journal_mb, max_message_mb, direct, compression and keys. See docs/api.md.
@@ -143,7 +143,7 @@ class _Start:
                 spec.health.failed(worker, str(error).partition("\n")[0], time.monotonic(), at_open=True)
 
         shares = [share for group in groups for share in group if share.num_envs]
-        reserve = partial(_reserve, shares, self._options, self._discovery)
+        reserve = partial(_reserve, os.urandom(ID_BYTES), shares, self._options, self._discovery)
         return assemble(groups, self._options, self._discovery, reserve=reserve, prepare=prepare)
 
 
@@ -173,12 +173,12 @@ def _to_leave_out(
     return [(tried[address], error) for address, error in failed.items()]
 
 
-def _reserve(shares: list[Share], options: Options, discovery: Discovery) -> bytes:
+def _reserve(ticket: bytes, shares: list[Share], options: Options, discovery: Discovery) -> bytes:
     """Hold room on every worker, waiting in line if asked to.
 
     All clients take their workers in one order, so no two can each hold what the other waits for.
     """
-    ticket, deadline = os.urandom(ID_BYTES), time.monotonic() + seconds(options.wait)
+    deadline = time.monotonic() + seconds(options.wait)
     wanted: dict[str, tuple[Share, int, int]] = {}
     for share in sorted(shares, key=lambda share: share.worker.worker_id):
         if "reserve" in share.worker.features:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from zmqvec.client.options import Options, Remote, Tasks, own_num_envs
-from zmqvec.client.worker_info import Entry, WorkerInfo
+from zmqvec.client.worker_info import Alone, Entry, WorkerInfo
 from zmqvec.errors import RefusedError, printable
 
 Answered = Sequence[tuple[Remote, Sequence[WorkerInfo]]]  # Each Remote, with its workers that answered.
@@ -23,6 +23,7 @@ class Share:
     Attributes:
         fraction: Its part of our envs on that worker, and so of the runners that we use there by default.
         fraction_of_remote: Its part of that Remote's envs there, and so of a given `processes`.
+        together: Its envs are one native env whose results depend on its size, so by default it is not split.
     """
 
     remote: Remote
@@ -31,6 +32,7 @@ class Share:
     num_envs: int = 0
     fraction: float = 1.0
     fraction_of_remote: float = 1.0
+    together: bool = False
 
     def room(self, *, now: bool) -> int:
         envs, batches = self.worker.free if now else self.worker.capacity
@@ -39,14 +41,38 @@ class Share:
     def batch_sizes(self, options: Options) -> list[int]:
         if not self.num_envs:
             return []
+        count = self.batches_wanted(options)
+        if self.entry.alone and not options.share and count < self.num_envs:
+            self._check_room_for_each(self.entry.alone, options)
+            count = self.num_envs
+        return [self.num_envs // count + (batch < self.num_envs % count) for batch in range(count)]
+
+    def batches_wanted(self, options: Options) -> int:
+        """Return the number of batches for envs that can share a process."""
         least = -(-self.num_envs // self.entry.max_batch_envs)
         if given := self.remote.processes or options.processes:
             wanted = int(given * self.fraction_of_remote)
         else:
             runners = min(self.worker.cores, self.worker.free[1] or self.worker.capacity[1])
-            wanted = int(runners * self.fraction)
-        count = min(max(wanted, least), self.num_envs)
-        return [self.num_envs // count + (batch < self.num_envs % count) for batch in range(count)]
+            wanted = 1 if self.together else int(runners * self.fraction)
+        return min(max(wanted, least), self.num_envs)
+
+    def _check_room_for_each(self, alone: Alone, options: Options) -> None:
+        if given := self.remote.processes or options.processes:
+            obstacle = f"processes is {given}. Leave that out"
+        elif self.num_envs > self.worker.capacity[1]:
+            obstacle = (
+                f"the worker gives a client {self.worker.capacity[1]} processes (--max-runners). Raise that"
+            )
+        elif self.num_envs > alone.max_batches:
+            obstacle = f"the machine's memory holds about {alone.max_batches}. Ask for fewer"
+        else:
+            return
+        raise RefusedError(
+            f"each of {self.num_envs} envs needs a process of its own, since {alone.cause}. "
+            f"But {obstacle}, or pass share=True if the envs may share all their state",
+            worker=str(self.worker.address),
+        )
 
 
 def divide(groups: Sequence[Sequence[Share]], total: int | None) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
@@ -21,11 +22,31 @@ LOST_CODES = ("unknown_batch", "runner_died", "draining")
 DISORDER_CODES = ("bad_message", "bad_version", "unknown_op", "bad_id", "busy")
 
 
+class Alone(NamedTuple):
+    """Why each env needs a process of its own, and how many of those the worker's memory holds."""
+
+    cause: str
+    max_batches: int
+
+    @classmethod
+    def read(cls, fields: dict[str, Any]) -> Alone | None:
+        if (own := field(fields, "alone", dict, None)) is None:
+            return None
+        return cls(printable(field(own, "cause", str), 500), count_field(own, "max_batches", 0, _MOST))
+
+
+class AloneError(RefusedError):
+    """A batch was refused, since its envs cannot share a process."""
+
+    alone: Alone
+
+
 class Entry(NamedTuple):
     name: str
     num_envs: int
-    max_batch_envs: int
+    max_batch_envs: int  # If they may share a process.
     revision: str | None = None  # Only if the operator set it. Otherwise the reply to `open` tells.
+    alone: Alone | None = None
 
 
 @dataclass(frozen=True)
@@ -60,8 +81,15 @@ class WorkerInfo:
                 Entry(
                     field(entry, "name", str),
                     count_field(entry, "num_envs", 1, _MOST_DEFAULT_ENVS),
-                    count_field(entry, "max_batch_envs", 1, _MOST),
+                    count_field(
+                        field(entry, "alone", dict, {}),
+                        "max_shared_envs",
+                        1,
+                        _MOST,
+                        count_field(entry, "max_batch_envs", 1, _MOST),
+                    ),
                     field(entry, "revision", str, None),
+                    Alone.read(entry),
                 )
                 for entry in list_field(reply, "envs", None, [dict])
             ]
@@ -150,6 +178,10 @@ def exception(error: Any) -> Exception:
         return WorkerLostError(message if code != "unknown_batch" else f"the batch is gone: {message}")
     if code in DISORDER_CODES or code == "bad_request":
         return ProtocolError(f"the worker rejected a request ({code}): {message}")
+    with contextlib.suppress(ProtocolError):
+        if alone := Alone.read(error):
+            (refusal := AloneError(message)).alone = alone
+            return refusal
     return RefusedError(message)
 
 

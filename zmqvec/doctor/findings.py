@@ -17,7 +17,7 @@ _SLOW_SECONDS = 1e-3
 
 @dataclass
 class Finding:
-    """A *limit* is a way of recovery that the env lacks while it has the other. It is no fault."""
+    """A *limit* costs speed, or one of the two ways of recovery. It is no fault."""
 
     name: str
     status: Literal["ok", "fault", "limit", "unknown"]
@@ -31,24 +31,29 @@ def examine(subject: Subject, timeout: float) -> Iterator[Finding]:
     """Yield the findings as they are made. Raises TrialFailed if the env cannot be run at all."""
     run = in_child(trials.first_run, subject, hash_seed=1, timeout=timeout)
 
-    def difference(trial: Callable[[Subject, Run], str | None], hash_seed: int = 2) -> str | None:
+    def attempt(trial: Callable[[Subject, Run], Any], hash_seed: int, *failed: Any) -> Any:
+        """Return a trial's result. If the env fails, that is the difference, and `failed` is the rest."""
         try:
             return in_child(trial, subject, run, hash_seed=hash_seed, timeout=timeout)
         except TrialFailed as failure:
-            return f"the env {failure}"
+            return (f"the env {failure}", *failed) if failed else f"the env {failure}"
 
-    unrepeated = difference(trials.repeat)
-    by_hashes = bool(unrepeated) and not difference(trials.repeat, hash_seed=1)
+    unrepeated, unsteady = attempt(trials.repeat, 2, set())
+    by_hashes = False
+    if unrepeated:
+        again, unsteady = attempt(trials.repeat, 1, set())
+        by_hashes = not again
+    run.records = [each.without(unsteady) for each in run.records]
     yield _seed(unrepeated, by_hashes=by_hashes)
     if unrepeated and not by_hashes:
         sharing = Finding(
             "sharing", "unknown", "Whether two can share a process shows once a seed repeats it."
         )
     else:
-        sharing = _sharing(run, difference(trials.share, hash_seed=1))
+        sharing = _sharing(*attempt(trials.share, 1, None))
     yield sharing
-    unreplayed, unrestored = difference(trials.replay), run.refusal or difference(trials.restore)
-    yield _replay(run, unreplayed, has_snapshots=not unrestored)
+    unreplayed, unrestored = attempt(trials.replay, 2), run.refusal or attempt(trials.restore, 2)
+    yield _replay(unreplayed, has_snapshots=not unrestored)
     yield _snapshots(run, unrestored, replays=not unreplayed)
     try:
         yield _cost(in_child(trials.measure, subject, run, hash_seed=1, timeout=timeout), sharing)
@@ -68,48 +73,42 @@ def _seed(difference: str | None, *, by_hashes: bool) -> Finding:
     return Finding("seed", "fault", "A seed does not repeat it.", difference, way_out)
 
 
-def _suspects(run: Run, *, generators: bool = True) -> str:
-    """Return sentences about the state outside the env that the first run saw change."""
-    text = ""
-    if generators and run.drew_globals:
-        text += "It draws from `random` or `numpy.random`: draw from `self.np_random`. "
-    if run.changed:
-        text += f"It changes {', '.join(f'`{name}`' for name in run.changed[:5])}: keep that on the env. "
-    return text
-
-
-def _sharing(run: Run, difference: str | None) -> Finding:
+def _sharing(difference: str | None, doubt: str | None) -> Finding:
+    if doubt:
+        way_out = "If the envs may share all their state, pass share=True."
+        return Finding("sharing", "limit", "Each gets a process of its own.", f"it {doubt}", way_out)
     if not difference:
         return Finding("sharing", "ok", "Two of them can share a process.")
-    cause = _suspects(run) or "Its engine may have one world for each process: give each env its own. "
-    way_out = f"{cause}Or give each env a process, with processes=num_envs."
+    way_out = (
+        "They share something that isolation cannot see, such as a file or a library's own state. Give "
+        "each env its own, or a process with processes=num_envs."
+    )
     return Finding("sharing", "fault", "Two of them in one process disturb each other.", difference, way_out)
 
 
-def _replay(run: Run, difference: str | None, *, has_snapshots: bool) -> Finding:
+def _replay(difference: str | None, *, has_snapshots: bool) -> Finding:
     if not difference:
         return Finding("replay", "ok", "An episode replays on a new env.")
     summary = 'An episode does not replay on a new env, so on_failure="replay" would truncate it.'
     if has_snapshots:
         return Finding("replay", "limit", summary, difference, 'Use on_failure="restore".')
-    way_out = _suspects(run) or "Let `reset` set all state anew, from `self.np_random` alone. "
+    way_out = "Let `reset` set all state anew, from `self.np_random` alone. "
     return Finding("replay", "fault", summary, difference, f"{way_out}Or make its snapshots exact.")
 
 
 def _snapshots(run: Run, difference: str | None, *, replays: bool) -> Finding:
     if not difference:
-        note = " They hold the process's global generators, so restore them on the same layout."
-        summary = "Its snapshots are exact in a fresh interpreter with another hash seed."
-        return Finding("snapshots", "ok", summary + (note if run.drew_globals else ""))
+        summary = f"{len(run.states)} snapshots were exact in a fresh interpreter with another hash seed."
+        return Finding("snapshots", "ok", summary)
     if run.refusal:
         way_out = f"To have them, {_HOOKS}." + (' Until then, use on_failure="replay".' if replays else "")
         return Finding(
             "snapshots", "limit" if replays else "fault", "It has no snapshots.", difference, way_out
         )
-    cause = _suspects(run, generators=False) or (
+    way_out = (
         "Keep all state in the env's attributes, and do not depend on the order of a set. "
+        f"Or {_HOOKS}, and save all of it there."
     )
-    way_out = f"{cause}Or {_HOOKS}, and save all of it there."
     return Finding(
         "snapshots", "fault", "A restored env does not go on as it would have.", difference, way_out
     )
@@ -124,6 +123,8 @@ def _cost(figures: dict[str, Any], sharing: Finding) -> Finding:
         summary += f" A snapshot takes {_time(figures['snapshot_cpu_seconds'])} and {kilobytes:,.0f} kB."
     if sharing.status == "fault":
         layout = "Give each env a process, with processes=num_envs."
+    elif sharing.status == "limit":
+        layout = "Each env gets a process, so leave `processes` out."
     elif step > _SLOW_SECONDS and cpu < step / 2:
         layout = "It mostly waits, so run more at once than there are cores: raise `processes`, or `threads`."
     elif step < _CHEAP_SECONDS:

@@ -12,10 +12,11 @@ _MAX_KEPT_BYTES = 8192  # Of a larger array, only a digest is kept.
 
 
 class Record(NamedTuple):
-    """Infos are not recorded, since they often hold times."""
-
     when: str
     values: dict[str, Any]  # By a path such as `observation['goal']`.
+
+    def without(self, paths: set[str]) -> Record:
+        return Record(self.when, {path: value for path, value in self.values.items() if path not in paths})
 
 
 class Digest(NamedTuple):
@@ -45,9 +46,16 @@ def _leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
 def first_difference(expected: Sequence[Record], got: Sequence[Record]) -> str | None:
     for ours, theirs in zip(expected, got, strict=True):
         for path in {**ours.values, **theirs.values}:
+            if path.startswith("info") and path not in ours.values:
+                continue  # It differs between any two runs.
             if difference := _difference(path, ours.values.get(path), theirs.values.get(path)):
                 return f"at {ours.when}, {difference}"
     return None
+
+
+def differing_infos(expected: Record, got: Record) -> set[str]:
+    paths = [path for path in expected.values if path.startswith("info")]
+    return {path for path in paths if _difference(path, expected.values[path], got.values.get(path))}
 
 
 def _difference(path: str, expected: Any, got: Any) -> str | None:

@@ -1,4 +1,5 @@
-// The loop over a batch's envs, compiled. It must do exactly what its twin, `python_loop.py`, does.
+// The loop over a batch's envs, compiled. It must do exactly what its twin, `python_loop.py`, does. The last
+// three functions are the twins of those in `zmqvec/isolation/swapping.py`.
 //
 // It copies a value itself only when the value's bytes are just those of its row. Whatever is less usual,
 // such as a strided array, a negative row or a list in place of a tuple, goes to the twin's function for that
@@ -275,7 +276,10 @@ static int store_step(const Batch* batch, PyObject* row, PyObject* env, PyObject
 
   int ended = PyObject_IsTrue(terminated);
   if (ended == 0) ended = PyObject_IsTrue(truncated);
-  if (ended < 0) return -1;
+  if (ended < 0) {  // Such as an array of several, which the hook names in its error.
+    if (!PyErr_ExceptionMatches(PyExc_Exception)) return -1;
+    PyErr_Clear();
+  }
   if (ended) return CALL_HOOK(names.end_episode, hooks, row, env, terminated, truncated, info);
 
   int has_info = FIELD(places, PLACES_SCHEMAS) == Py_None ? 0 : PyObject_IsTrue(info);
@@ -404,6 +408,114 @@ static PyObject* module_add_rewards(PyObject* Py_UNUSED(module), PyObject* args,
   return ended;
 }
 
+enum { MARKS_HOLDERS, MARKS_HELD, MARKS_MAPPINGS, MARKS_KEYS, MARKS_BUFFERS, MARKS_CONTENTS, MARKS_FIELDS };
+
+// A place in a list of the objects that are expected.
+typedef struct {
+  PyObject* items;
+  Py_ssize_t at;
+} Cursor;
+
+// Returns 0 and moves on if `object` is the one expected. That is how a `visitproc` goes on.
+static int differs(PyObject* object, void* argument) {
+  Cursor* cursor = argument;
+  return cursor->at >= PyList_GET_SIZE(cursor->items) || PyList_GET_ITEM(cursor->items, cursor->at++) != object;
+}
+
+static bool same_referents(PyObject* holders, PyObject* held) {
+  Cursor cursor = {held, 0};
+  for (Py_ssize_t at = 0; at < PyList_GET_SIZE(holders); at++) {
+    PyObject* holder = PyList_GET_ITEM(holders, at);
+    if (PyObject_IS_GC(holder) && Py_TYPE(holder)->tp_traverse(holder, differs, &cursor)) return false;
+  }
+  return cursor.at == PyList_GET_SIZE(held);
+}
+
+static bool same_keys(PyObject* mappings, PyObject* keys) {
+  Cursor cursor = {keys, 0};
+  for (Py_ssize_t at = 0; at < PyList_GET_SIZE(mappings); at++) {
+    PyObject* key = NULL;
+    for (Py_ssize_t position = 0; PyDict_Next(PyList_GET_ITEM(mappings, at), &position, &key, NULL);) {
+      if (differs(key, &cursor)) return false;
+    }
+  }
+  return cursor.at == PyList_GET_SIZE(keys);
+}
+
+// Returns the buffer of a contiguous memoryview, or NULL.
+static const Py_buffer* buffer_of(PyObject* view) {
+  const Py_buffer* buffer = PyMemoryView_Check(view) ? PyMemoryView_GET_BUFFER(view) : NULL;
+  return buffer != NULL && PyBuffer_IsContiguous(buffer, 'C') ? buffer : NULL;
+}
+
+static PyObject* module_unchanged(PyObject* Py_UNUSED(module), PyObject* marks) {
+  if (!require_tuple(marks, MARKS_FIELDS, "Marks")) return NULL;
+  for (int field = 0; field < MARKS_FIELDS; field++) {
+    if (!PyList_CheckExact(FIELD(marks, field))) return PyErr_Format(PyExc_TypeError, "expected lists");
+  }
+  PyObject *buffers = FIELD(marks, MARKS_BUFFERS), *contents = FIELD(marks, MARKS_CONTENTS);
+  bool same = same_referents(FIELD(marks, MARKS_HOLDERS), FIELD(marks, MARKS_HELD)) &&
+              same_keys(FIELD(marks, MARKS_MAPPINGS), FIELD(marks, MARKS_KEYS)) &&
+              PyList_GET_SIZE(buffers) == PyList_GET_SIZE(contents);
+  for (Py_ssize_t at = 0; same && at < PyList_GET_SIZE(buffers); at++) {
+    const Py_buffer* buffer = buffer_of(PyList_GET_ITEM(buffers, at));
+    PyObject* bytes = PyList_GET_ITEM(contents, at);
+    same = buffer != NULL && PyBytes_Check(bytes) && PyBytes_GET_SIZE(bytes) == buffer->len &&
+           memcmp(buffer->buf, PyBytes_AS_STRING(bytes), (size_t)buffer->len) == 0;
+  }
+  return PyBool_FromLong(same);
+}
+
+static PyObject* module_copy_memory(PyObject* Py_UNUSED(module), PyObject* const* args, Py_ssize_t count) {
+  if (count != 2) return PyErr_Format(PyExc_TypeError, "expected targets and sources");
+  if (!require_tuple(args[0], 0, "targets") || !require_tuple(args[1], PyTuple_GET_SIZE(args[0]), "sources")) {
+    return NULL;
+  }
+  for (Py_ssize_t at = 0; at < PyTuple_GET_SIZE(args[0]); at++) {
+    const Py_buffer *target = buffer_of(FIELD(args[0], at)), *source = buffer_of(FIELD(args[1], at));
+    if (target == NULL || source == NULL || target->readonly || target->len != source->len) {
+      return PyErr_Format(PyExc_ValueError, "expected memoryviews of equal sizes");
+    }
+    memmove(target->buf, source->buf, (size_t)target->len);
+  }
+  Py_RETURN_NONE;
+}
+
+#define SWAP(type, one, other, field) \
+  do {                                \
+    type held = (one)->field;         \
+    (one)->field = (other)->field;    \
+    (other)->field = held;            \
+  } while (0)
+
+// The dict of an object's attributes may share its keys with the class, and an OrderedDict has a second index.
+static bool has_own_storage(PyObject* dict) {
+  return PyDict_Check(dict) && !PyODict_Check(dict) && ((PyDictObject*)dict)->ma_values == NULL;
+}
+
+static PyObject* module_swap_storage(PyObject* Py_UNUSED(module), PyObject* const* args, Py_ssize_t count) {
+  if (count != 2) return PyErr_Format(PyExc_TypeError, "expected two containers");
+#ifndef Py_GIL_DISABLED
+  if (PyList_Check(args[0]) && PyList_Check(args[1])) {
+    PyListObject *one = (PyListObject*)args[0], *other = (PyListObject*)args[1];
+    SWAP(PyObject**, one, other, ob_item);
+    SWAP(Py_ssize_t, one, other, allocated);
+    SWAP(Py_ssize_t, one, other, ob_base.ob_size);
+    Py_RETURN_TRUE;
+  }
+  if (has_own_storage(args[0]) && has_own_storage(args[1])) {
+    PyDictObject *one = (PyDictObject*)args[0], *other = (PyDictObject*)args[1];
+    SWAP(PyDictKeysObject*, one, other, ma_keys);
+    SWAP(Py_ssize_t, one, other, ma_used);
+    for (int at = 0; at < 2; at++) {  // A dict that has only held numbers is not tracked.
+      if (!PyObject_GC_IsTracked(args[at])) PyObject_GC_Track(args[at]);
+    }
+    Py_RETURN_TRUE;
+  }
+#endif
+  Py_RETURN_FALSE;
+}
+
 static bool load_name(PyObject** target, const char* name) {
   *target = PyUnicode_InternFromString(name);
   return *target != NULL;
@@ -450,12 +562,16 @@ static bool load_twin(void) {
 }
 
 #define WITH_KEYWORDS(function) (PyCFunction)(void (*)(void))(function), METH_VARARGS | METH_KEYWORDS
+#define BY_POSITION(function) (PyCFunction)(void (*)(void))(function), METH_FASTCALL
 
 static PyMethodDef functions[] = {
     {"step_envs", WITH_KEYWORDS(module_step_envs), "See `python_loop.step_envs`."},
     {"store_obs", WITH_KEYWORDS(module_store_obs), "See `python_loop.store_obs`."},
     {"store_info", WITH_KEYWORDS(module_store_info), "See `python_loop.store_info`."},
     {"add_rewards", WITH_KEYWORDS(module_add_rewards), "See `python_loop.add_rewards`."},
+    {"unchanged", module_unchanged, METH_O, "See `swapping.unchanged`."},
+    {"copy_memory", BY_POSITION(module_copy_memory), "See `swapping.copy_memory`."},
+    {"swap_storage", BY_POSITION(module_swap_storage), "See `swapping.swap_storage`."},
     {NULL, NULL, 0, NULL},
 };
 

@@ -13,6 +13,7 @@ from zmqvec.envs.autoreset import NEXT_STEP, Mode
 from zmqvec.envs.results import Results
 from zmqvec.envs.returns import Returns
 from zmqvec.envs.rewards import RewardShape
+from zmqvec.isolation.sharing import Sharing
 from zmqvec.table.layout import Layout
 from zmqvec.table.leaves import Column, FlatSpace
 
@@ -54,7 +55,9 @@ class Batch(abc.ABC):
     rewards: RewardShape
     returns: Returns  # Whoever steps or resets the batch keeps it up. `restore` and `load` do so themselves.
     arguments: Sequence[dict[str, Any]]  # Of each env, as they were before it could change them.
+    isolation: Sharing
     rules = Rules()
+    seeds_each = True  # Each env takes a seed of its own, so results do not depend on the batch's size.
     slowest = b""  # A reply's field of that name, once the batch has timed its single envs.
     without: Sequence[str] = ()  # The protocol's features that this batch lacks.
 

@@ -8,7 +8,7 @@ from time import perf_counter
 from typing import Any
 
 from zmqvec.envs.loop import step_envs
-from zmqvec.envs.threads import Job
+from zmqvec.isolation.sharing import Job
 
 # On cold caches, timing an env costs up to 1 µs, and a step some twenty times that besides. With this pause
 # for each env between timed steps, that is under 1% of the time. Envs slower than that are always timed.

@@ -9,7 +9,7 @@ import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -56,6 +56,8 @@ def check_name(name: str) -> None:
 
 def resolve(target: Target) -> Target:
     """Import what `target` names, and return a registered id or a callable. A registered id wins."""
+    if isinstance(target, functools.partial) and target.func is build_wrapped:
+        return functools.partial(build_wrapped, resolve(target.args[0]), *target.args[1:])
     if not isinstance(target, str) or target in gym.registry or ":" not in target:
         return target
     source, _, name = target.rpartition(":")
@@ -148,3 +150,19 @@ def make_env(target: Target, kwargs: dict[str, Any]) -> Any:
     if is_pettingzoo(env):
         env = from_pettingzoo(env)
     return env if limit is None else gym.wrappers.TimeLimit(env, limit)
+
+
+def build_wrapped(
+    target: Target,
+    wrappers: Sequence[Callable[[Any], Any]],
+    /,
+    *,
+    max_episode_steps: int | None = None,
+    **kwargs: Any,
+) -> Any:
+    """Build one env from a resolved target, and put wrappers around it."""
+    limit = {} if max_episode_steps is None else {"max_episode_steps": max_episode_steps}
+    env = make_env(target, kwargs | limit)
+    for wrapper in wrappers:
+        env = wrapper(env)
+    return env

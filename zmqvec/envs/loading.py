@@ -15,6 +15,7 @@ from zmqvec.envs.fields import read_envs, read_reset, read_seeds
 from zmqvec.envs.replies import Fields, result_fields
 from zmqvec.envs.sealing import Saved, seal, unseal
 from zmqvec.envs.single import EnvBatch
+from zmqvec.envs.snapshots.state import forbid_outside
 from zmqvec.errors import ProtocolError
 from zmqvec.protocol.messages import Refusal, field, list_field
 from zmqvec.protocol.seals import Sealed, read_sealed, write_sealed
@@ -85,7 +86,10 @@ class Loader:
         if not batch.rules.digests:
             raise ProtocolError("`log` needs a batch that was opened with `journal`")
         batch.load(envs, saved, None)
-        astray = {env for play in log for env in play() or ()}
+        # An env may have first acted outside itself since the checkpoint, and must not do that twice.
+        with forbid_outside() as was_stopped:
+            astray = {env for play in log for env in play() or ()}
+        astray |= {env for env in envs if batch.is_outside(env, was_stopped)}
         same = [
             env not in astray and batch.came_out_as(env, digest, start)
             for env, digest, start in zip(envs, digests, starts, strict=True)

@@ -1,22 +1,9 @@
-"""The loop over a batch's envs: the compiled one where it was built, and otherwise its Python twin.
+"""The loop over a batch's envs: the compiled one where it was built, and otherwise its Python twin."""
 
-ZMQVEC_LOOP=python chooses the twin in any case. `KIND` says which is in use.
-"""
+from zmqvec.compiled import compiled_module, fastest
+from zmqvec.envs import python_loop
 
-import contextlib
-import importlib
-import os
-from typing import Literal
+KIND = "compiled" if compiled_module() else "python"
 
-from zmqvec.envs.python_loop import add_rewards, step_envs, store_info, store_obs
-
-__all__ = ["KIND", "add_rewards", "step_envs", "store_info", "store_obs"]
-
-KIND: Literal["compiled", "python"] = "python"
-
-if os.environ.get("ZMQVEC_LOOP") != "python":
-    with contextlib.suppress(ImportError):
-        # Imported by name, so that a type checker sees the twin's signatures whether or not it was built.
-        _compiled = importlib.import_module("zmqvec.envs._compiled_loop")
-        step_envs, store_info, store_obs = _compiled.step_envs, _compiled.store_info, _compiled.store_obs
-        add_rewards, KIND = _compiled.add_rewards, "compiled"
+step_envs, add_rewards = fastest(python_loop.step_envs), fastest(python_loop.add_rewards)
+store_obs, store_info = fastest(python_loop.store_obs), fastest(python_loop.store_info)

@@ -30,6 +30,7 @@ class Opening:
     max_message_bytes: int
     share: bool
     inherited: bool
+    replaces: bool  # Its envs have run before, in a batch that failed or is moving.
 
     @classmethod
     def read(cls, request: dict[str, Any], most_envs: int = MAX_BATCH_ENVS) -> Opening:
@@ -59,6 +60,7 @@ class Opening:
             compression=_choice(request, "compression", ("auto", "lz4")),
             share=field(request, "share", bool, False),
             inherited=field(request, "inherited", bool, False),
+            replaces=field(request, "restart", bool, False) or field(request, "move", bool, False),
             numpy_maps=_choice(request, "encoding", ("msgpack-numpy",)) is not None,
             max_message_bytes=max(
                 count_field(request, "max_message_bytes", 1, 1 << 62, 1 << 62), _LEAST_MESSAGE_BYTES

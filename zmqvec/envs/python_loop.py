@@ -67,7 +67,11 @@ def step_envs(
                 rewards.column[row] = reward
             else:
                 hooks.write_reward(row, reward)
-            if terminated or truncated:
+            try:
+                ended = bool(terminated or truncated)
+            except Exception:  # Such as an array of several, which the hook names in its error.
+                ended = True
+            if ended:
                 hooks.end_episode(row, env, terminated, truncated, info)
             elif schemas is not None and info and not store_info(places, row, info):
                 hooks.write_info(row, info)

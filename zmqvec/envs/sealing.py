@@ -10,24 +10,16 @@ import lz4.block
 import msgpack
 
 from zmqvec.envs.snapshots.state import Captured
+from zmqvec.isolation.sharing import SharedGenerators
 from zmqvec.protocol.messages import Refusal
 from zmqvec.protocol.seals import Sealed, check_seal, part_name
 
 _CACHED_PARTS = 8  # An engine's model is in every snapshot, and seldom changes.
 
 
-class Generators(NamedTuple):
-    """The global generators of the runner that an env was in."""
-
-    state: bytes
-    drawn: bool  # Its envs had used them.
-    env: int  # The env's number in its batch,
-    size: int  # and how many that had.
-
-
 class Saved(NamedTuple):
     captured: Captured
-    generators: Generators | None
+    generators: SharedGenerators | None
 
 
 class _Part(NamedTuple):
@@ -60,7 +52,7 @@ def unseal(row: Sealed, keys: Sequence[bytes]) -> Saved:
         fields = msgpack.unpackb(lz4.block.decompress(row.state))
         parts = {name: _unpacked(row.parts[block]) for name, block in fields["parts"].items()}
         own = fields.get("generators")
-        generators = own and Generators(**own | {"state": row.parts[own["state"]]})
+        generators = own and SharedGenerators(**own | {"state": row.parts[own["state"]]})
         return Saved(Captured(fields["data"], parts), generators)
     except (lz4.block.LZ4BlockError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise Refusal("bad_snapshot", "the snapshot's state is not one that this worker can read") from error

@@ -17,23 +17,27 @@ from zmqvec.envs.attributes import Access, invoke
 from zmqvec.envs.batch import Batch, EnvFailures
 from zmqvec.envs.building import build_batch
 from zmqvec.envs.copies import own_copy
-from zmqvec.envs.copy_on_write import CopyOnWrite
 from zmqvec.envs.episodes import Episode
 from zmqvec.envs.factories import Target
 from zmqvec.envs.fields import read_envs, read_masks, read_reset, read_seeds
 from zmqvec.envs.loading import Loader
+from zmqvec.envs.old_files import OldFiles
 from zmqvec.envs.opening import Opening
 from zmqvec.envs.replies import Fields, Replies, extra_fields, result_fields
 from zmqvec.envs.results import Results
 from zmqvec.envs.returns import finite_sum
 from zmqvec.envs.revisions import Revision
 from zmqvec.envs.rows import BatchRows
+from zmqvec.envs.single import EnvBatch
 from zmqvec.errors import ProtocolError, printable
+from zmqvec.isolation.generators import SeedsGiven
+from zmqvec.isolation.isolated import Isolated
+from zmqvec.isolation.sharing import Doubt, Recipe, Sharing
+from zmqvec.isolation.threaded import Threaded
 from zmqvec.protocol import spaces
 from zmqvec.protocol.decode import Decoder
 from zmqvec.protocol.limits import Limits
 from zmqvec.protocol.messages import Refusal, envelope, field, list_field, peek
-from zmqvec.protocol.pickles import is_large
 from zmqvec.table.leaves import Column
 from zmqvec.table.table import DONE, DONE_WITH_EXTRAS, IDLE
 
@@ -48,6 +52,7 @@ class Session:
     Args:
         recipe: Returns what to build each env from, and the operator's arguments for it. A private client
             sends its own factories instead.
+        native, share: The operator's settings of those names.
         batch: A warm batch, to use instead of building one.
         in_caller: The envs live in the client's own process.
         revision: That of the envs' code, for the reply to `open`.
@@ -61,6 +66,7 @@ class Session:
         recipe: Callable[[], tuple[Target, dict[str, Any]]] = lambda: ("", {}),
         *,
         native: bool = False,
+        share: bool = False,
         batch: Batch | None = None,
         in_caller: bool = False,
         revision: Revision | None = None,
@@ -75,11 +81,15 @@ class Session:
         self.episodes = 0  # Those that these steps ended, and the sum of their returns.
         self.returns = 0.0
         self.last_failure: BaseException | None = None
+        self.alone: Fields | None = None  # Why its one env could not have shared the process, if so.
         self._limits, self._access = limits, access
-        self._recipe, self._native = recipe, native
+        self._recipe, self._native, self._share = recipe, native, share or in_caller
+        self._seeds_given = SeedsGiven()
+        if not (batch or in_caller):
+            self._seeds_given.start_env()  # Now, since reading the first request may import env code.
         self._in_caller, self._revision, self._on_error = in_caller, revision, on_error
         self._decoder = Decoder(limits, numpy_maps=not access.private, pickle=access.private)
-        self._replies = Replies(limits, pickle=access.private)
+        self._replies = Replies(limits, pickle=access.private, redact=access.redact)
         self._rows = 0  # Of the latest reset or step.
         self._ops: dict[str, Callable[[Batch, Fields, Placed], Fields]] = {
             "step": self._step,
@@ -162,33 +172,17 @@ class Session:
         self._replies.encoder = opening.encoder(
             self._limits, pickle=private, compress=not private, copy_frames=self._in_caller
         )
-        size = len(opening.kwargs)
         if self.batch is None:
-            targets, defaults = self._targets(request, size)
-            arguments = [defaults | own for own in opening.kwargs]
-            with CopyOnWrite() as large:
-                kwargs = [_own_kwargs(own, large) for own in arguments]
-            native = opening.native or self._native
-            self.batch = build_batch(
-                targets,
-                kwargs,
-                threads=opening.threads,
-                native=native,
-                first_env=opening.rules.first_env,
-                separate=private and not self._in_caller,
-            )
-            if self._revision:
-                self._revision.learn(targets[0])
-            self.batch.arguments = arguments
+            self.batch = self._build(request, opening)
         batch = self.batch
         batch.begin(replace(opening.rules, seed_globals=not self._in_caller, pickles=private))
         batch.rewards.begin(arrays_allowed=opening.vector_rewards)
         describe: Callable[[Space], Any] = (lambda space: space) if private else spaces.describe
-        first = batch.observation_spaces[0]
+        first, metadata = batch.observation_spaces[0], self._access.shown_metadata(batch.metadata)
         reply = {
             "observation_space": describe(first),
             "action_space": describe(batch.action_space),
-            "metadata": {key: self._replies.sendable(value) for key, value in batch.metadata.items()},
+            "metadata": {key: self._replies.sendable(value) for key, value in metadata.items()},
             "render_mode": batch.render_mode,
             "pid": os.getpid(),
         }
@@ -205,10 +199,46 @@ class Session:
             reply["revision"] = self._revision.text
         if normalisers := batch.normalisers():
             reply["normalisers"] = normalisers
+        if not batch.seeds_each:
+            reply["seeds_each"] = False
         if batch.without:
             reply["without"] = list(batch.without)
         self.opened = True
         return reply
+
+    def _build(self, request: Fields, opening: Opening) -> Batch:
+        old_files = OldFiles() if opening.replaces and not self._in_caller else None
+        targets, defaults = self._targets(request, len(opening.kwargs))
+        distinct = {id(own): defaults | own for own in opening.kwargs}
+        arguments = [distinct[id(own)] for own in opening.kwargs]
+
+        def isolate(recipes: Sequence[Recipe]) -> Sharing:
+            if self._share or opening.share:
+                return Sharing(recipes, in_caller=self._in_caller)
+            caller = (
+                request["callers_values"]() if self._access.private and "callers_values" in request else None
+            )
+            if opening.threads > 1 and len(recipes) > 1:
+                return Threaded(recipes, caller)
+            self._seeds_given.keep({"numpy", "random"})
+            return Isolated(recipes, caller, self._seeds_given)
+
+        native, first_env = opening.native or self._native, opening.rules.first_env
+        try:
+            batch = build_batch(
+                targets, arguments, isolate, threads=opening.threads, native=native, first_env=first_env
+            )
+        except Doubt as doubt:
+            raise Refusal("unsupported", str(doubt), alone=doubt.report()) from doubt
+        batch.isolation.finish_building()
+        batch.arguments = arguments
+        if isinstance(batch, EnvBatch) and (alone := batch.isolation.alone):
+            self.alone = alone.report()
+        if self._revision:
+            self._revision.learn(targets[0])
+        if old_files:
+            old_files.building = False
+        return batch
 
     def _targets(self, request: Fields, size: int) -> tuple[list[Target], dict[str, Any]]:
         try:  # Either way this unpickles, which can import env code.
@@ -221,6 +251,8 @@ class Session:
 
     def _reset(self, batch: Batch, request: Fields, placed: Placed) -> Fields:
         envs, seeds, options, mask = read_reset(batch, request)
+        if self._access.private and any(options):
+            batch.isolation.meet(options)
         out = batch.blank(len(envs), placed)
         started = time.perf_counter()
         batch.reset(envs, seeds, options, mask, out)
@@ -294,6 +326,8 @@ class Session:
         return {"frames": [None] * len(envs)}
 
     def _invoke(self, batch: Batch, request: Fields, _: Placed) -> Fields:
+        if self._access.private:
+            batch.isolation.meet([request.get(name) for name in ("values", "args", "kwargs", "each")])
         changed = self.changed
         self.changed = True  # Stays so if an env raises half way.
         try:
@@ -332,12 +366,6 @@ class Session:
         if error["type"] == "BdbQuit" and not self._in_caller:
             error["message"] = "a debugger has no terminal here. Use make_vec(..., processes=0) to reach one"
         return error
-
-
-def _own_kwargs(kwargs: Fields, copies: CopyOnWrite) -> Fields:
-    """Return a copy of an env's arguments, which shares only large values that are no arrays."""
-    large = {name: copies.copy(value) for name, value in kwargs.items() if is_large(value)}
-    return own_copy(kwargs | dict.fromkeys(large)) | large
 
 
 def _readable_part(header: bytes) -> Fields:

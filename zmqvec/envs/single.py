@@ -10,6 +10,7 @@ from typing import Any
 from zmqvec.envs.autoreset import DONE, LOST, NEW, RUNNING, STATE_NAMES, require_reset
 from zmqvec.envs.batch import Batch, EnvFailures, Rules
 from zmqvec.envs.copies import own_copy
+from zmqvec.envs.env_snapshots import PreparedEnv, prepare_env, save_env
 from zmqvec.envs.env_times import EnvTimes
 from zmqvec.envs.episodes import Episode, rewind
 from zmqvec.envs.factories import spec_of
@@ -17,11 +18,12 @@ from zmqvec.envs.loop import step_envs
 from zmqvec.envs.results import Results
 from zmqvec.envs.returns import Returns
 from zmqvec.envs.rewards import RewardShape
-from zmqvec.envs.sealing import Generators, Saved
+from zmqvec.envs.sealing import Saved
 from zmqvec.envs.shortcuts import add_shortcuts, remove_shortcuts, wrappers
-from zmqvec.envs.snapshots.state import Prepared, SnapshotError, capture, prepare, reseed
-from zmqvec.envs.threads import EnvThreads, Job
+from zmqvec.envs.snapshots.state import SnapshotError, outside_state, reseed
+from zmqvec.envs.threads import EnvThreads
 from zmqvec.envs.writer import ClientState, Writer
+from zmqvec.isolation.sharing import Job, Sharing
 from zmqvec.protocol.messages import Refusal
 from zmqvec.table.leaves import Column, FlatSpace
 from zmqvec.table.places import Places
@@ -35,8 +37,8 @@ logger = logging.getLogger("zmqvec")
 class EnvBatch(Batch):
     """Takes over `envs`, each of which `threads` built in that env's thread."""
 
-    def __init__(self, envs: list[Any], threads: EnvThreads) -> None:
-        self._envs, self._threads = envs, threads
+    def __init__(self, envs: list[Any], threads: EnvThreads, isolation: Sharing) -> None:
+        self._envs, self._threads, self.isolation = envs, threads, isolation
         self.size = len(envs)
         self.observation_spaces = [env.observation_space for env in envs]
         self.action_space = envs[0].action_space
@@ -51,6 +53,7 @@ class EnvBatch(Batch):
         for env, obs in zip(self._envs, self._state.last_obs, strict=True):
             if obs is not None:
                 env.unwrapped._np_random = None  # Or it would go on with the last client's seed.
+        self.isolation.begin()
         self.rules, self._state = rules, ClientState(self, self._envs, rules)
         self._times, self.slowest = EnvTimes(self.size), b""
 
@@ -88,7 +91,9 @@ class EnvBatch(Batch):
             places = Places(places.obs, places.rewards, None, places.schema_numbers)
         writer, values = Writer(state, out), self.actions.values(actions, len(envs))
         loop = self._times.step_envs if (timed := self._times.is_due()) else step_envs
-        self._threads.run(loop, envs, values, self._envs, state.states, state.last_obs, places, writer)
+        self._threads.run(
+            loop, envs, values, self._envs, state.states, state.last_obs, places, writer, stepping=True
+        )
         if timed:
             self.slowest = self._times.slowest()
         if rules.done_infos_only and state.games:
@@ -157,9 +162,7 @@ class EnvBatch(Batch):
                 writer.reset(0, env, seeds[env], None)
             except Exception:  # It may take only some seeds, such as the numbers of its scenes.
                 writer.reset(0, env, given[env], None)
-                reseed(self._envs[env], seeds[env])  # Or it would repeat the episodes that it has had.
-                if state.globals:
-                    state.globals.seed(seeds[env])
+                self._reseed(env, seeds[env])  # Or it would repeat the episodes that it has had.
             state.last_obs[env], state.states[env] = last_obs, DONE if done else LOST
             return False
 
@@ -197,10 +200,6 @@ class EnvBatch(Batch):
 
     # Snapshots.
 
-    @property
-    def drew_globals(self) -> bool:
-        return bool(self._state.globals and self._state.globals.drawn)
-
     def states(self, envs: Sequence[int]) -> list[int]:
         return [self._state.states[env] for env in envs]
 
@@ -213,8 +212,7 @@ class EnvBatch(Batch):
         return [row for row, env in enumerate(envs) if self._state.states[env] not in unready]
 
     def save(self, envs: Sequence[int]) -> list[Saved]:
-        state, digests, drawn = self._state, self._state.digests, self.drew_globals
-        shared = state.globals and state.globals.save()
+        state, digests = self._state, self._state.digests
 
         def save_one(env: int, _: None) -> Saved:
             # Gymnasium makes this generator at its first use. An unseeded reset could not be replayed.
@@ -224,16 +222,15 @@ class EnvBatch(Batch):
             extra = {"state": STATE_NAMES[state.states[env]], "obs": None if new else state.last_obs[env]}
             extra["digests"] = [digests.values[env], digests.earlier[env]] if digests else [0, 0]
             extra["return"] = self.returns.so_far(env)
-            generators = Generators(shared, drawn, env, self.size) if shared else None
-            return Saved(capture(self._envs[env], extra, self.arguments[env]), generators)
+            return save_env(self._envs[env], env, self.isolation, extra, self.arguments[env])
 
         return self._each_or_refuse("unsupported", save_one, envs, itertools.repeat(None))
 
-    def prepare(self, envs: Sequence[int], saved: Sequence[Saved]) -> list[Prepared]:
+    def prepare(self, envs: Sequence[int], saved: Sequence[Saved]) -> list[PreparedEnv]:
         """Check that these envs can take these states, and change nothing."""
 
-        def prepare_one(env: int, own: Saved) -> Prepared:
-            prepared = prepare(self._envs[env], own.captured, self.arguments[env])
+        def prepare_one(env: int, own: Saved) -> PreparedEnv:
+            prepared = prepare_env(self._envs[env], env, self.isolation, own, self.arguments[env])
             if prepared.extra["state"] == "done" and self.rules.autoreset.resets_at_once:
                 raise SnapshotError(
                     "the snapshot is of an env between two episodes, which same-step autoreset does not "
@@ -271,33 +268,26 @@ class EnvBatch(Batch):
                 Writer(state, out).write_at_rest(row, env)
         if out and out.digests is not None:
             out.digests[:] = 0
-        return self._load_generators(envs, [each.generators for each in saved])
-
-    def _load_generators(self, envs: Sequence[int], saved: list[Generators | None]) -> list[str]:
-        own, first = self._state.globals, saved[0]
-        if own and first and sorted(envs) == [*range(first.size)] and first.size == self.size:
-            in_place = [first._replace(env=env) for env in envs]
-            if saved == in_place:
-                own.load(first.state, drawn=first.drawn)
-                return []
-        if not any(each and each.drawn for each in saved):
-            return []
-        return [
-            "the snapshot's envs drew from `random` or `numpy.random`, which a whole batch shares, so their "
-            "draws will differ here. Restore all envs onto the layout that they had, or use `self.np_random`"
-        ]
+        rows = zip(envs, prepared, saved, strict=True)
+        return self.isolation.loaded({env: (own.extra, row.generators) for env, own, row in rows})
 
     def reseed(self, envs: Sequence[int], seeds: Sequence[int | None], *, lose: bool = False) -> None:
         """Seed those envs that have a seed, and with `lose` end their episodes as lost."""
         state = self._state
         chosen = {env: seed for env, seed in zip(envs, seeds, strict=True) if seed is not None}
-        self._each(lambda env, seed: reseed(self._envs[env], seed), [*chosen], chosen.values())
-        if state.globals and len(chosen) == self.size:
-            state.globals.seed(chosen[0])
+        self._each(self._reseed, [*chosen], chosen.values())
         lost = [env for env in chosen if lose and state.states[env] == RUNNING]
         for env in lost:
             state.states[env] = LOST
         self.returns.lose(lost)
+
+    def _reseed(self, env: int, seed: int) -> None:
+        reseed(self._envs[env], seed, [self.isolation.generators_in_variables(env)])
+        self.isolation.seed(env, seed)
+
+    def is_outside(self, env: int, was_stopped: Callable[[Any], bool]) -> bool:
+        """Tell whether an env has state outside itself, or was stopped from making some."""
+        return was_stopped(self._envs[env]) or bool(outside_state(self._envs[env]))
 
     def came_out_as(self, env: int, digest: int | None, start: dict[str, Any] | None) -> bool:
         """Compare an env with the latest digest and start that it gave. One that has none was not reset."""
@@ -326,12 +316,13 @@ class EnvBatch(Batch):
         return spec_of(self._envs[0])
 
     def close(self, on_closed: Callable[[int], None] = lambda _: None) -> None:
-        close_envs(self._envs, self._threads, self.rules.first_env, on_closed)
+        close_envs(self._envs, self._threads, self.isolation, self.rules.first_env, on_closed)
 
 
 def close_envs(
     envs: list[Any],
     threads: EnvThreads,
+    isolation: Sharing,
     first_env: int = 0,
     on_closed: Callable[[int], None] = lambda _: None,
 ) -> None:
@@ -346,5 +337,5 @@ def close_envs(
                 logger.warning("env %d raised in close", first_env + number, exc_info=True)
             on_closed(number)
 
-    threads.run(work, range(len(envs)), envs)
+    threads.run_jobs(work, isolation.closing((number, number, env) for number, env in enumerate(envs)))
     threads.close()

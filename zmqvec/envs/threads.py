@@ -2,27 +2,42 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
-Job = tuple[int, int, Any]  # The row, the env's number and its argument.
+from zmqvec.envs.batch import EnvFailures
+from zmqvec.isolation.sharing import Doubt, Job, Sharing
 
 
 class EnvThreads:
     """With one thread, that is the calling thread."""
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, isolation: Sharing) -> None:
+        self._isolation, self._pid = isolation, os.getpid()
         self._threads = [
             ThreadPoolExecutor(1, f"zmqvec-env-{n}") for n in range(threads if threads > 1 else 0)
         ]
 
     def run(
-        self, work: Callable[..., None], envs: Sequence[int], arguments: Iterable[Any], *first: Any
+        self,
+        work: Callable[..., None],
+        envs: Sequence[int],
+        arguments: Iterable[Any],
+        *first: Any,
+        stepping: bool = False,
     ) -> None:
-        """Have each thread call `work(*first, jobs)` with the jobs of its own envs, and wait for all."""
+        """As `run_jobs`, with each env's own state in place during its job. Raises EnvFailures for doubt."""
         jobs = zip(range(len(envs)), envs, arguments)  # noqa: B905
-        if not self._threads:
+        try:
+            self.run_jobs(work, self._isolation.turns(jobs, stepping), *first)
+        except Doubt as doubt:
+            raise EnvFailures(dict.fromkeys(envs, doubt)) from doubt
+
+    def run_jobs(self, work: Callable[..., None], jobs: Iterable[Job], *first: Any) -> None:
+        """Have each thread call `work(*first, jobs)` with the jobs of its own envs, and wait for all."""
+        if not self._threads or os.getpid() != self._pid:  # A fork, such as one that renders, has no threads.
             work(*first, jobs)
             return
         shares: list[list[Job]] = [[] for _ in self._threads]
@@ -36,6 +51,7 @@ class EnvThreads:
         wait(futures)
         for future in futures:
             future.result()
+        self._isolation.after_threads()
 
     def close(self) -> None:
         for thread in self._threads:

@@ -19,13 +19,13 @@ import numpy as np
 from zmqvec.envs.autoreset import DONE, LOST, MODES, NEW, NEXT_STEP, RUNNING, require_reset
 from zmqvec.envs.batch import Batch, EnvFailures, Rules
 from zmqvec.envs.copies import own_copy
-from zmqvec.envs.global_random import seed_globals
 from zmqvec.envs.results import Results
 from zmqvec.envs.returns import Returns
 from zmqvec.envs.rewards import RewardShape
 from zmqvec.envs.vector_factory import new_seed
 from zmqvec.envs.vector_hosts import Host, Seeds
 from zmqvec.envs.vector_infos import batched_to_columns
+from zmqvec.isolation.generators import seed_globals
 from zmqvec.protocol.messages import Refusal
 from zmqvec.table.infos import Columns, to_columns, to_list
 from zmqvec.table.leaves import Column, FlatSpace, take

@@ -13,7 +13,6 @@ from zmqvec.envs.copies import own_copy, own_info
 from zmqvec.envs.episodes import Digests, capture_start
 from zmqvec.envs.factories import takes_options
 from zmqvec.envs.games import Game
-from zmqvec.envs.global_random import GlobalRandom
 from zmqvec.envs.loop import store_info, store_obs
 from zmqvec.envs.results import Results
 
@@ -28,7 +27,7 @@ class ClientState:
         self.takes_options = [*map(takes_options, envs)]
         self.last_obs: list[Any] = [None] * len(envs)
         self.digests = Digests(len(envs)) if rules.digests else None
-        self.globals = GlobalRandom() if rules.seed_globals else None
+        self.isolation = batch.isolation
         inner = enumerate(getattr(env, "unwrapped", None) for env in envs)
         self.games = {number: env for number, env in inner if isinstance(env, Game)}
 
@@ -81,8 +80,8 @@ class Writer:
     def reset(self, row: int, env: int, seed: int | None, options: Any) -> Any:
         """Reset an env, write its observation, and return its info."""
         state = self._state
-        if seed is not None and state.globals:
-            state.globals.seed(seed)
+        if seed is not None:
+            state.isolation.seed(env, seed)
         start = capture_start(state.envs[env], seed) if state.digests else {}
         if options is not None or state.takes_options[env]:
             obs, info = state.envs[env].reset(seed=seed, options=options)

@@ -4,43 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import multiprocessing
-import pickle
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import gymnasium as gym
 
-from zmqvec.envs import factories
-from zmqvec.envs.copy_on_write import CopyOnWrite
 from zmqvec.envs.factories import Target
-from zmqvec.protocol import pickles
-from zmqvec.runner import records
-
-
-def build_wrapped(
-    target: Target,
-    wrappers: Sequence[Callable[[Any], Any]],
-    /,
-    *,
-    max_episode_steps: int | None = None,
-    **kwargs: Any,
-) -> Any:
-    limit = {} if max_episode_steps is None else {"max_episode_steps": max_episode_steps}
-    env = factories.make_env(factories.resolve(target), kwargs | limit)
-    for wrapper in wrappers:
-        env = wrapper(env)
-    return env
+from zmqvec.isolation.callers import CallersValues
+from zmqvec.runner import factory_pickles, processes, records
 
 
 class Sent:
     """What a fresh interpreter gets of the caller: factories, `sys.argv`, log levels and the env registry."""
 
     def __init__(self, targets: list[Target]) -> None:
-        self._targets, self._copies, self._levels = targets, pickles.Copies(), records.Levels()
+        self._targets, self._levels = targets, records.Levels()
+        self._pickles: dict[tuple[int, ...], factory_pickles.Pickled] = {}
         specs = {}
         for name, spec in gym.registry.items():
             # An id that cannot be sent matters only if it is used, and is then reported as unknown.
@@ -48,20 +31,23 @@ class Sent:
                 points = {
                     kind: _from_main(getattr(spec, kind)) for kind in ("entry_point", "vector_entry_point")
                 }
-                specs[name] = pickles.dumps(replace(spec, **points))
+                specs[name] = factory_pickles.dump(replace(spec, **points))
         authkey = bytes(multiprocessing.current_process().authkey)  # For a Manager's proxies.
         self._caller = WhenLoaded(_enter, [*sys.argv], self._levels, authkey, specs)
 
     def fields(self, ids: range) -> dict[str, Any]:
         """Return the fields of `open` for the batch with these envs."""
+        key = tuple(map(id, targets := self._targets[ids.start : ids.stop]))
         try:
-            blobs = self._copies.dumps(self._targets[ids.start : ids.stop])
+            if key not in self._pickles:
+                self._pickles[key] = factory_pickles.dump(targets)
         except Exception as error:  # Pickling runs the objects' own code.
             raise TypeError(
                 f"an env factory cannot be sent to its process: {error}. Create such objects inside the "
                 "factory, or pass inherit=True or processes=0"
             ) from error
-        return {"caller": self._caller, "load_factories": partial(_load, self._levels, *blobs)}
+        load = partial(_load, self._levels, self._pickles[key])
+        return {"caller": self._caller, "load_factories": load, "callers_values": _callers_values}
 
 
 class WhenLoaded:
@@ -74,7 +60,9 @@ class WhenLoaded:
         return self._call
 
 
-def _enter(argv: list[str], levels: records.Levels, authkey: bytes, specs: dict[str, bytes]) -> None:
+def _enter(
+    argv: list[str], levels: records.Levels, authkey: bytes, specs: dict[str, factory_pickles.Pickled]
+) -> None:
     """Runs in a runner."""
     sys.argv[:] = argv
     levels.apply()
@@ -83,7 +71,7 @@ def _enter(argv: list[str], levels: records.Levels, authkey: bytes, specs: dict[
     warnings.filterwarnings("ignore", message=".*Overriding environment.*already in registry")
     for name, blob in specs.items():
         with contextlib.suppress(Exception):
-            gym.registry[name] = pickle.loads(blob)
+            gym.registry[name] = factory_pickles.load(blob)
 
 
 def _from_main(entry_point: Any) -> Any:
@@ -92,9 +80,13 @@ def _from_main(entry_point: Any) -> Any:
     return entry_point
 
 
-def _load(levels: records.Levels, shared: bytes, blobs: list[bytes]) -> list[Target]:
+def _load(levels: records.Levels, pickled: factory_pickles.Pickled) -> list[Target]:
     """Runs in a runner."""
-    with CopyOnWrite() as large:
-        targets = pickles.load_copies(shared, blobs, large.copy)
+    targets = factory_pickles.load(pickled)
     levels.apply()  # Again, as the caller set them after its own imports too.
     return targets
+
+
+def _callers_values() -> CallersValues:
+    """Runs in a runner."""
+    return CallersValues(records.ask, may_fork=processes.MAY_FORK)

@@ -5,7 +5,7 @@ the client, keep the envs), `records` (a socket for log records), `preflight` (t
 and `exit`.
 To the worker: `opened`, ahead of the reply to an `open` that worked;
 `detached` (the client's connection closed); `released`; `closed`, for each env at the end; `error`, for a
-request that failed; `tried`, after `preflight`; `pictures`; `rendering` and `rendered`, around each render.
+request that failed; `tried`, after `preflight`; `pictures`.
 Whichever of the two steps the batch also sends `table`, and gets a `wish` for more columns.
 """
 
@@ -146,7 +146,9 @@ class Runner:
                 leaves = tuple(table_leaves(batch.observations).values())
                 layout = Layout(leaves, reward_shape=batch.rewards.expected, digests=batch.rules.digests)
                 revision = self._revision and self._revision.text
-                self._worker.control({"op": "opened", "layout": layout.packed, "revision": revision})
+                self._worker.control(
+                    {"op": "opened", "layout": layout.packed, "revision": revision, "alone": session.alone}
+                )
         owner.send(reply)
 
     def _use_table(self, owner: UnixConnection, fields: dict[str, Any]) -> None:
@@ -176,7 +178,9 @@ class Runner:
     def _obey(self, order: dict[str, Any]) -> None:
         match order["op"]:
             case "serve":
-                access = Access(order["allow_attrs"], order["private"], order["snapshot_keys"])
+                access = Access(
+                    order["allow_attrs"], order["private"], order["snapshot_keys"], order["secrets"]
+                )
                 if not (self._revision or access.private):  # A warm runner keeps the one that it has.
                     self._revision = Revision(order["revision"], order["script"])
                 self._session = Session(
@@ -184,6 +188,7 @@ class Runner:
                     access,
                     lambda: pickle.loads(order["recipe"]),
                     native=order["native"],
+                    share=order["share"],
                     batch=self._batch,
                     revision=self._revision,
                     on_error=self._report_error,
@@ -191,13 +196,17 @@ class Runner:
             case "preflight":
                 failure, self._batch = try_env(self._session, self._limits), self._session.batch
                 self._worker.control(
-                    {"op": "tried", "failure": failure and printable(failure, 8000, lines=True)}
+                    {
+                        "op": "tried",
+                        "failure": failure and printable(failure, 8000, lines=True),
+                        "alone": self._session.alone,
+                    }
                 )
             case "attach":
                 self._attach(socket.socket(fileno=self._worker.fds.popleft()))
             case "pictures" if self._batch:
                 self._camera = self._camera or Camera(self._batch, self._worker.control)
-                self._camera.take(order["count"], order["size"], order["no_render"])
+                self._camera.take(order["count"], order["size"])
             case "release":
                 self._detach()
                 self._camera = None

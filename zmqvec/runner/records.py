@@ -2,6 +2,8 @@
 
 All runners write to one datagram socket, a record at a time. The caller reads it while it waits for them, so
 a call returns only after its records were handled. Between calls a thread reads it.
+
+A runner can also put a question to the caller that way: it sends a socket, on which both then speak pickles.
 """
 
 from __future__ import annotations
@@ -9,9 +11,11 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
+import pickle
 import socket
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 _MAX_BYTES = 1 << 17
@@ -19,12 +23,15 @@ _MAX_TEXT = 8000  # Characters in each field of a record that is too large whole
 _RECORDS_PER_TURN = 4096
 _IDLE_SECONDS = 0.1
 _SEND_SECONDS = 10.0  # Then the record is dropped, with logging's own report on standard error.
+_ANSWER_SECONDS = 600.0
+_QUESTION = b"?"
 
 
 class Receiver:
-    """The caller's end. Runners get `far`."""
+    """The caller's end. Runners get `far`, and `answer` gets the arguments of their `ask`."""
 
-    def __init__(self) -> None:
+    def __init__(self, answer: Callable[..., Any]) -> None:
+        self._answer = answer
         self.socket, self.far = socket.socketpair(type=socket.SOCK_DGRAM)
         self.socket.setblocking(False)
         with contextlib.suppress(OSError):  # Linux gives what it can, and macOS may refuse.
@@ -43,12 +50,26 @@ class Receiver:
             for _ in range(_RECORDS_PER_TURN):
                 # It stays in the socket meanwhile, so that the caller waits for the thread's record too.
                 data = self.socket.recv(_MAX_BYTES, socket.MSG_PEEK)
+                if data == _QUESTION:
+                    self._take_question()
+                    continue
                 try:
                     _handle(*json.loads(data))
                 except Exception:  # Filters and handlers are the program's own code.
                     logging.Handler().handleError(logging.makeLogRecord({"msg": data}))
                 finally:
                     self.socket.recv(1)
+
+    def _take_question(self) -> None:
+        for fd in socket.recv_fds(self.socket, 1, 1)[1]:
+            # The runner may have died, and answering runs the code of the program's objects.
+            with (
+                socket.socket(fileno=fd) as link,
+                link.makefile("rb") as file,
+                contextlib.suppress(Exception),
+            ):
+                link.settimeout(_SEND_SECONDS)
+                link.sendall(pickle.dumps(self._answer(*pickle.load(file))))
 
     def close(self) -> None:
         self._closed.set()
@@ -138,6 +159,18 @@ def _cut(value: Any) -> Any:
 
 
 _sender = _Sender()
+
+
+def ask(*question: Any) -> Any:
+    """Return what the caller's `answer` gives for these arguments. Runs in a runner."""
+    ours, theirs = socket.socketpair()
+    with ours, theirs, ours.makefile("rb") as file:
+        ours.settimeout(_ANSWER_SECONDS)
+        socket.send_fds(_sender.link, [_QUESTION], [theirs.fileno()])
+        if sys.platform == "linux":  # On macOS, a socket arrives dead if its sender has closed it.
+            theirs.close()
+        ours.sendall(pickle.dumps(question))
+        return pickle.load(file)
 
 
 def send_to(fd: int) -> None:

@@ -25,6 +25,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from zmqvec.errors import WorkerLostError
+from zmqvec.isolation.generators import SeedsGiven
 from zmqvec.protocol.limits import MIB
 from zmqvec.runner import processes
 from zmqvec.transport.sockets import dealer_addresses
@@ -33,7 +34,7 @@ from zmqvec.transport.unix_connection import UnixConnection
 Main = Callable[[socket.socket], object]
 
 _RECEIPT_SECONDS = 5
-_random_state: Any = None  # Of `numpy.random`, in the template and its forks.
+_random_state: Any = None  # Of `numpy.random` if the caller has seeded it, in the template and its forks.
 _callers: list[object] = []  # What a fork gave up. Freeing it would run the caller's destructors here too.
 
 
@@ -129,7 +130,7 @@ def _leave_caller() -> None:
     signal.set_wakeup_fd(-1)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD):
         _callers.append(signal.signal(number, signal.SIG_DFL))
-    _random_state = np.random.get_state(legacy=False)
+    _random_state = None if "numpy" in SeedsGiven.unseeded() else np.random.get_state(legacy=False)
     with open(os.devnull, "rb") as nothing:
         # Replaced and not closed, since the objects that own these numbers live on.
         for fd in (0, *_of_other_vector_envs()):
@@ -168,7 +169,9 @@ def _peer(fd: int) -> Any:
 def enter_runner() -> None:
     """Make a runner what a child of `multiprocessing` is, whose queues, locks and proxies then work."""
     util: Any = multiprocessing.util
-    np.random.set_state(_random_state)
+    if _random_state:
+        np.random.seed(0)  # So that `SeedsGiven` takes it for seeded.
+        np.random.set_state(_random_state)
     for registry in (multiprocessing.process._children, util._finalizer_registry):  # type: ignore[attr-defined]
         _callers.append(registry.copy())
         registry.clear()

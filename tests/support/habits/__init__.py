@@ -1,0 +1,1 @@
+"""Envs that keep state outside themselves, in every way that we could think of."""

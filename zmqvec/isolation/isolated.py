@@ -1,0 +1,376 @@
+"""Envs that take turns in one thread, each with its own global generators and variables in place."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import secrets
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from importlib.machinery import ModuleSpec
+from types import FunctionType
+from typing import Any
+
+from zmqvec.isolation import generators
+from zmqvec.isolation.caches import C_CACHE, Cache
+from zmqvec.isolation.callers import CallersValues
+from zmqvec.isolation.copying import Memo, UncopyableError
+from zmqvec.isolation.generators import PYTHON, SeedsGiven
+from zmqvec.isolation.memory import available_bytes
+from zmqvec.isolation.objects import Graph, graph_of
+from zmqvec.isolation.packages import is_trusted
+from zmqvec.isolation.saving import (
+    as_at_the_start,
+    held_object,
+    named_variables,
+    place_variables,
+    reset_variables,
+    saved_variables,
+)
+from zmqvec.isolation.settings import setting_of, settings_used
+from zmqvec.isolation.sharing import DRAWS_DIFFER, Job, Loading, Recipe, Saving, SharedGenerators
+from zmqvec.isolation.swapping import copy_memory, unchanged
+from zmqvec.isolation.variables import Scope, Variable, can_watch
+from zmqvec.isolation.walked import Walked
+
+_BYTES_AN_ITEM = 40  # In a copy of a large container, roughly.
+_LARGEST_CHOSEN_SEED = 1 << 48  # PyTorch's own seed has 64 random bits.
+
+
+class Isolated(Walked):
+    """A batch of one env leaves its state in place for good, and takes it out only to look at the baseline.
+
+    Args:
+        seeds: Which global generators were seeded while the factories were loaded.
+    """
+
+    def __init__(self, recipes: Sequence[Recipe], caller: CallersValues | None, seeds: SeedsGiven) -> None:
+        self._env: int | None = None  # The env whose state is in place.
+        self._in_place = False  # Its variables are, and not only its generators.
+        self._thread = threading.current_thread()
+        super().__init__(recipes, caller)
+        self._seeds_given, self._memory = seeds, generators.global_memory()
+        if not self._memory:
+            self._walk.doubt = "runs where the global generators cannot be copied"
+        self._states = [tuple(memoryview(bytearray(part)) for part in self._memory) for _ in recipes]
+        self._gaussians: list[float | None] = [None] * self.size
+        # Each env's last seed and the digest that it gave. Until it draws, the seed stands for the state.
+        self._seeded: list[tuple[int, int] | None] = [None] * self.size
+        self._torch: Variable | None = None
+        self._settings: set[str] = set()
+        self._caches: dict[int, tuple[Any, Cache]] = {}
+        self._unplaced: list[dict[str, Any]] = [{} for _ in recipes]  # Restored before the walk found them.
+        self._has_served = False
+
+    # Taking turns.
+
+    def turns(self, jobs: Iterable[Job], stepping: bool) -> Iterable[Job]:
+        walk = self._walk
+        # Gymnasium's own envs use no global generator, and change no variable.
+        is_plain = not (walk.in_envs or walk.draws or walk.doubt or self._variables.own)
+        if self.size == 1 or (stepping and is_plain):
+            return jobs
+        return self._turns(jobs, stepping)
+
+    def _turns(self, jobs: Iterable[Job], stepping: bool) -> Iterator[Job]:
+        """This is `_enter` and `_leave` for each job, written out since it runs in every step."""
+        memory, states, gaussians, own = self._memory, self._states, self._gaussians, self._variables.own
+        walk = self._walk
+        for job in jobs:
+            if walk.doubt:
+                self.check()
+            self._env = env = job[1]
+            copy_memory(memory, states[env])
+            PYTHON.gauss_next = gaussians[env]
+            for each in own:
+                each.exchange(env)
+            self._in_place = True
+            try:
+                yield job
+            finally:
+                copy_memory(states[env], memory)
+                gaussians[env] = PYTHON.gauss_next
+                for each in own:
+                    each.exchange(env)
+                self._env, self._in_place = None, False
+                if not unchanged(self._marks if stepping else self._all_marks):
+                    self._claim(env)
+
+    def _enter(self, env: int) -> None:
+        if not self._in_place:
+            copy_memory(self._memory, self._states[env])
+            PYTHON.gauss_next = self._gaussians[env]
+            self._variables.exchange(env)
+            self._env, self._in_place = env, True
+
+    def _leave(self, env: int) -> None:
+        copy_memory(self._states[env], self._memory)
+        self._gaussians[env] = PYTHON.gauss_next
+        self._variables.exchange(env)
+        self._env, self._in_place = None, False
+        if not unchanged(self._all_marks):
+            self._claim(env)
+
+    @contextlib.contextmanager
+    def _turn(self, env: int) -> Iterator[None]:
+        """Have an env's state in place, also while it is in doubt."""
+        self._enter(env)
+        try:
+            yield
+        finally:
+            if self.size > 1:
+                self._leave(env)
+
+    def closing(self, jobs: Iterable[Job]) -> Iterator[Job]:
+        for job in jobs:
+            with self._turn(job[1]):
+                yield job
+
+    def _claim(self, env: int) -> None:
+        self._variables.claim(env)
+        self._walked()
+
+    @contextlib.contextmanager
+    def _common_changes(self) -> Iterator[None]:
+        env = self._env if self._in_place else None
+        if env is None:
+            yield
+            return
+        self._variables.exchange(env)
+        self._in_place = False
+        try:
+            yield
+        finally:
+            self._variables.exchange(env)
+            self._in_place = True
+
+    @contextlib.contextmanager
+    def _baseline(self) -> Iterator[None]:
+        env = self._env if self._in_place else None
+        with self._common_changes():
+            if env is not None and not unchanged(self._all_marks):
+                self._claim(env)
+            yield
+
+    # What the walk finds.
+
+    def _follow(self, scope: Scope, variable: Variable) -> Graph:
+        variables = self._variables
+        if scope.env is not None:
+            return graph_of(variable.start)
+        if variable.values is None and (start := self._for_baseline(variable.start)) is not variable.start:
+            variable.put(start)
+            scope.accept(variable)
+        graph = graph_of(variable.start)
+        variable.objects = graph.objects
+        if isinstance(scope.owner, ContextVar):  # No change to it would show.
+            variables.make_own(variable)
+        if can_watch(graph) and variables.copied.keys().isdisjoint(map(id, graph.objects)):
+            variables.watch(graph.objects)
+        elif id(variable.start) in variables.watched:
+            self._walk.doubt = (
+                self._walk.doubt or f"has an import fill `{variable.name}` with too much to watch"
+            )
+        elif variable.values is None:
+            if graph.items * _BYTES_AN_ITEM * self.size > available_bytes():
+                raise MemoryError(
+                    f"each of {self.size} envs needs its own copy of `{variable.name}`, and those do not "
+                    "fit in memory. Keep the data in NumPy arrays, or pass share=True if no env changes it"
+                )
+            try:
+                variables.copy(variable)
+            except UncopyableError as error:
+                self._walk.hide(f"keeps a {error} in `{variable.name}`")
+        return graph
+
+    def _for_baseline(self, value: Any) -> Any:
+        """Return what a variable is to hold in place of a cache, or of the copy that one env has imported."""
+        if isinstance(value, staticmethod | classmethod | property):
+            inner = value.fget if isinstance(value, property) else value.__func__
+            if (own := self._for_baseline(inner)) is not inner:
+                return value.getter(own) if isinstance(value, property) else type(value)(own)
+        elif isinstance(value, C_CACHE) and type(value.__wrapped__) is FunctionType:
+            if not is_trusted(value.__module__):
+                return self._caches.setdefault(id(value), (value, Cache(value)))[1]
+        elif self._env is not None and self._variables.copied:
+            return self._variables.original_of(value, self._env)
+        return value
+
+    def _walked(self) -> None:
+        walk, variables = self._walk, self._variables
+        for name in settings_used(walk.uses):
+            if (setting := setting_of(name)).name not in self._settings:
+                self._settings.add(setting.name)
+                variables.make_own(setting)
+        if self._torch is None and "torch" in walk.uses and (rng := generators.torch_generator()):
+            self._torch = Variable("PyTorch's generator", rng.get_state, rng.set_state)
+            states, chosen = variables.make_own(self._torch), rng.initial_seed() < _LARGEST_CHOSEN_SEED
+            for env, seeded in enumerate(self._seeded):
+                if seeded or not chosen:
+                    states[env] = _torch_state(seeded[0] if seeded else secrets.randbits(64))
+        for env, unplaced in enumerate(self._unplaced):
+            if unplaced:
+                place_variables(variables, walk.scopes, env, unplaced)
+        super()._walked()
+
+    @contextlib.contextmanager
+    def _importing(self, spec: ModuleSpec) -> Iterator[None]:
+        if threading.current_thread() is not self._thread:
+            yield
+            return
+        with self._baseline():
+            self._doubt_import(spec)
+        unseeded = SeedsGiven.unseeded()
+        try:
+            with super()._importing(spec):
+                yield
+        finally:
+            if self._building:
+                self._seeds_given.keep(unseeded)
+
+    def _doubt_import(self, spec: ModuleSpec) -> None:
+        """A module that reads one env's variable as it is imported would serve all envs with that value."""
+        own = [each for each in self._variables.own if isinstance(each, Variable) and not each.copier]
+        if own and self._building and not is_trusted(spec.name) and hasattr(spec.loader, "get_code"):
+            names = getattr(spec.loader.get_code(spec.name), "co_names", ())  # type: ignore[union-attr]
+            for each in own:
+                owner, _, key = each.name.partition(":")
+                words = ("environ", "getenv") if owner == "os.environ" else (key.rpartition(".")[2],)
+                if any(word in names for word in words):
+                    self._walk.doubt = self._walk.doubt or f"sets `{each.name}` and then imports {spec.name}"
+
+    # Building.
+
+    @contextlib.contextmanager
+    def building(self, env: int) -> Iterator[Recipe]:
+        recipe = self._own_recipe(env)
+        with self._turn(env):
+            self._seeds_given.start_env()
+            digest = generators.globals_digest()
+            with self._traced(env):
+                yield recipe
+            if generators.globals_digest() == digest and not self._seeds_given.any:
+                self._seed_python_and_numpy(
+                    env, secrets.randbits(128)
+                )  # A snapshot then needs only the seed.
+
+    def discard(self, env: int) -> None:
+        with self._turn(env):
+            self._named(env)
+            self._reset_variables(env, as_at_the_start(self._variables, env), {})
+
+    def as_one(self) -> None:
+        self._enter(0)
+        self.size = 1
+
+    def check(self) -> None:
+        if self._building and self.size > 1 and not self._walk.doubt:
+            self._walk.doubt = self._beyond_turns()
+        super().check()
+
+    def _beyond_turns(self) -> str | None:
+        """Return what a constructor has set up that goes on between its env's turns."""
+        if (pygame := sys.modules.get("pygame")) and pygame.display.get_surface() is not None:
+            return "opens pygame's display, of which a process has one"
+        if self._variables.own or self._walk.writes or self._walk.draws:
+            for thread in {*threading.enumerate()} - self._threads_before:
+                code = getattr(thread, "_target", None) or type(thread)
+                if not is_trusted(str(getattr(code, "__module__", "builtins"))):
+                    return f"uses global generators or variables, and starts the thread {thread.name}"
+        return None
+
+    def begin(self) -> None:
+        for env in range(self.size) if self._has_served else ():
+            with self._turn(env):
+                self.seed(env, secrets.randbits(128))
+        self._has_served = True
+
+    # Generators.
+
+    def seed(self, env: int, seed: int) -> None:
+        self._seed_python_and_numpy(env, seed)
+        if self._torch:
+            self._torch.put(_torch_state(seed))
+
+    def _seed_python_and_numpy(self, env: int, seed: int) -> None:
+        generators.seed_globals(seed)
+        self._seeded[env] = seed, generators.globals_digest()
+
+    def generators_in_variables(self, env: int) -> dict[str, Any]:
+        named = self._named(env)
+        own = {id(each.holder) for each in self._variables.own if not isinstance(each, Variable)}
+        return {
+            name: each.get()
+            for name, each in sorted(named.items())
+            if each.values is not None or each.is_private or not own.isdisjoint(map(id, each.objects))
+        }
+
+    # Snapshots.
+
+    def _named(self, env: int) -> dict[str, Variable]:
+        """Return an env's variables by name, with all changes accounted for and each fingerprint taken."""
+        with self._baseline():
+            named = named_variables(self._walk.scopes, env)
+            for variable in named.values():
+                _ = variable.objects and variable.fingerprint
+        return named
+
+    def save(self, env: int) -> Saving:
+        values, held = saved_variables(self._variables, self._named(env), env)
+        seed, digest = self._seeded[env] or (None, None)
+        own: Any = seed
+        if self._torch or generators.globals_digest() != digest:
+            own = [generators.save_globals(), self._torch and self._torch.get().numpy().tobytes()]
+        return Saving({"variables": self._unplaced[env] | values, "generators": own}, held, None)
+
+    def loading(self, env: int) -> Loading:
+        named, memo = self._named(env), as_at_the_start(self._variables, env)
+
+        def find(key: tuple[str, int, int]) -> Any:
+            name, index, mark = key
+            module = name.partition(":")[0]
+            if name not in named and any(module == each for each, _ in self._walk.imports):
+                importlib.import_module(module)  # The saved env had come to a function that imports it.
+                named.update(self._named(env))
+            return held_object(named.get(name), index, mark, memo)
+
+        def apply(
+            values: dict[str, Any], shared: SharedGenerators | None, restore: Callable[[], Any]
+        ) -> None:
+            if values.get("variables") is not None:
+                self._reset_variables(env, memo, values["variables"])
+            self._meet_env(env, [restore(), values.get("variables")], passing=True)
+            self._load_generators(env, values.get("generators"), shared)
+
+        return Loading(apply, find, {"variables": {name: each.get() for name, each in named.items()}})
+
+    def _reset_variables(self, env: int, memo: Memo, values: dict[str, Any]) -> None:
+        with self._baseline():
+            reset_variables(self._variables, env, memo)
+            self._unplaced[env] = dict(values)
+            if values:
+                self._walked()
+
+    def _load_generators(self, env: int, own: Any, shared: SharedGenerators | None) -> None:
+        if type(own) is int:
+            self.seed(env, own)
+        elif own is not None:
+            generators.load_globals(own[0])
+            if self._torch and own[1]:
+                torch = sys.modules["torch"]
+                self._torch.put(torch.frombuffer(bytearray(own[1]), dtype=torch.uint8))
+        elif shared and shared.size == 1:
+            generators.load_globals(shared.state)
+        elif shared:
+            self.seed(env, shared.own_seed())
+
+    def loaded(self, rows: Mapping[int, tuple[dict[str, Any], SharedGenerators | None]]) -> list[str]:
+        return [DRAWS_DIFFER] * any(
+            shared and shared.drawn and shared.size > 1 for _, shared in rows.values()
+        )
+
+
+def _torch_state(seed: int) -> Any:
+    return sys.modules["torch"].Generator().manual_seed(seed & (1 << 64) - 1).get_state()

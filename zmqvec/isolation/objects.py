@@ -1,0 +1,427 @@
+"""What kind of thing each object is, and which objects a value consists of."""
+
+from __future__ import annotations
+
+import collections
+import contextvars
+import ctypes
+import enum
+import functools
+import io
+import marshal
+import mmap
+import operator
+import pickle
+import sys
+import types
+from collections.abc import Callable, Container, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import xxhash
+from gymnasium import Space
+
+from zmqvec.isolation.caches import C_CACHE, Cache
+from zmqvec.isolation.generators import is_unseeded
+from zmqvec.isolation.packages import is_library, package_of
+from zmqvec.protocol.pickles import is_by_name
+
+T = TypeVar("T")
+
+MISSING: Any = type("Missing", (), {"__repr__": lambda _: "<missing>"})()  # Of a variable that is not set.
+ATOMS = frozenset(
+    {type(None), bool, int, float, complex, str, bytes, range, type(...), type(MISSING)}
+    | {cls for cls in np.sctypeDict.values() if cls is not np.void and cls is not np.object_}
+)
+CONTAINERS = (collections.OrderedDict, dict, list, set, collections.deque)
+_PYTHON_BASES = {*CONTAINERS, collections.defaultdict, tuple, frozenset, object, types.SimpleNamespace}
+_PYTHON_BASES |= {int, float, str, bytes}
+_HEAP_TYPE = 1 << 9
+_CODE = (
+    *(type, types.ModuleType, Cache, C_CACHE, property, staticmethod, classmethod, functools.cached_property),
+    *(functools.partialmethod, functools.singledispatchmethod, ctypes.CDLL, ctypes._CFuncPtr),  # type: ignore
+)
+# Their objects never change, or are meant to be shared: loggers, locks, files, sockets and processes.
+_SHARED_PACKAGES = frozenset(
+    [
+        "typing",
+        "typing_extensions",
+        "_abc",
+        "abc",
+        "re",
+        "_struct",
+        "struct",
+        "pathlib",
+        "datetime",
+        "zoneinfo",
+        "fractions",
+        "uuid",
+        "operator",
+        "dataclasses",
+        "inspect",
+        "packaging",
+        "__future__",
+        "string",
+        "logging",
+        "loguru",
+        "structlog",
+        "rich",
+        "tqdm",
+        "threading",
+        "_thread",
+        "multiprocessing",
+        "_multiprocessing",
+        "concurrent",
+        "asyncio",
+        "subprocess",
+        "socket",
+        "ssl",
+        "tempfile",
+        "mmap",
+        "filelock",
+        "ray",
+        "zmq",
+        "requests",
+        "httpx",
+        "urllib3",
+        "redis",
+        "grpc",
+        "wandb",
+        "tensorboardX",
+        "_csv",
+        "matplotlib",
+        "jaxlib",
+        "jax",
+        "numba",
+    ]
+)
+_SHARED_CLASSES = frozenset(
+    [
+        "builtins.slice",
+        "builtins.code",
+        "builtins.NotImplementedType",
+        "builtins.getset_descriptor",
+        "types.GenericAlias",
+        "builtins.member_descriptor",
+        "builtins.method_descriptor",
+        "builtins.wrapper_descriptor",
+        "types.UnionType",
+        "_collections._tuplegetter",
+        "collections._tuplegetter",
+        "decimal.Decimal",
+        "numpy.dtype",
+        "numpy.finfo",
+        "numpy.iinfo",
+        "numpy.ufunc",
+        "numpy._ArrayFunctionDispatcher",
+        "numpy.vectorize",
+        "torch.dtype",
+        "torch.device",
+        "pygame.font.Font",
+        "weakref.ReferenceType",
+        "weakref.ProxyType",
+        "weakref.CallableProxyType",
+        "weakref.finalize",
+        "torch.utils.tensorboard.writer.SummaryWriter",
+        "zmqvec.client.vector_env.ZmqVectorEnv",
+    ]
+)
+# Libraries whose objects are taken apart as the user's own are, since they hold the user's data.
+_PLAIN_PACKAGES = frozenset(
+    {"builtins", "collections", "types", "argparse", "queue", "gymnasium", "gym", "zmqvec"}
+)
+
+
+def _per_class(function: Callable[[Any], T]) -> Callable[[Any], T]:
+    return functools.lru_cache(4096)(function)
+
+
+class Kind(enum.Enum):
+    CODE = enum.auto()  # A class, a module, or a function of either kind.
+    SHARED = enum.auto()  # No env gets one of its own.
+    ARRAY = enum.auto()
+    PLAIN = enum.auto()  # All that it holds can be seen from Python: `parts_of` gives it.
+    OPAQUE = enum.auto()  # It can be copied as a whole at best.
+
+
+class Graph(NamedTuple):
+    objects: list[Any]  # The arrays and the plain and opaque objects, in the same order in every process.
+    code: list[Any]  # The classes of those, and all else that is code or is shared.
+    items: int  # How many values the objects hold.
+
+
+def kind_of(value: Any) -> Kind:
+    kind = _kind_of_class(cls := type(value))
+    if kind is Kind.ARRAY:
+        if value.dtype.hasobject:
+            return Kind.OPAQUE
+        return Kind.SHARED if _is_shared_memory(value) or not owner_of(value).flags.writeable else kind
+    if kind is Kind.OPAQUE:
+        if cls is types.BuiltinFunctionType:  # `log.append` is as much state as `log`.
+            return Kind.PLAIN if hasattr(type(value.__self__), value.__name__) else Kind.CODE
+        if cls is contextvars.ContextVar:  # Without a default, it could not be put back to having no value.
+            return Kind.CODE if contextvars.Context().run(read, cls.get, value) is not MISSING else kind
+        module = getattr(sys.modules.get(cls.__module__), "__dict__", {})
+        if _is_shared_memory(value) or (is_library(cls.__module__) and id(value) in map(id, module.values())):
+            return Kind.SHARED  # A library's own object, such as `os.environ`, is the library's business.
+    return kind
+
+
+@_per_class
+def _kind_of_class(cls: Any) -> Kind:
+    names = {f"{base.__module__}.{base.__qualname__}" for base in cls.__mro__}
+    module = str(cls.__module__)
+    if cls is np.ndarray:
+        return Kind.ARRAY
+    if issubclass(cls, _CODE) or cls.__name__ in ("cython_function_or_method", "fused_cython_function"):
+        return Kind.CODE
+    if cls in (
+        types.FunctionType,
+        types.MethodType,
+        types.CellType,
+        types.MappingProxyType,
+        functools.partial,
+    ):
+        return Kind.PLAIN
+    if "_thread._local" in names:
+        return Kind.OPAQUE
+    is_file = issubclass(cls, io.IOBase) and not issubclass(cls, io.BytesIO | io.StringIO)
+    if (
+        is_file
+        or issubclass(cls, enum.Enum)
+        or package_of(module) in _SHARED_PACKAGES
+        or names & _SHARED_CLASSES
+    ):
+        return Kind.SHARED
+    if is_library(module) and package_of(module) not in _PLAIN_PACKAGES:
+        return Kind.OPAQUE
+    return Kind.PLAIN if all(map(_is_python_class, cls.__mro__)) else Kind.OPAQUE
+
+
+def _is_python_class(cls: type) -> bool:
+    if cls in _PYTHON_BASES or cls.__module__ == "typing":
+        return True
+    compiled = isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType) or "thisown" in vars(cls)
+    compiled = compiled or isinstance(vars(cls).get("__init__"), types.WrapperDescriptorType)
+    return bool(cls.__flags__ & _HEAP_TYPE) and not compiled
+
+
+def owner_of(array: np.ndarray) -> np.ndarray:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
+
+
+def _is_shared_memory(value: Any) -> bool:
+    """Tell whether other processes see what is written to an array, a buffer, a ctypes value or a tensor."""
+    if isinstance(value, np.memmap) and value.mode == "c":
+        return False
+    if isinstance(value, np.ndarray | memoryview):
+        return _is_shared_memory(value.base if isinstance(value, np.ndarray) else value.obj)
+    if isinstance(value, ctypes.Array | ctypes.Structure | ctypes._SimpleCData):
+        held = value._objects.values() if isinstance(value._objects, dict) else [value._objects]
+        return any(map(_is_shared_memory, held))
+    is_tensor = any(cls.__module__ == "torch" and cls.__name__ == "Tensor" for cls in type(value).__mro__)
+    return value.is_shared() if is_tensor else isinstance(value, mmap.mmap)
+
+
+def own_dict(value: Any) -> dict[str, Any] | None:
+    return object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else None
+
+
+@_per_class
+def slots_of(cls: Any) -> list[Any]:
+    own = (vars(base).values() for base in cls.__mro__ if "__slots__" in vars(base))
+    return [each for members in own for each in members if type(each) is types.MemberDescriptorType]
+
+
+def read(get: Callable[[Any], Any], holder: Any) -> Any:
+    """Return what a slot or a cell holds, or MISSING."""
+    try:
+        return get(holder)
+    except (AttributeError, LookupError, ValueError):
+        return MISSING
+
+
+CELL: Any = vars(types.CellType)["cell_contents"]
+
+
+def items_of(value: Any) -> list[Any]:
+    """Return a container's items, or a mapping's keys and then its values. No method of a subclass is run."""
+    if isinstance(value, dict):
+        base: Any = collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
+        return [*base.keys(value), *base.values(value)]
+    for base in (list, tuple, set, frozenset, collections.deque):
+        if isinstance(value, base):
+            return [*base.__iter__(value)]
+    return []
+
+
+def parts_of(value: Any) -> list[Any]:
+    """Return all that a plain object holds."""
+    cls = type(value)
+    if cls is list or cls is dict:
+        return [*value] if cls is list else [*value, *value.values()]
+    if cls is types.FunctionType:
+        return [value.__defaults__, value.__kwdefaults__, vars(value), *(value.__closure__ or ())]
+    if cls is types.CellType:
+        return [read(CELL.__get__, value)]
+    if cls is types.MethodType or cls is types.BuiltinFunctionType:
+        return [value.__self__, getattr(value, "__func__", value.__name__)]
+    if cls is functools.partial:
+        return [value.func, value.args, value.keywords, vars(value)]
+    if cls is types.MappingProxyType:
+        return [*value.keys(), *value.values()]
+    parts = items_of(value)
+    if cls not in _PYTHON_BASES or cls is types.SimpleNamespace:
+        parts += [own_dict(value), *(read(slot.__get__, value) for slot in slots_of(cls))]
+    return [*parts, value.default_factory] if isinstance(value, collections.defaultdict) else parts
+
+
+def same_objects(some: list[Any], others: list[Any]) -> bool:
+    """Compare by identity: `==` would take 1 for True, run the user's code, and fail on arrays."""
+    return len(some) == len(others) and all(map(operator.is_, some, others))
+
+
+def is_atom(value: Any) -> bool:
+    cls = type(value)
+    return cls in ATOMS or ((cls is tuple or cls is frozenset) and ATOMS.issuperset(map(type, value)))
+
+
+def graph_of(value: Any, *, closures: bool = False, known: Container[object] = ()) -> Graph:
+    """Return the objects that a value consists of, short of those whose `id` is `known`.
+
+    Args:
+        closures: A function that no module names is an object like another, as in a factory or an env.
+    """
+    objects, code, items = [], {}, 0
+    seen: set[int] = set()
+    queue = [value]
+    for each in queue:
+        if id(each) in seen or id(each) in known or is_atom(each):
+            continue
+        seen.add(id(each))
+        cls, kind = type(each), kind_of(each)
+        if kind is Kind.CODE or (cls is types.FunctionType and (not closures or is_by_name(each))):
+            code[id(each)] = each
+            continue
+        code[id(cls)] = cls
+        if kind is Kind.SHARED:
+            code[id(each)] = each
+            continue
+        objects.append(each)
+        if kind is Kind.PLAIN:
+            items += len(parts := parts_of(each))
+            if isinstance(each, Space):  # Bounds stay shared. A space's state is its generator.
+                seen.update(id(bound) for bound in vars(each).values() if isinstance(bound, np.ndarray))
+            if not ATOMS.issuperset(map(type, parts)):
+                inner = [part for part in parts if not is_atom(part)]
+                queue += sorted(inner, key=_shallow_key) if isinstance(each, set | frozenset) else inner
+        elif kind is Kind.ARRAY:
+            queue.append(owner_of(each))
+    return Graph(objects, [*code.values()], items)
+
+
+def _shallow_key(value: Any) -> str:
+    """Order the members of a set alike in every process."""
+    parts = parts_of(value) if kind_of(value) is Kind.PLAIN else []
+    parts += [item for part in parts if type(part) is dict for item in part.values()]
+    return ascii([part for part in parts if type(part) in ATOMS])
+
+
+def fingerprint(value: Any) -> int:
+    """Return a number that is equal for equal values, in any process."""
+    digest = xxhash.xxh3_64()
+    for piece in _pieces(value, single=False):
+        digest.update(piece)
+    return digest.intdigest()
+
+
+def fingerprints(value: Any, most: int) -> list[int]:
+    """Return a number for each part of a value, or just one if it has more parts than `most`.
+
+    Here all generators that no one seeded count as equal, since each is as good as another.
+    """
+    if graph_of(value).items > most:
+        return [fingerprint(value)]
+    return [*map(xxhash.xxh3_64_intdigest, _pieces(value, single=True))]
+
+
+def _pieces(value: Any, *, single: bool) -> Iterator[Any]:
+    objects = graph_of(value).objects
+    numbers = {id(each): number for number, each in enumerate(objects)}
+
+    def name(part: Any) -> bytes:
+        if id(part) in numbers:
+            return b"#%d" % numbers[id(part)]
+        if type(part) is frozenset:
+            return b"".join(sorted(map(name, part)))
+        if type(part) is tuple:
+            return b"(%s)" % b",".join(map(name, part))
+        if type(part) in ATOMS:
+            return _plain([part]) or ascii(part).encode()
+        return _name_of_fixed(part)
+
+    yield _name_of_fixed(type(value))
+    yield name(value)
+    for each in objects:
+        yield _name_of_fixed(type(each))
+        if (kind := kind_of(each)) is Kind.ARRAY:
+            yield from _array_pieces(each)
+        elif kind is Kind.OPAQUE:
+            yield b"unseeded" if single and is_unseeded(each) else _pickled(each)
+        elif isinstance(each, set | frozenset):
+            yield b"".join(sorted(map(name, parts_of(each))))
+        elif not single and (whole := _plain(parts := parts_of(each))):
+            yield whole
+        else:
+            yield from map(name, parts_of(each) if single else parts)
+
+
+def _plain(parts: Iterable[Any]) -> bytes | None:
+    """Return atoms as bytes, quickly. Version 2 of marshal does not record which of them are one object."""
+    try:
+        return marshal.dumps(parts, 2) if ATOMS.issuperset(map(type, parts)) else None  # type: ignore
+    except ValueError:
+        return None
+
+
+def _array_pieces(array: np.ndarray) -> list[Any]:
+    return [
+        f"{array.dtype}{array.shape}".encode(),
+        np.ascontiguousarray(array).reshape(-1).view(np.uint8).data,
+    ]
+
+
+def _pickled(value: Any) -> bytes:
+    try:
+        pickler = pickle.Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+        pickler.fast = True  # Without a memo, the bytes do not depend on which equal strings are one object.
+        pickler.dump(value)
+    except Exception:  # Pickling runs the object's own code.
+        return b""
+    return file.getvalue()
+
+
+def _name_of_fixed(value: Any) -> bytes:
+    """Name code by where it is defined, and what is shared by its class, or its value if that is small."""
+    inner = getattr(value, "fget" if isinstance(value, property) else "__func__", None)
+    if isinstance(value, staticmethod | classmethod | property):
+        return _name_of_fixed(inner)
+    if isinstance(value, Cache | C_CACHE):
+        return _name_of_fixed(value.__wrapped__)
+    if type(value) is types.FunctionType:
+        code = value.__code__
+        line = code.co_firstlineno if code.co_name == "<lambda>" else ""
+        return ascii((value.__globals__.get("__name__"), code.co_name, value.__qualname__, line)).encode()
+    if isinstance(value, type | types.ModuleType | types.BuiltinFunctionType | np.ufunc):
+        return ascii(
+            (getattr(value, "__module__", ""), getattr(value, "__qualname__", value.__name__))
+        ).encode()
+    if type(value) is np.ndarray and not value.flags.writeable and not _is_shared_memory(value):
+        return b"%s%d" % (_array_pieces(value)[0], xxhash.xxh3_64_intdigest(_array_pieces(value)[1]))
+    small = isinstance(value, enum.Enum | slice | np.dtype) or package_of(type(value).__module__) in _VALUES
+    return _name_of_fixed(type(value)) + (ascii(value).encode() if small else b"")
+
+
+_VALUES = frozenset({"pathlib", "datetime", "decimal", "fractions", "re", "uuid", "torch"})

@@ -1,0 +1,471 @@
+"""Finding the variables that some code can reach, and what it uses of the process beyond them."""
+
+from __future__ import annotations
+
+import ctypes
+import enum
+import functools
+import importlib.util
+import os
+import random
+import sys
+from collections.abc import Callable, Collection, Container
+from contextvars import ContextVar
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from zmqvec.isolation import generators
+from zmqvec.isolation.bytecode import Path, codes_in, uses_of
+from zmqvec.isolation.caches import C_CACHE, Cache
+from zmqvec.isolation.objects import MISSING, Graph, Kind, graph_of, is_atom, kind_of, own_dict
+from zmqvec.isolation.packages import is_engine, is_library, is_trusted, package_of, would_be_engine
+from zmqvec.isolation.variables import Scope, Variable, contents_of
+from zmqvec.protocol.pickles import is_by_name
+
+Named = list[tuple[Scope, str]]  # Variables, each by its scope and key.
+
+_MOST_FUNCTIONS = 20_000
+_WRAPPED = ("__func__", "__wrapped__", "fget", "fset", "fdel", "func", "dispatcher")
+_TORCH_DRAWS = ("rand", "normal", "multinomial", "bernoulli", "poisson", "dropout", "distributions", "seed")
+
+
+class Walk:
+    """`meet` and `meet_frame` give it somewhere to start, and `run` does the work.
+
+    Args:
+        follow: Is told of each variable, and returns the graph of its value.
+        compare: Gets the variables that are about to be followed, may still change them, and returns more.
+
+    Attributes:
+        doubt: Why envs with this code cannot share a process, as the end of a sentence that starts "it".
+        hidden: Likewise, where it keeps state that cannot be seen.
+        draws, writes: Likewise, that it uses a global generator, and that it changes a shared variable.
+        uses: The qualified names of the libraries' functions that it refers to, and their packages.
+        in_envs: The envs themselves, and not only their factories, run code that is not trusted.
+        written: The last names of all that the code assigns or changes.
+        latches: Of those, the ones that a function reads too.
+        seen: Has the `id` of each class and function that was walked.
+        has_hooks: One of its classes has `__snapshot__`.
+    """
+
+    def __init__(
+        self,
+        follow: Callable[[Scope, Variable], Graph] = lambda _, variable: graph_of(variable.start),
+        compare: Callable[[Named], Named] = lambda _: [],
+    ) -> None:
+        self.scopes: list[Scope] = []
+        self.doubt: str | None = None
+        self.hidden: str | None = None
+        self.draws: str | None = None
+        self.writes: str | None = None
+        self.uses: set[str] = set()
+        self.written: set[str] = set()
+        self.latches: set[str] = set()
+        self.in_envs = self.has_hooks = self.imports_by_name = False
+        self.imports: dict[
+            tuple[str, frozenset[str]], str
+        ] = {}  # A module and the names used of it, and where.
+        self._follow, self._compare = follow, compare
+        self._scopes: dict[int, Scope] = {}  # By the `id` of the owner.
+        self._labels: set[tuple[str, int | None]] = set()
+        self.seen: dict[object, Any] = {}  # Holding each thing keeps its `id` from being reused.
+        self._todo: list[Callable[[], None]] = []
+        self._named: Named = []
+        self._made_by_factories: set[tuple[str, str]] = set()
+        self._mutated: dict[str, str] = {}  # Attributes of `self` that some code changes inside, and where.
+        self._assigned: set[str] = set()
+        self._functions = 0
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._todo or self._named)
+
+    def run(self) -> None:
+        while self.has_work:
+            while self._todo:
+                self._todo.pop()()
+            named, self._named = self._named, []
+            for scope, key in named + self._compare(named):
+                self.follow(scope, scope.variable(key))
+        for scope in self.scopes:
+            if isinstance(scope.owner, type) and scope.env is None:
+                for key in self._mutated.keys() & scope.variables.keys() - self._assigned:
+                    self.writes = self.writes or f"changes `{scope.label}{key}` in {self._mutated[key]}"
+
+    def follow(self, scope: Scope, variable: Variable) -> None:
+        graph = self._follow(scope, variable)
+        if scope.trusted and any(not is_trusted(_module_of(each)) for each in graph.code):
+            self.in_envs = True  # Someone has patched Gymnasium.
+        self._add(graph.code, f"`{variable.name}`", scope.env)
+
+    # Where to start.
+
+    def meet(
+        self,
+        value: Any,
+        where: str,
+        *,
+        env: int | None = None,
+        known: Container[object] = (),
+        is_factory: bool = False,
+        passing: bool = False,
+    ) -> None:
+        """Start from the classes and functions of an object that belongs to one env, such as the env itself.
+
+        Args:
+            passing: It came in a request. Its functions have globals of their own, which need no scope.
+        """
+        roots, met = [value], set()
+        for root in roots:
+            graph = graph_of(root, closures=True, known=known)
+            self._add(graph.code, where, env)
+            functions = [each for each in graph.objects if type(each) is FunctionType]
+            if not is_factory and not all(is_trusted(_module_of(each)) for each in (*graph.code, *functions)):
+                self.in_envs = True
+            for function in functions:
+                code, scope = function.__code__, function.__globals__
+                if not passing or _address_of(scope) or id(scope) in self._scopes:
+                    self._meet_code(code, scope)
+                elif id(scope) not in met:
+                    met.add(id(scope))
+                    roots.append(
+                        [
+                            item
+                            for key, item in scope.items()
+                            if key[:2] != "__" and not isinstance(item, ModuleType)
+                        ]
+                    )
+                    names = frozenset(name for each in codes_in(code) for name in each.co_names)
+                    for module in (each for each in scope.values() if isinstance(each, ModuleType)):
+                        self._import(module.__name__, names, where)
+
+    def meet_frame(self, frame: FrameType, env: int) -> bool:
+        """Start from a call that is about to run while an env is being built. Tell whether that gave work."""
+        code, scope = frame.f_code, frame.f_globals
+        if is_library(module := str(scope.get("__name__"))):
+            return False
+        if not code.co_flags & 1:  # Only a class's body is not CO_OPTIMIZED.
+            self._made_by_factories.add((module, code.co_name))
+        elif code.co_argcount and code.co_name in ("__init__", "__new__"):
+            first = frame.f_locals[code.co_varnames[0]]
+            self._add([first if isinstance(first, type) else type(first)], "a constructor", env)
+        elif getattr(scope.get(code.co_name), "__code__", None) is code:
+            self._add([scope[code.co_name]], "a factory", None)
+        self._meet_code(code, scope)
+        return self.has_work
+
+    def meet_imports(self) -> None:
+        """Go on into the modules that the code imports inside its functions, as far as they are loaded."""
+        for (name, names), where in [*self.imports.items()]:
+            if isinstance(module := sys.modules.get(name), ModuleType):
+                self._module(module, names, where, set())
+
+    # Code.
+
+    def _is_new(self, key: object, value: Any) -> bool:
+        return key not in self.seen and self.seen.setdefault(key, value) is value
+
+    def _add(self, values: list[Any], where: str, env: int | None) -> None:
+        for value in values:
+            # A logger or a path may be a new object in each request, and must not be remembered.
+            matters = kind_of(value) is not Kind.SHARED or callable(value) or _is_process_state(value)
+            if matters and self._is_new(id(value), value):
+                self._todo.append(functools.partial(self._visit, value, where, env))
+
+    def _visit(self, value: Any, where: str, env: int | None) -> None:
+        self._notice(value, where)
+        if isinstance(value, ModuleType):
+            if not is_trusted(value.__name__):  # It is passed around, so any of its names may be used.
+                self._module(value, None, where, set())
+        elif isinstance(value, type):
+            self._class(value, env)
+        elif type(value) is FunctionType:
+            self._function(value, env)
+        elif isinstance(value, ContextVar):
+            self._name(self._scope(value, f"contextvars:{value.name}.", None), "")
+        else:
+            if isinstance(value, Cache):
+                self._name(self._scope(vars(value), _label_of(value.__wrapped__), None), "entries")
+            elif isinstance(value, C_CACHE) and not is_trusted(_module_of(value)):
+                self.writes = self.writes or f"has a cache at {where}"
+            names = [
+                name for name in _WRAPPED if hasattr(type(value), name) or name in (own_dict(value) or ())
+            ]
+            self._add(graph_of([getattr(value, name) for name in names]).code, where, env)
+
+    def _class(self, cls: type, env: int | None) -> None:
+        module = str(cls.__module__)
+        self.has_hooks = self.has_hooks or "__snapshot__" in vars(cls)
+        if is_library(module) or is_engine(module):
+            return
+        self._add([*cls.__bases__, type(cls)], f"`{cls.__qualname__}`", env)
+        is_own = "<locals>" in cls.__qualname__ and (module, cls.__name__) in self._made_by_factories
+        scope = self._scope(cls, _label_of(cls), env if is_own else None)
+        # With `__module__`, `compare` also hears of a class that has nothing else.
+        self._name(scope, "__module__", *(key for key in vars(cls) if is_followed(cls, key)))
+
+    def _function(self, function: FunctionType, env: int | None) -> None:
+        label, cells = _label_of(function), function.__closure__ or ()
+        if is_trusted(str(function.__globals__.get("__name__"))):  # It may be a decorator's wrapper.
+            self._add(graph_of([vars(function), *cells]).code, f"`{label[:-1]}`", env)
+        else:
+            env = env if "<locals>" in function.__qualname__ else None
+            held = [key for key, value in contents_of(function).items() if value is not None]
+            if keys := [key for key in held if not is_atom(contents_of(function)[key]) or key[:2] != "__"]:
+                self._name(self._scope(function, label, env), *keys)
+            for name, cell in zip(function.__code__.co_freevars, cells, strict=True):
+                if name != "__class__":
+                    self._name(self._scope(cell, f"{label}<{name}>", env, (function, name)), "")
+            self._note_local_writes(function, env)
+        self._meet_code(function.__code__, function.__globals__)
+
+    def _meet_code(self, code: CodeType, scope: dict[str, Any]) -> None:
+        if not is_library(str(scope.get("__name__"))) and (id(code), id(scope)) not in self.seen:
+            for each in codes_in(code):
+                if self._is_new((id(each), id(scope)), (each, scope)):
+                    self._todo.append(functools.partial(self._code, each, scope))
+
+    def _code(self, code: CodeType, scope: dict[str, Any]) -> None:
+        module, uses = str(scope.get("__name__")), uses_of(code)
+        where = f"`{module}:{getattr(code, 'co_qualname', code.co_name)}`"
+        self._functions += 1
+        if self._functions > _MOST_FUNCTIONS:
+            self.doubt = self.doubt or f"reaches more than {_MOST_FUNCTIONS:,} functions, such as {where}"
+            return
+        for path in dict.fromkeys(uses.reads):
+            self._read(scope, path, where)
+        if is_trusted(module):
+            return
+        by_name = "modules" in uses.loads and ("__name__",) in uses.reads  # As in `sys.modules[__name__]`.
+        if by_name or any(
+            (name,) in uses.reads and name not in scope for name in ("globals", "eval", "exec")
+        ):
+            self._name(
+                self._module_scope(scope), *(key for key in scope if key[:2] != "__" and _is_data(scope[key]))
+            )
+        if ("globals",) in uses.reads:
+            self.doubt = self.doubt or f"calls globals() in {where}"
+        generators.source_files.add(code.co_filename)
+        for path in uses.writes:
+            self._write(scope, path, where)
+            self.written.add(name := path[-1] if path[-1] != "[]" else path[-2])
+            self.latches |= {name} & uses.loads
+        if "rvs" in code.co_names:
+            self.draws = self.draws or f"draws from SciPy's distributions in {where}"
+        names = frozenset(name for each in codes_in(code) for name in each.co_names)
+        for level, name in uses.imports:
+            try:
+                name = importlib.util.resolve_name("." * level + name, scope.get("__package__"))
+            except ImportError:
+                continue
+            self._import(name, names, where)
+            self._import(package_of(name), names, where)
+        texts = [each for each in code.co_consts if type(each) is str]
+        if names & {"import_module", "__import__"} or {"sys", "modules"} <= names:
+            self.imports_by_name = True
+            for name in (text for text in texts if all(map(str.isidentifier, text.split(".")))):
+                self._import(name, names, where)
+        for spec in filter(None, map(gym.registry.get, texts)):
+            name, _, entry = str(spec.entry_point).partition(":")
+            self._import(name, frozenset({entry}), where)
+
+    # Names.
+
+    def _import(self, name: str, names: frozenset[str], where: str) -> None:
+        if (name, names) in self.imports:
+            return
+        self.imports[name, names] = where
+        if isinstance(module := sys.modules.get(name), ModuleType):
+            self._module(module, names, where, set())
+        elif "render" not in where.lower() and would_be_engine(name):  # Few runs ever render.
+            self.doubt = self.doubt or f"imports the compiled package {package_of(name)} in {where}"
+
+    def _module(self, module: ModuleType, names: Collection[str] | None, where: str, seen: set[int]) -> None:
+        """Take these of a module's variables, or all."""
+        seen.add(id(module))
+        self._notice_module(module.__name__, where)
+        # A submodule that has only just been imported is not yet an attribute of its package.
+        inner = {key: sys.modules.get(f"{module.__name__}.{key}") for key in names or ()}
+        for key, value in ({key: each for key, each in inner.items() if each} | vars(module)).items():
+            if not (key[:2] != "__" if names is None else key in names):
+                continue
+            if not isinstance(value, ModuleType):
+                self._take(vars(module), key, where)
+            elif id(value) not in seen and (names is not None or value.__name__.startswith(module.__name__)):
+                self._module(value, names, where, seen)
+
+    def _resolve(self, scope: dict[str, Any], path: Path) -> tuple[dict[str, Any], Path]:
+        """Follow a path through modules, and return the last one's dict and what is left of the path."""
+        while len(path) > 1 and isinstance(module := scope.get(path[0]), ModuleType):
+            scope, path = vars(module), path[1:]
+        return scope, path
+
+    def _read(self, scope: dict[str, Any], path: Path, where: str) -> None:
+        owner, rest = self._resolve(scope, path)
+        self._notice_module(str(owner.get("__name__")), where)
+        value = owner.get(rest[0], MISSING)
+        if isinstance(value, ModuleType):
+            self._add([value], where, None)
+        elif value is not MISSING or rest[0] not in vars(sys.modules["builtins"]):
+            self._take(owner, rest[0], where)
+
+    def _take(self, owner: dict[str, Any], key: str, where: str) -> None:
+        module = str(owner.get("__name__"))
+        if not (is_library(module) or is_engine(module)):
+            self._name(self._module_scope(owner), key)
+        elif key in owner:
+            self._notice(owner[key], where)
+            if package_of(module) == "torch" and any(word in f"{module}.{key}" for word in _TORCH_DRAWS):
+                self.draws = self.draws or f"draws from PyTorch's global generator in {where}"
+
+    def _write(self, scope: dict[str, Any], path: Path, where: str) -> None:
+        if path[0] in ("type", ".cls") or "__class__" in path:
+            self.writes = self.writes or f"changes a class variable in {where}"
+        elif path[0] == ".self":
+            self._assigned.add(path[1]) if len(path) == 2 else self._mutated.setdefault(path[1], where)
+        elif path[0][0] != ".":
+            owner, rest = self._resolve(scope, path)
+            value = owner.get(rest[0], MISSING)
+            if value is os.environ or not (
+                is_library(str(owner.get("__name__"))) or isinstance(value, ModuleType)
+            ):
+                if (
+                    len(rest) == 1
+                    or value is os.environ
+                    or _is_data(value)
+                    or isinstance(value, type | FunctionType)
+                ):
+                    self.writes = self.writes or f"changes `{'.'.join(path).removesuffix('.[]')}` in {where}"
+                if type(value) is FunctionType and len(rest) > 1:
+                    self._scope(value, _label_of(value), None)
+                if not is_library(str(owner.get("__name__"))):
+                    self._module_scope(owner).trusted = False
+                if isinstance(value, type) and not is_library(_module_of(value)):
+                    self._scope(value, _label_of(value), None).trusted = False
+
+    def _note_local_writes(self, function: FunctionType, env: int | None) -> None:
+        code = function.__code__
+        defaults = code.co_varnames[code.co_argcount - len(function.__defaults__ or ()) : code.co_argcount]
+        mutable = [
+            name
+            for name, value in zip(defaults, function.__defaults__ or (), strict=False)
+            if _is_data(value)
+        ]
+        for path in uses_of(code).writes if env is None else ():
+            if path[0][1:] in (*code.co_freevars, *mutable):
+                self.writes = self.writes or f"changes `{path[0][1:]}` in `{_label_of(function)[:-1]}`"
+
+    def _name(self, scope: Scope, *keys: str) -> None:
+        self._named += [(scope, key) for key in keys if self._is_new((id(scope), key), scope)]
+
+    def _module_scope(self, variables: dict[str, Any]) -> Scope:
+        return self._scope(variables, f"{variables.get('__name__')}:", None)
+
+    def _scope(self, owner: Any, label: str, env: int | None, cell_of: Any = None) -> Scope:
+        if id(owner) not in self._scopes:
+            while (label, env) in self._labels:
+                label += "'"
+            self._labels.add((label, env))
+            address = _address_of(cell_of[0] if cell_of else owner)
+            scope = Scope(label, owner, address and (*address, cell_of[1] if cell_of else ""))
+            scope.env, scope.trusted = env, is_trusted(label.partition(":")[0])
+            self._scopes[id(owner)] = scope
+            self.scopes.append(scope)
+        return self._scopes[id(owner)]
+
+    def watch_environ(self) -> None:
+        self._scope(os.environ, "os.environ:", None).trusted = False
+
+    # What the process has one of.
+
+    def _notice_module(self, module: str, where: str) -> None:
+        self.uses.add(package_of(module))
+        if is_engine(module) or package_of(module) in ("cffi", "_cffi_backend"):
+            self.hide(f"uses the compiled package {package_of(module)} in {where}")
+
+    def _notice(self, value: Any, where: str) -> None:
+        module, holder = _module_of(value), getattr(value, "__self__", None) if callable(value) else None
+        self._notice_module(module, where)
+        if callable(value) and is_library(module):
+            self.uses.add(f"{package_of(module)}.{getattr(value, '__name__', '')}")
+        if any(each is value or each is holder for each in _GENERATORS):
+            self.draws = self.draws or f"draws from `random` or `numpy.random` in {where}"
+        elif value is os.environ:
+            self.watch_environ()
+        elif _is_ctypes_library(value):
+            self.hide(f"loads a library through ctypes in {where}")
+        elif value is vars(np.random)["set_bit_generator"] or value is os.putenv:
+            self.doubt = self.doubt or f"calls {value.__name__} in {where}"
+
+    def hide(self, cause: str) -> None:
+        self.doubt, self.hidden = self.doubt or cause, self.hidden or cause
+
+
+_GENERATORS = (
+    generators.PYTHON,
+    generators.NUMPY,
+    random,
+    np.random,
+    np.random.seed,
+    np.random.sample,
+    np.random.ranf,
+)
+
+
+def is_followed(cls: type, key: str) -> bool:
+    """Tell whether an attribute of a class is its author's, and not one that Python keeps for itself."""
+    is_code = isinstance(vars(cls)[key], FunctionType | property | classmethod | staticmethod)
+    return is_code or not (key[:2] == "__" or issubclass(cls, enum.Enum))
+
+
+def _is_process_state(value: Any) -> bool:
+    return (
+        value is os.environ
+        or isinstance(value, ctypes.LibraryLoader)
+        or any(value is each for each in _GENERATORS)
+    )
+
+
+def _is_ctypes_library(value: Any) -> bool:
+    is_loader = isinstance(value, type) and issubclass(value, ctypes.CDLL)
+    is_loader = is_loader or isinstance(value, (ctypes.CDLL, ctypes.LibraryLoader, vars(ctypes)["_CFuncPtr"]))
+    return is_loader or (
+        _module_of(value).startswith("numpy") and getattr(value, "__name__", "") == "load_library"
+    )
+
+
+def _is_data(value: Any) -> bool:
+    return (
+        not is_atom(value)
+        and type(value) is not FunctionType
+        and kind_of(value) not in (Kind.CODE, Kind.SHARED)
+    )
+
+
+def _module_of(value: Any) -> str:
+    """Return the name of the module that defines some code, or else the class of an object."""
+    if isinstance(value, ModuleType):
+        return value.__name__
+    if type(value) is FunctionType:
+        return str(value.__globals__.get("__name__"))
+    is_code = isinstance(value, type) or (kind_of(value) is Kind.CODE and callable(value))
+    return str((is_code and getattr(value, "__module__", None)) or type(value).__module__)
+
+
+def _label_of(owner: Any) -> str:
+    return f"{owner.__module__}:{owner.__qualname__}."
+
+
+def _address_of(owner: Any) -> tuple[str, str] | None:
+    if isinstance(owner, dict):
+        name = str(owner.get("__name__"))
+        return (
+            (name, "")
+            if name != "__main__" and getattr(sys.modules.get(name), "__dict__", None) is owner
+            else None
+        )
+    is_named = isinstance(owner, type | FunctionType) and is_by_name(owner)
+    return (owner.__module__, owner.__qualname__) if is_named else None
