@@ -54,7 +54,9 @@ def test_atari_with_sound_is_refused():
 def constraints(data):
     arrays = {name: getattr(data, name) for name in dir(data) if name.startswith("efc_")}
     arrays |= {name: getattr(data.contact, name) for name in ("dist", "frame", "geom", "efc_address")}
-    filled = {name: array.tobytes() for name, array in arrays.items() if not array.flags.owndata}
+    filled = {
+        name: array.tobytes() for name, array in arrays.items() if array.size and not array.flags.owndata
+    }
     return filled, data.ncon, data.nefc, data.ne, data.nf, data.nl
 
 
