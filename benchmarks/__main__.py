@@ -26,6 +26,7 @@ from tests.support import release
 
 SUITES = {
     "core": "four workloads against the release, Gymnasium's vector envs, the limit and the barrier",
+    "isolation": "what keeping envs apart costs a small env and MiniGrid; seeded resets; start time",
     "wide": "the client's and the worker's CPU per step with 2, 16 and 64 runners",
     "peers": "against Stable-Baselines3, EnvPool and Ray, which it needs; draws docs/benchmark.png",
     "agents": "simple_spread against SuperSuit, which it needs, and the limit",
@@ -69,7 +70,7 @@ def parse() -> tuple[list[str], Settings, Path | None]:
         parser.error("--rounds and --seconds must be positive")
     settings = Settings(given.rounds, given.seconds, given.only, re.findall(r"[^,\s]+", given.contenders))
     # These suites have rows that are not named for a workload alone.
-    if set(given.suites) - {"core", "wide", "pool"} and not Report(settings).workloads():
+    if set(given.suites) - {"core", "isolation", "wide", "pool"} and not Report(settings).workloads():
         parser.error(f"no workload matches {given.only!r}; there are {', '.join(w.name for w in WORKLOADS)}")
     return list(SUITES) if "all" in given.suites else given.suites, settings, given.json
 

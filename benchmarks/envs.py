@@ -25,6 +25,38 @@ class Camera(gym.Env):
         return self._picture, 0.0, False, False, {}
 
 
+MOVES = ((0, 1), (1, 0), (0, -1), (-1, 0))
+REWARDS = {"goal": 1.0, "step": -0.01}
+
+
+class GridWorld(gym.Env):
+    """A small env as people write them. It is so quick that whatever is added to each step shows."""
+
+    metadata = {"render_modes": []}  # noqa: RUF012
+    size = 8
+
+    def __init__(self) -> None:
+        self.observation_space = gym.spaces.Box(0, self.size, (4,), np.float32)
+        self.action_space = gym.spaces.Discrete(len(MOVES))
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.x, self.y, *self.goal = self.np_random.integers(self.size, size=4).tolist()
+        self.steps = 0
+        return self._observe(), {}
+
+    def step(self, action: Any) -> Step:
+        right, down = MOVES[action]
+        self.x = min(max(self.x + right, 0), self.size - 1)
+        self.y = min(max(self.y + down, 0), self.size - 1)
+        self.steps += 1
+        arrived = [self.x, self.y] == self.goal
+        return self._observe(), REWARDS["goal" if arrived else "step"], arrived, self.steps >= 100, {}
+
+    def _observe(self) -> np.ndarray:
+        return np.array([self.x, self.y, *self.goal], np.float32)
+
+
 class _Waiting(gym.Env):
     def __init__(self) -> None:
         self.observation_space = gym.spaces.Box(0, 1, (4,), np.float32)

@@ -31,6 +31,8 @@ CARTPOLE = Workload("CartPole-v1", "CartPole-v1", 64)
 CHEETAH = Workload("HalfCheetah-v5", "HalfCheetah-v5", 32)
 PONG = Workload("ALE/Pong-v5", "ale_py:ALE/Pong-v5", 16)
 CAMERA = Workload("Camera", OWN + "Camera", 32)
+GRID_WORLD = Workload("GridWorld", OWN + "GridWorld", 64)
+MINIGRID = Workload("MiniGrid", "minigrid:MiniGrid-DoorKey-8x8-v0", 32)
 WORKLOADS = (CARTPOLE, CHEETAH, PONG, CAMERA)
 
 

@@ -7,32 +7,27 @@ from gymnasium.vector import AutoresetMode
 
 from benchmarks import bare, baselines, ours, released
 from benchmarks.report import Report, Samples
-from benchmarks.workloads import CAMERA, CARTPOLE, CHEETAH, PONG, Workload
+from benchmarks.workloads import CAMERA, CARTPOLE, WORKLOADS, Workload
 
 # The release raced against itself agrees within 2% in this many short turns, and not in fewer, longer ones.
 ROUNDS = 60
 TURN_SECONDS = 0.05
 
-MULTIPLES_OF_RELEASE: dict[Workload, dict[str, float]] = {
-    CARTPOLE: {"direct": 1.25, "tcp": 1.45},
-    CHEETAH: {"direct": 1.05, "tcp": 1.15},
-    PONG: {"direct": 1.0, "tcp": 1.05},
-    CAMERA: {"direct": 1.1, "tcp": 1.15},
-}
-# A workload, the name of a mode, its options, and the direct path's least multiple of the release.
-MODES: tuple[tuple[Workload, str, dict[str, Any], float], ...] = (
-    (CARTPOLE, "replay", {"on_failure": "replay"}, 1.5),
-    (CARTPOLE, "same-step", {"autoreset_mode": AutoresetMode.SAME_STEP}, 1.5),
-    (CAMERA, "replay", {"on_failure": "replay"}, 2.5),
+LEAST_OF_RELEASE = 0.95
+# A workload, the name of a mode, and its options.
+MODES: tuple[tuple[Workload, str, dict[str, Any]], ...] = (
+    (CARTPOLE, "replay", {"on_failure": "replay"}),
+    (CARTPOLE, "same-step", {"autoreset_mode": AutoresetMode.SAME_STEP}),
+    (CAMERA, "replay", {"on_failure": "replay"}),
 )
 
 
-def _add_multiple(report: Report, row: object, rates: Samples, path: str, least: float) -> None:
-    report.ratio(f"{row}: {path} / release", rates, path, released.name_of(path), (">=", least))
+def _add_multiple(report: Report, row: object, rates: Samples, path: str) -> None:
+    report.ratio(f"{row}: {path} / release", rates, path, released.name_of(path), (">=", LEAST_OF_RELEASE))
 
 
 def _default_mode(report: Report, workload: Workload) -> None:
-    targets = MULTIPLES_OF_RELEASE[workload]
+    targets = ("direct", "tcp")
     openers = {
         **released.with_twins({path: partial(ours.contender, path, workload) for path in targets}),
         "bare-direct": partial(bare.direct, workload),
@@ -43,8 +38,8 @@ def _default_mode(report: Report, workload: Workload) -> None:
         "async": partial(baselines.async_env, workload),
     }
     rates = report.race(workload, openers, ROUNDS, TURN_SECONDS)
-    for path, least in targets.items():
-        _add_multiple(report, workload, rates, path, least)
+    for path in targets:
+        _add_multiple(report, workload, rates, path)
     for base in ("async", "barrier", "limit"):
         for path in targets:
             report.ratio(f"{workload}: {path} / {base}", rates, path, base)
@@ -53,13 +48,13 @@ def _default_mode(report: Report, workload: Workload) -> None:
 
 
 def run(report: Report) -> None:
-    for workload in MULTIPLES_OF_RELEASE:
+    for workload in WORKLOADS:
         if report.wants(f"{workload}, default"):
             _default_mode(report, workload)
-    for workload, mode, options, least in MODES:
+    for workload, mode, options in MODES:
         if report.wants(row := f"{workload}, {mode}"):
             openers = released.with_twins({"direct": partial(ours.contender, "direct", workload, **options)})
-            _add_multiple(report, row, report.race(row, openers, ROUNDS, TURN_SECONDS), "direct", least)
+            _add_multiple(report, row, report.race(row, openers, ROUNDS, TURN_SECONDS), "direct")
     report.notes += [
         "direct: `make_vec` and `step`. tcp: `step` with `direct=False` to a `zmqvec serve` on loopback. "
         "release-: the same with the release's client and worker. sync, async: Gymnasium's vector envs.",

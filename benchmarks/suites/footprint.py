@@ -15,7 +15,7 @@ import gymnasium as gym
 from benchmarks import released
 from benchmarks.hosts import hosted, together
 from benchmarks.report import Report, Samples
-from benchmarks.workloads import CARTPOLE, draw_actions
+from benchmarks.workloads import CARTPOLE, Workload, draw_actions
 from tests.support import release
 
 START_ROUNDS = 10
@@ -25,12 +25,12 @@ LONG_RUN_STEPS = 1_000_000
 
 
 @contextlib.contextmanager
-def _starter(name: str) -> Iterator[Callable[[], float]]:
-    make: Callable[[], Any] = partial(gym.vector.AsyncVectorEnv, [CARTPOLE.make] * CARTPOLE.num_envs)
+def _starter(name: str, workload: Workload) -> Iterator[Callable[[], float]]:
+    make: Callable[[], Any] = partial(gym.vector.AsyncVectorEnv, [workload.make] * workload.num_envs)
     if name == "direct":
         from zmqvec import make_vec
 
-        make = partial(make_vec, CARTPOLE.env, num_envs=CARTPOLE.num_envs)
+        make = partial(make_vec, workload.env, num_envs=workload.num_envs)
 
     def start() -> float:
         began = time.perf_counter()
@@ -58,9 +58,11 @@ def _stepper(path: str) -> Iterator[Callable[[int], None]]:
         yield step
 
 
-def _start(report: Report) -> None:
-    openers = released.with_twins({"direct": partial(_starter, "direct")})
-    openers["async"] = partial(_starter, "async")
+def starts(report: Report, workload: Workload, *, with_async: bool) -> tuple[Samples, Samples]:
+    """Return the seconds and the memory of each contender's starts."""
+    openers = released.with_twins({"direct": partial(_starter, "direct", workload)})
+    if with_async:
+        openers["async"] = partial(_starter, "async", workload)
     names, twin = report.contenders(openers), released.name_of("direct")
     if twin in names:
         release.unpack()
@@ -75,6 +77,11 @@ def _start(report: Report) -> None:
                 seconds[name].append(host())
                 memory[name].append(host.pss())
         names.reverse()
+    return seconds, memory
+
+
+def _start(report: Report) -> None:
+    (seconds, memory), twin = starts(report, CARTPOLE, with_async=True), released.name_of("direct")
     for what, samples, unit, target in (
         ("Start", seconds, "s", ("<=", 2)),
         ("PSS", memory, "MiB", ("<", 0.5)),
