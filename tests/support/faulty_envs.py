@@ -34,6 +34,7 @@ class Trap:
 
         `step` counts from 1 in each episode, and 0 is the constructor.
         """
+        self._file.write_text("")
         self._mark.unlink(missing_ok=True)
         self._file.write_text(f"{kind} {step} {times}")
 
@@ -48,11 +49,12 @@ class Trap:
             kind, due, times = self._file.read_text().split()
         except (FileNotFoundError, ValueError):  # Not set, or being set.
             return
-        if int(due) != step:
+        # An env that read back a file of its own would have no snapshots, so the count is the mark's size.
+        count = self._mark.stat().st_size if self.sprung() else 0
+        if int(due) != step or (kind != "wait" and count >= int(times)):
             return
-        if kind != "wait":
-            self._file.write_text(f"{kind} {due} {int(times) - 1}" if int(times) > 1 else "")
-        self._mark.touch()
+        with self._mark.open("a") as mark:
+            mark.write(".")
         if kind == "raise":
             raise ValueError("the solver diverged")
         if kind == "abort":

@@ -72,7 +72,7 @@ class Mirror:
             )
             for own in env_kwargs
         ]
-        self._last = {}
+        self._last, self._unflagged = {}, set()
         envs.action_space.seed(seed)
         self.reset()
 
@@ -80,6 +80,7 @@ class Mirror:
         seed = self._random.randrange(1000) if seed is None else seed
         got, ids = self.envs.reset(seed=seed, env_ids=ids), ids or self.everyone
         expected = [result_of(self._references[env].reset(seed=seed + env), 0) for env in ids]
+        expected = [*map(self._flagged, ids, expected)]
         self._done -= {*ids}
         self._check(got, expected)
 
@@ -130,7 +131,8 @@ class Mirror:
             self.reset(sorted(self._done))
 
     def lose(self, ids):
-        """Expect these envs' episodes to be given up."""
+        """Expect these envs' episodes to be given up, and their next results to be flagged."""
+        self._unflagged |= {*ids}
         for env in ids:
             self._references[env].envs[0].lost = True
 
@@ -150,14 +152,20 @@ class Mirror:
         return row_of(self.envs.action_space.sample(), ids)
 
     def _expected(self, actions, ids):
-        return [self._step_one(env, row_of(actions, [row])) for row, env in enumerate(ids)]
+        return [
+            self._flagged(env, self._step_one(env, row_of(actions, [row]))) for row, env in enumerate(ids)
+        ]
+
+    def _flagged(self, env, result):
+        if env in self._unflagged:
+            self._unflagged.remove(env)
+            result[-1]["worker_failure"] = np.True_
+        return result
 
     def _step_one(self, env, action):
         if self.mode == "freeze" and env in self._done:
             return self._last[env], np.float64(0), np.False_, np.False_, {"frozen": np.True_}
         obs, *outcome, info = result_of(self._references[env].step(copy.deepcopy(action)), 0)
-        if "worker_failure" in info.get("final_info", {}):
-            info["worker_failure"] = np.True_
         self._last[env] = obs
         self._done.discard(env)
         if outcome[1] or outcome[2]:
