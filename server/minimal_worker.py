@@ -263,6 +263,13 @@ class Factory:
         return env
 
 
+def flag(name, value):
+    """Return a step's flag as a bool. A container would count as true, whatever it holds."""
+    if isinstance(value, (tuple, list, dict, set)):
+        raise TypeError(f"step must return one bool as `{name}`, got {value!r:.200}; use any() or all()")
+    return bool(value)
+
+
 class Env:
     """One env of either API, with next-step autoreset."""
 
@@ -286,10 +293,12 @@ class Env:
             return obs, 0.0, False, False, info
         if self.old_api:
             obs, reward, done, info = self.env.step(action)
+            done = flag("done", done)
             truncated = done and info.get("TimeLimit.truncated", False)
             terminated = done and not truncated
         else:
             obs, reward, terminated, truncated, info = self.env.step(action)
+            terminated, truncated = flag("terminated", terminated), flag("truncated", truncated)
         self.steps += 1
         truncated = truncated or self.steps == self.max_steps
         if terminated or truncated:

@@ -147,6 +147,13 @@ def test_error_in_an_env_is_reported_and_a_reset_recovers():
     assert ask("step", actions=np.array([0, 0]))["rewards"].tolist() == [1, 1]
 
 
+def test_a_container_is_no_flag(monkeypatch):
+    ask, _ = opened(minimal.Worker(minimal.Factory(f"{__name__}:Untidy"), share=True), 1)
+    ask("reset")
+    monkeypatch.setattr(Untidy, "step", lambda env, _: (env.observe(), 0.0, (False, False), False, {}))
+    assert "one bool as `terminated`" in ask("step", actions=np.array([0]))["error"]["message"]
+
+
 def test_batch_gives_up_its_room_only_once_its_lease_has_run_out():
     worker = counter_worker(max_envs=2, lease=60)
     first, _ = opened(worker, 2)
