@@ -29,6 +29,7 @@ from zmqvec.envs.factories import Target, build_wrapped
 from zmqvec.envs.opening import MAX_BATCH_ENVS
 from zmqvec.errors import WorkerLostError, ZmqVecError
 from zmqvec.isolation.callers import Answers
+from zmqvec.isolation.walked import hold_arrays_once
 from zmqvec.protocol import features
 from zmqvec.protocol.limits import MIB
 from zmqvec.runner import processes, records, template
@@ -125,7 +126,7 @@ def _on_private_worker(targets: list[Target], wrappers: Sequence[Any], settings:
         if settings.inherit:
             held = _Held(built)
             stack.callback(held.release)
-        worker = _PrivateWorker(settings)
+        worker = _PrivateWorker(settings, built)
         failing = stack.enter_context(contextlib.ExitStack())
         failing.callback(worker.close)
         # Meanwhile the worker starts.
@@ -216,7 +217,7 @@ def _in_this_process(targets: list[Target], wrappers: Sequence[Any], options: Op
 class _PrivateWorker:
     """It ends when its link to us closes, so it cannot outlive us. If it dies first, it is started again."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, targets: list[Target]) -> None:
         grace = max(options.timeouts().request, _LEAST_GRACE_SECONDS)
         self._settings = {"max_message_mb": float(options.max_message_mb), "grace": grace}
         self._lock = threading.Lock()
@@ -224,7 +225,9 @@ class _PrivateWorker:
         self._process: subprocess.Popen | template.Template | None = None
         self.records = None  # A fork has the caller's own handlers.
         if options.inherit:
-            self._process = template.Template(private.main)
+            self._process = template.Template(
+                private.main, partial(hold_arrays_once, [] if options.share else targets)
+            )
         else:
             self.records = records.Receiver(Answers())
         try:

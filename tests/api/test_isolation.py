@@ -61,7 +61,13 @@ def test_all_habits_in_one_process(how, monkeypatch):
 def test_the_habits_do_show_under_share():
     got = by_name(play(zmqvec.make_vec(ALL, processes=1, share=True)))
     same = {name for name in NEIGHBOURS if got[name] == alone(name)}
-    assert same == {"ComparesByIdentity", "ReadsLargeTables", "UsesWhatStaysShared", "class_in_the_factory"}
+    assert same == {
+        "ComparesByIdentity",
+        "ReadsLargeTables",
+        "UsesWhatStaysShared",
+        "class_in_the_factory",
+        "SetsItsSpacesOnItsClass",
+    }
 
 
 @pytest.mark.parametrize("at", [0, 8])
@@ -158,6 +164,13 @@ def test_code_that_arrives_in_a_request_is_kept_apart_too():
         envs.reset(seed=[0, 0])
         envs.set_attr("func", [draw, draw])
         assert envs.step([0, 0])[1].tolist() == [1 + np.random.RandomState(0).rand()] * 2
+
+
+def test_an_attribute_that_lies_on_the_class_is_read_as_the_env_has_it():
+    with zmqvec.make_vec(habits.AppendsToAClassList, 2, processes=1) as envs:
+        envs.reset()
+        envs.step([1, 2])
+        assert envs.get_attr("history") == ([0, 1], [0, 2])
 
 
 # Doubt.

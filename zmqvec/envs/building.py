@@ -9,7 +9,6 @@ from typing import Any
 
 from gymnasium import Space
 
-from zmqvec.envs.agent_masks import unlike
 from zmqvec.envs.batch import Batch, EnvFailures
 from zmqvec.envs.factories import Target, make_env, resolve, takes
 from zmqvec.envs.single import EnvBatch, close_envs
@@ -138,17 +137,7 @@ def _build_singles(size: int, isolation: Sharing, threads: int, first_env: int) 
         if failures:
             found = failures[min(failures)]
             raise found if isinstance(found, _GotVectorEnv | Doubt | Refusal) else EnvFailures(failures)
-        for number, env in enumerate(envs):
-            if env.action_space != envs[0].action_space:
-                raise Refusal(
-                    "unsupported",
-                    f"all envs need the same action space, but env {first_env} has {envs[0].action_space} "
-                    f"and env {first_env + number} has {env.action_space}",
-                )
-            first, own = (getattr(each, "metadata", None) or {} for each in (envs[0], env))
-            if problem := unlike(f"env {first_env}", first, f"env {first_env + number}", own):
-                raise Refusal("unsupported", problem)
-        return EnvBatch(envs, env_threads, isolation)
+        return EnvBatch(envs, env_threads, isolation, first_env)
     except BaseException:
         close_envs(envs, env_threads, isolation, first_env)
         raise

@@ -7,6 +7,7 @@ import logging
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from zmqvec.envs.agent_masks import unlike
 from zmqvec.envs.autoreset import DONE, LOST, NEW, RUNNING, STATE_NAMES, require_reset
 from zmqvec.envs.batch import Batch, EnvFailures, Rules
 from zmqvec.envs.copies import own_copy
@@ -37,15 +38,16 @@ logger = logging.getLogger("zmqvec")
 class EnvBatch(Batch):
     """Takes over `envs`, each of which `threads` built in that env's thread."""
 
-    def __init__(self, envs: list[Any], threads: EnvThreads, isolation: Sharing) -> None:
+    def __init__(self, envs: list[Any], threads: EnvThreads, isolation: Sharing, first_env: int) -> None:
         self._envs, self._threads, self.isolation = envs, threads, isolation
         self.size = len(envs)
-        self.observation_spaces = [env.observation_space for env in envs]
-        self.action_space = envs[0].action_space
-        self.observations, self.actions = FlatSpace(envs[0].observation_space), FlatSpace(self.action_space)
-        self.metadata = dict(getattr(envs[0], "metadata", {}))
-        self.render_mode = getattr(envs[0], "render_mode", None)
-        self.rewards, self.returns = RewardShape(envs[0]), Returns(self.size)
+        # An env's spaces may lie in a variable, which has the env's own value only in its turn.
+        read = self._each(lambda _, env: [*map(isolation.detached, _traits(env))], range(self.size), envs)
+        self.observation_spaces, actions, metadata, render_modes = map(list, zip(*read, strict=True))
+        _check_alike(actions, metadata, first_env)
+        self.action_space, self.metadata, self.render_mode = actions[0], dict(metadata[0]), render_modes[0]
+        self.observations, self.actions = FlatSpace(self.observation_spaces[0]), FlatSpace(self.action_space)
+        self.rewards, self.returns = self.inspect(0, RewardShape), Returns(self.size)
         self._until_shortcuts = _SHORTCUT_AFTER
         self._state, self._times = ClientState(self, envs, Rules()), EnvTimes(self.size)
 
@@ -124,7 +126,10 @@ class EnvBatch(Batch):
         for env in envs:
             remove_shortcuts(self._envs[env])
         self._until_shortcuts = _SHORTCUT_AFTER
-        return self._each(lambda env, argument: function(self._envs[env], argument), envs, arguments)
+        detached = self.isolation.detached
+        return self._each(
+            lambda env, argument: detached(function(self._envs[env], argument)), envs, arguments
+        )
 
     def _each(
         self, function: Callable[[int, Any], Any], envs: Sequence[int], arguments: Iterable[Any]
@@ -313,10 +318,27 @@ class EnvBatch(Batch):
         return [name for name in names if "normali" in name.lower()]
 
     def spec(self) -> Any:
-        return spec_of(self._envs[0])
+        return self.inspect(0, spec_of)
 
     def close(self, on_closed: Callable[[int], None] = lambda _: None) -> None:
         close_envs(self._envs, self._threads, self.isolation, self.rules.first_env, on_closed)
+
+
+def _traits(env: Any) -> tuple[Any, ...]:
+    metadata, render_mode = getattr(env, "metadata", None) or {}, getattr(env, "render_mode", None)
+    return env.observation_space, env.action_space, metadata, render_mode
+
+
+def _check_alike(action_spaces: list[Any], metadata: list[Any], first_env: int) -> None:
+    for number, (space, own) in enumerate(zip(action_spaces, metadata, strict=True), first_env):
+        if space != action_spaces[0]:
+            raise Refusal(
+                "unsupported",
+                f"all envs need the same action space, but env {first_env} has {action_spaces[0]} "
+                f"and env {number} has {space}",
+            )
+        if problem := unlike(f"env {first_env}", metadata[0], f"env {number}", own):
+            raise Refusal("unsupported", problem)
 
 
 def close_envs(

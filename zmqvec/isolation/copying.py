@@ -4,15 +4,10 @@ from __future__ import annotations
 
 import collections
 import copy
-import ctypes
 import functools
 import gc
 import itertools
-import mmap
-import os
-import sys
 import types
-import weakref
 from typing import Any
 
 import numpy as np
@@ -35,12 +30,10 @@ from zmqvec.isolation.objects import (
     same_objects,
     slots_of,
 )
-from zmqvec.table.buffers import map_private, shared_file
+from zmqvec.isolation.pages import CopyOnWrite, address_of, is_unwritten, is_view
 
 Memo = dict[int, Any]  # As `copy.deepcopy` has it: each object's copy, by the original's `id`.
 
-_MAPPED_BYTES = 1 << 18
-_ALIGNMENT = 64
 _IMMUTABLE = (tuple, frozenset, int, float, str, bytes)
 _BUILT_WHOLE = (types.MethodType, types.BuiltinFunctionType, types.MappingProxyType, functools.partial)
 
@@ -71,7 +64,7 @@ class Copier:
                 if not ATOMS.issuperset(map(type, each.values() if type(each) is dict else each)):
                     self._places += [(key, at, item) for at, item in pairs if not is_atom(item)]
             elif (kind := kind_of(each)) is Kind.ARRAY:
-                (self._views if _is_view(each) else self._arrays).append(each)
+                (self._views if is_view(each) else self._arrays).append(each)
             elif kind is Kind.OPAQUE:
                 self._opaque.append((each, is_unseeded(each)))
             else:
@@ -128,7 +121,7 @@ class Copier:
             and all(same_objects(own(parts_of(each)), parts_of(memo[id(each)])) for each in others)
             and all(fingerprint(each) == fingerprint(memo[id(each)]) for each, _ in self._opaque)
             and all(
-                _is_unwritten(copy) or fingerprint(copy) == fingerprint(each)
+                is_unwritten(copy) or fingerprint(copy) == fingerprint(each)
                 for each, copy in zip(self._arrays, own(self._arrays), strict=True)
             )
         )
@@ -212,60 +205,10 @@ def _empty(value: Any) -> Any:
     return own
 
 
-def _is_view(array: np.ndarray) -> bool:
-    return owner_of(array) is not array and owner_of(array).flags.forc
-
-
 def _same_view(view: np.ndarray, owner: np.ndarray) -> np.ndarray:
-    offset = view.__array_interface__["data"][0] - owner_of(view).__array_interface__["data"][0]
+    offset = address_of(view) - address_of(owner_of(view))
     own = np.ndarray(
         view.shape, view.dtype, owner.reshape(-1, order="A").view(np.uint8), offset, view.strides
     )
     own.flags.writeable = view.flags.writeable
     return own
-
-
-class CopyOnWrite:
-    """Copies of the arrays among some objects, at the memory of one copy and the pages that envs change."""
-
-    def __init__(self, objects: list[Any]) -> None:
-        arrays = [each for each in objects if kind_of(each) is Kind.ARRAY and not _is_view(each)]
-        self._offsets, self._size, self._fd = {}, 0, None
-        for array in arrays:
-            self._offsets[id(array)] = self._size
-            self._size += -(-array.nbytes // _ALIGNMENT) * _ALIGNMENT
-        if self._size >= _MAPPED_BYTES and sys.platform != "win32":
-            self._fd = shared_file(self._size)
-            weakref.finalize(self, os.close, self._fd).atexit = False
-            with mmap.mmap(self._fd, self._size) as memory:
-                for array in arrays:
-                    _array_at(array, memory, self._offsets[id(array)])[...] = array
-
-    def copies(self, arrays: list[np.ndarray]) -> Memo:
-        if self._fd is None or not arrays:
-            return {id(array): array.copy("A") for array in arrays}
-        address = map_private(self._size, fd=self._fd)
-        pages = (ctypes.c_char * self._size).from_address(address)
-        unmap = ctypes.CDLL(None).munmap
-        weakref.finalize(pages, unmap, ctypes.c_void_p(address), ctypes.c_size_t(self._size)).atexit = False
-        return {id(array): _array_at(array, memoryview(pages), self._offsets[id(array)]) for array in arrays}
-
-
-def _is_unwritten(array: np.ndarray) -> bool:
-    """Tell whether Linux shows that no page of a copy-on-write array was written. This reads none."""
-    if array.flags.owndata or array.nbytes < _MAPPED_BYTES:
-        return False
-    start = array.__array_interface__["data"][0]
-    first, last = start // mmap.PAGESIZE, (start + array.nbytes - 1) // mmap.PAGESIZE
-    try:
-        with open("/proc/self/pagemap", "rb", buffering=0) as file:
-            file.seek(8 * first)
-            flags = np.frombuffer(file.read(8 * (last + 1 - first)), np.uint64) >> np.uint64(61)
-    except OSError:
-        return False
-    # The three highest bits: the page is in memory, it is swapped out, and it is the file's.
-    return not np.any((flags & 6 != 0) & (flags & 1 == 0))
-
-
-def _array_at(like: np.ndarray, memory: Any, offset: int) -> np.ndarray:
-    return np.ndarray(like.shape, like.dtype, memory, offset, order="F" if np.isfortran(like) else "C")

@@ -16,11 +16,12 @@ from typing import Any
 from zmqvec.isolation import generators
 from zmqvec.isolation.caches import C_CACHE, Cache
 from zmqvec.isolation.callers import CallersValues
-from zmqvec.isolation.copying import Memo, UncopyableError
+from zmqvec.isolation.copying import Copier, Memo, UncopyableError
 from zmqvec.isolation.generators import PYTHON, SeedsGiven
 from zmqvec.isolation.memory import available_bytes
-from zmqvec.isolation.objects import Graph, graph_of
+from zmqvec.isolation.objects import Graph, graph_of, is_atom
 from zmqvec.isolation.packages import is_trusted
+from zmqvec.isolation.pages import CopyOnWrite
 from zmqvec.isolation.saving import (
     as_at_the_start,
     held_object,
@@ -122,6 +123,21 @@ class Isolated(Walked):
         finally:
             if self.size > 1:
                 self._leave(env)
+
+    def detached(self, value: Any) -> Any:
+        if (
+            self.size == 1
+            or is_atom(value)
+            or callable(value)
+            or not (self._walk.in_envs or self._variables.own)
+        ):
+            return value
+        objects = graph_of(value).objects
+        if self._variables.changed_among(objects):
+            with contextlib.suppress(UncopyableError):
+                Copier(objects, CopyOnWrite([])).copy_into(memo := Memo())
+                return memo[id(value)]
+        return value
 
     def closing(self, jobs: Iterable[Job]) -> Iterator[Job]:
         for job in jobs:
@@ -275,6 +291,8 @@ class Isolated(Walked):
         if (pygame := sys.modules.get("pygame")) and pygame.display.get_surface() is not None:
             return "opens pygame's display, of which a process has one"
         if self._variables.own or self._walk.writes or self._walk.draws:
+            if "atexit.register" in self._walk.uses and self._walk.writes:
+                return "changes variables, and registers a function to run at exit"
             for thread in {*threading.enumerate()} - self._threads_before:
                 code = getattr(thread, "_target", None) or type(thread)
                 if not is_trusted(str(getattr(code, "__module__", "builtins"))):

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import xxhash
 
 from zmqvec.isolation import generators
-from zmqvec.isolation.copying import Copier, CopyOnWrite, Memo, UncopyableError
+from zmqvec.isolation.copying import Copier, Memo, UncopyableError
 from zmqvec.isolation.memory import room_for_processes
 from zmqvec.isolation.objects import graph_of
+from zmqvec.isolation.pages import CopyOnWrite
 from zmqvec.isolation.walk import Walk
 from zmqvec.protocol.pickles import is_large
 
@@ -82,7 +83,7 @@ class Sharing:
         self._pages: CopyOnWrite | None = None
         self._copiers: dict[int, Copier] = {}
         self._as_seeded = 0 if in_caller else generators.globals_digest()
-        self._engines: Walk | None = None
+        self._engines, self._walked_classes = Walk(), set[type]()
 
     # Building.
 
@@ -94,7 +95,7 @@ class Sharing:
         """Give what to build one env from. Build it inside, and pass it to `built` there."""
         target, kwargs = self._recipes[env]
         if self._pages is None:
-            self._pages = CopyOnWrite(graph_of([own for _, own in self._recipes]).objects)
+            self._pages = CopyOnWrite(graph_of([own for _, own in self._recipes]).objects, lasting=False)
         own, memo = dict(kwargs), Memo()
         for name, value in kwargs.items():
             if hasattr(value, "nbytes") or not is_large(value):
@@ -139,6 +140,10 @@ class Sharing:
         """As `turns`, but it never raises."""
         return jobs
 
+    def detached(self, value: Any) -> Any:
+        """Return a value that an env gave in its turn, so that it is still the same after that turn."""
+        return value
+
     def after_threads(self) -> None:
         """Called when all threads have done their jobs. Raises Doubt."""
 
@@ -156,9 +161,9 @@ class Sharing:
 
     def hidden_state(self, instance: Any) -> str | None:
         """Return where an env keeps state that no snapshot would hold, unless it has `__snapshot__`."""
-        if self._engines is None:
-            self._engines = Walk()
-        self._engines.meet(instance, "one of its attributes", passing=True)
+        if (cls := type(getattr(instance, "unwrapped", instance))) not in self._walked_classes:
+            self._walked_classes.add(cls)
+            self._engines.meet(instance, "one of its attributes", passing=True)
         self._engines.meet_imports()
         self._engines.run()
         return None if self._engines.has_hooks else self._engines.hidden

@@ -325,6 +325,13 @@ class Variables:
             [each for each in self.contents.values() if each.shadows is None and each.is_changed()],
         )
 
+    def changed_among(self, objects: list[Any]) -> bool:
+        """Tell whether any of these is watched, and now holds something else than in the baseline."""
+        ids = self.watched.keys() & map(id, objects)
+        return any(self.contents[key].is_changed() for key in ids & self.contents.keys()) or any(
+            scope.changed() for scope in self.scopes if ids and not scope.label and id(scope.owner) in ids
+        )
+
     def claim(self, env: int) -> None:
         """Make all that has changed this env's own, and put the baseline back."""
         variables, contents = self.changes()

@@ -14,11 +14,12 @@ import gymnasium as gym
 from gymnasium.envs.registration import load_env_creator
 
 from zmqvec.isolation.callers import CallersValues
-from zmqvec.isolation.copying import CopyOnWrite, UncopyableError
+from zmqvec.isolation.copying import UncopyableError
 from zmqvec.isolation.generators import is_unseeded, reseed_from_system
 from zmqvec.isolation.imports import ImportWatcher
 from zmqvec.isolation.objects import Graph, graph_of
 from zmqvec.isolation.packages import is_trusted
+from zmqvec.isolation.pages import CopyOnWrite, move_to_files
 from zmqvec.isolation.sharing import Doubt, Recipe, Sharing
 from zmqvec.isolation.variables import Scope, Variable, Variables, is_env
 from zmqvec.isolation.walk import Walk
@@ -203,6 +204,18 @@ class Walked(Sharing):
 
     def hidden_state(self, instance: Any) -> str | None:
         return None if self._walk.has_hooks else self._walk.hidden
+
+
+def hold_arrays_once(targets: list[Any]) -> None:
+    """Before runners are forked from this process, move the large arrays that they will copy to files."""
+
+    def follow(_: Scope, variable: Variable) -> Graph:
+        move_to_files((graph := graph_of(variable.start)).objects)
+        return graph
+
+    move_to_files(graph_of(targets, closures=True).objects)
+    (walk := Walk(follow)).meet(targets, "its factory")
+    walk.run()
 
 
 @contextlib.contextmanager

@@ -39,16 +39,20 @@ _callers: list[object] = []  # What a fork gave up. Freeing it would run the cal
 
 
 class Template:
-    """The caller's handle on it. `main` is what each of its forks runs, with a socket to the caller."""
+    """The caller's handle on it. `main` is what each of its forks runs, with a socket to the caller.
 
-    def __init__(self, main: Main) -> None:
+    Args:
+        prepare: Runs once in the template, before any fork of it.
+    """
+
+    def __init__(self, main: Main, prepare: Callable[[], None]) -> None:
         processes.flush_streams()  # Or every fork would print the rest again.
         ours, theirs = socket.socketpair()
         self._link = UnixConnection(ours, MIB)  # It closes itself in the child.
         with theirs:
             self._pid = _fork_without_garbage()
             if self._pid == 0:
-                _run_and_exit(lambda sock: _serve(sock, main), theirs)
+                _run_and_exit(lambda sock: _serve(sock, main, prepare), theirs)
 
     def fork(self) -> socket.socket:
         """Start a process that runs `main`, and return the socket to it."""
@@ -105,8 +109,9 @@ def _run_and_exit(main: Main, sock: socket.socket) -> NoReturn:
         os._exit(0)
 
 
-def _serve(sock: socket.socket, main: Main) -> None:
+def _serve(sock: socket.socket, main: Main, prepare: Callable[[], None]) -> None:
     _leave_caller()
+    prepare()
     processes.MAY_FORK = True  # On any system, since the caller asked for forks and only they have its state.
     link = UnixConnection(sock, MIB, takes_fds=True)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The system then reaps our forks.

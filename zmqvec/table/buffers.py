@@ -52,7 +52,7 @@ def shared_file(size: int) -> int:
     return fd
 
 
-def map_private(size: int, *, fd: int = -1, address: int | None = None) -> int:
+def map_private(size: int, *, fd: int = -1, address: int | None = None, offset: int = 0) -> int:
     """Map a file, or new memory, so that only this mapping sees its writes. Return its address.
 
     Unlike `mmap.mmap`, this keeps no descriptor, and can replace the pages at `address`.
@@ -61,7 +61,7 @@ def map_private(size: int, *, fd: int = -1, address: int | None = None) -> int:
     call.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
     call.restype = ctypes.c_void_p
     flags = mmap.MAP_PRIVATE | (mmap.MAP_ANONYMOUS if fd < 0 else 0) | (_MAP_FIXED if address else 0)
-    mapped = call(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, 0)
+    mapped = call(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, offset)
     if mapped == ctypes.c_void_p(-1).value:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return int(mapped)

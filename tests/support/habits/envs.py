@@ -151,6 +151,14 @@ class WritesInheritedMetadata(Toy):
 
 
 @habit
+class SetsItsSpacesOnItsClass(Toy):
+    observation_space = action_space = None
+
+    def __init__(self):
+        type(self).observation_space, type(self).action_space = Toy.observation_space, Toy.action_space
+
+
+@habit
 def class_in_the_factory():
     steps = []
 
