@@ -82,8 +82,9 @@ class Handlers:
         }
 
     def handle(self, incoming: Incoming) -> None:
-        if incoming.stranger:
-            self._refuse_stranger(incoming)
+        if incoming.sender != "admitted":
+            if incoming.sender == "stranger":
+                self._refuse_stranger(incoming)
             return
         head: Fields = {"v": VERSION}
         request: Fields = {}

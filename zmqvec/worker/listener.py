@@ -31,7 +31,7 @@ from zmqvec.transport.sockets import (
     send_frames,
 )
 from zmqvec.worker.allowed_keys import AllowedKeys
-from zmqvec.worker.own_user import OwnUserGate
+from zmqvec.worker.own_user import OwnUserGate, Sender
 from zmqvec.worker.settings import Settings
 
 _BACKLOG = 1024
@@ -48,7 +48,7 @@ class Incoming(NamedTuple):
     route: Route
     key: bytes | None
     frames: list[Any]
-    stranger: bool = False  # From another user, whom this worker does not serve.
+    sender: Sender = "admitted"
 
 
 class Unsent:
@@ -128,14 +128,15 @@ class Listener:
         if not readable(self._socket):
             return None
         frames = receive_frames(self._socket, self._most_frames)
-        sender, key, stranger = frames[0].bytes, None, False
+        route, key = frames[0].bytes, None
+        sender: Sender = "admitted"
         if self._gate:
-            stranger = not self._gate.admits(sender, frames[-1])
+            sender = self._gate.sender(route, frames[-1])
         elif self._zap:
             key = str(frames[-1].get("User-Id")).encode()  # type: ignore[arg-type]
         if len(frames) > 2 and not len(frames[1]):
-            return Incoming((sender, b""), key, as_message(frames[2:]), stranger)
-        return Incoming((sender,), key, as_message(frames[1:]), stranger)
+            return Incoming((route, b""), key, as_message(frames[2:]), sender)
+        return Incoming((route,), key, as_message(frames[1:]), sender)
 
     def send(self, route: Route, frames: list[Any]) -> None:
         """Send a reply, or drop it if its client is gone or does not read."""

@@ -15,6 +15,7 @@ import contextlib
 import math
 import socket
 import struct
+from typing import Literal
 
 import zmq
 
@@ -23,6 +24,9 @@ from zmqvec.transport.sockets import readable
 from zmqvec.worker.peer_user import is_own_user, kernel_socket
 
 _MONITOR = "inproc://connections"
+
+# A sender is "gone" if its connection has closed, and is not known to have been our user's.
+Sender = Literal["admitted", "stranger", "gone"]
 
 
 class OwnUserGate:
@@ -56,18 +60,19 @@ class OwnUserGate:
         self._next += 1
         return b"%d" % (self._next - 1)
 
-    def admits(self, route: bytes, frame: zmq.Frame) -> bool:
-        """Tell whether a frame of a message came from our user."""
+    def sender(self, route: bytes, frame: zmq.Frame) -> Sender:
+        """Tell whom a frame of a message came from."""
         label = frame.get("User-Id")  # type: ignore[arg-type]
         if self.routes.get(route) == label:
-            return True
+            return "admitted"
         self._read_monitor()
         number, fd = int(label), int(frame.get(zmq.SRCFD))
+        is_open = number >= self._open_since.get(fd, math.inf)
         if number < self._own_since.get(fd, math.inf):
-            return False
-        if number >= self._open_since.get(fd, math.inf):
+            return "stranger" if is_open else "gone"
+        if is_open:
             self.routes[route], self._route_of[fd] = label, route
-        return True
+        return "admitted"
 
     def _read_monitor(self) -> None:
         while readable(self._monitor):
@@ -75,9 +80,9 @@ class OwnUserGate:
             self._open_since.pop(fd, None)
             self.routes.pop(self._route_of.pop(fd, b""), None)
             if event == zmq.EVENT_ACCEPTED:
-                since = self._own_since.pop(fd, self._next)
+                self._open_since[fd], since = self._next, self._own_since.pop(fd, self._next)
                 if _is_own(fd):
-                    self._own_since[fd], self._open_since[fd] = since, self._next
+                    self._own_since[fd] = since
 
 
 def _is_own(fd: int) -> bool:
