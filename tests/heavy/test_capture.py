@@ -103,5 +103,6 @@ def test_box2d_is_refused():
         capture(gym.make("LunarLander-v3"), {}, {})
 
 
-def test_a_file_of_format_1_goes_on_as_it_did():
-    saved_snapshots.check("dm_control")
+@pytest.mark.parametrize(("name", "version"), saved_snapshots.files(heavy=True))
+def test_a_file_goes_on_as_it_did(name, version):
+    saved_snapshots.check(name, version)

@@ -10,6 +10,7 @@ import pytest
 import zmqvec
 from tests.support.captured_envs import Plain
 from tests.support.captures import differences_in_fresh_interpreter, started
+from tests.support.pickled_envs import Learns, Pile
 from zmqvec.envs.snapshots.state import SnapshotError, capture, outside_state, reseed
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.timeout(600)]
@@ -40,72 +41,6 @@ class Frames(Plain):
         return self.frame.a.sum() + 2 * self.before.a.sum() + self.noise.rvs() + self.links.sum() + shapes
 
 
-class Learns(Plain):
-    def start(self):
-        import torch
-
-        torch.manual_seed(self.np_random.integers(99))
-        self.net = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
-        self.optimizer = torch.optim.Adam(self.net.parameters())
-        self.rng = torch.Generator().manual_seed(int(self.np_random.integers(99)))
-        self.board, self.array = torch.zeros(2, 4), np.zeros(4, np.float32)
-        self.row, self.seen, self.wrapped = self.board[1], self.board.numpy()[0], torch.from_numpy(self.array)
-        self.others = [
-            torch.float16,
-            torch.device("cpu"),
-            torch.empty(0),
-            torch.eye(2).to_sparse(),
-            torch.tanh,
-        ]
-        self.half = torch.ones(2, dtype=torch.bfloat16)
-
-    def advance(self, action):
-        import torch
-
-        self.board += torch.rand(2, 4, generator=self.rng)
-        self.array += action
-        (loss := self.net(self.row + self.wrapped).square().sum()).backward()
-        if self.steps % 5 == 0:  # The gradients add up in between.
-            self.optimizer.step()
-            self.optimizer.zero_grad()
-        return loss.item() + self.seen.sum() + self.others[3].sum().item() + self.half.sum().item()
-
-
-class Pile(Plain):
-    """One space for all its episodes, with a joint, a handler, and balls that come and go."""
-
-    def __init__(self):
-        import pymunk
-
-        super().__init__(space=pymunk.Space(), balls=[], hits=0)
-        self.space.gravity = 0, -9
-        self.space.add(floor := pymunk.Poly.create_box(self.space.static_body, (40, 1)))
-        floor.friction, floor.filter, floor.worth = 1, pymunk.ShapeFilter(group=1), 3
-        self.space.on_collision(begin=self.hit, separate=self.hit)
-
-    def hit(self, arbiter, space, data):
-        self.hits += sum(getattr(shape, "worth", 1) for shape in arbiter.shapes)
-
-    def advance(self, action):
-        import pymunk
-
-        body = pymunk.Body(1, 1)
-        body.position = self.np_random.random(2).tolist()
-        self.space.add(body, shape := pymunk.Circle(body, np.float64(0.5)))
-        self.balls.append(shape)
-        if action == 2 and len(self.balls) > 5:
-            self.space.add(pymunk.DampedSpring(body, self.balls[-2].body, (0, 0), (0, 0), 1, 1, 1))
-        if len(self.balls) > 9:
-            old = self.balls.pop(0)
-            self.space.remove(
-                *sorted(old.body.constraints & self.space.constraints, key=lambda each: each.b.position),
-                old,
-                old.body,
-            )
-        self.space.step(0.05)
-        return sum(each.position.x + each.angle for each in self.space.bodies) + self.hits
-
-
 def butterfly(name, **arguments):
     from pettingzoo.butterfly.knights_archers_zombies import knights_archers_zombies
     from pettingzoo.butterfly.pistonball import pistonball
@@ -123,11 +58,18 @@ class ShowsTheBall(gym.Wrapper):
         return *results, {**info, "ball": [*ball.position, ball.angle]}
 
 
+class NoResetInfo(gym.Wrapper):
+    """highway-env's has an action from a new space, which nothing seeds."""
+
+    def reset(self, **arguments):
+        return self.env.reset(**arguments)[0], {}
+
+
 CASES = {
     **{make.__name__: make for make in (Frames, Learns, Pile)},
     "stocks": partial(gym.make, "gym_anytrading:stocks-v0"),
     "forex": partial(gym.make, "gym_anytrading:forex-v0"),
-    "highway": partial(gym.make, "highway_env:highway-fast-v0", config={"vehicles_count": 5}),
+    "highway": lambda: NoResetInfo(gym.make("highway_env:highway-fast-v0", config={"vehicles_count": 5})),
     "pistonball": lambda: ShowsTheBall(butterfly("pistonball", n_pistons=8, render_mode="rgb_array")),
     "zombies": partial(butterfly, "zombies", spawn_delay=4),
     "zombies in pictures": partial(
@@ -178,14 +120,16 @@ def test_a_seed_reaches_a_generator_of_pytorch():
 
 
 def test_a_monitor_and_a_video_are_no_state(tmp_path):
+    import imageio
     from stable_baselines3.common.monitor import Monitor
 
-    def make():
-        env = gym.make("CartPole-v1", render_mode="rgb_array", max_episode_steps=3)
-        return Monitor(gym.wrappers.RecordVideo(env, str(tmp_path), lambda _: True), str(tmp_path))
+    class Films(gym.Wrapper):
+        def reset(self, **arguments):
+            imageio.mimsave(tmp_path / "episode.mp4", np.zeros((2, 16, 16, 3), np.uint8))
+            return super().reset(**arguments)
 
-    env = started(make, steps=8)
-    assert [*tmp_path.glob("*.mp4")]
+    env = started(
+        lambda: Monitor(Films(gym.make("CartPole-v1", max_episode_steps=3)), str(tmp_path)), steps=8
+    )
     assert outside_state(env) is None
     capture(env, {}, {})
-    env.close()

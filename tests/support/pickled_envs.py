@@ -276,3 +276,69 @@ class Logs(Plain):
     def close(self):
         if hasattr(self, "log"):
             self.log.close()
+
+
+class Learns(Plain):
+    def start(self):
+        import torch
+
+        torch.manual_seed(self.np_random.integers(99))
+        self.net = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
+        self.optimizer = torch.optim.Adam(self.net.parameters())
+        self.rng = torch.Generator().manual_seed(int(self.np_random.integers(99)))
+        self.board, self.array = torch.zeros(2, 4), np.zeros(4, np.float32)
+        self.row, self.seen, self.wrapped = self.board[1], self.board.numpy()[0], torch.from_numpy(self.array)
+        self.others = [
+            torch.float16,
+            torch.device("cpu"),
+            torch.empty(0),
+            torch.eye(2).to_sparse(),
+            torch.tanh,
+        ]
+        self.half = torch.ones(2, dtype=torch.bfloat16)
+
+    def advance(self, action):
+        import torch
+
+        self.board += torch.rand(2, 4, generator=self.rng)
+        self.array += action
+        (loss := self.net(self.row + self.wrapped).square().sum()).backward()
+        if self.steps % 5 == 0:  # The gradients add up in between.
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+        return loss.item() + self.seen.sum() + self.others[3].sum().item() + self.half.sum().item()
+
+
+class Pile(Plain):
+    """One space for all its episodes, with a joint, a handler, and balls that come and go."""
+
+    def __init__(self):
+        import pymunk
+
+        super().__init__(space=pymunk.Space(), balls=[], hits=0)
+        self.space.gravity = 0, -9
+        self.space.add(floor := pymunk.Poly.create_box(self.space.static_body, (40, 1)))
+        floor.friction, floor.filter, floor.worth = 1, pymunk.ShapeFilter(group=1), 3
+        self.space.on_collision(begin=self.hit, separate=self.hit)
+
+    def hit(self, arbiter, space, data):
+        self.hits += sum(getattr(shape, "worth", 1) for shape in arbiter.shapes)
+
+    def advance(self, action):
+        import pymunk
+
+        body = pymunk.Body(1, 1)
+        body.position = self.np_random.random(2).tolist()
+        self.space.add(body, shape := pymunk.Circle(body, np.float64(0.5)))
+        self.balls.append(shape)
+        if action == 2 and len(self.balls) > 5:
+            self.space.add(pymunk.DampedSpring(body, self.balls[-2].body, (0, 0), (0, 0), 1, 1, 1))
+        if len(self.balls) > 9:
+            old = self.balls.pop(0)
+            self.space.remove(
+                *sorted(old.body.constraints & self.space.constraints, key=lambda each: each.b.position),
+                old,
+                old.body,
+            )
+        self.space.step(0.05)
+        return sum(each.position.x + each.angle for each in self.space.bodies) + self.hits

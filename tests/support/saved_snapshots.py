@@ -1,11 +1,13 @@
 """The snapshot files in tests/formats, which every later release must restore.
 
-`python -m tests.support.saved_snapshots NAME` writes a new one. Never write one again.
+`python -m tests.support.saved_snapshots [NAME...]` writes those of the newest format, in the venv of
+tests/heavy. Once a release has had a format, its files are never written again, and their envs never change.
 """
 
 import importlib.metadata
 import json
 import os
+import random
 import sys
 from functools import partial
 from pathlib import Path
@@ -14,10 +16,27 @@ import gymnasium as gym
 import numpy as np
 
 import zmqvec
-from tests.support.captured_envs import OldGym
+from tests.support.captured_envs import OldGym, Plain
 from tests.support.games import Arena, Poker
+from tests.support.pickled_envs import Facts, GrowsItsSpaces, Hidden, Learns, Paints, Picklers, Pile
 
-FOLDER = Path(__file__).parents[1] / "formats" / "snapshots"
+_ROOT = Path(__file__).parents[1] / "formats" / "snapshots"
+FOLDERS = {1: _ROOT, 2: _ROOT / "format2"}
+_levels = []
+
+
+class Habits(Plain):
+    """Keeps state on its class and in its module, and draws from the global generators."""
+
+    steps_ever = 0
+
+    def start(self):
+        _levels.append(random.random())
+
+    def advance(self, action):
+        Habits.steps_ever += 1
+        _levels[-1] += action
+        return Habits.steps_ever + sum(_levels) + random.random() + np.random.random()
 
 
 def _normalised():
@@ -56,6 +75,24 @@ ENVS = {
     "atari": (partial(gym.make, "ale_py:ALE/Pong-v5", obs_type="ram"), "ale-py"),
     "dm_control": (_control, "mujoco"),
 }
+FIRST = [*ENVS]  # Those that format 1 has too.
+ENVS |= {
+    "variables": (Habits, None),
+    "pickling": (Picklers, None),
+    "hidden_state": (Hidden, None),
+    "hashes": (Facts, None),
+    "spaces": (GrowsItsSpaces, None),
+    "pygame": (Paints, None),
+    "pymunk": (Pile, None),
+    "torch": (Learns, None),
+}
+_HEAVY = ("dm_control", "pymunk", "torch")
+
+
+def files(*, heavy):
+    """Return the name and the format of each file that needs, or does not need, the heavy packages."""
+    found = [*((name, 1) for name in FIRST), *((name, 2) for name in ENVS)]
+    return [each for each in found if (each[0] in _HEAVY) == heavy]
 
 
 def _flat(envs, obs, *more):
@@ -73,13 +110,14 @@ def _typed(action, space):
     return np.array(action, space.dtype)
 
 
-def check(name):
+def check(name, version=1):
     """Restore a file and compare the steps that follow. Floats may differ a little from CPU to CPU."""
-    make, engine = ENVS[name]
-    expected = json.loads((FOLDER / f"{name}.json").read_text())
-    with zmqvec.make_vec(make, 1, processes=0) as envs:
+    (make, engine), folder = ENVS[name], FOLDERS[version]
+    expected = json.loads((folder / f"{name}.json").read_text())
+    # Only in a runner does an env have variables of its own.
+    with zmqvec.make_vec(make, 1, processes=int(name == "variables")) as envs:
         try:
-            obs, _ = envs.restore(zmqvec.Snapshot.load(FOLDER / f"{name}.snapshot"))
+            obs, _ = envs.restore(zmqvec.Snapshot.load(folder / f"{name}.snapshot"))
         except Exception as error:
             if not engine or importlib.metadata.version(engine) == expected["engine"]:
                 raise
@@ -91,13 +129,14 @@ def check(name):
 
 
 def write(name):
-    make, engine = ENVS[name]
-    with zmqvec.make_vec(make, 1, processes=0) as envs, (FOLDER / f"{name}.json").open("x") as file:
+    (make, engine), folder = ENVS[name], FOLDERS[max(FOLDERS)]
+    folder.mkdir(exist_ok=True)
+    with zmqvec.make_vec(make, 1, processes=1) as envs, (folder / f"{name}.json").open("w") as file:
         envs.action_space.seed(0)
         envs.reset(seed=0)
         for _ in range(27):
             obs = envs.step(envs.action_space.sample())[0]
-        envs.snapshot().save(FOLDER / f"{name}.snapshot")
+        envs.snapshot().save(folder / f"{name}.snapshot")
         actions = [envs.action_space.sample() for _ in range(10)]
         results = [_flat(envs, obs), *_play(envs, actions)]
         version = engine and importlib.metadata.version(engine)
@@ -107,5 +146,7 @@ def write(name):
 
 
 if __name__ == "__main__":
-    for each in sys.argv[1:]:
-        write(each)
+    from tests.support import saved_snapshots  # Or the files would name the classes of `__main__`.
+
+    for each in sys.argv[1:] or ENVS:
+        saved_snapshots.write(each)

@@ -52,7 +52,8 @@ def has_own_pickling(cls: type) -> bool:
 
 @per_class
 def is_believed(cls: type) -> bool:
-    return any(str(base.__module__).partition(".")[0] in _BELIEVED for base in cls.__mro__)
+    modules = [str(base.__module__) for base in cls.__mro__]
+    return "torch.storage" in modules or any(module.partition(".")[0] in _BELIEVED for module in modules)
 
 
 def reduce(value: Any) -> Reduced | str | None:

@@ -28,9 +28,8 @@ from zmqvec.envs.snapshots.imports import after_import
 from zmqvec.envs.snapshots.names import loaded, name_of
 
 _MAX_BYTES = 4 << 20  # About 150,000 calls, which take a second or two to make again.
-_READ_ONLY = re.compile(
-    r"_(?!_init__)|get_|create_|each_|copy|debug|velocity_at|(?!shape_).*query|.*_to_|.*collide"
-)
+_READ_ONLY = re.compile(r"_(?!_init__)|get_|each_|copy|debug|velocity_at|(?!shape_).*query|.*_to_|.*collide")
+_RETURNS_NEW = re.compile(r"\.(static_body|create_\w+)$")
 _PHASES = ("begin", "pre_solve", "post_solve", "separate")
 _MEMBER, _NAMED = 1, 2  # msgpack extensions.
 _PLACE, HANDLERS = "_recorded_in", "_recorded_handlers"  # Attributes of pymunk's objects.
@@ -98,7 +97,7 @@ def replay(record: bytes, classes: dict[int, type]) -> dict[int, Any]:
         elif name.endswith(".on_collision"):
             keywords = {key: _ignore if key in _PHASES and item else item for key, item in keywords.items()}
         result = _calls[name](*arguments, **keywords)
-        if name.endswith(".static_body"):
+        if _RETURNS_NEW.search(name):
             members[made] = result
     return members
 
@@ -160,7 +159,7 @@ def _record_calls(pymunk: Any) -> None:
 
 
 def _recording(name: str, function: Any) -> Any:
-    makes = name.endswith(".__init__")
+    makes, returns_new = name.endswith(".__init__"), bool(_RETURNS_NEW.search(name))
 
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
@@ -168,7 +167,7 @@ def _recording(name: str, function: Any) -> Any:
             if not _called_by_pymunk():
                 outer.fault = "that a callback has changed"
             return function(*arguments, **keywords)
-        made = next(_numbers) if makes or name.endswith(".static_body") else None
+        made = next(_numbers) if makes or returns_new else None
         if name.endswith(".on_collision"):
             world = _note(name, made, arguments[:1], _note_handler(function, arguments, keywords))
         else:
@@ -183,7 +182,7 @@ def _recording(name: str, function: Any) -> Any:
             raise
         finally:
             _running.world = None
-        if made is not None and not makes:
+        if returns_new:
             world.join(result, made)
         return result
 
