@@ -99,7 +99,7 @@ def use_a_scratch_file():
         (lambda: os.system("true"), r"started a process \(.*true"),
         (count_in_a_file, "read back .*table.json, which it wrote"),
         (replace_a_file, "read back .*saved"),
-        (count_in_a_database, "changed the SQLite database .*a.db"),
+        (count_in_a_database, "read back .*a.db"),
     ],
 )
 def test_state_outside_is_refused_unless_the_env_saves_it(act, cause):

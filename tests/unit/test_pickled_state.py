@@ -67,9 +67,32 @@ def test_a_surface_that_render_makes_with_a_font_is_left_to_it():
     pygame.font.init()
     source = Plain(screen=pygame.Surface((2, 2)), font=pygame.font.Font(None, 9))
     assert copy_into(Plain(screen=None, font=None), source).screen is None
-    source.observation_space = gym.spaces.Box(0, 255, (2, 2))
-    with pytest.raises(SnapshotError, match=r"`env.screen` is a surface.*Reset the env first"):
-        copy_into(Plain(screen=None, font=None, observation_space=source.observation_space), source)
+
+
+def test_a_font_that_reset_makes_needs_an_env_that_was_reset():
+    import pygame
+
+    class Writes(Plain):
+        def start(self):
+            self.font = pygame.font.Font(None, 9)
+
+    pygame.font.init()
+    source, target = (Writes(observation_space=gym.spaces.Box(0, 255, (2, 2))) for _ in range(2))
+    source.reset()
+    with pytest.raises(SnapshotError, match=r"`env.font` is a font.*Reset the env first"):
+        copy_into(target, source)
+    target.reset()
+    assert copy_into(target, source).font.size("a")
+
+
+def test_a_getstate_that_changes_its_object_does_no_harm():
+    class Careless(Tile):
+        def __getstate__(self):
+            del self.height
+            return vars(self)
+
+    source = Plain(tile=Careless(3))
+    assert copy_into(Plain(), source).tile.height == source.tile.height == 3
 
 
 SCRIPT = """

@@ -36,7 +36,7 @@ def may_cache_hash(cls: Any) -> bool:
 
 def take_out_hash(value: Any, attributes: dict[str, Any]) -> tuple[str, Recipe] | None:
     """Remove a cached hash from `attributes`. Return its name and recipe if the object cannot remake it."""
-    numbers = [name for name, item in attributes.items() if type(item) is int and abs(item) >> 32]
+    numbers = [name for name, item in attributes.items() if isinstance(item, int) and abs(item) >> 32]
     name = next((name for name in numbers if attributes[name] == hash(value)), None)
     if name is None:
         return None

@@ -71,7 +71,7 @@ def _held_by_object(value: Any) -> list[tuple[Any, Any]]:
     cls, own = type(value), own_dict(value)
     shape = shape_of(cls)
     skipped = left_out.OF_LAYERS if issubclass(cls, Env) else ()
-    found = [(name, own[name]) for name in sorted(own, key=str) if name not in skipped]
+    found: list[tuple[Any, Any]] = [(name, own[name]) for name in sorted(own, key=str) if name not in skipped]
     slots = [(name, paths.follow(value, paths.ATTRIBUTE, name)) for name in shape.slots]
     found += [(name, item) for name, item in slots if item is not paths.MISSING]
     if issubclass(cls, dict):

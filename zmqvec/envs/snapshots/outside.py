@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+from zmqvec.envs.snapshots.caches import per_class
 from zmqvec.envs.snapshots.classes import shape_of
 from zmqvec.envs.snapshots.imports import after_import
 
@@ -40,6 +41,8 @@ _CHANNELS = {
     "grpc._channel:Channel": "holds a socket",
 }
 _READS = frozenset({"read", "readline", "readlines", "seek", "load"})
+_SQL_READ = re.compile(r"\bselect\s.*\sfrom\s", re.I | re.S)
+_SQL_WRITE = re.compile(r"\b((insert|replace)\s+into|update\s+\S+\s+set|delete\s+from)\s", re.I)
 _MAX_PATHS = 4096
 
 
@@ -66,7 +69,14 @@ _forbidding = 0
 @functools.cache
 def watch_events() -> None:
     """Start to listen. Python cannot remove a hook, but it does nothing while no env is watched."""
-    sys.addaudithook(_hear)
+    events, records, finalizing = _EVENTS, _records, sys.is_finalizing
+
+    def hear(event: str, arguments: tuple[Any, ...]) -> None:
+        # It runs until the interpreter's very end, when this module's names are gone.
+        if event in events and records and not finalizing():
+            _report(events[event], arguments, sys._getframe().f_back)
+
+    sys.addaudithook(hear)
     # No event tells of these, so a socket that was connected earlier would go unseen.
     _report_calls(socket.socket, ("send", "sendall", "recv", "recv_into"), "used a socket")
     after_import("ssl", lambda ssl: _report_calls(ssl.SSLSocket, ("send", "read"), "used a socket"))
@@ -129,7 +139,7 @@ def _note_held(record: _Record, value: Any) -> None:
                 record.causes[f"holds {value.name} open to read and write"] = _always
 
 
-@functools.lru_cache(1024)
+@per_class
 def _channel_of(cls: type) -> str | None:
     names = (f"{base.__module__}:{base.__qualname__}" for base in cls.__mro__)
     return next((_CHANNELS[name] for name in names if name in _CHANNELS), None)
@@ -150,11 +160,6 @@ def _always() -> bool:
 
 
 # Events.
-
-
-def _hear(event: str, arguments: tuple[Any, ...]) -> None:
-    if event in _EVENTS and _records:
-        _report(_EVENTS[event], arguments, sys._getframe().f_back)
 
 
 def _report_calls(cls: type, names: tuple[str, ...], cause: str) -> None:
@@ -178,13 +183,16 @@ def _report(note: Callable[..., None], arguments: tuple[Any, ...], frame: FrameT
     if (frames := _frames_to_env(frame)) is None:
         return
     stacks = [frames]
-    if not _record_at(frames) and threading.current_thread() is not threading.main_thread():
+    if not _record_at(frames) and threading.get_ident() != threading.main_thread().ident:
         # This may be a helper thread, for which an env is waiting.
         waiting = [each for each in sys._current_frames().values() if _module(each) == "threading"]
         stacks = [frames + more for more in map(_frames_to_env, waiting) if more]
     for stack in stacks:
         if (record := _record_at(stack)) and not record.has_hooks and not _has_hooks(stack):
-            note(record, stack, *arguments)
+            with contextlib.suppress(
+                OSError, TypeError, ValueError
+            ):  # The call itself will say what is wrong.
+                note(record, stack, *arguments)
 
 
 def _frames_to_env(frame: FrameType | None) -> list[FrameType] | None:
@@ -274,17 +282,19 @@ def _touched(record: _Record, path: str, *, reads: bool, writes: bool) -> None:
 
 
 def _connected(record: _Record, stack: list[FrameType], database: Any) -> None:
-    """Note an SQLite file. No event shows its statements, so only the calling code tells a mere log."""
-    name = os.fsdecode(database)
+    """Note an SQLite file. No event shows its statements, so the calling code must tell a log or a table."""
+    if not (name := os.fsdecode(database)) or re.search(":memory:|mode=memory", name):
+        return
     path = os.path.abspath(name.removeprefix("file:").partition("?")[0])
-    constants = " ".join(each for frame in stack for each in frame.f_code.co_consts if type(each) is str)
-    reads, writes = (
-        re.search(rf"\b({words})\b", constants, re.I) for words in ("select", "insert|update|delete")
-    )
-    if name and not re.search(":memory:|mode=(ro|memory)", name) and (reads or not writes):
+    texts = [each for frame in stack for each in frame.f_code.co_consts if type(each) is str]
+    reads, writes = (any(map(pattern.search, texts)) for pattern in (_SQL_READ, _SQL_WRITE))
+    _touched(record, path, reads=reads, writes=writes)
+    if not writes:  # Its statements may be elsewhere.
         before = _stamp(path)
-        cause = f"changed the SQLite database {path}"
-        _add(record, cause, lambda: _stamp(path) not in (before, []), stop=bool(writes or not reads))
+        cause = f"used the SQLite database {path}, which has changed,"
+        _add(
+            record, cause, lambda: _stamp(path) not in (before, []), stop=not reads and "mode=ro" not in name
+        )
 
 
 def _stamp(path: str) -> list[Any]:

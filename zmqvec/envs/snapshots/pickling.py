@@ -23,7 +23,7 @@ from gymnasium.utils import EzPickle
 
 from zmqvec.envs.snapshots import holdings
 from zmqvec.envs.snapshots.caches import per_class
-from zmqvec.envs.snapshots.classes import is_simulator
+from zmqvec.envs.snapshots.classes import is_simulator, own_dict, shape_of
 from zmqvec.envs.snapshots.names import loaded
 
 _METHODS = ("__reduce_ex__", "__reduce__", "__getstate__")
@@ -61,6 +61,7 @@ def reduce(value: Any) -> Reduced | str | None:
     cls = type(value)
     if issubclass(cls, EzPickle):
         return None
+    before = dict(own := own_dict(value))
     try:
         if issubclass(cls, getattr(sys.modules.get("pandas.core.generic"), "NDFrame", ())):
             value = value.copy()  # Frames share memory until one is written, by counts that no pickle has.
@@ -75,11 +76,15 @@ def reduce(value: Any) -> Reduced | str | None:
             names = (f"{module}:{found}" for module in (cls.__module__, pickle.whichmodule(value, found)))  # type: ignore
             return next((name for name in names if loaded(name) is value), None)
         reduced = Reduced(*found)
+        if reduced.state is own:
+            reduced = reduced._replace(state=dict(own))
         return reduced._replace(
             items=list(reduced.items or ()) or None, pairs=list(reduced.pairs or ()) or None
         )
     except Exception:  # It runs the object's own code.
         return None
+    finally:  # Many a `__getstate__` forgets to copy `__dict__` before it drops something.
+        own.update({name: item for name, item in before.items() if own.get(name) is None})
 
 
 def is_plain(reduced: Reduced) -> bool:
@@ -90,7 +95,7 @@ def is_plain(reduced: Reduced) -> bool:
 def is_a_lookup(value: Any, reduced: Reduced) -> bool:
     """Tell whether unpickling may find an object that exists, which others compare by identity."""
     builds = reduced.function is type(value) or is_plain(reduced)
-    return not builds and reduced.state is None and type(value).__eq__ is object.__eq__
+    return not builds and reduced.state is None and shape_of(type(value)).by_identity
 
 
 def to_rebuild(

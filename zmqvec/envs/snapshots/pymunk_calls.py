@@ -167,7 +167,7 @@ def _recording(name: str, function: Any) -> Any:
             if not _called_by_pymunk():
                 outer.fault = "that a callback has changed"
             return function(*arguments, **keywords)
-        made = next(_numbers) if makes or returns_new else None
+        made = next(_numbers) if makes or returns_new else 0
         if name.endswith(".on_collision"):
             world = _note(name, made, arguments[:1], _note_handler(function, arguments, keywords))
         else:
@@ -190,7 +190,7 @@ def _recording(name: str, function: Any) -> Any:
     return call
 
 
-def _note(name: str, made: int | None, arguments: Any, keywords: dict[str, Any]) -> World:
+def _note(name: str, made: int, arguments: Any, keywords: dict[str, Any]) -> World:
     """Record a call, in the world that its arguments form together."""
     members, fault = [], None
 

@@ -272,6 +272,8 @@ class Reader:
         def fill() -> None:
             attributes = self._attributes(saved)
             if twin is MISSING:
+                if self._newer and name.startswith(self._newer) and type(own := self._twin(at)) is cls:
+                    attributes = own_dict(own) | attributes
                 set_attributes(value, shape, attributes)
             else:
                 self._plan_change(twin, shape, attributes, is_layer, pickled[0] if pickled else [])
@@ -363,7 +365,7 @@ class Reader:
         at = self.at
         target = self._claim(lambda each: names.name_of(type(each)) == name)
         if target is MISSING:
-            cls = self._finder.find_class(name)
+            cls: Any = self._finder.find_class(name)
             try:
                 target = (shape_of(cls).base or cls).__new__(cls)
             except TypeError:
@@ -421,6 +423,11 @@ class Reader:
             return twin
         if kind == "logger":
             return logging.getLogger(name)
+        if kind == "pygame" and self._is_made_in_play() and surfaces.may_be_observed(self._layers[-1]):
+            raise Unfit(
+                "is a font or a sound that `reset` or `step` makes, and this env lacks. "
+                "Reset the env first, or make it in the constructor"
+            )
         if kind == "clock":
             return names.find_named("pygame.time:Clock")()
         return _LOCKS[kind]() if kind in _LOCKS else None
@@ -457,26 +464,22 @@ class Reader:
         return self._with_attributes(surface, attributes)
 
     def _is_left_to_render(self, saved: dict[str, Any]) -> bool:
-        """Tell whether an env that lacks this surface must make it itself, with a window or a font."""
+        """Tell whether an env that lacks this surface must make it itself, along with a window or a font."""
         holder, kind, _ = self._places[self.at][0]
         if kind != paths.ATTRIBUTE or self._twin(holder) is MISSING or self._nodes[holder][0] != "object":
             return False
-        is_human = getattr(self._layers[-1], "render_mode", None) == "human"
-        if (saved["window"] and saved["human"]) or (is_human and self._candidates(self.at) == [None]):
+        lazy = self._candidates(self.at) == [None]
+        if (saved["window"] and saved["human"]) or (lazy and surfaces.is_shown(self._layers)):
             return True
-        beside = [
-            each[0] for each in self._nodes[holder][2].values() if type(each) is list and type(each[0]) is int
+        beside = [each[0] for each in self._nodes[holder][2].values() if type(each) is list]
+        fonts = [
+            each for each in beside if type(each) is int and self._nodes[each][:2] == ["left out", "pygame"]
         ]
-        if not any(
-            self._nodes[each][:2] == ["left out", "pygame"] and self._twin(each) is MISSING for each in beside
-        ):
-            return False
-        if surfaces.may_be_observed(self._layers[-1].observation_space):
-            raise Unfit(
-                "is a surface that was made along with a font or a sound, which this env lacks. "
-                "Reset the env first, or make those in its constructor"
-            )
-        return True
+        return any(self._twin(each) is MISSING for each in fonts) and not self._is_made_in_play()
+
+    def _is_made_in_play(self) -> bool:
+        holder, _, name = self._places[self.at][0]
+        return name in surfaces.set_in_play(type(self._twin(holder)))
 
     def _of_pymunk(self, _: str, world: Any, number: int, saved: dict[str, Any]) -> Any:
         member = self.value(world)[number]
@@ -698,7 +701,7 @@ def _hashes_contents(saved: list[Any], keys: list[Any]) -> bool:
     nodes = (
         key for item, key in zip(saved, keys, strict=True) if type(item) is list and type(item[0]) is int
     )
-    return any(type(key).__hash__ is not object.__hash__ for key in nodes)
+    return any(getattr(type(key), "__hash__", None) is not vars(object)["__hash__"] for key in nodes)
 
 
 def _insert(value: Any, kind: str, keys: list[Any], items: list[Any]) -> None:

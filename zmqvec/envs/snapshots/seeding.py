@@ -76,7 +76,7 @@ def _seed(rng: Any, seed: int) -> None:
     if codec := codec_for(type(rng)):
         codec.reseed(rng, seed)
     elif isinstance(rng, np.random.BitGenerator | np.random.SeedSequence):
-        type(rng).__init__(rng, seed)  # Setting its state would leave what `spawn` draws on.
+        rng.__init__(seed)  # type: ignore[misc]  # Setting its state would leave what `spawn` draws on.
     elif isinstance(rng, np.random.RandomState):
         words = [(seed >> shift) & 0xFFFFFFFF for shift in range(0, seed.bit_length(), 32)]
         if isinstance(bits := rng._bit_generator, np.random.MT19937):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+import dis
 import sys
+from types import FunctionType
 from typing import Any
 
 import numpy as np
-from gymnasium import Space
 
+from zmqvec.envs.snapshots.caches import per_class
 from zmqvec.envs.snapshots.generators import subspaces
 
 
@@ -89,9 +91,27 @@ def load(cls: type, saved: dict[str, Any], content: Any) -> Any:
     return surface
 
 
-def may_be_observed(space: Any) -> bool:
-    """Tell whether an observation space has room for a picture."""
-    return isinstance(space, Space) and any(len(each.shape or ()) > 1 for each in subspaces(space))
+def is_shown(layers: list[Any]) -> bool:
+    return any(getattr(layer, "render_mode", None) == "human" for layer in layers)
+
+
+def may_be_observed(env: Any) -> bool:
+    """Tell whether an env's observations have room for a picture."""
+    return any(len(each.shape or ()) > 1 for each in subspaces(env.observation_space))
+
+
+@per_class
+def set_in_play(cls: type) -> set[str]:
+    """Return the attributes that `reset` and `step` may set, by any method but those for rendering."""
+    names, found = ["reset", "step"], set()
+    for name in names:
+        for method in (vars(base).get(name) for base in cls.__mro__):
+            if type(method) is FunctionType:
+                found |= {each.argval for each in dis.get_instructions(method) if each.opname == "STORE_ATTR"}
+                names += [
+                    each for each in method.__code__.co_names if each not in names and "render" not in each
+                ]
+    return found
 
 
 def window(size: Any) -> Any:

@@ -215,7 +215,7 @@ class Writer:
 
     def _object(self, value: Any) -> Node:
         shape = shape_of(type(value))
-        if shape.in_place or shape.homeless:
+        if shape.in_place or shape.homeless or shape.name.startswith("gymnasium.spaces."):
             self._find_twin()
             self._name(type(value))
         contents = None
@@ -338,7 +338,7 @@ class Writer:
         else:
             self._regions.append((self._at, None, memory := surfaces.pixels(surface)))
             content = memory.tobytes() if memory.size < _PART_BYTES // 16 else self.add_part(memory.data)
-        saved = surfaces.save(surface) | {"human": getattr(self._layers[-1], "render_mode", None) == "human"}
+        saved = surfaces.save(surface) | {"human": surfaces.is_shown(self._layers)}
         return ["surface", self._name(type(surface)), saved, content, self._attributes(own_dict(surface))]
 
     def _mask(self, mask: Any) -> Node:
@@ -412,6 +412,8 @@ class Writer:
 
     def _small(self, value: Any) -> Node:
         name = SMALL_NAMES[type(value)]
+        if name in ("time", "datetime") and value.fold:
+            return self._other(value)
         if name in ("bytearray", "array.array"):
             self._regions.append((self._at, None, np.frombuffer(value, np.uint8)))
         return ["small", name, self._items(SMALL[name].split(value), UNKNOWN)]
@@ -597,6 +599,12 @@ class Writer:
                     {name: each[0] for name, each in self._classes.items()}, of_env
                 )
         except Exception as error:
+            # What this process's own script defines is there when that script is run again.
+            scope = vars(sys.modules["__main__"])
+            if all(self._objects[each].__globals__ is scope for each in self._functions) and all(
+                names.loaded(name) is cls for name, (cls, _) in self._classes.items()
+            ):
+                return {}
             raise Unfit(
                 f"needs code that can be neither imported nor pickled ({error}). Define it in a module"
             ) from error
