@@ -100,7 +100,12 @@ def test_a_monitor_keeps_its_own_file(tmp_path):
 
 def test_box2d_is_refused():
     with pytest.raises(SnapshotError, match=r"`env.world` is a Box2D.*__snapshot__"):
-        capture(gym.make("LunarLander-v3"), {}, {})
+        capture(started(partial(gym.make, "LunarLander-v3")), {}, {})
+
+
+def test_a_seed_reaches_an_env_that_cannot_be_captured():
+    reseed(env := started(partial(gym.make, "LunarLander-v3")), 5)
+    assert env.np_random.random() == np.random.default_rng(5).random()
 
 
 @pytest.mark.parametrize(("name", "version"), saved_snapshots.files(heavy=True))

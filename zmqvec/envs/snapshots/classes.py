@@ -15,7 +15,7 @@ from typing import Any, Generic, NamedTuple
 
 from zmqvec.envs.snapshots.caches import per_class
 from zmqvec.envs.snapshots.left_out import attributes_left_out, is_left_out
-from zmqvec.envs.snapshots.names import loaded, name_of
+from zmqvec.envs.snapshots.names import loaded, module_of, name_of
 
 ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 MUTABLE_BASES = (OrderedDict, defaultdict, dict, list, set, deque)
@@ -72,7 +72,7 @@ def shape_of(cls: Any) -> Shape:
 @per_class
 def is_homeless(cls: type) -> bool:
     name = name_of(cls)
-    if not cls.__flags__ & _HEAP_TYPE or str(cls.__module__).startswith("zmqvec"):
+    if not cls.__flags__ & _HEAP_TYPE or module_of(cls).startswith("zmqvec"):
         return False
     return name.startswith("__main__:") or (loaded(name) is not cls and _shows_its_state(cls))
 

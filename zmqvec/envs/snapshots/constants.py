@@ -12,6 +12,7 @@ from typing import Any
 
 from zmqvec.envs.snapshots.caches import per_class
 from zmqvec.envs.snapshots.classes import ATOMS
+from zmqvec.envs.snapshots.names import module_of
 
 _MAX_ITEMS = 4096
 
@@ -22,7 +23,7 @@ def constants_near(cls: type) -> dict[str, Any]:
     scopes: dict[int, Any] = {}
     for base in cls.__mro__[:-1]:
         methods = [each for each in vars(base).values() if type(each) is FunctionType]
-        module = getattr(sys.modules.get(base.__module__), "__dict__", {})
+        module = getattr(sys.modules.get(module_of(base)), "__dict__", {})
         for scope in (vars(base), *(method.__globals__ for method in methods), module):
             scopes[id(scope)] = scope
     return dict(reversed([pair for scope in scopes.values() for pair in _constants(scope)]))

@@ -6,6 +6,8 @@ import os
 import sys
 from typing import Any
 
+from zmqvec.envs.snapshots.names import name_of
+
 # By a class's name or that of a base; or by its package, which is followed by a colon alone.
 _CLASSES = frozenset(
     {
@@ -69,7 +71,7 @@ _ATTRIBUTES = {
 
 
 def _names(cls: type) -> list[str]:
-    return [f"{base.__module__}:{base.__qualname__}" for base in cls.__mro__]
+    return [name_of(base) for base in cls.__mro__]
 
 
 def is_left_out(cls: type) -> bool:

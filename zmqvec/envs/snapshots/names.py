@@ -23,11 +23,15 @@ from zmqvec.envs.snapshots.paths import MISSING
 _NOT_LOADED = "which this process cannot find. Install its package, and use the code that was saved"
 
 
+def module_of(value: Any) -> str:
+    return str(getattr(value, "__module__", None) or "")  # SWIG's types have none.
+
+
 def name_of(value: Any) -> str:
     """Return `module:qualified.name`. A class of zmqvec has a `_snapshot_alias`, so that it can move."""
     if isinstance(value, type) and (alias := vars(value).get("_snapshot_alias")):
         return alias
-    module = getattr(value, "__module__", None) or ""
+    module = module_of(value)
     qualified = getattr(value, "__qualname__", None) or getattr(value, "__name__", "")
     return f"{'__main__' if module == '__mp_main__' else module}:{qualified}"
 

@@ -22,6 +22,7 @@ from typing import Any
 from zmqvec.envs.snapshots.caches import per_class
 from zmqvec.envs.snapshots.classes import shape_of
 from zmqvec.envs.snapshots.imports import after_import
+from zmqvec.envs.snapshots.names import name_of
 
 # What these modules do inside a step is no state of the env: imports and compilers' caches, logs and videos,
 # and the search for fonts, libraries and displays.
@@ -69,14 +70,7 @@ _forbidding = 0
 @functools.cache
 def watch_events() -> None:
     """Start to listen. Python cannot remove a hook, but it does nothing while no env is watched."""
-    events, records, finalizing = _EVENTS, _records, sys.is_finalizing
-
-    def hear(event: str, arguments: tuple[Any, ...]) -> None:
-        # It runs until the interpreter's very end, when this module's names are gone.
-        if event in events and records and not finalizing():
-            _report(events[event], arguments, sys._getframe().f_back)
-
-    sys.addaudithook(hear)
+    sys.addaudithook(_hear)
     # No event tells of these, so a socket that was connected earlier would go unseen.
     _report_calls(socket.socket, ("send", "sendall", "recv", "recv_into"), "used a socket")
     after_import("ssl", lambda ssl: _report_calls(ssl.SSLSocket, ("send", "read"), "used a socket"))
@@ -141,7 +135,7 @@ def _note_held(record: _Record, value: Any) -> None:
 
 @per_class
 def _channel_of(cls: type) -> str | None:
-    names = (f"{base.__module__}:{base.__qualname__}" for base in cls.__mro__)
+    names = (name_of(base) for base in cls.__mro__)
     return next((_CHANNELS[name] for name in names if name in _CHANNELS), None)
 
 
@@ -160,6 +154,12 @@ def _always() -> bool:
 
 
 # Events.
+
+
+def _hear(event: str, arguments: tuple[Any, ...]) -> None:
+    # At the interpreter's very end, this module's names are None.
+    if _records and event in _EVENTS:
+        _report(_EVENTS[event], arguments, sys._getframe().f_back)
 
 
 def _report_calls(cls: type, names: tuple[str, ...], cause: str) -> None:

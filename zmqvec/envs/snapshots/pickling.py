@@ -24,7 +24,7 @@ from gymnasium.utils import EzPickle
 from zmqvec.envs.snapshots import holdings
 from zmqvec.envs.snapshots.caches import per_class
 from zmqvec.envs.snapshots.classes import is_simulator, own_dict, shape_of
-from zmqvec.envs.snapshots.names import loaded
+from zmqvec.envs.snapshots.names import loaded, module_of
 
 _METHODS = ("__reduce_ex__", "__reduce__", "__getstate__")
 # The pickles of these hold all of an object's state, and its attributes hold caches.
@@ -45,14 +45,14 @@ class Reduced(NamedTuple):
 @per_class
 def has_own_pickling(cls: type) -> bool:
     """Tell whether a class written in Python says how to pickle it. EzPickle keeps no state at all."""
-    own = [base for base in cls.__mro__ if base.__module__ not in ("builtins", "collections", "types")]
+    own = [base for base in cls.__mro__ if module_of(base) not in ("builtins", "collections", "types")]
     defined = any(name in vars(base) for base in own for name in _METHODS)
     return (defined or cls in copyreg.dispatch_table) and not issubclass(cls, EzPickle)
 
 
 @per_class
 def is_believed(cls: type) -> bool:
-    modules = [str(base.__module__) for base in cls.__mro__]
+    modules = [module_of(base) for base in cls.__mro__]
     return "torch.storage" in modules or any(module.partition(".")[0] in _BELIEVED for module in modules)
 
 
@@ -65,7 +65,7 @@ def reduce(value: Any) -> Reduced | str | None:
     try:
         if issubclass(cls, getattr(sys.modules.get("pandas.core.generic"), "NDFrame", ())):
             value = value.copy()  # Frames share memory until one is written, by counts that no pickle has.
-        if cls.__module__ == "itertools":
+        if module_of(cls) == "itertools":
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", DeprecationWarning)  # Python 3.14 cannot pickle these.
                 found = value.__reduce_ex__(4)
@@ -73,7 +73,7 @@ def reduce(value: Any) -> Reduced | str | None:
             reducer: Any = copyreg.dispatch_table.get(cls)
             found = reducer(value) if reducer else value.__reduce_ex__(4)
         if isinstance(found, str):
-            names = (f"{module}:{found}" for module in (cls.__module__, pickle.whichmodule(value, found)))  # type: ignore
+            names = (f"{module}:{found}" for module in (module_of(cls), pickle.whichmodule(value, found)))  # type: ignore
             return next((name for name in names if loaded(name) is value), None)
         reduced = Reduced(*found)
         if reduced.state is own:

@@ -25,7 +25,7 @@ import numpy as np
 from zmqvec.envs.snapshots.classes import own_dict
 from zmqvec.envs.snapshots.errors import ADVICE, Unfit
 from zmqvec.envs.snapshots.imports import after_import
-from zmqvec.envs.snapshots.names import loaded, name_of
+from zmqvec.envs.snapshots.names import loaded, module_of, name_of
 
 _MAX_BYTES = 4 << 20  # About 150,000 calls, which take a second or two to make again.
 _READ_ONLY = re.compile(r"_(?!_init__)|get_|each_|copy|debug|velocity_at|(?!shape_).*query|.*_to_|.*collide")
@@ -201,7 +201,7 @@ def _note(name: str, made: int, arguments: Any, keywords: dict[str, Any]) -> Wor
             return msgpack.ExtType(_MEMBER, msgpack.packb(own_dict(value)[_PLACE][1]))
         if isinstance(value, np.ndarray | np.generic):
             return value.tolist()
-        if type(value).__module__.startswith("pymunk.") and isinstance(value, tuple | enum.Enum):
+        if module_of(type(value)).startswith("pymunk.") and isinstance(value, tuple | enum.Enum):
             fields = [name_of(type(value)), *(value if isinstance(value, tuple) else [value.value])]
             return msgpack.ExtType(_NAMED, msgpack.packb(fields, default=pack))
         if isinstance(value, tuple | list) or type(value).__name__ == "Vector2":

@@ -44,6 +44,7 @@ from zmqvec.envs.snapshots.constants import constant_names
 from zmqvec.envs.snapshots.engines import codec_for
 from zmqvec.envs.snapshots.errors import ADVICE, SnapshotError, Unfit
 from zmqvec.envs.snapshots.identity import Built
+from zmqvec.envs.snapshots.names import module_of
 from zmqvec.envs.snapshots.parts import content_hash, pack_transitions
 from zmqvec.envs.snapshots.paths import ATTRIBUTE, ITEM, MISSING, UNKNOWN, VARIABLE, Edge
 from zmqvec.envs.snapshots.small_values import ITERATORS, SMALL, SMALL_NAMES
@@ -318,9 +319,9 @@ class Writer:
         self._find_twin()
         if isinstance(value, logging.Logger):
             return ["left out", "logger", value.name]
-        if cls.__module__.startswith("pygame") and self._keeps_pixels:
+        if module_of(cls).startswith("pygame") and self._keeps_pixels:
             return ["left out", "clock" if cls.__name__ == "Clock" else "pygame", None]
-        return ["left out", cls.__name__ if cls.__module__ == "_thread" else None, None]
+        return ["left out", cls.__name__ if module_of(cls) == "_thread" else None, None]
 
     def _stream(self, value: Any) -> Node:
         if name := left_out.stream_name(value):
@@ -361,7 +362,7 @@ class Writer:
 
     def _refuse(self, value: Any) -> Node:
         cls = type(value)
-        name = cls.__name__ if cls.__module__ == "builtins" else f"{cls.__module__}.{cls.__name__}"
+        name = cls.__name__ if module_of(cls) == "builtins" else f"{module_of(cls)}.{cls.__name__}"
         raise Unfit(f"is a {name}, whose state cannot be captured. {ADVICE}")
 
     # Containers.
@@ -369,7 +370,7 @@ class Writer:
     def _only_left_out(self, items: Any) -> bool:
         """Say whether these are all renderers, such as a list of sprites that is None at first."""
         for item in items:
-            if type(item) in ATOMS or not shape_of(type(item)).left_out or type(item).__module__ == "_thread":
+            if type(item) in ATOMS or not shape_of(type(item)).left_out or module_of(type(item)) == "_thread":
                 return False
             if (self._keeps_pixels and surfaces.is_surface(type(item))) or left_out.is_lone_patch(item):
                 return False
