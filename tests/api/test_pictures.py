@@ -80,7 +80,9 @@ def test_pictures_are_the_latest_image_observations(worker, direct):
         assert pictures_once(worker, has_image, count=1, size=50)[0]["image"].shape == (40, 40, 3)
 
 
-@pytest.mark.parametrize("options", [{"direct": True}, {"direct": False, "threads": 2}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"direct": True}, {"direct": False, "threads": 2, "share": True}], ids=str
+)
 def test_a_render_that_changes_its_env_and_its_class_changes_no_result(worker, options):
     with connect(worker, **options) as envs, watching(worker) as seen:
         reference = painters(2)

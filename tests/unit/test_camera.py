@@ -13,6 +13,7 @@ from tests.support.envs import Counter
 from tests.support.workers import wait_until
 from zmqvec.envs.batch import Rules
 from zmqvec.envs.building import build_batch
+from zmqvec.isolation.sharing import Sharing
 from zmqvec.runner import render_copy
 from zmqvec.runner.camera import Camera
 
@@ -24,7 +25,7 @@ def watched(deed):
         def render(self):
             return np.full((4, 4, 3), deed() or 0, np.uint8)
 
-    batch, pictures = build_batch([Doer], [{"render_mode": "rgb_array"}]), []
+    batch, pictures = build_batch([Doer], [{"render_mode": "rgb_array"}], Sharing), []
     batch.begin(Rules(seed_globals=False))
     batch.reset([0], [0], [None], None, batch.blank(1))
     camera = Camera(batch, lambda report: pictures.extend(report["pictures"]))

@@ -39,7 +39,7 @@ class VectorFactory:
             self._signed, self._make = target, partial(target)
         self.wants_seed = not isinstance(target, str) and takes(target, "seed")
         # The user's own `seed` argument, which is the same for every batch.
-        self.fixed_seed = (self._make.keywords | self.kwargs).get("seed")
+        self.fixed_seed = ((target.keywords if isinstance(target, partial) else {}) | self.kwargs).get("seed")
 
     def accepts(self, argument: str) -> bool:
         """Tell whether the factory has that parameter, or `**kwargs`."""

@@ -41,7 +41,7 @@ class Camera:
         self._next_copy_at = 0.0
         self._has_rendered = False
 
-    def take(self, count: int, size: int, *_: Any) -> None:
+    def take(self, count: int, size: int) -> None:
         """Report pictures of as many of the first `count` envs as there is time for, taking them in turn.
 
         Pictures that are rendered come in the report of a later call.

@@ -62,8 +62,7 @@ class Pictures:
         watched.wanted_at = now
         if batch.process and not watched.awaited and now - watched.ordered_at >= _ORDER_SECONDS:
             watched.awaited, watched.ordered_at = True, now
-            order = {"count": count, "size": size, "no_render": None}
-            self._supervisor.tell(batch.process, {"op": "pictures", **order})
+            self._supervisor.tell(batch.process, {"op": "pictures", "count": count, "size": size})
 
     def _entry(self, batch: HostedBatch, index: int, size: int, now: float) -> Fields:
         waiting = (now, "no picture has been taken yet")

@@ -64,7 +64,7 @@ def _codecs(package: str) -> dict[type, Codec]:
 @per_class
 def codec_for(cls: type) -> Codec | None:
     for base in cls.__mro__:
-        if codec := _codecs(str(base.__module__).partition(".")[0]).get(base):
+        if codec := _codecs(str(getattr(base, "__module__", "")).partition(".")[0]).get(base):
             return codec
     return None
 

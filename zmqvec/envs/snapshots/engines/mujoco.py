@@ -224,7 +224,8 @@ def _restore_arena(model: Any, data: Any, saved: dict[str, Any]) -> None:
     if has_the_rows():
         _write_arena(data, saved["arena"])
     elif not len(kinds):
-        data.nefc = data.ne = data.nf = data.nl = 0  # None had been computed yet.
+        for count in {"nefc", "ne", "nf", "nl", "nJ", "nA", "nY", "nisland"}.intersection(_fields(data)):
+            setattr(data, count, 0)  # None had been computed yet.
 
 
 @contextmanager
