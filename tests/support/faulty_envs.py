@@ -1,7 +1,7 @@
 """Small envs that fail on demand, in whichever process they run."""
 
-import ctypes
 import os
+import resource
 import signal
 import subprocess
 import time
@@ -59,11 +59,11 @@ class Trap:
             raise ValueError("the solver diverged")
         if kind == "abort":
             print("contact buffer overflow", flush=True)
-            ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)  # PR_SET_DUMPABLE: leave no core file.
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
             os.abort()
         if kind == "hang":
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            ctypes.PyDLL(None).sleep(600)  # PyDLL keeps the GIL.
+            os.kill(os.getpid(), signal.SIGSTOP)  # No thread runs, as when compiled code keeps the GIL.
         while self._file.exists():
             time.sleep(0.005)
 
