@@ -8,9 +8,10 @@ from __future__ import annotations
 import functools
 import importlib
 import os
+import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 F = TypeVar("F", bound=Callable)
 
@@ -28,3 +29,12 @@ def compiled_module() -> ModuleType | None:
 def fastest(twin: F) -> F:
     """Return the compiled function with this one's name if there is one, and otherwise this one."""
     return getattr(compiled_module(), twin.__name__, twin)
+
+
+@fastest
+def add_audit_hook(hook: Callable[[str, tuple[Any, ...]], None], events: tuple[str, ...]) -> None:
+    """Have `hook` called for these events, and perhaps for all others.
+
+    Even `id()` is an event, so a hook in Python slows `copy.deepcopy` by half. The twin sorts them out in C.
+    """
+    sys.addaudithook(hook)

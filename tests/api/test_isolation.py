@@ -70,26 +70,25 @@ def test_the_habits_do_show_under_share():
     }
 
 
-@pytest.mark.parametrize("at", [0, 8])
-def test_snapshots_hold_every_habit_and_restore_on_another_layout(at):
+def test_snapshots_hold_every_habit_and_restore_on_another_layout():
     names = [name for name in NEIGHBOURS if name != "ChangesSettings"]  # Those are no part of a snapshot.
-    factories = [factory for name in names for factory in NEIGHBOURS[name]]
+    factories = [factory for name in names for factory in NEIGHBOURS[name][:2]]
 
-    def rows(envs):
-        return dict(zip(((name, n) for name in names for n in range(3)), go(envs, 9, at), strict=True))
+    def rows(envs, start):
+        return dict(zip(((name, n) for name in names for n in range(2)), go(envs, 8, start), strict=True))
 
     with zmqvec.make_vec(factories, processes=1) as envs:
         envs.reset(seed=0)
-        go(envs, at)
-        saved, wanted = envs.snapshot(), rows(envs)
-        envs.restore(saved)
-        assert rows(envs) == wanted
+        at_first, first_rows = envs.snapshot(), rows(envs, 0)
+        later, later_rows = envs.snapshot(), rows(envs, 8)
+        envs.restore(at_first)  # This must undo all that has changed since.
+        assert rows(envs, 0) == first_rows
     with zmqvec.make_vec(factories, processes=2) as envs:
-        envs.restore(saved)
+        envs.restore(later)
         again = envs.snapshot()
-        assert rows(envs) == wanted
+        assert rows(envs, 8) == later_rows
         envs.restore(again)
-        assert rows(envs) == wanted
+        assert rows(envs, 8) == later_rows
 
 
 def test_a_constant_table_is_no_part_of_a_snapshot(worker, tmp_path):

@@ -1,5 +1,5 @@
 // The loop over a batch's envs, compiled. It must do exactly what its twin, `python_loop.py`, does. The last
-// three functions are the twins of those in `zmqvec/isolation/swapping.py`.
+// functions have their twins in `zmqvec/isolation/swapping.py` and `zmqvec/compiled.py`.
 //
 // It copies a value itself only when the value's bytes are just those of its row. Whatever is less usual,
 // such as a strided array, a negative row or a list in place of a tuple, goes to the twin's function for that
@@ -419,7 +419,8 @@ typedef struct {
 // Returns 0 and moves on if `object` is the one expected. That is how a `visitproc` goes on.
 static int differs(PyObject* object, void* argument) {
   Cursor* cursor = argument;
-  return cursor->at >= PyList_GET_SIZE(cursor->items) || PyList_GET_ITEM(cursor->items, cursor->at++) != object;
+  return cursor->at >= PyList_GET_SIZE(cursor->items) ||
+         PyList_GET_ITEM(cursor->items, cursor->at++) != object;
 }
 
 static bool same_referents(PyObject* holders, PyObject* held) {
@@ -468,7 +469,8 @@ static PyObject* module_unchanged(PyObject* Py_UNUSED(module), PyObject* marks) 
 
 static PyObject* module_copy_memory(PyObject* Py_UNUSED(module), PyObject* const* args, Py_ssize_t count) {
   if (count != 2) return PyErr_Format(PyExc_TypeError, "expected targets and sources");
-  if (!require_tuple(args[0], 0, "targets") || !require_tuple(args[1], PyTuple_GET_SIZE(args[0]), "sources")) {
+  if (!require_tuple(args[0], 0, "targets") ||
+      !require_tuple(args[1], PyTuple_GET_SIZE(args[0]), "sources")) {
     return NULL;
   }
   for (Py_ssize_t at = 0; at < PyTuple_GET_SIZE(args[0]); at++) {
@@ -488,7 +490,8 @@ static PyObject* module_copy_memory(PyObject* Py_UNUSED(module), PyObject* const
     (other)->field = held;            \
   } while (0)
 
-// The dict of an object's attributes may share its keys with the class, and an OrderedDict has a second index.
+// The dict of an object's attributes may share its keys with the class, and an OrderedDict has a second
+// index.
 static bool has_own_storage(PyObject* dict) {
   return PyDict_Check(dict) && !PyODict_Check(dict) && ((PyDictObject*)dict)->ma_values == NULL;
 }
@@ -514,6 +517,30 @@ static PyObject* module_swap_storage(PyObject* Py_UNUSED(module), PyObject* cons
   }
 #endif
   Py_RETURN_FALSE;
+}
+
+// `argument` is a tuple of a Python hook and the names of the events that it wants.
+static int audit(const char* event, PyObject* arguments, void* argument) {
+  PyObject* events = FIELD((PyObject*)argument, 1);
+  for (Py_ssize_t at = 0; at < PyTuple_GET_SIZE(events); at++) {
+    const char* name = PyUnicode_DATA(FIELD(events, at));
+    if (name[0] != event[0] || strcmp(name, event) != 0) continue;
+    PyObject* result =
+        PyObject_CallFunctionObjArgs(FIELD((PyObject*)argument, 0), FIELD(events, at), arguments, NULL);
+    Py_XDECREF(result);
+    return result == NULL ? -1 : 0;
+  }
+  return 0;
+}
+
+static PyObject* module_add_audit_hook(PyObject* Py_UNUSED(module), PyObject* args) {
+  PyObject *hook = NULL, *events = NULL;
+  if (!PyArg_ParseTuple(args, "OO!:add_audit_hook", &hook, &PyTuple_Type, &events)) return NULL;
+  for (Py_ssize_t at = 0; at < PyTuple_GET_SIZE(events); at++) {
+    if (!PyUnicode_Check(FIELD(events, at))) return PyErr_Format(PyExc_TypeError, "expected names of events");
+  }
+  return PySys_AddAuditHook(audit, Py_NewRef(args)) < 0 ? NULL
+                                                        : Py_NewRef(Py_None);  // No hook is ever removed.
 }
 
 static bool load_name(PyObject** target, const char* name) {
@@ -572,6 +599,7 @@ static PyMethodDef functions[] = {
     {"unchanged", module_unchanged, METH_O, "See `swapping.unchanged`."},
     {"copy_memory", BY_POSITION(module_copy_memory), "See `swapping.copy_memory`."},
     {"swap_storage", BY_POSITION(module_swap_storage), "See `swapping.swap_storage`."},
+    {"add_audit_hook", module_add_audit_hook, METH_VARARGS, "See `compiled.add_audit_hook`."},
     {NULL, NULL, 0, NULL},
 };
 

@@ -9,10 +9,10 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-import sys
 from pathlib import Path
 from typing import Any
 
+from zmqvec.compiled import add_audit_hook
 from zmqvec.envs.revisions import file_time
 
 
@@ -26,7 +26,7 @@ class OldFiles:
     def __init__(self) -> None:
         self.building, self._since = True, file_time()
         self._own: set[Path] = set()
-        sys.addaudithook(self._on_event)
+        add_audit_hook(self._on_event, ("open",))
 
     def _on_event(self, event: str, arguments: Any) -> None:
         if event == "open" and arguments[2] & (os.O_TRUNC | os.O_EXCL) and not isinstance(arguments[0], int):

@@ -58,7 +58,7 @@ _own_files: dict[int, _File] = {}  # By the `id` of its one array. They last, an
 
 
 def move_to_files(objects: list[Any]) -> None:
-    """Give each very large array a file, and let the array itself use that file's pages in place of its own."""
+    """Give each very large array a file, whose pages the array then uses in place of its own."""
     for array in _arrays_among(objects):
         if array.nbytes >= _OWN_FILE_BYTES and id(array) not in _own_files:
             start, page = address_of(array), mmap.PAGESIZE

@@ -213,8 +213,7 @@ class Walk:
             self._add(graph_of([vars(function), *cells]).code, f"`{label[:-1]}`", env)
         else:
             env = env if "<locals>" in function.__qualname__ else None
-            held = [key for key, value in contents_of(function).items() if value is not None]
-            if keys := [key for key in held if not is_atom(contents_of(function)[key]) or key[:2] != "__"]:
+            if keys := [key for key, value in contents_of(function).items() if value is not None]:
                 self._name(self._scope(function, label, env), *keys)
             for name, cell in zip(function.__code__.co_freevars, cells, strict=True):
                 if name != "__class__":
@@ -325,26 +324,19 @@ class Walk:
         if path[0] in ("type", ".cls") or "__class__" in path:
             self.writes = self.writes or f"changes a class variable in {where}"
         elif path[0] == ".self":
-            self._assigned.add(path[1]) if len(path) == 2 else self._mutated.setdefault(path[1], where)
+            if len(path) == 2:
+                self._assigned.add(path[1])
+            else:
+                self._mutated.setdefault(path[1], where)
         elif path[0][0] != ".":
             owner, rest = self._resolve(scope, path)
             value = owner.get(rest[0], MISSING)
-            if value is os.environ or not (
-                is_library(str(owner.get("__name__"))) or isinstance(value, ModuleType)
-            ):
-                if (
-                    len(rest) == 1
-                    or value is os.environ
-                    or _is_data(value)
-                    or isinstance(value, type | FunctionType)
-                ):
-                    self.writes = self.writes or f"changes `{'.'.join(path).removesuffix('.[]')}` in {where}"
-                if type(value) is FunctionType and len(rest) > 1:
-                    self._scope(value, _label_of(value), None)
-                if not is_library(str(owner.get("__name__"))):
-                    self._module_scope(owner).trusted = False
-                if isinstance(value, type) and not is_library(_module_of(value)):
-                    self._scope(value, _label_of(value), None).trusted = False
+            is_ours = not (is_library(str(owner.get("__name__"))) or isinstance(value, ModuleType))
+            can_change = len(rest) == 1 or _is_data(value) or isinstance(value, type | FunctionType)
+            if value is os.environ or (is_ours and can_change):
+                self.writes = self.writes or f"changes `{'.'.join(path).removesuffix('.[]')}` in {where}"
+            if is_ours and type(value) is FunctionType and len(rest) > 1:
+                self._scope(value, _label_of(value), None).holder = vars(value)
 
     def _note_local_writes(self, function: FunctionType, env: int | None) -> None:
         code = function.__code__
@@ -376,9 +368,6 @@ class Walk:
             self.scopes.append(scope)
         return self._scopes[id(owner)]
 
-    def watch_environ(self) -> None:
-        self._scope(os.environ, "os.environ:", None).trusted = False
-
     # What the process has one of.
 
     def _notice_module(self, module: str, where: str) -> None:
@@ -394,7 +383,7 @@ class Walk:
         if any(each is value or each is holder for each in _GENERATORS):
             self.draws = self.draws or f"draws from `random` or `numpy.random` in {where}"
         elif value is os.environ:
-            self.watch_environ()
+            self._scope(os.environ, "os.environ:", None).trusted = False
         elif _is_ctypes_library(value):
             self.hide(f"loads a library through ctypes in {where}")
         elif value is vars(np.random)["set_bit_generator"] or value is os.putenv:

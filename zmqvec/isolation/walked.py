@@ -78,10 +78,8 @@ class Walked(Sharing):
 
     def _walked(self) -> None:
         """Act on what the walk has found, while the baseline is in place."""
-        self._marks, self._all_marks = (
-            self._variables.marks(trusted=False),
-            self._variables.marks(trusted=True),
-        )
+        self._all_marks = self._variables.marks(trusted=True)
+        self._marks = self._all_marks if self._walk.writes else self._variables.marks(trusted=False)
 
     # Building.
 
