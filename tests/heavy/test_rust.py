@@ -15,7 +15,7 @@ import pytest
 from gymnasium import spaces
 
 import zmqvec
-from tests.support.tools import need_program
+from tests.support.tools import need_module, need_program
 from tests.support.worker_programs import QUICK_MINIMAL_WORKER, ROOT, ZMQVEC, listening
 
 pytestmark = pytest.mark.timeout(900)  # The first test also builds the crate.
@@ -224,6 +224,14 @@ def test_a_worker_without_features_gives_the_same_rollout(example, serve):
     with listening(*QUICK_MINIMAL_WORKER, "CartPole-v1") as address:
         assert rollout(example, [address], *flags) == expected
     assert len(expected) == 101
+
+
+def test_envs_that_cannot_share_a_process_get_one_each(example, serve):
+    need_module("pybullet")
+    address = serve("tests.heavy.bullet_ball:Ball", "--cores", "1").address
+    lines = rollout(example, [address], "--num-envs", 3, "--steps", 30, "--seed", 5)
+    with zmqvec.connect(address, num_envs=3, processes=3, infos="list") as envs:
+        assert_python_repeats(lines, envs, seed=5)
 
 
 def keygen(folder):
