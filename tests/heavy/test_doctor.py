@@ -46,25 +46,22 @@ def test_an_env_with_replay_and_no_snapshots_has_no_fault():
     assert "`env.world` is a generator" in done.stdout
 
 
-def test_an_engine_with_one_world_for_each_process_is_caught():
+def test_an_engine_with_one_world_for_each_process_gets_its_own_and_has_no_snapshots():
     status, findings = doctor("OneWorld")
-    assert (status, not_ok(findings)) == (1, {"sharing": "fault", "snapshots": "fault"})
-    assert findings["sharing"]["difference"].startswith("at step 1 of episode 1, observation was ")
-    assert "one world" in findings["sharing"]["way_out"]
-    assert "processes=num_envs" in findings["cost"]["way_out"]
+    assert (status, not_ok(findings)) == (0, {"sharing": "limit", "snapshots": "limit"})
+    assert "ctypes" in findings["sharing"]["difference"] and "ctypes" in findings["snapshots"]["difference"]
 
 
-def test_a_global_generator_is_a_fault_for_sharing_and_not_for_snapshots():
-    status, findings = doctor("GlobalGenerator")
-    assert (status, not_ok(findings)) == (1, {"sharing": "fault", "replay": "limit"})
-    assert "`numpy.random`" in findings["sharing"]["way_out"]
+@pytest.mark.parametrize("name", ["GlobalGenerator", "Counting"])
+def test_global_generators_and_class_variables_are_kept_apart_and_saved(name):
+    status, findings = doctor(name)
+    assert (status, not_ok(findings)) == (0, {"replay": "limit"})
 
 
-def test_a_counter_on_a_class_is_caught_and_named():
-    status, findings = doctor("Counting")
+def test_state_that_no_snapshot_holds_is_caught_also_if_only_an_info_shows_it():
+    status, findings = doctor("InALibrary")
     assert (status, not_ok(findings)) == (1, dict.fromkeys(["sharing", "replay", "snapshots"], "fault"))
-    assert findings["sharing"]["difference"] == "at step 1 of episode 1, observation was 2.0 and not 1.0"
-    assert "`Counting.total`" in findings["snapshots"]["way_out"]
+    assert "info['count']" in findings["snapshots"]["difference"]
 
 
 @pytest.mark.parametrize(

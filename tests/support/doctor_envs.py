@@ -33,6 +33,14 @@ class Counting(Plain):
         return Counting.total
 
 
+class InALibrary(Plain):
+    """It keeps a count in a module that is taken to have no state of an env's, and reports it with a time."""
+
+    def step(self, action):
+        os.count = getattr(os, "count", 0) + 1
+        return *super().step(action)[:4], {"count": os.count, "time": time.time_ns()}
+
+
 class SetOrder(Plain):
     def advance(self, action):
         return int("".join(set("0123456789")))

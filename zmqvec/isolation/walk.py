@@ -77,19 +77,21 @@ class Walk:
         self._made_by_factories: set[tuple[str, str]] = set()
         self._mutated: dict[str, str] = {}  # Attributes of `self` that some code changes inside, and where.
         self._assigned: set[str] = set()
-        self._functions = 0
+        self._functions = self._uses_run = 0
 
     @property
     def has_work(self) -> bool:
-        return bool(self._todo or self._named)
+        """Tell whether there is something to walk, or a use that the caller of `run` has yet to act on."""
+        return bool(self._todo or self._named or len(self.uses) > self._uses_run)
 
     def run(self) -> None:
-        while self.has_work:
+        while self._todo or self._named:
             while self._todo:
                 self._todo.pop()()
             named, self._named = self._named, []
             for scope, key in named + self._compare(named):
                 self.follow(scope, scope.variable(key))
+        self._uses_run = len(self.uses)
         for scope in self.scopes:
             if isinstance(scope.owner, type) and scope.env is None:
                 for key in self._mutated.keys() & scope.variables.keys() - self._assigned:

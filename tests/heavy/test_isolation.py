@@ -1,0 +1,126 @@
+"""Real simulators give the data of a process for each env, and only PyBullet needs one."""
+
+import contextlib
+import importlib
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+import zmqvec
+from tests.support.habits.toy import SeedsGlobals, Toy, go
+from tests.support.reference import assert_same, assert_same_rollout
+from tests.support.tools import need_module
+from tests.support.workers import Worker
+
+BALL = "tests.heavy.bullet_ball:Ball"
+
+
+class WithoutRandomAction(gym.Wrapper):
+    """highway-env's reset reports an action that it draws with no seed."""
+
+    def reset(self, **arguments):
+        obs, info = self.env.reset(**arguments)
+        return obs, {key: value for key, value in info.items() if key != "action"}
+
+
+def build(name):
+    module, _, attribute = name.partition(":")
+    if name == BALL:
+        return getattr(importlib.import_module(module), attribute)()
+    if module == "mpe2":
+        return zmqvec.from_pettingzoo(importlib.import_module(f"mpe2.{attribute}").parallel_env(max_cycles=8))
+    return WithoutRandomAction(gym.make(name, max_episode_steps=8))
+
+
+def reference(name):
+    """AsyncVectorEnv, in fresh interpreters."""
+    return contextlib.closing(
+        gym.vector.AsyncVectorEnv(
+            [lambda: SeedsGlobals(build(name))] * 3, context="forkserver", shared_memory=False
+        )
+    )
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "minigrid:MiniGrid-Dynamic-Obstacles-6x6-v0",
+        "highway_env:highway-fast-v0",
+        "mujoco:Hopper-v5",
+        "ale_py:ALE/Breakout-v5",
+        "gym_anytrading:forex-v0",
+        "Box2D:LunarLander-v3",
+    ],
+)
+def test_ordinary_simulators_go_on_sharing_a_process(name, caplog):
+    need_module(name.partition(":")[0])
+    with zmqvec.make_vec(partial(build, name), 3, processes=1) as envs, reference(name) as alone:
+        assert assert_same_rollout(envs, alone, 20) >= 3
+    assert caplog.messages == []
+
+
+def test_a_game_goes_on_sharing_a_process():
+    make = partial(build, "mpe2:simple_spread_v4")
+    with zmqvec.make_vec(make, 3, processes=1) as envs, zmqvec.make_vec(make, 3, processes=3) as alone:
+        assert_same(envs.reset(seed=0), alone.reset(seed=0))
+        for _ in range(20):
+            actions = envs.action_space.sample()
+            assert_same(envs.step(actions), alone.step(actions))
+
+
+def test_pybullet_without_a_client_id_gets_a_process_each_and_no_snapshots(caplog):
+    need_module("pybullet")
+    with Worker(BALL) as worker, reference(BALL) as alone:
+        for make in (
+            partial(zmqvec.make_vec, BALL, 3),
+            partial(zmqvec.make_vec, partial(build, BALL), 3, inherit=True),
+            partial(zmqvec.connect, worker.address, 3, direct=False),
+        ):
+            caplog.clear()
+            with make() as envs:
+                assert len(envs.stats()) == 3
+                assert_same_rollout(envs, alone, 60)
+                with pytest.raises(
+                    zmqvec.RefusedError, match=r"pybullet.*__snapshot__|--allow-snapshots|`snapshots`"
+                ):
+                    envs.snapshot()
+            (line,) = caplog.messages
+            assert "pybullet" in line and "share=True" in line
+
+
+class ImportsBulletLate(Toy):
+    def begin(self):
+        import pybullet
+
+        self.world = pybullet.connect(pybullet.DIRECT)
+
+
+def test_an_engine_that_reset_will_import_is_noticed_before_that():
+    need_module("pybullet")
+    with zmqvec.make_vec(ImportsBulletLate, 3) as envs:
+        assert len(envs.stats()) == 3
+
+
+class DrawsFromTorch(Toy):
+    def value(self):
+        import torch
+
+        return torch.rand(()).item()
+
+
+def test_each_env_has_its_own_generator_of_pytorch_and_snapshots_hold_it():
+    need_module("torch")
+    import torch
+
+    wanted = [torch.rand(4, generator=torch.Generator().manual_seed(seed)).tolist() for seed in (0, 1)]
+    with zmqvec.make_vec(DrawsFromTorch, 2, processes=1) as envs:
+        assert envs.reset(seed=0)[0][:, 0].tolist() == [row[0] for row in wanted]
+        saved = envs.snapshot()
+        assert go(envs, 3) == [row[1:] for row in wanted]
+        envs.restore(saved[[1, 0]])
+        assert np.array_equal(go(envs, 3), [row[1:] for row in wanted[::-1]])
+    with zmqvec.make_vec(DrawsFromTorch, 2, processes=1) as envs:
+        envs.restore(saved)
+        assert go(envs, 3) == [row[1:] for row in wanted]
