@@ -131,7 +131,11 @@ def check(name, version=1):
 def write(name):
     (make, engine), folder = ENVS[name], FOLDERS[max(FOLDERS)]
     folder.mkdir(exist_ok=True)
-    with zmqvec.make_vec(make, 1, processes=1) as envs, (folder / f"{name}.json").open("w") as file:
+    share = name == "hidden_state"  # So that one file has no variables and no global generators.
+    with (
+        zmqvec.make_vec(make, 1, processes=1, share=share) as envs,
+        (folder / f"{name}.json").open("w") as file,
+    ):
         envs.action_space.seed(0)
         envs.reset(seed=0)
         for _ in range(27):
