@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+from zmqvec.compiled import add_audit_hook
 from zmqvec.envs.snapshots.caches import per_class
 from zmqvec.envs.snapshots.classes import shape_of
 from zmqvec.envs.snapshots.imports import after_import
@@ -70,7 +71,7 @@ _forbidding = 0
 @functools.cache
 def watch_events() -> None:
     """Start to listen. Python cannot remove a hook, but it does nothing while no env is watched."""
-    sys.addaudithook(_hear)
+    add_audit_hook(_hear, tuple(_EVENTS))
     # No event tells of these, so a socket that was connected earlier would go unseen.
     _report_calls(socket.socket, ("send", "sendall", "recv", "recv_into"), "used a socket")
     after_import("ssl", lambda ssl: _report_calls(ssl.SSLSocket, ("send", "read"), "used a socket"))
