@@ -434,7 +434,10 @@ _SEALED, _GOES_ON = "snapshot_is_sealed_with_the_first_key_in_hello", "load_goes
 # As TABLE_FAULTS, for a worker that serves CartPole.
 SNAPSHOT_FAULTS = {
     "another key": (_SEALED, _answered("hello", snapshot_keys=lambda old: ["0" * 16, *old])),
-    "parts left out": (_SEALED, _answered("snapshot", parts=lambda _: [])),
+    "parts left out": (
+        _SEALED,
+        _answered("snapshot", snapshots=lambda old: [row | {"parts": ["0" * 64]} for row in old]),
+    ),
     "a snapshot resets": ("snapshot_changes_nothing", _resets_for_a_snapshot()),
     "rows swapped": (_GOES_ON, _sent("load", snapshots=lambda old: old[::-1])),
     "generators lost": (_GOES_ON, _sent("load", seeds=lambda _: [1, 2, 3])),
