@@ -188,18 +188,18 @@ def test_a_worker_joins_and_then_hands_over_with_no_recovery(pair, stack, tmp_pa
     assert len(logged("moved")) == total(envs, "moves")
 
 
-def test_a_hand_over_takes_each_clients_global_generator_along(pair, connect, stack, tmp_path):
+def test_a_hand_over_takes_each_envs_global_generator_along(pair, connect, stack, tmp_path):
     leaving = stack.enter_context(Machine(tmp_path / "leaving", cores=1, envs=ENVS))
     options = {"env": Dice, "rebalance": True, "max_restarts": 0}
     clients = [connect([leaving, pair[0]], (3, 1), direct=direct, **options) for direct in (True, False)]
-    reference = SyncVectorEnv([Dice] * 3)  # It draws as the first batch does, which has a process to itself.
+    reference = stack.enter_context(zmqvec.make_vec(Dice, 4, processes=4))
     for envs in (*clients, reference):
         envs.reset(seed=0)
 
     def step():
-        expected = reference.step(np.ones(3, int))[0]
+        expected = reference.step(np.ones(4, int))[0]
         for envs in clients:
-            assert_same(envs.step(np.ones(4, int))[0][:3], expected)
+            assert_same(envs.step(np.ones(4, int))[0], expected)
 
     step()
     leaving.process.terminate()
@@ -207,19 +207,18 @@ def test_a_hand_over_takes_each_clients_global_generator_along(pair, connect, st
     for _ in range(10):
         step()
     for envs in clients:
-        assert [0, 1, 2] in [row["env_ids"] for row in envs.stats()]
         assert total(envs, "moves")
         assert total(envs, "restarts") == 0
 
 
-def test_a_batch_that_draws_from_a_global_generator_is_never_split(pair, connect):
+def test_a_batch_that_draws_from_a_global_generator_is_split_and_no_result_changes(pair, connect):
     envs, still = (connect(pair, (12, 2), Dice) for _ in range(2))
     assert_same(envs.reset(seed=0), still.reset(seed=0))
     for _ in range(3):
         for _ in range(4):
             assert_same(envs.step(np.ones(14, int)), still.step(np.ones(14, int)))
         envs.rebalance()
-    assert [row["env_ids"] for row in envs.stats()] == [row["env_ids"] for row in still.stats()]
+    assert [row["env_ids"] for row in envs.stats()] != [row["env_ids"] for row in still.stats()]
 
 
 def test_moves_keep_to_processes_and_to_a_workers_limits(pair, connect, stack, tmp_path):

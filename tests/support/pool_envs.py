@@ -8,6 +8,7 @@ import contextlib
 import fcntl
 import functools
 import os
+import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -17,8 +18,6 @@ import numpy as np
 
 from tests.support.faulty_envs import Walk
 from tests.support.workers import SNAPSHOT_KEY, Worker
-
-_leaked = []
 
 
 class Machine(Worker):
@@ -109,7 +108,10 @@ class Leaky(Busy):
         self._megabytes = megabytes
 
     def reset(self, *, seed=None, options=None):
-        _leaked.append(b"x" * (self._megabytes << 20))
+        if self._megabytes:  # A thread holds them, since a snapshot would take a module's list along.
+            holder = threading.Timer(3600, len, [b"x" * (self._megabytes << 20)])
+            holder.daemon = True
+            holder.start()
         return super().reset(seed=seed, options=options)
 
 
