@@ -9,28 +9,8 @@ from typing import NamedTuple
 
 Path = tuple[str, ...]  # A name, and the attributes that follow it.
 
-_MUTATORS = frozenset(
-    [
-        "append",
-        "appendleft",
-        "extend",
-        "extendleft",
-        "insert",
-        "add",
-        "update",
-        "setdefault",
-        "pop",
-        "popleft",
-        "popitem",
-        "remove",
-        "discard",
-        "clear",
-        "sort",
-        "reverse",
-        "rotate",
-        "fill",
-    ]
-)
+_MUTATORS = {"append", "appendleft", "extend", "extendleft", "insert", "add", "update", "setdefault", "clear"}
+_MUTATORS |= {"pop", "popleft", "popitem", "remove", "discard", "sort", "reverse", "rotate", "fill"}
 _GLOBALS, _ATTRIBUTES = ("LOAD_GLOBAL", "LOAD_NAME"), ("LOAD_ATTR", "LOAD_METHOD")
 _CALLS = ("CALL", "PRECALL")
 _SWAPS = ("SWAP", "ROT_TWO", "ROT_THREE")

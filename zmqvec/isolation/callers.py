@@ -22,7 +22,8 @@ from typing import Any
 
 import numpy as np
 
-from zmqvec.isolation.objects import MISSING, Kind, fingerprints, is_atom, items_of, kind_of
+from zmqvec.isolation.fingerprints import fingerprints
+from zmqvec.isolation.objects import MISSING, Kind, is_atom, items_of, kind_of
 from zmqvec.isolation.packages import is_library, is_trusted
 from zmqvec.isolation.variables import MOST_WATCHED_ITEMS, Address, Scope, contents_of
 from zmqvec.isolation.walk import Named, Walk, is_followed
@@ -179,7 +180,7 @@ class CallersValues:
         is_new = {key for key in theirs if key not in ours and isinstance(scopes[key[0]].owner, type)}
         keys = [key for key in (*ours, *sorted(is_new)) if theirs.get(key, ours.get(key)) != ours.get(key)]
         # `if not READY: set_up(); READY = True` has not set up this process.
-        keys = [key for key in keys if not (key[1] in walk.latches and _value_at(key) is False)]
+        keys = [key for key in keys if not (key[1] in walk.found.latches and _value_at(key) is False)]
         again = self._second_import([key for key in keys if not is_trusted(key[0][0])])
         keys = [key for key in keys if _was_changed(theirs[key], ours.get(key, _ABSENT), again.get(key))]
         for (address, name), value in self._values(keys, scopes, walk).items():
@@ -207,7 +208,7 @@ class CallersValues:
                     key: value for each in keys for key, value in self._values([each], scopes, walk).items()
                 }
             own = _value_at(keys[0])
-            if keys[0][1] in walk.written and (own is None or own is MISSING or _is_empty(own)):
+            if keys[0][1] in walk.found.written and (own is None or own is MISSING or _is_empty(own)):
                 return {}  # An env that ran in the caller has made it, and these envs will make their own.
             raise _refusal(scopes[keys[0][0]].label + keys[0][1], str(error)) from error
 

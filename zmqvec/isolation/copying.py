@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from zmqvec.isolation.generators import is_unseeded, reseed_from_system
+from zmqvec.isolation.fingerprints import fingerprint, pickled
+from zmqvec.isolation.generators import NUMPY, PYTHON, is_unseeded, reseed_from_system
 from zmqvec.isolation.objects import (
     ATOMS,
     CELL,
     CONTAINERS,
     MISSING,
     Kind,
-    fingerprint,
     is_atom,
     items_of,
     kind_of,
@@ -86,6 +86,7 @@ class Copier:
                 memo[id(vars(each))] = quick[id(vars(each))] = vars(memo[id(each)])
                 memo[id(vars(each))].update(vars(each))
         for each, unseeded in self._opaque:
+            memo.update({id(PYTHON): PYTHON, id(NUMPY): NUMPY})  # SciPy's distributions hold one.
             try:
                 own = copy.deepcopy(each, memo)
             except Exception as error:  # Copying runs the object's own code.
@@ -119,7 +120,7 @@ class Copier:
             and same_objects(own(held(quick)), held(own(quick)))
             and all({*map(id, own(items_of(each)))} == {*map(id, items_of(memo[id(each)]))} for each in sets)
             and all(same_objects(own(parts_of(each)), parts_of(memo[id(each)])) for each in others)
-            and all(fingerprint(each) == fingerprint(memo[id(each)]) for each, _ in self._opaque)
+            and all(b"" != pickled(each) == pickled(memo[id(each)]) for each, _ in self._opaque)
             and all(
                 is_unwritten(copy) or fingerprint(copy) == fingerprint(each)
                 for each, copy in zip(self._arrays, own(self._arrays), strict=True)

@@ -54,7 +54,7 @@ class Isolated(Walked):
         super().__init__(recipes, caller)
         self._seeds_given, self._memory = seeds, generators.global_memory()
         if not self._memory:
-            self._walk.doubt = "runs where the global generators cannot be copied"
+            self._found.doubt = "runs where the global generators cannot be copied"
         self._states = [tuple(memoryview(bytearray(part)) for part in self._memory) for _ in recipes]
         self._gaussians: list[float | None] = [None] * self.size
         # Each env's last seed and the digest that it gave. Until it draws, the seed stands for the state.
@@ -68,9 +68,9 @@ class Isolated(Walked):
     # Taking turns.
 
     def turns(self, jobs: Iterable[Job], stepping: bool) -> Iterable[Job]:
-        walk = self._walk
+        found = self._found
         # Gymnasium's own envs use no global generator, and change no variable.
-        is_plain = not (walk.in_envs or walk.draws or walk.doubt or self._variables.own)
+        is_plain = not (found.in_envs or found.draws or found.doubt or self._variables.own)
         if self.size == 1 or (stepping and is_plain):
             return jobs
         return self._turns(jobs, stepping)
@@ -78,9 +78,9 @@ class Isolated(Walked):
     def _turns(self, jobs: Iterable[Job], stepping: bool) -> Iterator[Job]:
         """This is `_enter` and `_leave` for each job, written out since it runs in every step."""
         memory, states, gaussians, own = self._memory, self._states, self._gaussians, self._variables.own
-        walk = self._walk
+        found = self._found
         for job in jobs:
-            if walk.doubt:
+            if found.doubt:
                 self.check()
             self._env = env = job[1]
             copy_memory(memory, states[env])
@@ -129,7 +129,7 @@ class Isolated(Walked):
             self.size == 1
             or is_atom(value)
             or callable(value)
-            or not (self._walk.in_envs or self._variables.own)
+            or not (self._found.in_envs or self._variables.own)
         ):
             return value
         objects = graph_of(value).objects
@@ -186,9 +186,7 @@ class Isolated(Walked):
         if can_watch(graph) and variables.copied.keys().isdisjoint(map(id, graph.objects)):
             variables.watch(graph.objects)
         elif id(variable.start) in variables.watched:
-            self._walk.doubt = (
-                self._walk.doubt or f"has an import fill `{variable.name}` with too much to watch"
-            )
+            self._found.add_doubt(f"has an import fill `{variable.name}` with too much to watch")
         elif variable.values is None:
             if graph.items * _BYTES_AN_ITEM * self.size > available_bytes():
                 raise MemoryError(
@@ -198,7 +196,7 @@ class Isolated(Walked):
             try:
                 variables.copy(variable)
             except UncopyableError as error:
-                self._walk.hide(f"keeps a {error} in `{variable.name}`")
+                self._found.hide(f"keeps a {error} in `{variable.name}`")
         return graph
 
     def _for_baseline(self, value: Any) -> Any:
@@ -216,11 +214,11 @@ class Isolated(Walked):
 
     def _walked(self) -> None:
         walk, variables = self._walk, self._variables
-        for name in settings_used(walk.uses):
+        for name in settings_used(walk.found.uses):
             if (setting := setting_of(name)).name not in self._settings:
                 self._settings.add(setting.name)
                 variables.make_own(setting)
-        if self._torch is None and "torch" in walk.uses and (rng := generators.torch_generator()):
+        if self._torch is None and "torch" in walk.found.uses and (rng := generators.torch_generator()):
             self._torch = Variable("PyTorch's generator", rng.get_state, rng.set_state)
             states, chosen = variables.make_own(self._torch), rng.initial_seed() < _LARGEST_CHOSEN_SEED
             for env, seeded in enumerate(self._seeded):
@@ -255,7 +253,7 @@ class Isolated(Walked):
                 owner, _, key = each.name.partition(":")
                 words = ("environ", "getenv") if owner == "os.environ" else (key.rpartition(".")[2],)
                 if any(word in names for word in words):
-                    self._walk.doubt = self._walk.doubt or f"sets `{each.name}` and then imports {spec.name}"
+                    self._found.add_doubt(f"sets `{each.name}` and then imports {spec.name}")
 
     # Building.
 
@@ -282,16 +280,16 @@ class Isolated(Walked):
         self.size = 1
 
     def check(self) -> None:
-        if self._building and self.size > 1 and not self._walk.doubt:
-            self._walk.doubt = self._beyond_turns()
+        if self._building and self.size > 1 and not self._found.doubt:
+            self._found.doubt = self._beyond_turns()
         super().check()
 
     def _beyond_turns(self) -> str | None:
         """Return what a constructor has set up that goes on between its env's turns."""
         if (pygame := sys.modules.get("pygame")) and pygame.display.get_surface() is not None:
             return "opens pygame's display, of which a process has one"
-        if self._variables.own or self._walk.writes or self._walk.draws:
-            if "atexit.register" in self._walk.uses and self._walk.writes:
+        if self._variables.own or self._found.writes or self._found.draws:
+            if "atexit.register" in self._found.uses and self._found.writes:
                 return "changes variables, and registers a function to run at exit"
             for thread in {*threading.enumerate()} - self._threads_before:
                 code = getattr(thread, "_target", None) or type(thread)
@@ -376,8 +374,7 @@ class Isolated(Walked):
             self.seed(env, own)
         elif own is not None:
             generators.load_globals(own[0])
-            if self._torch and own[1]:
-                torch = sys.modules["torch"]
+            if own[1] and (torch := importlib.import_module("torch")) and self._torch:
                 self._torch.put(torch.frombuffer(bytearray(own[1]), dtype=torch.uint8))
         elif shared and shared.size == 1:
             generators.load_globals(shared.state)

@@ -8,22 +8,18 @@ import ctypes
 import enum
 import functools
 import io
-import marshal
 import mmap
 import operator
-import pickle
 import sys
 import types
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-import xxhash
 from gymnasium import Space
 
 from zmqvec.isolation.caches import C_CACHE, Cache
-from zmqvec.isolation.generators import is_unseeded
-from zmqvec.isolation.packages import is_library, package_of
+from zmqvec.isolation.packages import PLAIN_PACKAGES, SHARED_CLASSES, SHARED_PACKAGES, is_library, package_of
 from zmqvec.protocol.pickles import is_by_name
 
 T = TypeVar("T")
@@ -40,95 +36,6 @@ _HEAP_TYPE = 1 << 9
 _CODE = (
     *(type, types.ModuleType, Cache, C_CACHE, property, staticmethod, classmethod, functools.cached_property),
     *(functools.partialmethod, functools.singledispatchmethod, ctypes.CDLL, ctypes._CFuncPtr),  # type: ignore
-)
-# Their objects never change, or are meant to be shared: loggers, locks, files, sockets and processes.
-_SHARED_PACKAGES = frozenset(
-    [
-        "typing",
-        "typing_extensions",
-        "_abc",
-        "abc",
-        "re",
-        "_struct",
-        "struct",
-        "pathlib",
-        "datetime",
-        "zoneinfo",
-        "fractions",
-        "uuid",
-        "operator",
-        "dataclasses",
-        "inspect",
-        "packaging",
-        "__future__",
-        "string",
-        "logging",
-        "loguru",
-        "structlog",
-        "rich",
-        "tqdm",
-        "threading",
-        "_thread",
-        "multiprocessing",
-        "_multiprocessing",
-        "concurrent",
-        "asyncio",
-        "subprocess",
-        "socket",
-        "ssl",
-        "tempfile",
-        "mmap",
-        "filelock",
-        "ray",
-        "zmq",
-        "requests",
-        "httpx",
-        "urllib3",
-        "redis",
-        "grpc",
-        "wandb",
-        "tensorboardX",
-        "_csv",
-        "matplotlib",
-        "jaxlib",
-        "jax",
-        "numba",
-    ]
-)
-_SHARED_CLASSES = frozenset(
-    [
-        "builtins.slice",
-        "builtins.code",
-        "builtins.NotImplementedType",
-        "builtins.getset_descriptor",
-        "types.GenericAlias",
-        "builtins.member_descriptor",
-        "builtins.method_descriptor",
-        "builtins.wrapper_descriptor",
-        "types.UnionType",
-        "_collections._tuplegetter",
-        "collections._tuplegetter",
-        "decimal.Decimal",
-        "numpy.dtype",
-        "numpy.finfo",
-        "numpy.iinfo",
-        "numpy.ufunc",
-        "numpy._ArrayFunctionDispatcher",
-        "numpy.vectorize",
-        "torch.dtype",
-        "torch.device",
-        "pygame.font.Font",
-        "weakref.ReferenceType",
-        "weakref.ProxyType",
-        "weakref.CallableProxyType",
-        "weakref.finalize",
-        "torch.utils.tensorboard.writer.SummaryWriter",
-        "zmqvec.client.vector_env.ZmqVectorEnv",
-    ]
-)
-# Libraries whose objects are taken apart as the user's own are, since they hold the user's data.
-_PLAIN_PACKAGES = frozenset(
-    {"builtins", "collections", "types", "argparse", "queue", "gymnasium", "gym", "zmqvec"}
 )
 
 
@@ -155,14 +62,14 @@ def kind_of(value: Any) -> Kind:
     if kind is Kind.ARRAY:
         if value.dtype.hasobject:
             return Kind.OPAQUE
-        return Kind.SHARED if _is_shared_memory(value) or not owner_of(value).flags.writeable else kind
+        return Kind.SHARED if is_shared_memory(value) or not owner_of(value).flags.writeable else kind
     if kind is Kind.OPAQUE:
         if cls is types.BuiltinFunctionType:  # `log.append` is as much state as `log`.
             return Kind.PLAIN if hasattr(type(value.__self__), value.__name__) else Kind.CODE
         if cls is contextvars.ContextVar:  # Without a default, it could not be put back to having no value.
             return Kind.CODE if contextvars.Context().run(read, cls.get, value) is not MISSING else kind
         module = getattr(sys.modules.get(cls.__module__), "__dict__", {})
-        if _is_shared_memory(value) or (is_library(cls.__module__) and id(value) in map(id, module.values())):
+        if is_shared_memory(value) or (is_library(cls.__module__) and id(value) in map(id, module.values())):
             return Kind.SHARED  # A library's own object, such as `os.environ`, is the library's business.
     return kind
 
@@ -188,12 +95,16 @@ def _kind_of_class(cls: Any) -> Kind:
     is_file = issubclass(cls, io.IOBase) and not issubclass(cls, io.BytesIO | io.StringIO)
     if (
         is_file
-        or issubclass(cls, enum.Enum)
-        or package_of(module) in _SHARED_PACKAGES
-        or names & _SHARED_CLASSES
+        or hasattr(cls, "__members__")
+        or package_of(module) in SHARED_PACKAGES
+        or names & SHARED_CLASSES
     ):
         return Kind.SHARED
-    if is_library(module) and package_of(module) not in _PLAIN_PACKAGES:
+    if package_of(module) == "Box2D" and cls.__name__.endswith(
+        ("Def", "Shape", "Vec2")
+    ):  # What bodies are made from.
+        return Kind.SHARED
+    if is_library(module) and package_of(module) not in PLAIN_PACKAGES:
         return Kind.OPAQUE
     return Kind.PLAIN if all(map(_is_python_class, cls.__mro__)) else Kind.OPAQUE
 
@@ -212,17 +123,22 @@ def owner_of(array: np.ndarray) -> np.ndarray:
     return array
 
 
-def _is_shared_memory(value: Any) -> bool:
+def is_shared_memory(value: Any) -> bool:
     """Tell whether other processes see what is written to an array, a buffer, a ctypes value or a tensor."""
     if isinstance(value, np.memmap) and value.mode == "c":
         return False
     if isinstance(value, np.ndarray | memoryview):
-        return _is_shared_memory(value.base if isinstance(value, np.ndarray) else value.obj)
+        return is_shared_memory(value.base if isinstance(value, np.ndarray) else value.obj)
     if isinstance(value, ctypes.Array | ctypes.Structure | ctypes._SimpleCData):
         held = value._objects.values() if isinstance(value._objects, dict) else [value._objects]
-        return any(map(_is_shared_memory, held))
-    is_tensor = any(cls.__module__ == "torch" and cls.__name__ == "Tensor" for cls in type(value).__mro__)
-    return value.is_shared() if is_tensor else isinstance(value, mmap.mmap)
+        return any(map(is_shared_memory, held))
+    if is_tensor(value):
+        return str(value.layout) == "torch.strided" and value.is_shared()
+    return isinstance(value, mmap.mmap)
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def own_dict(value: Any) -> dict[str, Any] | None:
@@ -327,101 +243,3 @@ def _shallow_key(value: Any) -> str:
     parts = parts_of(value) if kind_of(value) is Kind.PLAIN else []
     parts += [item for part in parts if type(part) is dict for item in part.values()]
     return ascii([part for part in parts if type(part) in ATOMS])
-
-
-def fingerprint(value: Any) -> int:
-    """Return a number that is equal for equal values, in any process."""
-    digest = xxhash.xxh3_64()
-    for piece in _pieces(value, single=False):
-        digest.update(piece)
-    return digest.intdigest()
-
-
-def fingerprints(value: Any, most: int) -> list[int]:
-    """Return a number for each part of a value, or just one if it has more parts than `most`.
-
-    Here all generators that no one seeded count as equal, since each is as good as another.
-    """
-    if graph_of(value).items > most:
-        return [fingerprint(value)]
-    return [*map(xxhash.xxh3_64_intdigest, _pieces(value, single=True))]
-
-
-def _pieces(value: Any, *, single: bool) -> Iterator[Any]:
-    objects = graph_of(value).objects
-    numbers = {id(each): number for number, each in enumerate(objects)}
-
-    def name(part: Any) -> bytes:
-        if id(part) in numbers:
-            return b"#%d" % numbers[id(part)]
-        if type(part) is frozenset:
-            return b"".join(sorted(map(name, part)))
-        if type(part) is tuple:
-            return b"(%s)" % b",".join(map(name, part))
-        if type(part) in ATOMS:
-            return _plain([part]) or ascii(part).encode()
-        return _name_of_fixed(part)
-
-    yield _name_of_fixed(type(value))
-    yield name(value)
-    for each in objects:
-        yield _name_of_fixed(type(each))
-        if (kind := kind_of(each)) is Kind.ARRAY:
-            yield from _array_pieces(each)
-        elif kind is Kind.OPAQUE:
-            yield b"unseeded" if single and is_unseeded(each) else _pickled(each)
-        elif isinstance(each, set | frozenset):
-            yield b"".join(sorted(map(name, parts_of(each))))
-        elif not single and (whole := _plain(parts := parts_of(each))):
-            yield whole
-        else:
-            yield from map(name, parts_of(each) if single else parts)
-
-
-def _plain(parts: Iterable[Any]) -> bytes | None:
-    """Return atoms as bytes, quickly. Version 2 of marshal does not record which of them are one object."""
-    try:
-        return marshal.dumps(parts, 2) if ATOMS.issuperset(map(type, parts)) else None  # type: ignore
-    except ValueError:
-        return None
-
-
-def _array_pieces(array: np.ndarray) -> list[Any]:
-    return [
-        f"{array.dtype}{array.shape}".encode(),
-        np.ascontiguousarray(array).reshape(-1).view(np.uint8).data,
-    ]
-
-
-def _pickled(value: Any) -> bytes:
-    try:
-        pickler = pickle.Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
-        pickler.fast = True  # Without a memo, the bytes do not depend on which equal strings are one object.
-        pickler.dump(value)
-    except Exception:  # Pickling runs the object's own code.
-        return b""
-    return file.getvalue()
-
-
-def _name_of_fixed(value: Any) -> bytes:
-    """Name code by where it is defined, and what is shared by its class, or its value if that is small."""
-    inner = getattr(value, "fget" if isinstance(value, property) else "__func__", None)
-    if isinstance(value, staticmethod | classmethod | property):
-        return _name_of_fixed(inner)
-    if isinstance(value, Cache | C_CACHE):
-        return _name_of_fixed(value.__wrapped__)
-    if type(value) is types.FunctionType:
-        code = value.__code__
-        line = code.co_firstlineno if code.co_name == "<lambda>" else ""
-        return ascii((value.__globals__.get("__name__"), code.co_name, value.__qualname__, line)).encode()
-    if isinstance(value, type | types.ModuleType | types.BuiltinFunctionType | np.ufunc):
-        return ascii(
-            (getattr(value, "__module__", ""), getattr(value, "__qualname__", value.__name__))
-        ).encode()
-    if type(value) is np.ndarray and not value.flags.writeable and not _is_shared_memory(value):
-        return b"%s%d" % (_array_pieces(value)[0], xxhash.xxh3_64_intdigest(_array_pieces(value)[1]))
-    small = isinstance(value, enum.Enum | slice | np.dtype) or package_of(type(value).__module__) in _VALUES
-    return _name_of_fixed(type(value)) + (ascii(value).encode() if small else b"")
-
-
-_VALUES = frozenset({"pathlib", "datetime", "decimal", "fractions", "re", "uuid", "torch"})

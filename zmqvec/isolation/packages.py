@@ -11,168 +11,56 @@ from pathlib import Path
 
 _EXTENSIONS = tuple(importlib.machinery.EXTENSION_SUFFIXES)
 
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
 # Their own variables are no env's state, and what they compute lives in the objects that they hand out.
 # So their code is not walked, and their compiled parts raise no doubt.
-_LIBRARIES = frozenset(sys.stdlib_module_names).union(
-    # Numbers and learning.
-    [
-        "numpy",
-        "scipy",
-        "pandas",
-        "polars",
-        "pyarrow",
-        "xarray",
-        "sympy",
-        "mpmath",
-        "networkx",
-        "sklearn",
-        "skimage",
-        "statsmodels",
-        "numba",
-    ],
-    [
-        "llvmlite",
-        "numexpr",
-        "bottleneck",
-        "shapely",
-        "trimesh",
-        "transforms3d",
-        "quaternion",
-        "einops",
-        "opt_einsum",
-        "ml_dtypes",
-    ],
-    [
-        "torch",
-        "torchvision",
-        "tensordict",
-        "torchrl",
-        "jax",
-        "jaxlib",
-        "flax",
-        "chex",
-        "optax",
-        "tensorflow",
-        "keras",
-        "onnx",
-        "onnxruntime",
-    ],
-    [
-        "transformers",
-        "tokenizers",
-        "tiktoken",
-        "safetensors",
-        "datasets",
-        "stable_baselines3",
-        "array_api_compat",
-        "tree",
-    ],
-    ["optree", "cvxpy", "casadi", "talib"],
-    # Files, pictures, text, networks and logs.
-    [
-        "PIL",
-        "cv2",
-        "imageio",
-        "imageio_ffmpeg",
-        "moviepy",
-        "av",
-        "matplotlib",
-        "mpl_toolkits",
-        "seaborn",
-        "plotly",
-        "h5py",
-        "zarr",
-        "tables",
-    ],
-    [
-        "yaml",
-        "ruamel",
-        "toml",
-        "tomli",
-        "orjson",
-        "ujson",
-        "msgpack",
-        "lxml",
-        "regex",
-        "markupsafe",
-        "jinja2",
-        "google",
-        "grpc",
-        "zmq",
-        "redis",
-    ],
-    [
-        "requests",
-        "urllib3",
-        "httpx",
-        "aiohttp",
-        "websockets",
-        "charset_normalizer",
-        "cryptography",
-        "lz4",
-        "zstandard",
-        "cramjam",
-    ],
-    [
-        "xxhash",
-        "psutil",
-        "filelock",
-        "tqdm",
-        "rich",
-        "colorama",
-        "termcolor",
-        "loguru",
-        "structlog",
-        "wandb",
-        "tensorboard",
-        "mlflow",
-    ],
-    ["tensorboardX", "IPython", "dateutil", "pytz", "joblib", "cloudpickle", "dill", "ray"],
-    # Plumbing.
-    [
-        "absl",
-        "attr",
-        "attrs",
-        "pydantic",
-        "pydantic_core",
-        "omegaconf",
-        "hydra",
-        "typing_extensions",
-        "packaging",
-        "six",
-        "wrapt",
-    ],
-    [
-        "click",
-        "typer",
-        "tyro",
-        "beartype",
-        "typeguard",
-        "pytest",
-        "_pytest",
-        "hypothesis",
-        "pkg_resources",
-        "setuptools",
-        "zmqvec",
-    ],
-    ["importlib_resources", "importlib_metadata", "sortedcontainers"],
-    # Simulators and renderers whose state is in their objects.
-    [
-        "mujoco",
-        "dm_control",
-        "dm_env",
-        "ale_py",
-        "Box2D",
-        "pymunk",
-        "envpool",
-        "pyspiel",
-        "brax",
-        "pygame",
-        "pyglet",
-        "glfw",
-        "OpenGL",
-    ],
-)
+_LIBRARIES = frozenset(sys.stdlib_module_names) | _words("""
+    numpy scipy pandas polars pyarrow xarray sympy mpmath networkx sklearn skimage statsmodels numba llvmlite
+    numexpr bottleneck shapely trimesh transforms3d quaternion einops opt_einsum ml_dtypes cvxpy casadi talib
+
+    torch torchvision tensordict torchrl jax jaxlib flax chex optax tensorflow keras onnx onnxruntime tree
+    optree transformers tokenizers tiktoken safetensors datasets stable_baselines3 array_api_compat
+
+    PIL cv2 imageio imageio_ffmpeg moviepy av matplotlib mpl_toolkits seaborn plotly h5py zarr tables yaml
+    ruamel toml tomli orjson ujson msgpack lxml regex markupsafe jinja2 lz4 zstandard cramjam xxhash dateutil
+    pytz
+
+    google grpc zmq redis requests urllib3 httpx aiohttp websockets charset_normalizer cryptography ray psutil
+    filelock tqdm rich colorama termcolor loguru structlog wandb tensorboard tensorboardX mlflow IPython
+
+    absl attr attrs pydantic pydantic_core omegaconf hydra typing_extensions packaging six wrapt joblib dill
+    cloudpickle click typer tyro beartype typeguard pytest _pytest hypothesis pkg_resources setuptools zmqvec
+    importlib_resources importlib_metadata sortedcontainers
+
+    mujoco dm_control dm_env ale_py Box2D pymunk envpool pyspiel brax pygame pyglet glfw OpenGL
+""")
+# Their objects never change, or are meant to be shared: loggers, locks, files, sockets and processes.
+SHARED_PACKAGES = _words("""
+    typing typing_extensions _abc abc re _struct struct pathlib datetime zoneinfo fractions uuid operator json
+    dataclasses inspect packaging __future__ string jinja2 matplotlib jaxlib jax numba
+
+    logging loguru structlog rich tqdm wandb tensorboardX _csv threading _thread multiprocessing
+    _multiprocessing concurrent asyncio subprocess socket ssl tempfile mmap filelock ray zmq requests httpx
+    urllib3 redis grpc
+""")
+SHARED_CLASSES = _words("""
+    builtins.slice builtins.code builtins.NotImplementedType builtins.getset_descriptor
+    builtins.member_descriptor builtins.method_descriptor builtins.wrapper_descriptor builtins.dict_keys
+    builtins.dict_values builtins.dict_items types.GenericAlias types.UnionType _collections._tuplegetter
+    collections._tuplegetter _ctypes.CField ctypes.CField decimal.Decimal random.SystemRandom
+    weakref.ReferenceType weakref.ProxyType weakref.CallableProxyType weakref.finalize
+
+    numpy.dtype numpy.finfo numpy.iinfo numpy.ufunc numpy._ArrayFunctionDispatcher numpy.vectorize torch.dtype
+    torch.device torch.utils.tensorboard.writer.SummaryWriter pygame.font.Font pygame.mixer.Sound
+    pygame.time.Clock pygame.mask.Mask PIL.ImageFont.FreeTypeFont PIL.ImageFont.ImageFont
+    zmqvec.client.vector_env.ZmqVectorEnv
+""")
+# Their objects hold the user's data, and are taken apart as the user's own are.
+PLAIN_PACKAGES = _words("builtins collections types argparse queue gymnasium gym zmqvec")
 # Of Gymnasium, only the envs and the wrappers are walked. The old Gym is laid out alike.
 _GYMS = ("gymnasium", "gym")
 _GYM_TOOLS = ("envs.registration", "logger", "error", "spaces", "utils", "vector")

@@ -166,7 +166,7 @@ class Sharing:
             self._engines.meet(instance, "one of its attributes", passing=True)
         self._engines.meet_imports()
         self._engines.run()
-        return None if self._engines.has_hooks else self._engines.hidden
+        return None if self._engines.found.has_hooks else self._engines.found.hidden
 
     def save(self, env: int) -> Saving:
         drawn = generators.globals_digest() != self._as_seeded

@@ -79,8 +79,8 @@ class Threaded(Walked):
 
     @property
     def alone(self) -> Doubt | None:  # type: ignore[override]
-        setting = next((f"calls {name}" for name in settings_used(self._walk.uses)), None)
-        cause = self._changes or self._walk.draws or self._walk.writes or setting
+        setting = next((f"calls {name}" for name in settings_used(self._found.uses)), None)
+        cause = self._changes or self._found.draws or self._found.writes or setting
         return super().alone or (Doubt(f"{cause}, and runs in threads", lasting=False) if cause else None)
 
     def as_one(self) -> None:

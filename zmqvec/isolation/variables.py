@@ -22,13 +22,13 @@ from typing import Any
 import numpy as np
 
 from zmqvec.isolation.copying import Copier, Memo, refill
+from zmqvec.isolation.fingerprints import fingerprint
 from zmqvec.isolation.objects import (
     CELL,
     CONTAINERS,
     MISSING,
     Graph,
     Kind,
-    fingerprint,
     items_of,
     kind_of,
     owner_of,

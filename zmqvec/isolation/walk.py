@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import ctypes
 import enum
 import functools
 import importlib.util
 import os
-import random
 import sys
 from collections.abc import Callable, Collection, Container
 from contextvars import ContextVar
@@ -15,12 +13,11 @@ from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 
-from zmqvec.isolation import generators
 from zmqvec.isolation.bytecode import Path, codes_in, uses_of
 from zmqvec.isolation.caches import C_CACHE, Cache
-from zmqvec.isolation.objects import MISSING, Graph, Kind, graph_of, is_atom, kind_of, own_dict
+from zmqvec.isolation.findings import Findings, is_data, is_process_state, module_of, through_modules
+from zmqvec.isolation.objects import MISSING, Graph, Kind, graph_of, kind_of, own_dict
 from zmqvec.isolation.packages import is_engine, is_library, is_trusted, package_of, would_be_engine
 from zmqvec.isolation.variables import Scope, Variable, contents_of
 from zmqvec.protocol.pickles import is_by_name
@@ -29,7 +26,6 @@ Named = list[tuple[Scope, str]]  # Variables, each by its scope and key.
 
 _MOST_FUNCTIONS = 20_000
 _WRAPPED = ("__func__", "__wrapped__", "fget", "fset", "fdel", "func", "dispatcher")
-_TORCH_DRAWS = ("rand", "normal", "multinomial", "bernoulli", "poisson", "dropout", "distributions", "seed")
 
 
 class Walk:
@@ -40,15 +36,9 @@ class Walk:
         compare: Gets the variables that are about to be followed, may still change them, and returns more.
 
     Attributes:
-        doubt: Why envs with this code cannot share a process, as the end of a sentence that starts "it".
-        hidden: Likewise, where it keeps state that cannot be seen.
-        draws, writes: Likewise, that it uses a global generator, and that it changes a shared variable.
-        uses: The qualified names of the libraries' functions that it refers to, and their packages.
-        in_envs: The envs themselves, and not only their factories, run code that is not trusted.
-        written: The last names of all that the code assigns or changes.
-        latches: Of those, the ones that a function reads too.
+        found: All else that it has learnt of the code.
+        imports: Where the code imports each module inside a function, by the module and the names used of it.
         seen: Has the `id` of each class and function that was walked.
-        has_hooks: One of its classes has `__snapshot__`.
     """
 
     def __init__(
@@ -57,17 +47,8 @@ class Walk:
         compare: Callable[[Named], Named] = lambda _: [],
     ) -> None:
         self.scopes: list[Scope] = []
-        self.doubt: str | None = None
-        self.hidden: str | None = None
-        self.draws: str | None = None
-        self.writes: str | None = None
-        self.uses: set[str] = set()
-        self.written: set[str] = set()
-        self.latches: set[str] = set()
-        self.in_envs = self.has_hooks = self.imports_by_name = False
-        self.imports: dict[
-            tuple[str, frozenset[str]], str
-        ] = {}  # A module and the names used of it, and where.
+        self.found = Findings()
+        self.imports: dict[tuple[str, frozenset[str]], str] = {}
         self._follow, self._compare = follow, compare
         self._scopes: dict[int, Scope] = {}  # By the `id` of the owner.
         self._labels: set[tuple[str, int | None]] = set()
@@ -75,32 +56,38 @@ class Walk:
         self._todo: list[Callable[[], None]] = []
         self._named: Named = []
         self._made_by_factories: set[tuple[str, str]] = set()
-        self._mutated: dict[str, str] = {}  # Attributes of `self` that some code changes inside, and where.
-        self._assigned: set[str] = set()
         self._functions = self._uses_run = 0
 
     @property
     def has_work(self) -> bool:
         """Tell whether there is something to walk, or a use that the caller of `run` has yet to act on."""
-        return bool(self._todo or self._named or len(self.uses) > self._uses_run)
+        return bool(self._todo or self._named or len(self.found.uses) > self._uses_run)
 
     def run(self) -> None:
         while self._todo or self._named:
             while self._todo:
-                self._todo.pop()()
+                self._attempt(self._todo.pop())
             named, self._named = self._named, []
             for scope, key in named + self._compare(named):
-                self.follow(scope, scope.variable(key))
-        self._uses_run = len(self.uses)
+                self._attempt(self.follow, scope, scope.variable(key))
+        self._uses_run = len(self.found.uses)
         for scope in self.scopes:
             if isinstance(scope.owner, type) and scope.env is None:
-                for key in self._mutated.keys() & scope.variables.keys() - self._assigned:
-                    self.writes = self.writes or f"changes `{scope.label}{key}` in {self._mutated[key]}"
+                self.found.note_shared_class(scope.owner)
+
+    def _attempt(self, work: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
+        """Even a look can raise, as with a proxy whose object is gone. That is doubt, and no failure."""
+        try:
+            work(*arguments, **keywords)
+        except MemoryError:
+            raise
+        except Exception as error:
+            self.found.hide(f"holds something that cannot be examined ({type(error).__name__}: {error})")
 
     def follow(self, scope: Scope, variable: Variable) -> None:
         graph = self._follow(scope, variable)
-        if scope.trusted and any(not is_trusted(_module_of(each)) for each in graph.code):
-            self.in_envs = True  # Someone has patched Gymnasium.
+        if scope.trusted and any(not is_trusted(module_of(each)) for each in graph.code):
+            self.found.in_envs = True  # Someone has patched Gymnasium.
         self._add(graph.code, f"`{variable.name}`", scope.env)
 
     # Where to start.
@@ -120,13 +107,25 @@ class Walk:
         Args:
             passing: It came in a request. Its functions have globals of their own, which need no scope.
         """
+        self._attempt(self._meet, value, where, env, known, is_factory=is_factory, passing=passing)
+
+    def _meet(
+        self,
+        value: Any,
+        where: str,
+        env: int | None,
+        known: Container[object],
+        *,
+        is_factory: bool,
+        passing: bool,
+    ) -> None:
         roots, met = [value], set()
         for root in roots:
             graph = graph_of(root, closures=True, known=known)
             self._add(graph.code, where, env)
             functions = [each for each in graph.objects if type(each) is FunctionType]
-            if not is_factory and not all(is_trusted(_module_of(each)) for each in (*graph.code, *functions)):
-                self.in_envs = True
+            if not is_factory and not all(is_trusted(module_of(each)) for each in (*graph.code, *functions)):
+                self.found.in_envs = True
             for function in functions:
                 code, scope = function.__code__, function.__globals__
                 if not passing or _address_of(scope) or id(scope) in self._scopes:
@@ -173,12 +172,12 @@ class Walk:
     def _add(self, values: list[Any], where: str, env: int | None) -> None:
         for value in values:
             # A logger or a path may be a new object in each request, and must not be remembered.
-            matters = kind_of(value) is not Kind.SHARED or callable(value) or _is_process_state(value)
+            matters = kind_of(value) is not Kind.SHARED or callable(value) or is_process_state(value)
             if matters and self._is_new(id(value), value):
                 self._todo.append(functools.partial(self._visit, value, where, env))
 
     def _visit(self, value: Any, where: str, env: int | None) -> None:
-        self._notice(value, where)
+        self._note(value, where)
         if isinstance(value, ModuleType):
             if not is_trusted(value.__name__):  # It is passed around, so any of its names may be used.
                 self._module(value, None, where, set())
@@ -191,8 +190,8 @@ class Walk:
         else:
             if isinstance(value, Cache):
                 self._name(self._scope(vars(value), _label_of(value.__wrapped__), None), "entries")
-            elif isinstance(value, C_CACHE) and not is_trusted(_module_of(value)):
-                self.writes = self.writes or f"has a cache at {where}"
+            elif isinstance(value, C_CACHE) and not is_trusted(module_of(value)):
+                self.found.add_write("a cache", where)
             names = [
                 name for name in _WRAPPED if hasattr(type(value), name) or name in (own_dict(value) or ())
             ]
@@ -200,7 +199,7 @@ class Walk:
 
     def _class(self, cls: type, env: int | None) -> None:
         module = str(cls.__module__)
-        self.has_hooks = self.has_hooks or "__snapshot__" in vars(cls)
+        self.found.has_hooks = self.found.has_hooks or "__snapshot__" in vars(cls)
         if is_library(module) or is_engine(module):
             return
         self._add([*cls.__bases__, type(cls)], f"`{cls.__qualname__}`", env)
@@ -220,7 +219,8 @@ class Walk:
             for name, cell in zip(function.__code__.co_freevars, cells, strict=True):
                 if name != "__class__":
                     self._name(self._scope(cell, f"{label}<{name}>", env, (function, name)), "")
-            self._note_local_writes(function, env)
+            if env is None:
+                self.found.note_shared_function(function, f"`{label[:-1]}`")
         self._meet_code(function.__code__, function.__globals__)
 
     def _meet_code(self, code: CodeType, scope: dict[str, Any]) -> None:
@@ -234,7 +234,7 @@ class Walk:
         where = f"`{module}:{getattr(code, 'co_qualname', code.co_name)}`"
         self._functions += 1
         if self._functions > _MOST_FUNCTIONS:
-            self.doubt = self.doubt or f"reaches more than {_MOST_FUNCTIONS:,} functions, such as {where}"
+            self.found.add_doubt(f"reaches more than {_MOST_FUNCTIONS:,} functions, such as {where}")
             return
         for path in dict.fromkeys(uses.reads):
             self._read(scope, path, where)
@@ -245,17 +245,14 @@ class Walk:
             (name,) in uses.reads and name not in scope for name in ("globals", "eval", "exec")
         ):
             self._name(
-                self._module_scope(scope), *(key for key in scope if key[:2] != "__" and _is_data(scope[key]))
+                self._module_scope(scope), *(key for key in scope if key[:2] != "__" and is_data(scope[key]))
             )
-        if ("globals",) in uses.reads:
-            self.doubt = self.doubt or f"calls globals() in {where}"
-        generators.source_files.add(code.co_filename)
-        for path in uses.writes:
-            self._write(scope, path, where)
-            self.written.add(name := path[-1] if path[-1] != "[]" else path[-2])
-            self.latches |= {name} & uses.loads
-        if "rvs" in code.co_names:
-            self.draws = self.draws or f"draws from SciPy's distributions in {where}"
+        self.found.note_code(code, scope, where)
+        for owner, rest in (through_modules(scope, path) for path in uses.writes):
+            if (
+                len(rest) > 1 and type(value := owner.get(rest[0])) is FunctionType
+            ):  # It gives it an attribute.
+                self._scope(value, _label_of(value), None).holder = vars(value)
         names = frozenset(name for each in codes_in(code) for name in each.co_names)
         for level, name in uses.imports:
             try:
@@ -266,7 +263,7 @@ class Walk:
             self._import(package_of(name), names, where)
         texts = [each for each in code.co_consts if type(each) is str]
         if names & {"import_module", "__import__"} or {"sys", "modules"} <= names:
-            self.imports_by_name = True
+            self.found.imports_by_name = True
             for name in (text for text in texts if all(map(str.isidentifier, text.split(".")))):
                 self._import(name, names, where)
         for spec in filter(None, map(gym.registry.get, texts)):
@@ -282,12 +279,12 @@ class Walk:
         if isinstance(module := sys.modules.get(name), ModuleType):
             self._module(module, names, where, set())
         elif "render" not in where.lower() and would_be_engine(name):  # Few runs ever render.
-            self.doubt = self.doubt or f"imports the compiled package {package_of(name)} in {where}"
+            self.found.add_doubt(f"imports the compiled package {package_of(name)} in {where}")
 
     def _module(self, module: ModuleType, names: Collection[str] | None, where: str, seen: set[int]) -> None:
         """Take these of a module's variables, or all."""
         seen.add(id(module))
-        self._notice_module(module.__name__, where)
+        self.found.note_module(module.__name__, where)
         # A submodule that has only just been imported is not yet an attribute of its package.
         inner = {key: sys.modules.get(f"{module.__name__}.{key}") for key in names or ()}
         for key, value in ({key: each for key, each in inner.items() if each} | vars(module)).items():
@@ -298,15 +295,9 @@ class Walk:
             elif id(value) not in seen and (names is not None or value.__name__.startswith(module.__name__)):
                 self._module(value, names, where, seen)
 
-    def _resolve(self, scope: dict[str, Any], path: Path) -> tuple[dict[str, Any], Path]:
-        """Follow a path through modules, and return the last one's dict and what is left of the path."""
-        while len(path) > 1 and isinstance(module := scope.get(path[0]), ModuleType):
-            scope, path = vars(module), path[1:]
-        return scope, path
-
     def _read(self, scope: dict[str, Any], path: Path, where: str) -> None:
-        owner, rest = self._resolve(scope, path)
-        self._notice_module(str(owner.get("__name__")), where)
+        owner, rest = through_modules(scope, path)
+        self.found.note_module(str(owner.get("__name__")), where)
         value = owner.get(rest[0], MISSING)
         if isinstance(value, ModuleType):
             self._add([value], where, None)
@@ -318,39 +309,12 @@ class Walk:
         if not (is_library(module) or is_engine(module)):
             self._name(self._module_scope(owner), key)
         elif key in owner:
-            self._notice(owner[key], where)
-            if package_of(module) == "torch" and any(word in f"{module}.{key}" for word in _TORCH_DRAWS):
-                self.draws = self.draws or f"draws from PyTorch's global generator in {where}"
+            self._note(owner[key], where, module)
 
-    def _write(self, scope: dict[str, Any], path: Path, where: str) -> None:
-        if path[0] in ("type", ".cls") or "__class__" in path:
-            self.writes = self.writes or f"changes a class variable in {where}"
-        elif path[0] == ".self":
-            if len(path) == 2:
-                self._assigned.add(path[1])
-            else:
-                self._mutated.setdefault(path[1], where)
-        elif path[0][0] != ".":
-            owner, rest = self._resolve(scope, path)
-            value = owner.get(rest[0], MISSING)
-            is_ours = not (is_library(str(owner.get("__name__"))) or isinstance(value, ModuleType))
-            can_change = len(rest) == 1 or _is_data(value) or isinstance(value, type | FunctionType)
-            if value is os.environ or (is_ours and can_change):
-                self.writes = self.writes or f"changes `{'.'.join(path).removesuffix('.[]')}` in {where}"
-            if is_ours and type(value) is FunctionType and len(rest) > 1:
-                self._scope(value, _label_of(value), None).holder = vars(value)
-
-    def _note_local_writes(self, function: FunctionType, env: int | None) -> None:
-        code = function.__code__
-        defaults = code.co_varnames[code.co_argcount - len(function.__defaults__ or ()) : code.co_argcount]
-        mutable = [
-            name
-            for name, value in zip(defaults, function.__defaults__ or (), strict=False)
-            if _is_data(value)
-        ]
-        for path in uses_of(code).writes if env is None else ():
-            if path[0][1:] in (*code.co_freevars, *mutable):
-                self.writes = self.writes or f"changes `{path[0][1:]}` in `{_label_of(function)[:-1]}`"
+    def _note(self, value: Any, where: str, module: str | None = None) -> None:
+        self.found.note_value(value, where, module)
+        if value is os.environ:
+            self._scope(os.environ, "os.environ:", None).trusted = False
 
     def _name(self, scope: Scope, *keys: str) -> None:
         self._named += [(scope, key) for key in keys if self._is_new((id(scope), key), scope)]
@@ -370,80 +334,11 @@ class Walk:
             self.scopes.append(scope)
         return self._scopes[id(owner)]
 
-    # What the process has one of.
-
-    def _notice_module(self, module: str, where: str) -> None:
-        self.uses.add(package_of(module))
-        if is_engine(module) or package_of(module) in ("cffi", "_cffi_backend"):
-            self.hide(f"uses the compiled package {package_of(module)} in {where}")
-
-    def _notice(self, value: Any, where: str) -> None:
-        module, holder = _module_of(value), getattr(value, "__self__", None) if callable(value) else None
-        self._notice_module(module, where)
-        if callable(value) and is_library(module):
-            self.uses.add(f"{package_of(module)}.{getattr(value, '__name__', '')}")
-        if any(each is value or each is holder for each in _GENERATORS):
-            self.draws = self.draws or f"draws from `random` or `numpy.random` in {where}"
-        elif value is os.environ:
-            self._scope(os.environ, "os.environ:", None).trusted = False
-        elif _is_ctypes_library(value):
-            self.hide(f"loads a library through ctypes in {where}")
-        elif value is vars(np.random)["set_bit_generator"] or value is os.putenv:
-            self.doubt = self.doubt or f"calls {value.__name__} in {where}"
-
-    def hide(self, cause: str) -> None:
-        self.doubt, self.hidden = self.doubt or cause, self.hidden or cause
-
-
-_GENERATORS = (
-    generators.PYTHON,
-    generators.NUMPY,
-    random,
-    np.random,
-    np.random.seed,
-    np.random.sample,
-    np.random.ranf,
-)
-
 
 def is_followed(cls: type, key: str) -> bool:
     """Tell whether an attribute of a class is its author's, and not one that Python keeps for itself."""
     is_code = isinstance(vars(cls)[key], FunctionType | property | classmethod | staticmethod)
     return is_code or not (key[:2] == "__" or issubclass(cls, enum.Enum))
-
-
-def _is_process_state(value: Any) -> bool:
-    return (
-        value is os.environ
-        or isinstance(value, ctypes.LibraryLoader)
-        or any(value is each for each in _GENERATORS)
-    )
-
-
-def _is_ctypes_library(value: Any) -> bool:
-    is_loader = isinstance(value, type) and issubclass(value, ctypes.CDLL)
-    is_loader = is_loader or isinstance(value, (ctypes.CDLL, ctypes.LibraryLoader, vars(ctypes)["_CFuncPtr"]))
-    return is_loader or (
-        _module_of(value).startswith("numpy") and getattr(value, "__name__", "") == "load_library"
-    )
-
-
-def _is_data(value: Any) -> bool:
-    return (
-        not is_atom(value)
-        and type(value) is not FunctionType
-        and kind_of(value) not in (Kind.CODE, Kind.SHARED)
-    )
-
-
-def _module_of(value: Any) -> str:
-    """Return the name of the module that defines some code, or else the class of an object."""
-    if isinstance(value, ModuleType):
-        return value.__name__
-    if type(value) is FunctionType:
-        return str(value.__globals__.get("__name__"))
-    is_code = isinstance(value, type) or (kind_of(value) is Kind.CODE and callable(value))
-    return str((is_code and getattr(value, "__module__", None)) or type(value).__module__)
 
 
 def _label_of(owner: Any) -> str:

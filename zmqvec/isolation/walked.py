@@ -40,6 +40,7 @@ class Walked(Sharing):
         self._walk = Walk(
             self._follow, lambda named: self._caller.carry(named, self._walk) if self._caller else []
         )
+        self._found = self._walk.found
         self._lock, self._building, self._is_walking = threading.RLock(), True, False
         self._calls_left, self._met = _TRACED_CALLS, set[object]()
         self._threads_before = set(threading.enumerate())
@@ -79,7 +80,7 @@ class Walked(Sharing):
     def _walked(self) -> None:
         """Act on what the walk has found, while the baseline is in place."""
         self._all_marks = self._variables.marks(trusted=True)
-        self._marks = self._all_marks if self._walk.writes else self._variables.marks(trusted=False)
+        self._marks = self._all_marks if self._found.writes else self._variables.marks(trusted=False)
 
     # Building.
 
@@ -103,7 +104,7 @@ class Walked(Sharing):
         try:
             target, kwargs = (self._copy(each, own, lambda: objects(each)) for each in recipe)  # noqa: B023
         except UncopyableError as error:
-            self._walk.doubt = self._walk.doubt or f"is given a {error}, which cannot be copied"
+            self._found.add_doubt(f"is given a {error}, which cannot be copied")
             return recipe
         return target, kwargs
 
@@ -155,7 +156,7 @@ class Walked(Sharing):
 
     @property
     def alone(self) -> Doubt | None:  # type: ignore[override]
-        return Doubt(self._walk.doubt) if self._walk.doubt else None
+        return Doubt(self._found.doubt) if self._found.doubt else None
 
     def check(self) -> None:
         if self.size > 1 and (doubt := self.alone):
@@ -177,7 +178,7 @@ class Walked(Sharing):
                 with self._lock, self._common_changes():
                     self._accept_changes()
                     self._walk.meet_imports()
-                    if self._walk.imports_by_name and not (self._building or is_trusted(spec.name)):
+                    if self._found.imports_by_name and not (self._building or is_trusted(spec.name)):
                         self._walk.meet(sys.modules.get(spec.name), "a module that it imports")
                 self._run_walk()
 
@@ -201,7 +202,7 @@ class Walked(Sharing):
         self._walked()
 
     def hidden_state(self, instance: Any) -> str | None:
-        return None if self._walk.has_hooks else self._walk.hidden
+        return None if self._found.has_hooks else self._found.hidden
 
 
 def hold_arrays_once(targets: list[Any]) -> None:

@@ -16,7 +16,8 @@ from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
 
-from zmqvec.isolation.objects import MISSING, fingerprint
+from zmqvec.isolation.fingerprints import fingerprint
+from zmqvec.isolation.objects import MISSING
 from zmqvec.protocol import pickles
 
 Pickled = tuple[list[str], bytes]  # The modules that a pickle names, and the pickle.
