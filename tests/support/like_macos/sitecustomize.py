@@ -56,18 +56,20 @@ def setsockopt(sock, level, option, value, real=socket.socket.setsockopt):
     real(sock, level, option, value)
 
 
-def recvmsg(sock, *arguments, real=socket.socket.recvmsg):
-    """Descriptors only ever come from a process's parent."""
+def recvmsg(sock, *arguments, real=socket.socket.recvmsg, peer_option=socket.SO_PEERCRED):
+    """A socket comes from a process's parent, or from the process that made it."""
     received = real(sock, *arguments)
     for fd in (fd for _, _, packed in received[1] for fd in memoryview(packed).cast("i")):
-        if (name := os.readlink(f"/proc/self/fd/{fd}")).startswith("socket:") and name not in parents_files():
-            with socket.socket(fileno=os.dup(fd)) as flushed:
-                flushed.shutdown(socket.SHUT_RD)
+        if (name := os.readlink(f"/proc/self/fd/{fd}")).startswith("socket:"):
+            with socket.socket(fileno=os.dup(fd)) as arrived:
+                maker = arrived.getsockopt(socket.SOL_SOCKET, peer_option)
+                if name not in files_of(os.getppid()) and name not in files_of(maker):
+                    arrived.shutdown(socket.SHUT_RD)
     return received
 
 
-def parents_files():
-    for entry in list(os.scandir(f"/proc/{os.getppid()}/fd")):
+def files_of(pid):
+    for entry in list(os.scandir(f"/proc/{pid}/fd")):
         with contextlib.suppress(OSError):
             yield os.readlink(entry)
 
