@@ -238,28 +238,30 @@ def test_asking_for_fork_gives_one_warning(context):
     assert "inherit=True" in str(warning.message) and warning.filename == __file__
 
 
-def test_envs_of_a_batch_share_large_objects_and_no_small_ones():
-    table, rows, small = bytearray(1 << 20), [np.zeros(999) for _ in range(200)], []
-    factories = [lambda: Doer((table, small)) for _ in range(2)] + [lambda: Doer((rows, 0)) for _ in range(2)]
-    factories = [lambda extra, make=make: Doer((*make().value, extra)) for make in factories]
-    with zmqvec.make_vec(factories, processes=1, env_kwargs={"extra": table}) as envs:
-        first, second, third, fourth = envs.call("do", lambda env: [*map(id, env.value)])
-    assert (first[0], first[2], third[0]) == (second[0], second[2], fourth[0])
-    assert first[1] != second[1]
+@pytest.mark.parametrize("inherit", [False, True])
+def test_each_env_gets_a_copy_of_its_arguments_whatever_their_size(inherit):
+    table, rows = bytearray(1 << 20), [np.zeros(999) for _ in range(200)]
+    factories = [lambda extra: Doer((table, rows, extra)) for _ in range(2)]
+    with zmqvec.make_vec(factories, processes=1, env_kwargs={"extra": table}, inherit=inherit) as envs:
+        first, second = envs.call("do", lambda env: [*map(id, env.value)])
+    assert not {*first} & {*second}
 
 
-@pytest.mark.parametrize("order", "CF")
-def test_an_env_that_writes_into_a_large_array_changes_no_other_envs(order):
+@pytest.mark.parametrize(
+    ("order", "rows", "inherit"), [("C", 512, False), ("F", 4096, False), ("C", 4096, True)]
+)
+def test_an_env_that_writes_into_a_large_array_changes_no_other_envs(order, rows, inherit):
     def write(env):
         held, again, given = env.value
         held[1, 2] += 1
         given[1, 2] += 10
         return [again[1, 2], given[1, 2], held[-1, 0], np.isfortran(held)]
 
-    table = np.arange(1 << 18).reshape(512, 512).copy(order)
+    table = np.arange(rows * 512).reshape(rows, 512).copy(order)
     factories = [lambda extra: Doer((table, table, extra))] * 3
-    with zmqvec.make_vec(factories, processes=1, env_kwargs={"extra": table}) as envs:
-        assert envs.call("do", write) == ([515, 524, 511 * 512, order == "F"],) * 3
+    with zmqvec.make_vec(factories, processes=1, env_kwargs={"extra": table}, inherit=inherit) as envs:
+        assert envs.call("do", write) == ([515, 524, (rows - 1) * 512, order == "F"],) * 3
+    assert table[1, 2] == 514
 
 
 @pytest.mark.parametrize("inherit", [False, True])

@@ -51,7 +51,7 @@ def test_a_timeout_of_close_holds_and_names_what_it_cuts_short(tmp_path):
 
 def test_envs_killed_in_a_step_are_named_and_a_writing_thread_may_finish(tmp_path):
     kwargs = [each | {"in_thread": True} for each in films(tmp_path, 0.3, 0)]
-    envs = zmqvec.make_vec(Filming, env_kwargs=kwargs, processes=2, inherit=True)
+    envs = zmqvec.make_vec(Filming, env_kwargs=kwargs, processes=2, inherit=True, timeout=2)
     envs.reset()
     envs.send([0, 1])
     with pytest.warns(UserWarning, match="env 1 .*without `close`"):

@@ -173,8 +173,8 @@ def test_restore_replaces_a_lost_batch(open_envs):
     assert_same(envs.step(ONES), expected)
 
 
-def test_global_generators_are_kept_on_the_same_layout_and_warned_of_on_another():
-    make = partial(zmqvec.make_vec, Climber, 4, env_kwargs={"source": "globals"})
+def test_shared_global_generators_are_kept_on_the_same_layout_and_warned_of_on_another():
+    make = partial(zmqvec.make_vec, Climber, 4, env_kwargs={"source": "globals"}, share=True)
     with make(processes=2) as envs, make(processes=2) as same, make(processes=1) as other:
         envs.reset(seed=0)
         rollout(envs, 3)

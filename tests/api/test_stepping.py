@@ -290,7 +290,7 @@ def test_info_steps_done_sends_only_the_infos_of_last_steps(open_envs, mode):
 
 @pytest.mark.parametrize("threads", [1, 3])
 def test_each_env_stays_in_the_thread_that_built_it(open_envs, path, threads):
-    envs = open_envs("Counter", path, [(5, 1)], threads=threads, render_mode="rgb_array")
+    envs = open_envs("Counter", path, [(5, 1)], threads=threads, render_mode="rgb_array", share=True)
     assert_same_rollout(envs, sync("Counter"), 15)
     envs.step([1, 1], env_ids=[4, 2])
     envs.render(env_ids=[1])
