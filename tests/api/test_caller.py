@@ -240,7 +240,7 @@ def test_asking_for_fork_gives_one_warning(context):
 
 @pytest.mark.parametrize("inherit", [False, True])
 def test_each_env_gets_a_copy_of_its_arguments_whatever_their_size(inherit):
-    table, rows = bytearray(1 << 20), [np.zeros(999) for _ in range(200)]
+    table, rows = [0] * (1 << 18), [np.zeros(999) for _ in range(200)]
     factories = [lambda extra: Doer((table, rows, extra)) for _ in range(2)]
     with zmqvec.make_vec(factories, processes=1, env_kwargs={"extra": table}, inherit=inherit) as envs:
         first, second = envs.call("do", lambda env: [*map(id, env.value)])
