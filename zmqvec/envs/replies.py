@@ -94,8 +94,8 @@ class Replies:
     def _encode(self, reply: Fields, rows: int) -> list[Any]:
         try:
             return self.encoder.encode(reply)
-        except (UnencodableError, LimitError):
-            if not self._pickle and "results" in reply:
+        except (UnencodableError, LimitError) as error:
+            if isinstance(error, UnencodableError) and not self._pickle and "results" in reply:
                 described = [*map(self.described, reply["results"])]
                 return self.encoder.encode(reply | {"results": described, "objects": True})
             results = [each for each in reply.get("steps", [reply]) if "infos" in each]
