@@ -28,12 +28,15 @@ def unpack(commit: str = COMMIT) -> Path:
     if (folder / "zmqvec").exists():
         return folder
     try:
-        archive = subprocess.check_output(["git", "archive", commit, "zmqvec"], cwd=ROOT)
+        archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
     except (OSError, subprocess.CalledProcessError) as error:
         raise ReleaseMissingError(f"the release needs git, and a clone that has commit {commit}") from error
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         subprocess.run(["tar", "-x", "-C", scratch], input=archive, check=True)
+        # A benchmark must race the release's compiled loop too. Without a compiler, neither side has one.
+        if Path(scratch, "build_loop.py").exists():
+            subprocess.run([sys.executable, "build_loop.py"], cwd=scratch)
         try:
             Path(scratch, "zmqvec").rename(folder / "zmqvec")
         except OSError:
