@@ -39,7 +39,7 @@ def test_snippets_run(pair, page, tmp_path, monkeypatch):
     assert report(first)["batches_opened"] > opened
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *PAGES], ids=lambda page: str(page.relative_to(ROOT)))
+@pytest.mark.parametrize("page", [ROOT / "README.md", ROOT / "CHANGELOG.md", *PAGES], ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
     links = re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)]*)\)", prose)
@@ -50,8 +50,9 @@ def test_links_lead_somewhere(page):
     ] == []
 
 
-def test_the_tuning_example_runs():
-    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/tuning.md").read_text(), re.DOTALL)[1]
+@pytest.mark.parametrize("page", ["tuning.md", "isolation.md"])
+def test_the_first_example_of_a_page_runs(page):
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1]
     done = subprocess.run([sys.executable, "-c", example], capture_output=True, text=True)
     assert done.returncode == 0 and "None" not in done.stdout, done.stderr
 
