@@ -31,6 +31,7 @@ CHANGES = {
     "an item that moves to the next list": lambda state: state.second.insert(0, state.first.pop()),
     "the last item": lambda state: state.queue.pop(),
     "a key": lambda state: state.mapping.__setitem__("b", state.mapping.pop("a")),
+    "the last key": lambda state: state.mapping.clear(),
     "a member": lambda state: state.members.add(4),
     "a cell": lambda state: setattr(state.cell, "cell_contents", 2),
     "the sign of a zero": lambda state: state.array.__setitem__(2, -0.0),
@@ -43,9 +44,9 @@ def test_each_change_shows(swapping, change):
     state.cell, state.queue = types.CellType(1), collections.deque([np.nan])
     holders, state.array = [*vars(state).values()], np.zeros(3)
     marks = swapping.Marks.of(holders, [state.mapping], [state.array.view(np.uint8).data])
-    assert swapping.unchanged(marks)
+    assert swapping.unchanged(marks) and swapping.unchanged(marks)
     CHANGES[change](state)
-    assert not swapping.unchanged(marks)
+    assert not swapping.unchanged(marks) and not swapping.unchanged(marks)
 
 
 @pytest.mark.parametrize(
@@ -78,9 +79,12 @@ def test_the_attributes_of_an_object_are_swapped(swapping):
     assert (thing.silver, hasattr(thing, "gold"), shadow, Thing().gold) == (2, False, {"gold": 1}, 1)
 
 
-def test_memory_is_copied_only_between_equal_sizes(swapping):
-    target = bytearray(3)
-    swapping.copy_memory((memoryview(target),), (memoryview(b"abc"),))
-    assert target == b"abc"
+@pytest.mark.parametrize("at", [0, -1])
+def test_memory_is_saved_when_either_end_has_changed_and_loaded_whole(swapping, at):
+    live, saved, loaded = bytearray(99), bytearray(99), bytearray(range(99))
+    live[at] = live[50] = 7
+    before = bytes(live)
+    swapping.switch_memory(*((memoryview(each),) for each in (live, saved, loaded)))
+    assert (saved, live) == (before, loaded)
     with pytest.raises(ValueError):
-        swapping.copy_memory((memoryview(target),), (memoryview(b"abcd"),))
+        swapping.switch_memory((memoryview(live),), None, (memoryview(b"abcd"),))

@@ -408,7 +408,7 @@ static PyObject* module_add_rewards(PyObject* Py_UNUSED(module), PyObject* args,
   return ended;
 }
 
-enum { MARKS_HOLDERS, MARKS_HELD, MARKS_MAPPINGS, MARKS_KEYS, MARKS_BUFFERS, MARKS_CONTENTS, MARKS_FIELDS };
+enum { MARKS_HOLDERS, MARKS_HELD, MARKS_MAPPINGS, MARKS_KEYS, MARKS_BUFFERS, MARKS_CONTENTS, MARKS_NOTES };
 
 // A place in a list of the objects that are expected.
 typedef struct {
@@ -423,40 +423,69 @@ static int differs(PyObject* object, void* argument) {
          PyList_GET_ITEM(cursor->items, cursor->at++) != object;
 }
 
-static bool same_referents(PyObject* holders, PyObject* held) {
-  Cursor cursor = {held, 0};
+// The dict of an object's attributes may share its keys with the class, and an OrderedDict has a second
+// index.
+static bool has_own_storage(PyObject* dict) {
+  return PyDict_Check(dict) && !PyODict_Check(dict) && ((PyDictObject*)dict)->ma_values == NULL;
+}
+
+// Returns a number that any change to a plain dict changes, or 0. Python 3.14 has none.
+static uint64_t version_of(PyObject* holder) {
+#if PY_VERSION_HEX < 0x030E0000
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+  if (PyDict_CheckExact(holder) && has_own_storage(holder)) return ((PyDictObject*)holder)->ma_version_tag;
+#endif
+  (void)holder;
+  return 0;
+}
+
+// A dict's version when it was last found unchanged, and where its part of the two lists ends.
+typedef struct {
+  uint64_t version;
+  int64_t held_end, keys_end;
+} Note;
+
+static bool same_referents(PyObject* marks, Note* notes) {
+  PyObject *holders = FIELD(marks, MARKS_HOLDERS), *mappings = FIELD(marks, MARKS_MAPPINGS);
+  Cursor held = {FIELD(marks, MARKS_HELD), 0}, keys = {FIELD(marks, MARKS_KEYS), 0}, mapping = {mappings, 0};
   for (Py_ssize_t at = 0; at < PyList_GET_SIZE(holders); at++) {
-    PyObject* holder = PyList_GET_ITEM(holders, at);
-    if (PyObject_IS_GC(holder) && Py_TYPE(holder)->tp_traverse(holder, differs, &cursor)) return false;
-  }
-  return cursor.at == PyList_GET_SIZE(held);
-}
-
-static bool same_keys(PyObject* mappings, PyObject* keys) {
-  Cursor cursor = {keys, 0};
-  for (Py_ssize_t at = 0; at < PyList_GET_SIZE(mappings); at++) {
-    PyObject* key = NULL;
-    for (Py_ssize_t position = 0; PyDict_Next(PyList_GET_ITEM(mappings, at), &position, &key, NULL);) {
-      if (differs(key, &cursor)) return false;
+    PyObject *holder = PyList_GET_ITEM(holders, at), *key = NULL;
+    bool has_keys = mapping.at < PyList_GET_SIZE(mappings) && PyList_GET_ITEM(mappings, mapping.at) == holder;
+    mapping.at += has_keys;
+    uint64_t version = version_of(holder);
+    if (version != 0 && version == notes[at].version) {
+      held.at = (Py_ssize_t)notes[at].held_end;
+      keys.at = (Py_ssize_t)notes[at].keys_end;
+      continue;
     }
+    if (PyObject_IS_GC(holder) && Py_TYPE(holder)->tp_traverse(holder, differs, &held)) return false;
+    for (Py_ssize_t position = 0; has_keys && PyDict_Next(holder, &position, &key, NULL);) {
+      if (differs(key, &keys)) return false;
+    }
+    notes[at] = (Note){version, held.at, keys.at};
   }
-  return cursor.at == PyList_GET_SIZE(keys);
+  return held.at == PyList_GET_SIZE(held.items) && keys.at == PyList_GET_SIZE(keys.items);
 }
 
-// Returns the buffer of a contiguous memoryview, or NULL.
+// Returns the buffer of a memoryview of contiguous bytes, or NULL.
 static const Py_buffer* buffer_of(PyObject* view) {
   const Py_buffer* buffer = PyMemoryView_Check(view) ? PyMemoryView_GET_BUFFER(view) : NULL;
-  return buffer != NULL && PyBuffer_IsContiguous(buffer, 'C') ? buffer : NULL;
+  return buffer != NULL && buffer->ndim == 1 && buffer->strides[0] == 1 ? buffer : NULL;
 }
 
 static PyObject* module_unchanged(PyObject* Py_UNUSED(module), PyObject* marks) {
-  if (!require_tuple(marks, MARKS_FIELDS, "Marks")) return NULL;
-  for (int field = 0; field < MARKS_FIELDS; field++) {
+  if (!require_tuple(marks, MARKS_NOTES + 1, "Marks")) return NULL;
+  for (int field = 0; field < MARKS_NOTES; field++) {
     if (!PyList_CheckExact(FIELD(marks, field))) return PyErr_Format(PyExc_TypeError, "expected lists");
   }
   PyObject *buffers = FIELD(marks, MARKS_BUFFERS), *contents = FIELD(marks, MARKS_CONTENTS);
-  bool same = same_referents(FIELD(marks, MARKS_HOLDERS), FIELD(marks, MARKS_HELD)) &&
-              same_keys(FIELD(marks, MARKS_MAPPINGS), FIELD(marks, MARKS_KEYS)) &&
+  PyObject* notes = FIELD(marks, MARKS_NOTES);
+  if (!PyByteArray_Check(notes) ||
+      PyByteArray_GET_SIZE(notes) !=
+          PyList_GET_SIZE(FIELD(marks, MARKS_HOLDERS)) * (Py_ssize_t)sizeof(Note)) {
+    return PyErr_Format(PyExc_TypeError, "expected a note for each holder");
+  }
+  bool same = same_referents(marks, (Note*)PyByteArray_AS_STRING(notes)) &&
               PyList_GET_SIZE(buffers) == PyList_GET_SIZE(contents);
   for (Py_ssize_t at = 0; same && at < PyList_GET_SIZE(buffers); at++) {
     const Py_buffer* buffer = buffer_of(PyList_GET_ITEM(buffers, at));
@@ -467,20 +496,35 @@ static PyObject* module_unchanged(PyObject* Py_UNUSED(module), PyObject* marks) 
   return PyBool_FromLong(same);
 }
 
-static PyObject* module_copy_memory(PyObject* Py_UNUSED(module), PyObject* const* args, Py_ssize_t count) {
-  if (count != 2) return PyErr_Format(PyExc_TypeError, "expected targets and sources");
-  if (!require_tuple(args[0], 0, "targets") ||
-      !require_tuple(args[1], PyTuple_GET_SIZE(args[0]), "sources")) {
-    return NULL;
+enum { END_BYTES = 16 };
+
+static bool same_ends(const char* one, const char* other, Py_ssize_t size) {
+  Py_ssize_t last = size - END_BYTES;
+  return last >= 0 && memcmp(one, other, END_BYTES) == 0 && memcmp(one + last, other + last, END_BYTES) == 0;
+}
+
+static bool copy_parts(PyObject* targets, PyObject* sources, bool saving) {
+  if (targets == Py_None || sources == Py_None) return true;
+  if (!require_tuple(targets, 0, "Parts") || !require_tuple(sources, PyTuple_GET_SIZE(targets), "Parts")) {
+    return false;
   }
-  for (Py_ssize_t at = 0; at < PyTuple_GET_SIZE(args[0]); at++) {
-    const Py_buffer *target = buffer_of(FIELD(args[0], at)), *source = buffer_of(FIELD(args[1], at));
+  for (Py_ssize_t at = 0; at < PyTuple_GET_SIZE(targets); at++) {
+    const Py_buffer *target = buffer_of(FIELD(targets, at)), *source = buffer_of(FIELD(sources, at));
     if (target == NULL || source == NULL || target->readonly || target->len != source->len) {
-      return PyErr_Format(PyExc_ValueError, "expected memoryviews of equal sizes");
+      PyErr_SetString(PyExc_ValueError, "expected memoryviews of equal sizes");
+      return false;
     }
-    memmove(target->buf, source->buf, (size_t)target->len);
+    if (!saving || !same_ends(target->buf, source->buf, target->len)) {
+      memmove(target->buf, source->buf, (size_t)target->len);
+    }
   }
-  Py_RETURN_NONE;
+  return true;
+}
+
+static PyObject* module_switch_memory(PyObject* Py_UNUSED(module), PyObject* const* args, Py_ssize_t count) {
+  if (count != 3) return PyErr_Format(PyExc_TypeError, "expected live, save and load");
+  return copy_parts(args[1], args[0], true) && copy_parts(args[0], args[2], false) ? Py_NewRef(Py_None)
+                                                                                   : NULL;
 }
 
 #define SWAP(type, one, other, field) \
@@ -489,12 +533,6 @@ static PyObject* module_copy_memory(PyObject* Py_UNUSED(module), PyObject* const
     (one)->field = (other)->field;    \
     (other)->field = held;            \
   } while (0)
-
-// The dict of an object's attributes may share its keys with the class, and an OrderedDict has a second
-// index.
-static bool has_own_storage(PyObject* dict) {
-  return PyDict_Check(dict) && !PyODict_Check(dict) && ((PyDictObject*)dict)->ma_values == NULL;
-}
 
 static PyObject* module_swap_storage(PyObject* Py_UNUSED(module), PyObject* const* args, Py_ssize_t count) {
   if (count != 2) return PyErr_Format(PyExc_TypeError, "expected two containers");
@@ -597,7 +635,7 @@ static PyMethodDef functions[] = {
     {"store_info", WITH_KEYWORDS(module_store_info), "See `python_loop.store_info`."},
     {"add_rewards", WITH_KEYWORDS(module_add_rewards), "See `python_loop.add_rewards`."},
     {"unchanged", module_unchanged, METH_O, "See `swapping.unchanged`."},
-    {"copy_memory", BY_POSITION(module_copy_memory), "See `swapping.copy_memory`."},
+    {"switch_memory", BY_POSITION(module_switch_memory), "See `swapping.switch_memory`."},
     {"swap_storage", BY_POSITION(module_swap_storage), "See `swapping.swap_storage`."},
     {"add_audit_hook", module_add_audit_hook, METH_VARARGS, "See `compiled.add_audit_hook`."},
     {NULL, NULL, 0, NULL},

@@ -32,7 +32,7 @@ from zmqvec.isolation.saving import (
 )
 from zmqvec.isolation.settings import setting_of, settings_used
 from zmqvec.isolation.sharing import DRAWS_DIFFER, Job, Loading, Recipe, Saving, SharedGenerators
-from zmqvec.isolation.swapping import copy_memory, unchanged
+from zmqvec.isolation.swapping import switch_memory, unchanged
 from zmqvec.isolation.variables import Scope, Variable, can_watch
 from zmqvec.isolation.walked import Walked
 
@@ -76,43 +76,47 @@ class Isolated(Walked):
         return self._turns(jobs, stepping)
 
     def _turns(self, jobs: Iterable[Job], stepping: bool) -> Iterator[Job]:
-        """This is `_enter` and `_leave` for each job, written out since it runs in every step."""
         memory, states, gaussians, own = self._memory, self._states, self._gaussians, self._variables.own
-        found = self._found
-        for job in jobs:
-            if found.doubt:
-                self.check()
-            self._env = env = job[1]
-            copy_memory(memory, states[env])
-            PYTHON.gauss_next = gaussians[env]
-            for each in own:
-                each.exchange(env)
-            self._in_place = True
-            try:
+        found, last = self._found, None
+        try:
+            for job in jobs:
+                env = job[1]
+                if (
+                    last is None
+                    or own
+                    or found.doubt
+                    or not unchanged(self._marks if stepping else self._all_marks)
+                ):
+                    self._leave(stepping=stepping)
+                    if found.doubt:
+                        self.check()
+                    self._enter(env)
+                else:  # The usual case, in which only the generators differ between the two envs.
+                    switch_memory(memory, states[last], states[env])
+                    gaussians[last], PYTHON.gauss_next = PYTHON.gauss_next, gaussians[env]
+                    self._env = env
+                last = env
                 yield job
-            finally:
-                copy_memory(states[env], memory)
-                gaussians[env] = PYTHON.gauss_next
-                for each in own:
-                    each.exchange(env)
-                self._env, self._in_place = None, False
-                if not unchanged(self._marks if stepping else self._all_marks):
-                    self._claim(env)
+        finally:
+            self._leave(stepping=stepping)
 
     def _enter(self, env: int) -> None:
         if not self._in_place:
-            copy_memory(self._memory, self._states[env])
+            switch_memory(self._memory, None, self._states[env])
             PYTHON.gauss_next = self._gaussians[env]
-            self._variables.exchange(env)
+            for each in self._variables.own:
+                each.exchange(env)
             self._env, self._in_place = env, True
 
-    def _leave(self, env: int) -> None:
-        copy_memory(self._states[env], self._memory)
-        self._gaussians[env] = PYTHON.gauss_next
-        self._variables.exchange(env)
-        self._env, self._in_place = None, False
-        if not unchanged(self._all_marks):
-            self._claim(env)
+    def _leave(self, *, stepping: bool = False) -> None:
+        if (env := self._env) is not None:
+            switch_memory(self._memory, self._states[env], None)
+            self._gaussians[env] = PYTHON.gauss_next
+            for each in self._variables.own:
+                each.exchange(env)
+            self._env, self._in_place = None, False
+            if not unchanged(self._marks if stepping else self._all_marks):
+                self._claim(env)
 
     @contextlib.contextmanager
     def _turn(self, env: int) -> Iterator[None]:
@@ -122,7 +126,7 @@ class Isolated(Walked):
             yield
         finally:
             if self.size > 1:
-                self._leave(env)
+                self._leave()
 
     def detached(self, value: Any) -> Any:
         if (

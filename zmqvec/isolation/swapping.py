@@ -10,6 +10,8 @@ from zmqvec.compiled import fastest
 from zmqvec.isolation.copying import refill
 from zmqvec.isolation.objects import items_of, same_objects
 
+Parts = tuple[memoryview, ...]
+
 _SEPARATOR = (object(),)  # Or an item that moved from the end of one list to the next would not show.
 
 
@@ -18,16 +20,27 @@ class Marks(NamedTuple):
 
     holders: list[Any]
     held: list[Any]  # All that they referred to, as the garbage collector sees it.
-    mappings: list[dict[Any, Any]]  # The collector passes over keys that are strings.
+    mappings: list[
+        dict[Any, Any]
+    ]  # Some of the holders, in order. The collector passes over strings as keys.
     keys: list[Any]
     buffers: list[memoryview]
     contents: list[bytes]
+    notes: bytearray  # For the compiled twin, which passes over a dict that still has the version it noted.
 
     @classmethod
     def of(cls, holders: list[Any], mappings: list[dict[Any, Any]], buffers: list[memoryview]) -> Marks:
         holders = [each for holder in holders for each in (holder, _SEPARATOR)]
         contents = [*map(bytes, buffers)]
-        return cls(holders, gc.get_referents(*holders), mappings, _keys(mappings), buffers, contents)
+        return cls(
+            holders,
+            gc.get_referents(*holders),
+            mappings,
+            _keys(mappings),
+            buffers,
+            contents,
+            bytearray(24 * len(holders)),
+        )
 
 
 def _keys(mappings: list[dict[Any, Any]]) -> list[Any]:
@@ -36,7 +49,7 @@ def _keys(mappings: list[dict[Any, Any]]) -> list[Any]:
 
 @fastest
 def unchanged(marks: Marks) -> bool:
-    holders, held, mappings, keys, buffers, contents = marks
+    holders, held, mappings, keys, buffers, contents, _ = marks
     return (
         same_objects(gc.get_referents(*holders), held)
         and (not mappings or same_objects(_keys(mappings), keys))
@@ -45,9 +58,16 @@ def unchanged(marks: Marks) -> bool:
 
 
 @fastest
-def copy_memory(targets: tuple[memoryview, ...], sources: tuple[memoryview, ...]) -> None:
-    for target, source in zip(targets, sources):  # noqa: B905
-        target[:] = source
+def switch_memory(live: Parts, save: Parts | None, load: Parts | None) -> None:
+    """Copy the parts of the generators' memory to `save`, and then fill them from `load`.
+
+    `save` must be what they were last filled from. Any draw or seed changes a part's position or its first
+    words, so the compiled twin saves only the parts whose ends differ.
+    """
+    for part, own in zip(live, save or ()):  # noqa: B905
+        own[:] = part
+    for part, own in zip(live, load or ()):  # noqa: B905
+        part[:] = own
 
 
 def _swap_contents(one: Any, other: Any) -> None:
