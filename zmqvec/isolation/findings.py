@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import random
+import sys
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 from zmqvec.isolation import generators
 from zmqvec.isolation.bytecode import Path, uses_of
 from zmqvec.isolation.objects import MISSING, Kind, is_atom, kind_of
-from zmqvec.isolation.packages import is_engine, is_library, package_of
+from zmqvec.isolation.packages import is_engine, is_library, may_draw, package_of
 
 _GENERATORS = (generators.PYTHON, generators.NUMPY, random, np.random, np.random.seed, np.random.sample)
 _TORCH_DRAWS = ("rand", "normal", "multinomial", "bernoulli", "poisson", "dropout", "distributions", "seed")
@@ -29,6 +30,7 @@ class Findings:
         doubt: Why envs with this code cannot share a process.
         hidden: Where it keeps state that cannot be seen.
         draws: That it uses a global generator.
+        may_draw: It might, through a library or by a name that it computes.
         writes: That it changes a shared variable.
         uses: The packages that it refers to, and their functions as `package.name`.
         written: The last names of all that it assigns or changes.
@@ -46,7 +48,7 @@ class Findings:
         self.uses: set[str] = set()
         self.written: set[str] = set()
         self.latches: set[str] = set()
-        self.in_envs = self.has_hooks = self.imports_by_name = False
+        self.may_draw = self.in_envs = self.has_hooks = self.imports_by_name = False
         self._mutated: dict[str, str] = {}  # Attributes of `self` that some code changes inside, and where.
         self._assigned: set[str] = set()
 
@@ -63,6 +65,7 @@ class Findings:
 
     def note_module(self, module: str, where: str) -> None:
         self.uses.add(package_of(module))
+        self.may_draw = self.may_draw or may_draw(module)
         if is_engine(module) or package_of(module) in ("cffi", "_cffi_backend"):
             self.hide(f"uses the compiled package {package_of(module)} in {where}")
 
@@ -70,6 +73,7 @@ class Findings:
         """Take something that code refers to. `module` is where it was found, if that is a library."""
         own, is_callable = module_of(value), callable(value)
         self.note_module(own, where)
+        self.may_draw = self.may_draw or value is np or value is sys.modules
         name = f"{package_of(module or own)}.{getattr(value, '__name__', '')}" if is_callable else ""
         if is_callable and is_library(own):
             self.uses |= {name, f"{package_of(own)}.{name.partition('.')[2]}"}
@@ -99,6 +103,7 @@ class Findings:
             self.latches |= {name} & uses.loads
         if ("globals",) in uses.reads:
             self.add_doubt(f"calls globals() in {where}")
+        self.may_draw = self.may_draw or not {"eval", "exec", "__import__"}.isdisjoint(uses.loads)
         if "rvs" in code.co_names:
             self.draws = self.draws or f"draws from SciPy's distributions in {where}"
 

@@ -50,6 +50,7 @@ class Isolated(Walked):
     def __init__(self, recipes: Sequence[Recipe], caller: CallersValues | None, seeds: SeedsGiven) -> None:
         self._env: int | None = None  # The env whose state is in place.
         self._in_place = False  # Its variables are, and not only its generators.
+        self._watched_env: int | None = None  # The env that is stepping without having been entered.
         self._thread = threading.current_thread()
         super().__init__(recipes, caller)
         self._seeds_given, self._memory = seeds, generators.global_memory()
@@ -69,24 +70,37 @@ class Isolated(Walked):
 
     def turns(self, jobs: Iterable[Job], stepping: bool) -> Iterable[Job]:
         found = self._found
-        # Gymnasium's own envs use no global generator, and change no variable.
-        is_plain = not (found.in_envs or found.draws or found.doubt or self._variables.own)
-        if self.size == 1 or (stepping and is_plain):
+        if self.size == 1:
             return jobs
-        return self._turns(jobs, stepping)
+        if not stepping or self._variables.own or found.doubt or found.draws or found.may_draw:
+            return self._turns(jobs, stepping)
+        # Gymnasium's own envs change no variable.
+        return self._quiet_turns(jobs) if found.in_envs else jobs
+
+    def _quiet_turns(self, jobs: Iterable[Job]) -> Iterator[Job]:
+        """Steps of envs that have nothing of their own yet, and so only need watching.
+
+        An env that changes something, or imports, is entered after the fact. Its state was the baseline.
+        """
+        jobs = iter(jobs)
+        for job in jobs:
+            self._watched_env = job[1]
+            try:
+                yield job
+            finally:
+                self._watched_env = None
+            if self._in_place or not unchanged(self._marks):
+                self._enter(job[1])
+                self._leave()
+                yield from self._turns(jobs, True)
 
     def _turns(self, jobs: Iterable[Job], stepping: bool) -> Iterator[Job]:
         memory, states, gaussians, own = self._memory, self._states, self._gaussians, self._variables.own
         found, last = self._found, None
         try:
             for job in jobs:
-                env = job[1]
-                if (
-                    last is None
-                    or own
-                    or found.doubt
-                    or not unchanged(self._marks if stepping else self._all_marks)
-                ):
+                env, marks = job[1], self._marks if stepping else self._all_marks
+                if last is None or own or found.doubt or not unchanged(marks):
                     self._leave(stepping=stepping)
                     if found.doubt:
                         self.check()
@@ -238,6 +252,8 @@ class Isolated(Walked):
         if threading.current_thread() is not self._thread:
             yield
             return
+        if self._watched_env is not None:
+            self._enter(self._watched_env)
         with self._baseline():
             self._doubt_import(spec)
         unseeded = SeedsGiven.unseeded()

@@ -61,6 +61,9 @@ SHARED_CLASSES = _words("""
 """)
 # Their objects hold the user's data, and are taken apart as the user's own are.
 PLAIN_PACKAGES = _words("builtins collections types argparse queue gymnasium gym zmqvec")
+# No result of theirs comes from a global generator, unless the caller's code names that generator.
+_NEVER_DRAWING = frozenset(sys.stdlib_module_names) - _words("statistics importlib pickle runpy pkgutil code")
+_NEVER_DRAWING |= _words("numpy gymnasium zmqvec mujoco ale_py Box2D pygame PIL matplotlib typing_extensions")
 # Of Gymnasium, only the envs and the wrappers are walked. The old Gym is laid out alike.
 _GYMS = ("gymnasium", "gym")
 _GYM_TOOLS = ("envs.registration", "logger", "error", "spaces", "utils", "vector")
@@ -89,6 +92,11 @@ def _is_loose_file(package: str) -> bool:
 def is_trusted(module: str) -> bool:
     """Tell whether a module's own code is known to change no variable, though another's code may."""
     return package_of(module) == "gymnasium" or is_library(module)
+
+
+def may_draw(module: str) -> bool:
+    """Tell whether a library might draw from a global generator for its caller, as SciPy and pandas do."""
+    return is_library(module) and package_of(module) not in _NEVER_DRAWING
 
 
 def is_engine(module: str) -> bool:

@@ -14,6 +14,7 @@ import itertools
 import logging
 import os
 import random
+import statistics
 import sys
 import threading
 import time
@@ -58,6 +59,31 @@ class SeedsGlobalsWhenBuilt(Toy):
 
     def value(self):
         return self.drawn + np.random.rand(700)[-1]
+
+
+@habit
+class DrawsThroughAModuleThatItHolds(Toy):
+    def __init__(self):
+        self.xp = np
+
+    def value(self):
+        return self.xp.random.rand()
+
+
+@habit
+class DrawsThroughALibrary(Toy):
+    def value(self):
+        return statistics.NormalDist().samples(1)[0]
+
+
+@habit
+class DrawsAfterAnImport(Toy):
+    def value(self):
+        if self.t < 2:
+            return 0
+        from tests.support.habits.draws import draw
+
+        return draw()
 
 
 GENERATOR, OLD_STYLE, PYTHONS = np.random.default_rng(1), np.random.RandomState(2), random.Random(3)

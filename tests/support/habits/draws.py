@@ -1,0 +1,7 @@
+"""Imported only by an env that is already running, and has not drawn until then."""
+
+import random
+
+
+def draw():
+    return random.random()
