@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from importlib.machinery import ModuleSpec
 from typing import Any
 
 Around = Callable[[ModuleSpec], AbstractContextManager[None]]
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """Hide from the tracing of a constructor what is not that constructor's own code."""
+    trace = sys.gettrace()
+    sys.settrace(None)
+    try:
+        yield
+    finally:
+        sys.settrace(trace)
 
 
 class ImportWatcher:
@@ -19,6 +31,7 @@ class ImportWatcher:
         self._around, self._thread = around, threading.local()
         sys.meta_path[:] = [self, *(each for each in sys.meta_path if not isinstance(each, ImportWatcher))]
 
+    @untraced()
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if getattr(self._thread, "importing", False):
             return None

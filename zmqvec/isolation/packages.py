@@ -63,7 +63,8 @@ SHARED_CLASSES = _words("""
 PLAIN_PACKAGES = _words("builtins collections types argparse queue gymnasium gym zmqvec")
 # No result of theirs comes from a global generator, unless the caller's code names that generator.
 _NEVER_DRAWING = frozenset(sys.stdlib_module_names) - _words("statistics importlib pickle runpy pkgutil code")
-_NEVER_DRAWING |= _words("numpy gymnasium zmqvec mujoco ale_py Box2D pygame PIL matplotlib typing_extensions")
+_NEVER_DRAWING |= _words("numpy gymnasium zmqvec typing_extensions PIL imageio matplotlib glfw OpenGL")
+_NEVER_DRAWING |= _words("mujoco ale_py Box2D pygame pymunk")
 # Of Gymnasium, only the envs and the wrappers are walked. The old Gym is laid out alike.
 _GYMS = ("gymnasium", "gym")
 _GYM_TOOLS = ("envs.registration", "logger", "error", "spaces", "utils", "vector")
@@ -77,6 +78,8 @@ def package_of(module: str) -> str:
 def is_library(module: str) -> bool:
     """Tell whether a module's code and variables are left alone."""
     package, _, rest = module.partition(".")
+    if package.startswith("namedtuple_"):  # The code that `collections.namedtuple` generates.
+        return True
     if package in _GYMS:
         return rest.startswith(_GYM_TOOLS)
     # A user's own `code.py` or `tree.py` is no library for having the name of one.
@@ -96,7 +99,7 @@ def is_trusted(module: str) -> bool:
 
 def may_draw(module: str) -> bool:
     """Tell whether a library might draw from a global generator for its caller, as SciPy and pandas do."""
-    return is_library(module) and package_of(module) not in _NEVER_DRAWING
+    return package_of(module) in _LIBRARIES and package_of(module) not in _NEVER_DRAWING
 
 
 def is_engine(module: str) -> bool:

@@ -16,7 +16,7 @@ from gymnasium.envs.registration import load_env_creator
 from zmqvec.isolation.callers import CallersValues
 from zmqvec.isolation.copying import UncopyableError
 from zmqvec.isolation.generators import is_unseeded, reseed_from_system
-from zmqvec.isolation.imports import ImportWatcher
+from zmqvec.isolation.imports import ImportWatcher, untraced
 from zmqvec.isolation.objects import Graph, graph_of
 from zmqvec.isolation.packages import is_trusted
 from zmqvec.isolation.pages import CopyOnWrite, move_to_files
@@ -68,7 +68,7 @@ class Walked(Sharing):
                 return
             self._is_walking = True
             try:
-                with self._baseline(), _untraced():
+                with self._baseline(), untraced():
                     walk.run()
                     while self._caller and self._caller.import_loaded(name for name, _ in walk.imports):
                         walk.run()
@@ -136,7 +136,7 @@ class Walked(Sharing):
             sys.settrace(before)
 
     def built(self, env: int, instance: Any) -> None:
-        with self._lock, _untraced():
+        with self._lock, untraced():
             layers = [instance]
             while is_env(inner := getattr(layers[-1], "__dict__", {}).get("env")) and len(layers) < 100:
                 layers.append(inner)
@@ -171,7 +171,7 @@ class Walked(Sharing):
     @contextlib.contextmanager
     def _importing(self, spec: ModuleSpec) -> Iterator[None]:
         """A module is imported once, for all envs. So what its import changes belongs to the baseline."""
-        with _untraced():
+        with untraced():
             try:
                 yield
             finally:
@@ -215,16 +215,6 @@ def hold_arrays_once(targets: list[Any]) -> None:
     move_to_files(graph_of(targets, closures=True).objects)
     (walk := Walk(follow)).meet(targets, "its factory")
     walk.run()
-
-
-@contextlib.contextmanager
-def _untraced() -> Iterator[None]:
-    trace = sys.gettrace()
-    sys.settrace(None)
-    try:
-        yield
-    finally:
-        sys.settrace(trace)
 
 
 def _creator_of(target: Any) -> Callable[..., Any] | None:
