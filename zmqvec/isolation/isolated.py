@@ -48,14 +48,14 @@ class Isolated(Walked):
     """
 
     def __init__(self, recipes: Sequence[Recipe], caller: CallersValues | None, seeds: SeedsGiven) -> None:
-        self._env: int | None = None  # The env whose state is in place.
-        self._in_place = False  # Its variables are, and not only its generators.
+        self._env: int | None = None  # The env whose generators are in place.
+        self._in_place = False  # Whether that env's variables are in place too.
         self._watched_env: int | None = None  # The env that is stepping without having been entered.
         self._thread = threading.current_thread()
         super().__init__(recipes, caller)
         self._seeds_given, self._memory = seeds, generators.global_memory()
         if not self._memory:
-            self._found.doubt = "runs where the global generators cannot be copied"
+            self._found.add_doubt("runs where the global generators cannot be copied")
         self._states = [tuple(memoryview(bytearray(part)) for part in self._memory) for _ in recipes]
         self._gaussians: list[float | None] = [None] * self.size
         # Each env's last seed and the digest that it gave. Until it draws, the seed stands for the state.
@@ -286,9 +286,8 @@ class Isolated(Walked):
             with self._traced(env):
                 yield recipe
             if generators.globals_digest() == digest and not self._seeds_given.any:
-                self._seed_python_and_numpy(
-                    env, secrets.randbits(128)
-                )  # A snapshot then needs only the seed.
+                # A snapshot then needs only the seed.
+                self._seed_python_and_numpy(env, secrets.randbits(128))
 
     def discard(self, env: int) -> None:
         with self._turn(env):
@@ -300,8 +299,8 @@ class Isolated(Walked):
         self.size = 1
 
     def check(self) -> None:
-        if self._building and self.size > 1 and not self._found.doubt:
-            self._found.doubt = self._beyond_turns()
+        if self._building and self.size > 1 and (doubt := self._beyond_turns()):
+            self._found.add_doubt(doubt)
         super().check()
 
     def _beyond_turns(self) -> str | None:

@@ -357,6 +357,7 @@ def _is_pythons(variable: Variable) -> bool:
 _BOOKKEEPING = {
     "__warningregistry__",
     "__slotnames__",
+    "__annotate_func__",
     "__annotations__",
     "__annotations_cache__",
     "__builtins__",
