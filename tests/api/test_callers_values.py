@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import zmqvec
-from tests.support.habits import settings
+from tests.support.habits import drawn, settings
 from tests.support.habits.settings import Reports
 from tests.support.workers import ROOT
 
@@ -56,6 +56,39 @@ def test_data_functions_and_classes_that_the_caller_changed_are_carried_over(mon
 def test_what_differs_between_any_two_imports_is_left():
     first, second = report()
     assert first["own process"] and first["drawn"] != second["drawn"]
+
+
+def test_a_flag_and_a_choice_in_place_of_a_time_are_carried_over(monkeypatch):
+    monkeypatch.setattr(settings, "HARD", True)
+    monkeypatch.setattr(settings, "SEED", 42)
+    with zmqvec.make_vec(settings.CopiesSettings, 1) as envs:
+        assert envs.call("report") == ((True, 42, b""),)
+
+
+def test_what_an_import_draws_is_the_callers_on_any_layout_and_is_saved(monkeypatch):
+    wanted = [[drawn.InADrawnMaze().value()]] * 2
+    with zmqvec.make_vec(drawn.InADrawnMaze, 2, processes=2) as envs:
+        assert envs.reset()[0].tolist() == wanted
+        saved = envs.snapshot()
+    monkeypatch.setattr(drawn, "MAZE", np.random.default_rng().random(4))
+    with zmqvec.make_vec(drawn.InADrawnMaze, 2, processes=1) as envs:
+        envs.restore(saved)
+        assert envs.step([0, 0])[0].tolist() == wanted
+
+
+def test_a_package_of_the_users_with_a_librarys_name_is_kept_apart(tmp_path, monkeypatch):
+    (tmp_path / "tables").mkdir()
+    (tmp_path / "tables" / "__init__.py").write_text(
+        "from tests.support.habits.toy import Toy\n"
+        "class Counts(Toy):\n"
+        "    seen = []\n"
+        "    def value(self):\n"
+        "        self.seen.append(0)\n"
+        "        return len(self.seen)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    with zmqvec.make_vec("tables:Counts", 2, processes=1) as envs:
+        assert envs.reset()[0].tolist() == [[1], [1]]
 
 
 def test_what_an_env_set_up_in_the_caller_is_set_up_again(monkeypatch):
@@ -108,8 +141,12 @@ class Mine(gym.Env):
     def reset(self, seed=None, options=None):
         return self.step(0)[0], {}
     def step(self, action):
-        LOG.append(action)
+        LOG.append(same(action))
         return np.float32([LEVEL, sum(LOG), self.built, random.random()]), 0.0, False, False, {"who": Note()}
+
+@functools.lru_cache
+def same(number):
+    return number and same(number - 1) + 1
 
 class Note:
     pass

@@ -244,6 +244,16 @@ def test_threads_share_a_process_only_if_nothing_shared_changes(worker, name, ca
         assert processes(envs) == 1
 
 
+class Sampled(Toy):
+    action_space = gym.spaces.Discrete(3, seed=0)
+
+
+def test_threads_share_a_space_that_only_the_caller_samples():
+    Sampled.action_space.sample()
+    with zmqvec.make_vec(Sampled, 2, processes=1, threads=2) as envs:
+        assert envs.reset()[0].tolist() == [[0], [0]]
+
+
 def test_a_write_in_threads_that_only_the_run_shows_is_an_error(worker):
     raises = pytest.raises(zmqvec.EnvError, match=r"changes `.*:NESTED`, and runs in threads")
     with zmqvec.connect(worker, 3, env="WritesDeepInside", threads=3) as envs, raises:

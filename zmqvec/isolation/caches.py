@@ -7,8 +7,6 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
-C_CACHE: Any = type(functools.cache(len))
-
 
 class Cache:
     """Two envs that got one list from a cache would share it, and only the first would run the function."""
@@ -17,7 +15,7 @@ class Cache:
 
     def __init__(self, cached: Any) -> None:
         functools.update_wrapper(self, cached.__wrapped__)
-        self.cache_parameters, self.cache_info = cached.cache_parameters, cached.cache_info
+        self.cache_parameters, self._info = cached.cache_parameters, cached.cache_info
         self._most, self._typed = (cached.cache_parameters()[name] for name in ("maxsize", "typed"))
         self.entries: dict[Any, Any] = {}  # The one that was used last comes last.
 
@@ -38,6 +36,9 @@ class Cache:
 
     def __reduce__(self) -> str:
         return self.__wrapped__.__qualname__
+
+    def cache_info(self) -> Any:
+        return self._info()._replace(currsize=len(self.entries))
 
     def cache_clear(self) -> None:
         self.entries.clear()

@@ -22,8 +22,10 @@ from typing import Any
 
 import numpy as np
 
-from zmqvec.isolation.fingerprints import fingerprints
-from zmqvec.isolation.objects import MISSING, Kind, is_atom, items_of, kind_of
+from zmqvec.isolation.findings import Place, place_of
+from zmqvec.isolation.fingerprints import fingerprint, fingerprints
+from zmqvec.isolation.generators import globals_digest, seed_globals, torch_generator
+from zmqvec.isolation.objects import MISSING, Kind, graph_of, is_atom, is_tensor, items_of, kind_of, parts_of
 from zmqvec.isolation.packages import is_library, is_trusted
 from zmqvec.isolation.variables import MOST_WATCHED_ITEMS, Address, Scope, contents_of
 from zmqvec.isolation.walk import Named, Walk, is_followed
@@ -34,7 +36,7 @@ Key = tuple[Address, str]  # A variable, in any process.
 Wanted = dict[Address, list[str]]  # Of a class, all variables are meant whatever the list has.
 Marks = dict[Key, list[int]]
 
-_SECOND_IMPORT_SECONDS = 60.0
+_IMPORT_SECONDS = 60.0
 _ABSENT = fingerprints(MISSING, 0)
 
 
@@ -124,7 +126,7 @@ def _is_sentinel(value: Any) -> bool:
 
 def _by_value(value: Any, key: Key) -> Any:
     """Return a function so that it is pickled whole. By its name, a patch would be what it has replaced."""
-    if type(value) is not FunctionType or value.__name__ != key[1]:
+    if type(value) is not FunctionType or (value.__name__ != key[1] and not hasattr(value, "__wrapped__")):
         return value
     own = FunctionType(
         value.__code__, value.__globals__, value.__name__, value.__defaults__, value.__closure__
@@ -180,13 +182,18 @@ class CallersValues:
         is_new = {key for key in theirs if key not in ours and isinstance(scopes[key[0]].owner, type)}
         keys = [key for key in (*ours, *sorted(is_new)) if theirs.get(key, ours.get(key)) != ours.get(key)]
         # `if not READY: set_up(); READY = True` has not set up this process.
-        keys = [key for key in keys if not (key[1] in walk.found.latches and _value_at(key) is False)]
-        again = self._second_import([key for key in keys if not is_trusted(key[0][0])])
-        keys = [key for key in keys if _was_changed(theirs[key], ours.get(key, _ABSENT), again.get(key))]
-        for (address, name), value in self._values(keys, scopes, walk).items():
+        keys = [key for key in keys if not (_place(key) in walk.found.latches and _value_at(key) is False)]
+        # What an import draws is data. So if it draws, two with one seed tell what else differs.
+        one, drew = self._another_import(own_code := [key for key in keys if not is_trusted(key[0][0])])
+        other = self._another_import(own_code)[0] if drew else ours
+        unsteady = {key for key in one.keys() & other.keys() if _is_noise(theirs[key], one[key], other[key])}
+        values = self._values(keys, scopes, walk, unsteady)
+        keys = [key for key in values if not (key in unsteady and _is_like(values[key], _value_at(key)))]
+        for address, name in keys:
             variable = (scope := scopes[address]).variable(name)
-            variable.put(value)
+            variable.put(value := values[address, name])
             scope.accept(variable)
+            variable.is_drawn = one.get((address, name)) not in (None, ours.get((address, name), _ABSENT))
             if (
                 kind_of(value) is Kind.CODE
                 and fingerprints(value, MOST_WATCHED_ITEMS) != theirs[address, name]
@@ -194,7 +201,9 @@ class CallersValues:
                 raise _refusal(variable.name, "it has the name of what it replaces")
         return [(scopes[key[0]], key[1]) for key in keys if key in is_new]
 
-    def _values(self, keys: list[Key], scopes: dict[Address, Scope], walk: Walk) -> dict[Key, Any]:
+    def _values(
+        self, keys: list[Key], scopes: dict[Address, Scope], walk: Walk, optional: set[Key]
+    ) -> dict[Key, Any]:
         """Fetch values in one pickle, so that what they share stays shared."""
         if not keys:
             return {}
@@ -204,18 +213,21 @@ class CallersValues:
             return dict(zip(keys, _Unpickler(io.BytesIO(answer)).load(), strict=True))
         except Exception as error:  # Unpickling runs the objects' own code.
             if len(keys) > 1:
-                return {
-                    key: value for each in keys for key, value in self._values([each], scopes, walk).items()
-                }
+                singly = (self._values([each], scopes, walk, optional) for each in keys)
+                return {key: value for each in singly for key, value in each.items()}
             own = _value_at(keys[0])
-            if keys[0][1] in walk.found.written and (own is None or own is MISSING or _is_empty(own)):
-                return {}  # An env that ran in the caller has made it, and these envs will make their own.
+            # An env that ran in the caller has made it, and these envs will make their own.
+            is_made = _place(keys[0]) in walk.found.written and (
+                own is None or own is MISSING or _is_empty(own)
+            )
+            if is_made or keys[0] in optional:
+                return {}
             raise _refusal(scopes[keys[0][0]].label + keys[0][1], str(error)) from error
 
-    def _second_import(self, keys: list[Key]) -> Marks:
-        """Return the fingerprints that another import gives, in a fork, or none if that fails."""
+    def _another_import(self, keys: list[Key]) -> tuple[Marks, bool]:
+        """Import in a fork. Return the fingerprints, or none if that fails, and whether the import drew."""
         if not (keys and self._may_fork):
-            return {}
+            return {}, False
         ours, theirs = Pipe(duplex=False)
         if (pid := os.fork()) == 0:
             try:
@@ -224,21 +236,24 @@ class CallersValues:
                 os._exit(0)
         try:
             theirs.close()
-            return ours.recv() if ours.poll(_SECOND_IMPORT_SECONDS) else {}
+            return ours.recv() if ours.poll(_IMPORT_SECONDS) else ({}, False)
         except EOFError:
-            return {}
+            return {}, False
         finally:
             ours.close()
             with contextlib.suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
                 os.waitpid(pid, 0)
 
-    def _import_again(self, keys: list[Key]) -> Marks:
+    def _import_again(self, keys: list[Key]) -> tuple[Marks, bool]:
         with open(os.devnull, "w") as nothing:
             os.dup2(nothing.fileno(), 1)
             os.dup2(nothing.fileno(), 2)
         sys.meta_path[:] = [each for each in sys.meta_path if not type(each).__module__.startswith("zmqvec.")]
-        np.random.seed()
+        seed_globals(0)
+        if torch := torch_generator():
+            torch.manual_seed(0)
+        before = globals_digest(), torch and fingerprint(torch.get_state())
         modules = [
             name
             for name, file in self._files.items()
@@ -251,14 +266,34 @@ class CallersValues:
         wanted: Wanted = {}
         for address, key in keys:
             wanted.setdefault(address, []).append(key)
-        return _marks_of(wanted)
+        return _marks_of(wanted), before != (globals_digest(), torch and fingerprint(torch.get_state()))
 
 
-def _was_changed(theirs: list[int], ours: list[int], again: list[int] | None) -> bool:
-    """Tell whether the caller's value differs from an import's, in a part that two imports agree on."""
-    if again is None or not len(theirs) == len(ours) == len(again):
-        return theirs != again and (again is None or len(ours) == len(again) or len(theirs) != len(again))
-    return any(own == other != caller for caller, own, other in zip(theirs, ours, again, strict=True))
+def _place(key: Key) -> Place:
+    return place_of(_owner_at(key[0]), key[1])
+
+
+def _is_noise(theirs: list[int], one: list[int], other: list[int]) -> bool:
+    """Tell whether the caller's value differs from an import's only in parts that two imports disagree on."""
+    if not len(theirs) == len(one) == len(other):
+        return len(one) != len(other)
+    return one != other and all(
+        a != b or a == caller for caller, a, b in zip(theirs, one, other, strict=True)
+    )
+
+
+def _is_like(value: Any, own: Any) -> bool:
+    """Tell whether a value might be another import's time, path or handle, rather than data or a choice."""
+
+    def outline(whole: Any) -> list[int]:
+        objects = graph_of([whole]).objects
+        parts = (part for each in objects if kind_of(each) is Kind.PLAIN for part in parts_of(each))
+        return [
+            *(len(ascii(part)) for part in parts if type(part) in (int, str)),
+            *(fingerprint(each) for each in objects if type(each) is np.ndarray or is_tensor(each)),
+        ]
+
+    return all(abs(a - b) <= 2 for a, b in zip(outline(value), outline(own), strict=False))
 
 
 def _is_empty(value: Any) -> bool:

@@ -7,7 +7,9 @@ import copy
 import functools
 import gc
 import itertools
+import sys
 import types
+import weakref
 from typing import Any
 
 import numpy as np
@@ -88,7 +90,7 @@ class Copier:
         for each, unseeded in self._opaque:
             memo.update({id(PYTHON): PYTHON, id(NUMPY): NUMPY})  # SciPy's distributions hold one.
             try:
-                own = copy.deepcopy(each, memo)
+                own = memo[id(each)] = _copy_whole(each, memo)
             except Exception as error:  # Copying runs the object's own code.
                 raise UncopyableError(f"{type(each).__module__}.{type(each).__qualname__}") from error
             if unseeded:
@@ -147,7 +149,7 @@ class Copier:
         elif cls is functools.partial:
             own = cls(print)
         elif cls is types.MappingProxyType:
-            own = cls({self._of(key, memo): self._of(item, memo) for key, item in value.items()})
+            own = cls(self._of(parts_of(value)[0], memo))
         elif base := next((each for each in _IMMUTABLE if isinstance(value, each)), None):
             items = [self._of(item, memo) for item in items_of(value)]
             own = base.__new__(cls, items if base in (tuple, frozenset) else base.__getnewargs__(value)[0])  # type: ignore
@@ -173,6 +175,16 @@ class Copier:
                     slot.__set__(own, of(content))
             if own_dict(value) is not None and not isinstance(value, types.SimpleNamespace):
                 object.__setattr__(own, "__dict__", of(own_dict(value)))
+
+
+def _copy_whole(value: Any, memo: Memo) -> Any:
+    if id(value) not in memo:
+        if type(value) is weakref.WeakSet:  # A deep copy would report its dead to the original.
+            return value.copy()
+        pandas = sys.modules.get("pandas")
+        if pandas and type(value) in (pandas.DataFrame, pandas.Series) and pandas.__version__ >= "3":
+            return value.copy(deep=False)  # It copies on write.
+    return copy.deepcopy(value, memo)
 
 
 def refill(container: Any, items: list[Any]) -> None:

@@ -16,6 +16,8 @@ from zmqvec.isolation.bytecode import Path, uses_of
 from zmqvec.isolation.objects import MISSING, Kind, is_atom, kind_of
 from zmqvec.isolation.packages import is_engine, is_library, may_draw, package_of
 
+Place = tuple[int | None, str]  # The `id` of a module's dict or None for any class, and a variable's name.
+
 _GENERATORS = (generators.PYTHON, generators.NUMPY, random, np.random, np.random.seed, np.random.sample)
 _TORCH_DRAWS = ("rand", "normal", "multinomial", "bernoulli", "poisson", "dropout", "distributions", "seed")
 # Each of these uses something that a process has one of, and that cannot be exchanged.
@@ -33,7 +35,8 @@ class Findings:
         may_draw: It might, through a library or by a name that it computes.
         writes: That it changes a shared variable.
         uses: The packages that it refers to, and their functions as `package.name`.
-        written: The last names of all that it assigns or changes.
+        names: All the names of globals and attributes in it, but for code that renders.
+        written: The variables that it assigns or changes, as `place_of` gives them.
         latches: Of those, the ones that the same function reads.
         in_envs: The envs themselves, and not only their factories, run code that is not trusted.
         has_hooks: One of its classes has `__snapshot__`.
@@ -46,8 +49,9 @@ class Findings:
         self.draws: str | None = None
         self.writes: str | None = None
         self.uses: set[str] = set()
-        self.written: set[str] = set()
-        self.latches: set[str] = set()
+        self.names: set[str] = set()
+        self.written: set[Place] = set()
+        self.latches: set[Place] = set()
         self.may_draw = self.in_envs = self.has_hooks = self.imports_by_name = False
         self._mutated: dict[str, str] = {}  # Attributes of `self` that some code changes inside, and where.
         self._assigned: set[str] = set()
@@ -99,12 +103,15 @@ class Findings:
         generators.source_files.add(code.co_filename)
         for path in uses.writes:
             self._note_write(scope, path, where)
-            self.written.add(name := path[-1] if path[-1] != "[]" else path[-2])
-            self.latches |= {name} & uses.loads
+            if place := _place_written(scope, path):
+                self.written.add(place)
+                self.latches |= {place} if place[1] in uses.loads else set()
+        self.names.update(() if "render" in where.lower() else code.co_names)
         if ("globals",) in uses.reads:
             self.add_doubt(f"calls globals() in {where}")
         self.may_draw = self.may_draw or not {"eval", "exec", "__import__"}.isdisjoint(uses.loads)
-        if "rvs" in code.co_names:
+        keywords = (name for each in code.co_consts if type(each) is tuple for name in each)
+        if "rvs" in code.co_names and "random_state" not in keywords:
             self.draws = self.draws or f"draws from SciPy's distributions in {where}"
 
     def _note_write(self, scope: dict[str, Any], path: Path, where: str) -> None:
@@ -143,6 +150,22 @@ def through_modules(scope: dict[str, Any], path: Path) -> tuple[dict[str, Any], 
     while len(path) > 1 and isinstance(module := scope.get(path[0]), ModuleType):
         scope, path = vars(module), path[1:]
     return scope, path
+
+
+def place_of(owner: Any, name: str) -> Place:
+    return id(owner) if isinstance(owner, dict) else None, name
+
+
+def _place_written(scope: dict[str, Any], path: Path) -> Place | None:
+    """Return the variable that a write changes, unless it only sets an attribute of some object."""
+    owner, rest = through_modules(scope, path)
+    names = [name for name in rest if name != "[]"]
+    if names[0][0] != "." and len(names) == 1:
+        return place_of(owner, names[0])
+    is_class = rest[0] in ("type", ".cls") or isinstance(owner.get(rest[0]), type | FunctionType)
+    if is_class or "__class__" in rest or (rest[0] == ".self" and rest[-1] == "[]"):
+        return None, names[-1]
+    return None
 
 
 def is_process_state(value: Any) -> bool:

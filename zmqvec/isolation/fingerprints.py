@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from zmqvec.isolation.caches import C_CACHE, Cache
+from zmqvec.isolation.caches import Cache
 from zmqvec.isolation.generators import is_unseeded
 from zmqvec.isolation.objects import ATOMS, Kind, graph_of, is_shared_memory, is_tensor, kind_of, parts_of
 from zmqvec.isolation.packages import package_of
-from zmqvec.protocol.pickles import is_by_name
+from zmqvec.protocol.pickles import C_CACHE, is_by_name
 
 # Their objects are shared, and their `repr` is their value.
 _VALUES = frozenset({"pathlib", "datetime", "decimal", "fractions", "re", "uuid", "torch"})

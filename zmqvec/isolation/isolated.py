@@ -14,12 +14,12 @@ from types import FunctionType
 from typing import Any
 
 from zmqvec.isolation import generators
-from zmqvec.isolation.caches import C_CACHE, Cache
+from zmqvec.isolation.caches import Cache
 from zmqvec.isolation.callers import CallersValues
-from zmqvec.isolation.copying import Copier, Memo, UncopyableError
+from zmqvec.isolation.copying import Copier, Memo, UncopyableError, refill
 from zmqvec.isolation.generators import PYTHON, SeedsGiven
 from zmqvec.isolation.memory import available_bytes
-from zmqvec.isolation.objects import Graph, graph_of, is_atom
+from zmqvec.isolation.objects import Graph, graph_of, is_atom, items_of
 from zmqvec.isolation.packages import is_trusted
 from zmqvec.isolation.pages import CopyOnWrite
 from zmqvec.isolation.saving import (
@@ -35,7 +35,9 @@ from zmqvec.isolation.sharing import DRAWS_DIFFER, Job, Loading, Recipe, Saving,
 from zmqvec.isolation.swapping import switch_memory, unchanged
 from zmqvec.isolation.variables import Scope, Variable, can_watch
 from zmqvec.isolation.walked import Walked
+from zmqvec.protocol.pickles import C_CACHE
 
+_THREAD_STARTERS = ("ThreadPoolExecutor", "ThreadPool")
 _BYTES_AN_ITEM = 40  # In a copy of a large container, roughly.
 _LARGEST_CHOSEN_SEED = 1 << 48  # PyTorch's own seed has 64 random bits.
 
@@ -197,7 +199,7 @@ class Isolated(Walked):
         if variable.values is None and (start := self._for_baseline(variable.start)) is not variable.start:
             variable.put(start)
             scope.accept(variable)
-        graph = graph_of(variable.start)
+        graph = self._with_visible_caches(variable.start)
         variable.objects = graph.objects
         if isinstance(scope.owner, ContextVar):  # No change to it would show.
             variables.make_own(variable)
@@ -216,6 +218,16 @@ class Isolated(Walked):
             except UncopyableError as error:
                 self._found.hide(f"keeps a {error} in `{variable.name}`")
         return graph
+
+    def _with_visible_caches(self, value: Any) -> Graph:
+        """Return a value's graph, after replacing the cached functions in its lists and dicts."""
+        graph = graph_of(value)
+        if not any(isinstance(each, C_CACHE) for each in graph.code):
+            return graph
+        for each in graph.objects:
+            if isinstance(each, list | dict) and any(isinstance(item, C_CACHE) for item in items_of(each)):
+                refill(each, [*map(self._for_baseline, items_of(each))])
+        return graph_of(value)
 
     def _for_baseline(self, value: Any) -> Any:
         """Return what a variable is to hold in place of a cache, or of the copy that one env has imported."""
@@ -310,6 +322,8 @@ class Isolated(Walked):
         if self._variables.own or self._found.writes or self._found.draws:
             if "atexit.register" in self._found.uses and self._found.writes:
                 return "changes variables, and registers a function to run at exit"
+            if starter := next((name for name in _THREAD_STARTERS if name in self._found.names), None):
+                return f"uses global generators or variables, and starts the threads of a {starter}"
             for thread in {*threading.enumerate()} - self._threads_before:
                 code = getattr(thread, "_target", None) or type(thread)
                 if not is_trusted(str(getattr(code, "__module__", "builtins"))):

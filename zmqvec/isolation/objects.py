@@ -7,6 +7,7 @@ import contextvars
 import ctypes
 import enum
 import functools
+import gc
 import io
 import mmap
 import operator
@@ -18,9 +19,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from gymnasium import Space
 
-from zmqvec.isolation.caches import C_CACHE, Cache
+from zmqvec.isolation.caches import Cache
 from zmqvec.isolation.packages import PLAIN_PACKAGES, SHARED_CLASSES, SHARED_PACKAGES, is_library, package_of
-from zmqvec.protocol.pickles import is_by_name
+from zmqvec.protocol.pickles import C_CACHE, is_by_name
 
 T = TypeVar("T")
 
@@ -187,7 +188,7 @@ def parts_of(value: Any) -> list[Any]:
     if cls is functools.partial:
         return [value.func, value.args, value.keywords, vars(value)]
     if cls is types.MappingProxyType:
-        return [*value.keys(), *value.values()]
+        return gc.get_referents(value)
     parts = items_of(value)
     if cls not in _PYTHON_BASES or cls is types.SimpleNamespace:
         parts += [own_dict(value), *(read(slot.__get__, value) for slot in slots_of(cls))]

@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.machinery
-import importlib.util
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 _EXTENSIONS = tuple(importlib.machinery.EXTENSION_SUFFIXES)
+_STANDARD = Path(contextlib.__file__).parent
 
 
 def _words(text: str) -> frozenset[str]:
@@ -82,14 +83,24 @@ def is_library(module: str) -> bool:
         return True
     if package in _GYMS:
         return rest.startswith(_GYM_TOOLS)
-    # A user's own `code.py` or `tree.py` is no library for having the name of one.
-    return package in _LIBRARIES and (package == "zmqvec" or not _is_loose_file(package))
+    return package in _LIBRARIES and (package in ("zmqvec", "numpy") or not _is_users_own(package))
 
 
-def _is_loose_file(package: str) -> bool:
-    file = Path(str(getattr(sys.modules.get(package), "__file__", "")))
-    installed = {"site-packages", "dist-packages"}.intersection(file.parts)
-    return file.name == f"{package}.py" and not installed and file.parent != Path(contextlib.__file__).parent
+@functools.cache
+def _is_users_own(package: str) -> bool:
+    """A user's own `code.py` or `datasets/` is no library for having the name of one."""
+    spec = getattr(sys.modules[package], "__spec__", None) if package in sys.modules else find_spec(package)
+    if spec is None:
+        return False
+    path = Path([*(spec.submodule_search_locations or ()), spec.origin or ""][0])
+    installed = {"site-packages", "dist-packages"}.intersection(path.parts) or path.parent == _STANDARD
+    if installed or path.name not in (package, f"{package}.py") or any(path.parent.glob("*.dist-info")):
+        return False
+    return not _has_extensions(path)
+
+
+def _has_extensions(folder: Path) -> bool:
+    return any(file.name.endswith(_EXTENSIONS) for file in (*folder.glob("*"), *folder.glob("*/*")))
 
 
 def is_trusted(module: str) -> bool:
@@ -118,8 +129,7 @@ def would_be_engine(module: str) -> bool:
     package = package_of(module)
     if is_library(module) or not package.isidentifier() or package in sys.modules:
         return False
-    spec = importlib.util.find_spec(package)
-    files = [Path(spec.origin or "")] if spec else []
-    for folder in (spec and spec.origin and spec.submodule_search_locations) or ():
-        files += [*Path(folder).glob("*"), *Path(folder).glob("*/*")]
-    return any(file.name.endswith(_EXTENSIONS) for file in files)
+    if not ((spec := find_spec(package)) and spec.origin):
+        return False
+    folders = map(Path, spec.submodule_search_locations or ())
+    return spec.origin.endswith(_EXTENSIONS) or any(map(_has_extensions, folders))

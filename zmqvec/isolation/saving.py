@@ -47,7 +47,8 @@ def saved_variables(
             if is_atom(value) or not (callable(value) or kind_of(value) in (Kind.CODE, Kind.SHARED)):
                 values[name] = value
         elif (
-            value is not memo.get(id(variable.start), variable.start)
+            variable.is_drawn
+            or value is not memo.get(id(variable.start), variable.start)
             or not changed.isdisjoint(map(id, variable.objects))
             or _is_changed_copy(variable, memo)
         ):

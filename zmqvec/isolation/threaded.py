@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+from gymnasium import Space
 
 from zmqvec.isolation.objects import Graph, Kind, graph_of, kind_of
 from zmqvec.isolation.packages import package_of
@@ -28,6 +29,7 @@ _TABLES = (
 
 class Threaded(Walked):
     _changes: str | None = None  # What an env changes, or may.
+    _seeded_space: str | None = None  # A shared space has a generator, which only `sample` changes.
     _is_closing = False
 
     def _follow(self, scope: Scope, variable: Variable) -> Graph:
@@ -35,8 +37,11 @@ class Threaded(Walked):
         if scope.env is not None:
             return graph
         variable.objects = []
+        of_spaces = {id(vars(each).get("_np_random")) for each in graph.objects if isinstance(each, Space)}
         for each in graph.objects:
-            if is_env(each) or (
+            if id(each) in of_spaces:
+                self._seeded_space = f"may sample from `{variable.name}`"
+            elif is_env(each) or (
                 kind_of(each) is Kind.OPAQUE and package_of(type(each).__module__) not in _TABLES
             ):
                 self._changes = self._changes or f"shares a {type(each).__name__} through `{variable.name}`"
@@ -80,7 +85,8 @@ class Threaded(Walked):
     @property
     def alone(self) -> Doubt | None:  # type: ignore[override]
         setting = next((f"calls {name}" for name in settings_used(self._found.uses)), None)
-        cause = self._changes or self._found.draws or self._found.writes or setting
+        sampled = self._seeded_space if "sample" in self._found.names else None
+        cause = self._changes or self._found.draws or self._found.writes or setting or sampled
         return super().alone or (Doubt(f"{cause}, and runs in threads", lasting=False) if cause else None)
 
     def as_one(self) -> None:

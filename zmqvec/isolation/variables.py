@@ -62,6 +62,7 @@ class Variable:
         self.values: list[Any] | None = None
         self.copier: Copier | None = None
         self.is_private = False  # Only one env can reach it, so it is never exchanged.
+        self.is_drawn = False  # Each import gives it another value, so a snapshot must hold this one.
 
     def exchange(self, env: int) -> None:
         values: Any = self.values

@@ -15,12 +15,12 @@ from typing import Any
 import gymnasium as gym
 
 from zmqvec.isolation.bytecode import Path, codes_in, uses_of
-from zmqvec.isolation.caches import C_CACHE, Cache
+from zmqvec.isolation.caches import Cache
 from zmqvec.isolation.findings import Findings, is_data, is_process_state, module_of, through_modules
 from zmqvec.isolation.objects import MISSING, Graph, Kind, graph_of, kind_of, own_dict
 from zmqvec.isolation.packages import is_engine, is_library, is_trusted, package_of, would_be_engine
 from zmqvec.isolation.variables import Scope, Variable, contents_of
-from zmqvec.protocol.pickles import is_by_name
+from zmqvec.protocol.pickles import C_CACHE, is_by_name
 
 Named = list[tuple[Scope, str]]  # Variables, each by its scope and key.
 
@@ -70,6 +70,9 @@ class Walk:
             named, self._named = self._named, []
             for scope, key in named + self._compare(named):
                 self._attempt(self.follow, scope, scope.variable(key))
+            for scope in self.scopes if "__subclasses__" in self.found.names else ():
+                if isinstance(scope.owner, type) and not (scope.trusted or issubclass(scope.owner, gym.Env)):
+                    self._add(type.__subclasses__(scope.owner), "`__subclasses__`", None)
         self._uses_run = len(self.found.uses)
         for scope in self.scopes:
             if isinstance(scope.owner, type) and scope.env is None:
@@ -207,6 +210,9 @@ class Walk:
         scope = self._scope(cls, _label_of(cls), env if is_own else None)
         # With `__module__`, `compare` also hears of a class that has nothing else.
         self._name(scope, "__module__", *(key for key in vars(cls) if is_followed(cls, key)))
+        for name, member in cls.__members__.items() if issubclass(cls, enum.Enum) else ():
+            if keys := [key for key in vars(member) if key[0] != "_"]:
+                self._name(self._scope(vars(member), f"{scope.label}{name}.", None), *keys)
 
     def _function(self, function: FunctionType, env: int | None) -> None:
         label, cells = _label_of(function), function.__closure__ or ()

@@ -19,6 +19,8 @@ import cloudpickle
 
 from zmqvec.protocol.limits import MIB
 
+C_CACHE: Any = type(functools.cache(len))
+
 _whole_classes: weakref.WeakSet[type] = weakref.WeakSet()
 
 
@@ -40,6 +42,8 @@ class Pickler(cloudpickle.Pickler):
             name = value.co_filename
             lines = None if os.path.isfile(name) else linecache.getlines(name)
             return _load_code, (marshal.dumps(value), lines)
+        if type(value) is C_CACHE and not is_by_name(value):
+            return _cached, (value.__wrapped__, value.cache_parameters())
         reduced = super().reducer_override(value)
         if isinstance(value, type) and type(reduced) is tuple and len(reduced) == 6:  # A class by value.
             _whole_classes.add(value)
@@ -52,6 +56,10 @@ def _fill_class_once(fill: Callable[[type, Any], Any], cls: type, state: Any) ->
     if cls not in _whole_classes:
         fill(cls, state)
         _whole_classes.add(cls)
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
 
 
 def _load_code(data: bytes, lines: list[str] | None) -> CodeType:

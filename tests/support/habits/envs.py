@@ -18,6 +18,9 @@ import statistics
 import sys
 import threading
 import time
+import types
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from random import gauss
 from typing import ClassVar
@@ -524,6 +527,74 @@ class UsesWhatStaysShared(Toy):
         return (Colour.RED | Colour(self.action)).value
 
 
+class Side(enum.Enum):
+    LEFT = 1
+
+    def __init__(self, _):
+        self.score = 0
+
+
+@habit
+class CountsOnAnEnumsMember(Toy):
+    def value(self):
+        Side.LEFT.score += self.action
+        return Side.LEFT.score
+
+
+LOADERS = {"board": functools.cache(lambda size: [0] * size)}
+
+
+@habit
+class WritesWhatACacheInADictGave(Toy):
+    def value(self):
+        LOADERS["board"](3)[0] += self.action
+        return LOADERS["board"](3)[0] + LOADERS["board"].cache_info().currsize
+
+
+class Monster:
+    pass
+
+
+class Orc(Monster):
+    made = 0
+
+    def __init__(self):
+        Orc.made += 1
+        self.number = Orc.made
+
+
+@habit
+class FindsSubclasses(Toy):
+    def value(self):
+        return Monster.__subclasses__()[0]().number
+
+
+LARGE = dict.fromkeys(range(3000), 0)
+READ_ONLY = types.MappingProxyType(LARGE)
+
+
+@habit
+class ReadsThroughAProxy(Toy):
+    def value(self):
+        LARGE[1] += self.action
+        return READ_ONLY[1]
+
+
+class Soldier:
+    alive: ClassVar = weakref.WeakSet()
+
+
+@habit
+class CountsItsLivingUnits(Toy):
+    def begin(self):
+        self.units = []
+
+    def value(self):
+        self.units += [Soldier() for _ in range(self.action)]
+        Soldier.alive.update(self.units)
+        return len(Soldier.alive)
+
+
 # Factories.
 
 
@@ -635,3 +706,16 @@ class SharesAGlobalWithItsThread(Toy):
 
     def value(self):
         return SET_LATER[0]
+
+
+@doubtful("ThreadPoolExecutor")
+class DrawsAheadInAPool(Toy):
+    def begin(self):
+        self.pool = ThreadPoolExecutor(1)
+        self.next = self.pool.submit(np.random.rand)
+
+    def value(self):
+        value = self.next.result()
+        if self.t < 5:
+            self.next = self.pool.submit(np.random.rand)
+        return value

@@ -16,6 +16,7 @@ GRAVITY, NESTED, DATA = 9.8, {"wind": {"speed": 0}}, np.zeros(300_000)
 WALL, TILES = Tile(), []
 PID, RNG, RUN = os.getpid(), np.random.default_rng(), {"name": "none", "started": time.time_ns()}
 HANDLE, READY = None, False
+HARD, SEED, DESCRIPTOR = False, time.time_ns(), os.open(os.devnull, os.O_RDONLY)
 
 
 def replaced():
@@ -58,3 +59,11 @@ class Reports(Toy):
             "own process": os.getpid() == PID,
             "set up": HANDLE is not None,
         }
+
+
+class CopiesSettings(Toy):
+    def __init__(self):
+        self.HARD = HARD
+
+    def report(self):
+        return self.HARD, SEED, os.read(DESCRIPTOR, 1)
