@@ -11,6 +11,7 @@ from tests.support.secret_envs import CRASH, RAISE, Licensed, Login
 from tests.support.tool_env import TOOL
 from tests.support.workers import Worker
 from zmqvec import EnvError, RefusedError, WorkerLostError
+from zmqvec.envs.attributes import Access
 from zmqvec.envs.redaction import redact, secret_texts
 from zmqvec.transport.keys import add_client, generate
 
@@ -60,6 +61,7 @@ def test_only_standard_and_allowed_attributes_can_be_read(worker, witness, direc
         assert envs.get_attr("level") == (1,) and envs.np_random_seed == (3,) and envs.np_random
         assert envs.get_attr("action_space") == (envs.single_action_space,)
         assert envs.metadata["author"] == "ada" and "--allow-attr metadata" in envs.metadata["config"]
+        assert envs.metadata["render_modes"] == ["rgb_array", "<hidden>"]
         assert SECRET not in repr([envs.metadata, envs.get_attr("metadata"), infos])
     assert not witness.exists()
 
@@ -114,6 +116,30 @@ def test_values_are_found_inside_arguments_and_short_ones_garble_no_words():
     secrets = secret_texts(kwargs, partial(Licensed, b"key\\bytes"))
     text = redact("hunter2, 4815162342, b'key\\\\bytes' and 'low' are too slow on '0'", secrets)
     assert text == "<hidden>, <hidden>, b'<hidden>' and <hidden> are too slow on '0'"
+
+
+@pytest.mark.parametrize(
+    ("value", "secret"),
+    [
+        ("https://bob:hunter2hunter2@db.invalid:99/x?to=a@b", "hunter2hunter2"),
+        ("postgres://bob:hunter%402@db.invalid/x", "hunter@2"),
+        ("redis://:hun/ter@2@db.invalid", "hun/ter@2"),
+        ("https://hunter2@git.invalid/x", "hunter2"),
+        ("https://db.invalid/x?v=2&key=hunter%2B2&w=3", "hunter+2"),
+        ("Server=db.invalid;Pwd=hunter two;Port=1", "hunter two"),
+        ("Server=db.invalid;Pwd={hunter;2}", "hunter;2"),
+        ("host=db.invalid password=hunter2== port=1", "hunter2=="),
+        ("host=db.invalid password='hunter two'", "hunter two"),
+        ("Authorization: Bearer hunter2", "hunter2"),
+    ],
+)
+def test_a_secret_inside_a_value_is_hidden_without_the_rest(value, secret):
+    assert redact(f"denied: {secret}!", secret_texts({"db": value})) == "denied: <hidden>!"
+
+
+def test_metadata_keeps_the_standard_words_that_an_operator_also_gave():
+    metadata = {"render_modes": ["rgb_array"], "autoreset_mode": gym.vector.AutoresetMode.NEXT_STEP}
+    assert Access(secrets=secret_texts("rgb_array", "NextStep")).shown_metadata(metadata) == metadata
 
 
 def runner(worker, env, keys=None):

@@ -24,6 +24,7 @@ class Licensed(CartPoleEnv):
         super().__init__(render_mode=render_mode)
         self.token, self.level, self.witness, self.agents = token, level, witness, [token]
         self.metadata = {**self.metadata, "config": {"token": token}, "login": Login(token), "author": "ada"}
+        self.metadata |= {"name": f"sim-{token}", "render_modes": ["rgb_array", f"stream-{token}"]}
 
     @property
     def audited(self):

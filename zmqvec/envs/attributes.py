@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from gymnasium.envs.registration import EnvSpec, WrapperSpec
+from gymnasium.vector import AutoresetMode
 
 from zmqvec.envs.agent_masks import agents_of
 from zmqvec.envs.batch import Batch, EnvFailures
@@ -26,15 +27,7 @@ _STANDARD = {"action_space", "observation_space", "metadata", "render_mode", "sp
 _STANDARD |= {"np_random", "np_random_seed", "reward_range", "reward_space", "reward_dim"}
 _OF_GAMES = {"agents", "possible_agents", "num_agents", "max_num_agents", "agent_selection"}
 _OF_GAMES |= {"observation_spaces", "action_spaces", "state_space"}
-_STANDARD_METADATA = {
-    "render_modes",
-    "render.modes",
-    "render_fps",
-    "autoreset_mode",
-    "name",
-    "agents",
-    "turn_based",
-}
+_RENDER_MODES = ("rgb_array", "rgb_array_list", "depth_array", "rgbd_tuple", "ansi_list", "state_pixels")
 _LEAST_SECRET_CHARS = 8  # A shorter value in the metadata is more likely a choice that it lists.
 _SPEC_FIGURES = ("id", "max_episode_steps", "reward_threshold", "nondeterministic")
 _INNER = ("env", "aec_env", "pettingzoo_env", "gym_env")  # Where wrappers and adapters keep what they wrap.
@@ -71,10 +64,17 @@ class Access:
         if self.allows("metadata") or not isinstance(metadata, dict):
             return metadata
 
+        def is_secret(value: Any) -> bool:
+            text = as_text(value, repr)
+            return any(secret in text for secret in self.secrets if len(secret) >= _LEAST_SECRET_CHARS)
+
         def shown(key: Any, value: Any) -> Any:
-            text = "" if key in _STANDARD_METADATA else as_text(value, repr)
-            if not any(secret in text for secret in self.secrets if len(secret) >= _LEAST_SECRET_CHARS):
+            # A game's agents are named in its spaces and infos too, so a client cannot do without them.
+            is_needed = isinstance(value, AutoresetMode) or (key == "agents" and agents_of(metadata))
+            if is_needed or not is_secret(value):
                 return value
+            if key in ("render_modes", "render.modes") and isinstance(value, list | tuple):
+                return [HIDDEN if is_secret(mode) and mode not in _RENDER_MODES else mode for mode in value]
             return f"{HIDDEN}: it holds a value of the operator's, and needs `--allow-attr metadata`"
 
         return {key: shown(key, value) for key, value in metadata.items()}

@@ -9,6 +9,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
+from urllib.parse import unquote, unquote_plus
 
 HIDDEN = "<hidden>"
 
@@ -19,18 +20,38 @@ _START_CHARS = 24  # Messages often show only the start of a long value.
 _ARGUMENTS_OF_MAKE = re.compile(r" with kwargs \(\{.*?(\}\)$|\Z)", re.DOTALL | re.MULTILINE)
 _SOURCE_LINE = re.compile(r"^(?![ |]*File \")[ |]{4,}.*", re.MULTILINE)
 _LITERAL = re.compile(r"""(["'])((?:\\.|(?!\1).)*)\1""")
+# Parts of a value that are secrets by themselves, and that a library may quote without the rest.
+_CREDENTIALS = [
+    re.compile(pattern)
+    for pattern in (
+        r"://[^\s:/@]*:(\S+)@",  # A URL's password, which may have an unescaped "@" or "/",
+        r"://[^\s:/@]*:([^\s/]+)@",  # and the same where a later part of the URL has an "@".
+        r"://([^\s:/@]+):?@",  # A token in place of a URL's user.
+        r"[?&#][^\s=&#]+=([^\s&#]+)",  # A value in a query.
+        r"""\w *= *(?:"([^"]*)"|'([^']*)'|\{([^}]*)\}|([^\s;]+))""",  # One in a connection string,
+        r"(?:^|;)[\w ]+= *([^;]+)",  # where it may have spaces if semicolons divide the pieces.
+        r"(?i)\b(?:bearer|basic|token) +(\S+)",  # An `Authorization` header's.
+    )
+]
 
 
 def secret_texts(*given: Any) -> list[str]:
     """Return the texts by which the plain values in `given` would show in a message, the longest first."""
     texts = set()
-    for value in _leaves(given):
+    for value in itertools.chain.from_iterable(map(_with_credentials, _leaves(given))):
         if len(value) >= _LEAST_CHARS:
             texts |= {value, repr(value)[1:-1], value[:_START_CHARS]}
             texts |= {line for line in value.splitlines() if len(line) >= _START_CHARS}
         elif value and not value.isdigit():
             texts.add(repr(value))
     return sorted(texts, key=len, reverse=True)
+
+
+def _with_credentials(value: str) -> set[str]:
+    """Return a value and the secrets inside it, both as they are written and without a URL's escapes."""
+    matches = (match for pattern in _CREDENTIALS for match in pattern.finditer(value))
+    parts = {part for match in matches for part in match.groups() if part}
+    return {value, *parts, *map(unquote, parts), *map(unquote_plus, parts)}
 
 
 def _leaves(given: Iterable[Any]) -> Iterator[str]:
