@@ -50,12 +50,20 @@ def interrupted_step_many(envs, trap):
         envs.step_many([ONES, ONES])
 
 
+def polled_step(envs, _):
+    envs.step_async(ONES)
+    with pytest.raises(zmqvec.WorkerTimeoutError):
+        envs.step_wait(0.01)
+
+
 @pytest.mark.parametrize(
     ("path", "on_failure", "begin"),
     [
         ("make_vec", "raise", lambda envs, _: envs.step_async(ONES)),
         ("tcp", "replay", lambda envs, _: envs.send(ONES)),
         ("direct", "raise", interrupted_step_many),
+        ("make_vec", "raise", polled_step),
+        ("tcp", "restart", polled_step),
     ],
 )
 def test_close_waits_for_a_long_step(stuck, tmp_path, path, on_failure, begin):
@@ -82,11 +90,11 @@ def test_close_waits_for_a_hung_step_no_longer_than_its_timeout(stuck, on_failur
 
 @pytest.mark.parametrize("arguments", [{}, {"timeout": 0.1}, {"terminate": True}])
 def test_close_does_not_wait_for_a_step_that_has_timed_out_or_when_told_not_to(stuck, arguments):
-    envs, _ = stuck("direct", timeout=600)
+    envs, _ = stuck("direct", timeout=600 if arguments else 1, reset_timeout=60)
     envs.step_async(ONES)
     if not arguments:
         with pytest.raises(zmqvec.WorkerTimeoutError):
-            envs.step_wait(0.05)
+            envs.step_wait()
     started = time.monotonic()
     with user_warnings():
         envs.close(**arguments)

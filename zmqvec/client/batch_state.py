@@ -539,10 +539,13 @@ class BatchState:
         if wait := self._wait_of_caller():
             wait.overdue = True
 
-    def busy_until(self) -> float:
-        """Return the deadline of the caller's request in flight; 0 if there is none, or it is overdue."""
-        wait = self._watch() if (flight := self.flight) and flight.call else None
-        return wait.deadline if wait and not wait.overdue else 0.0
+    def busy_until(self, now: float) -> float:
+        """Return the deadline of the caller's request in flight; 0 if there is none, or it has passed."""
+        if not ((flight := self.flight) and flight.call and (wait := self._watch())):
+            return 0.0
+        # A poll with a short timeout makes a request overdue long before the vector env's own has passed.
+        deadline = wait.since + self._timeout_of(flight) if wait.overdue else wait.deadline
+        return deadline if deadline > now else 0.0
 
     def tick(self, now: float, *, was_away: bool) -> None:
         """Act on the deadline. `was_away` says that nothing has been read or resent for a while."""

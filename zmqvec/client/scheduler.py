@@ -277,10 +277,11 @@ class Scheduler:
             started + (_FINISH_SECONDS if timeout is None else timeout),
         )
         if timeout is None:
-            last = max((batch.busy_until() for batch in batches), default=0.0)
+            last = max((batch.busy_until(time.monotonic()) for batch in batches), default=0.0)
 
             def busy() -> list[int]:
-                return [env for batch in batches if batch.busy_until() for env in batch.env_ids]
+                now = time.monotonic()
+                return [env for batch in batches if batch.busy_until(now) for env in batch.env_ids]
 
             self.run(lambda: not busy(), min(last, started + _QUIET_SECONDS))
             if time.monotonic() < last and (envs := busy()):
