@@ -4,7 +4,7 @@ import copy
 import random
 import subprocess
 import sys
-from collections import OrderedDict
+from collections import OrderedDict, deque
 
 import gymnasium as gym
 import numpy as np
@@ -13,6 +13,7 @@ from gymnasium import spaces
 from gymnasium.utils.env_checker import data_equivalence
 
 import zmqvec
+from tests.support.drawing_envs import OldDraws
 from zmqvec import from_gym
 
 
@@ -143,6 +144,25 @@ def test_an_env_with_no_seed_method_has_its_generators_seeded(make):
     given = spaces.Box(0, 1, (3,)), spaces.Discrete(1)
     first, again, other = (from_gym(make(), *given).reset(seed=seed)[0] for seed in (0, 0, 1))
     assert first == again and len({*first, *other}) == 6
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_generators_on_its_class_and_module_are_seeded_as_each_envs_own(processes):
+    with zmqvec.make_vec(lambda: from_gym(OldDraws()), 2, processes=processes) as envs:
+        first, again, shifted = (envs.reset(seed=seed)[0] for seed in (0, 0, 1))
+    assert (first == again).all() and (first[1] == shifted[0]).all() and len(np.unique(first)) == 4
+
+
+@pytest.mark.parametrize("kind", [set, deque, iter, np.array, lambda each: dict(enumerate(each)).values()])
+def test_no_container_of_flags_ends_an_episode(kind):
+    class Many(Bare):
+        def step(self, action):
+            return 0, 0, kind([False, False]), {}
+
+    with zmqvec.make_vec(lambda: from_gym(Many(), *[spaces.Discrete(2)] * 2), 1, processes=0) as envs:
+        envs.reset()
+        with pytest.raises(zmqvec.EnvError, match="must be one bool"):
+            envs.step([0])
 
 
 def test_a_list_of_flags_is_not_taken_for_true():

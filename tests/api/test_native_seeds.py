@@ -8,6 +8,7 @@ import pytest
 
 import zmqvec
 from tests.api.test_native import Clocks, assert_same, refused
+from tests.support.drawing_envs import draw, sync_draws
 
 
 class Noise(Clocks):
@@ -43,6 +44,8 @@ def seeded_cartpoles(num_envs, mode):
         (partial(noise, seed=5), {}),
         (lambda num_envs: noise(num_envs, 5), {}),
         (global_noise, {}),
+        (lambda num_envs: Noise(num_envs, draw), {}),
+        (sync_draws, {}),
         (seeded_cartpoles, {"mode": "async"}),
     ],
 )
@@ -53,6 +56,12 @@ def test_batches_with_a_fixed_seed_differ_and_repeat(factory, kwargs):
             runs.append(envs.reset(seed=seed)[0])
         assert len(np.unique(runs[-1], axis=0)) == 4
     assert_same(runs[1], runs[2])
+
+
+def test_a_sync_vector_env_is_not_split_among_the_cores():
+    with zmqvec.make_vec(sync_draws, num_envs=4) as envs:
+        assert len(envs.stats()) == 1
+        assert_same(envs.reset(seed=0)[0], np.random.default_rng(0).random((4, 1)))
 
 
 def test_a_list_of_seeds_for_every_batch_is_refused():

@@ -11,6 +11,7 @@ from gymnasium import spaces
 from zmqvec.envs.factories import takes
 from zmqvec.envs.games import is_pettingzoo
 from zmqvec.envs.snapshots.seeding import seed_generators
+from zmqvec.envs.writer import one_flag
 
 _TRUNCATED = "TimeLimit.truncated"
 _SEED_LIMIT = 1 << 32  # Of `numpy.random.RandomState`, which old envs use.
@@ -64,14 +65,17 @@ class _OldGymEnv(gymnasium.Env):
         if seed is not None:
             if seed >= _SEED_LIMIT:
                 seed = int(np.random.SeedSequence(seed).generate_state(1)[0])
-            if not _has_own_seed_method(env):
-                if takes(env.reset, "seed"):
-                    arguments["seed"] = seed
-                else:
-                    seed_generators(env, seed)
+            if self._takes_no_seed():
+                seed_generators(env, seed)
+            elif not _has_own_seed_method(env):
+                arguments["seed"] = seed
             if callable(getattr(env, "seed", None)):
                 env.seed(seed)
         return env.reset(**arguments), {}
+
+    def _takes_no_seed(self) -> bool:
+        """Tell whether the env's generators must be seeded for it. A batch then seeds those in variables."""
+        return not (_has_own_seed_method(self.gym_env) or takes(self.gym_env.reset, "seed"))
 
     def step(self, action: Any) -> tuple[Any, Any, Any, bool, dict]:
         result = self.gym_env.step(action)
@@ -82,12 +86,12 @@ class _OldGymEnv(gymnasium.Env):
             )
         obs, reward, done, info = result
         info = dict(info or {})
-        if isinstance(
-            done, list | tuple | dict
-        ):  # `bool` would make it true. A vector env refuses it by name.
+        try:
+            done = one_flag("done", done)
+        except TypeError:  # A wrapper may still make one flag of it. If none does, a vector env refuses it.
             return obs, reward, done, False, info
         truncated = bool(info.pop(_TRUNCATED, False) and done)
-        return obs, reward, bool(done) and not truncated, truncated, info
+        return obs, reward, done and not truncated, truncated, info
 
     def render(self) -> Any:
         if self.render_mode is None:

@@ -22,6 +22,7 @@ from zmqvec.envs.copies import own_copy
 from zmqvec.envs.results import Results
 from zmqvec.envs.returns import Returns
 from zmqvec.envs.rewards import RewardShape
+from zmqvec.envs.snapshots.seeding import seed_variables
 from zmqvec.envs.vector_factory import new_seed
 from zmqvec.envs.vector_hosts import Host, Seeds
 from zmqvec.envs.vector_infos import batched_to_columns
@@ -37,7 +38,7 @@ class NativeBatch(Batch):
     def __init__(self, host: Host) -> None:
         self._host, env = host, host.env
         self.size = env.num_envs
-        self.seeds_each: bool = host.seeds_each
+        self.seeds_each: bool = host.splits
         self.observation_spaces = [env.single_observation_space] * self.size
         self.action_space = env.single_action_space
         self.observations, self.actions = FlatSpace(env.single_observation_space), host.actions
@@ -51,7 +52,7 @@ class NativeBatch(Batch):
         able = {"subsets": host.subsets, "reset_mask": host.masks}
         able |= {mode: mode in self._modes for mode in ("same_step", "disabled", "freeze")}
         self.without = [feature for feature, has in able.items() if not has] + ["invoke", "replay", "threads"]
-        self._all = np.arange(self.size)
+        self._all, self._has_served = np.arange(self.size), False
         self._last = self.observations.empty(self.size)
         self._states: Any = np.full(self.size, NEW)
         self.rewards, self.returns = RewardShape(env), Returns(self.size)
@@ -65,6 +66,9 @@ class NativeBatch(Batch):
         self.rules = rules
         self._states[:] = NEW
         with self._blame(self._all):
+            if rules.first_env or self._has_served:
+                seed_variables(self.isolation.generators_in_variables(0), new_seed())
+            self._has_served = True
             self._host.begin(rules.first_env)
         if rules.first_env and rules.seed_globals:
             seed_globals(new_seed())  # The factory may have seeded them, as it did in every other batch.
@@ -95,6 +99,8 @@ class NativeBatch(Batch):
         """Reset envs, given in ascending order, and return their infos."""
         if self.rules.seed_globals and (given := [seed for seed in seeds if seed is not None]):
             seed_globals(given[0])
+            if self.rules.first_env:  # Every batch has imported the same modules, with the same seeds.
+                seed_variables(self.isolation.generators_in_variables(0), given[0])
         obs, infos = self._host.reset(ids, seeds, dict(options or {}))
         self._states[ids] = RUNNING
         return to_list(self._keep(ids, obs, infos), len(ids))

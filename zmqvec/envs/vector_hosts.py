@@ -43,10 +43,12 @@ class Host:
         mode: The env's own autoreset mode, as the protocol names it.
         masks: It can reset some envs and leave the others.
         subsets: It can also step some envs, and its results then have only their rows.
-        seeds_each: Each env has a seed of its own, so results do not depend on how envs are split in batches.
+        seeds_each: Its `reset` takes a seed for each env.
+        splits: Results do not depend on how envs are split in batches. A seed for each is not enough: the
+            envs of a `SyncVectorEnv` share generators and variables, and its factory may number them.
     """
 
-    subsets = False
+    subsets = splits = False
 
     def __init__(self, env: Any, factory: VectorFactory) -> None:
         self.env, self._factory = env, factory
@@ -147,7 +149,7 @@ class _CompiledHost(Host):
 
     def __init__(self, env: Any, factory: VectorFactory, batch_size: int) -> None:
         super().__init__(env, factory)
-        self.seeds_each = True
+        self.seeds_each = self.splits = True
         if batch_size not in (0, env.num_envs):
             raise Refusal(
                 "unsupported",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from zmqvec.envs.agent_masks import at_end, at_rest
@@ -15,6 +15,7 @@ from zmqvec.envs.factories import takes_options
 from zmqvec.envs.games import Game
 from zmqvec.envs.loop import store_info, store_obs
 from zmqvec.envs.results import Results
+from zmqvec.envs.snapshots.seeding import seed_variables
 
 
 class ClientState:
@@ -28,7 +29,11 @@ class ClientState:
         self.last_obs: list[Any] = [None] * len(envs)
         self.digests = Digests(len(envs)) if rules.digests else None
         self.isolation = batch.isolation
-        inner = enumerate(getattr(env, "unwrapped", None) for env in envs)
+        inner: list[tuple[int, Any]] = [*enumerate(getattr(env, "unwrapped", None) for env in envs)]
+        # Envs from `from_gym` that cannot be given a seed. They cannot tell which variables are their own.
+        self.seedless = {
+            number for number, env in inner if hasattr(type(env), "_takes_no_seed") and env._takes_no_seed()
+        }
         self.games = {number: env for number, env in inner if isinstance(env, Game)}
 
 
@@ -61,7 +66,7 @@ class Writer:
     def end_episode(self, row: int, env: int, terminated: Any, truncated: Any, info: Any) -> None:
         state, out, mode = self._state, self.out, self._state.rules.autoreset
         if type(terminated) is not bool or type(truncated) is not bool:
-            terminated, truncated = _one_flag("terminated", terminated), _one_flag("truncated", truncated)
+            terminated, truncated = one_flag("terminated", terminated), one_flag("truncated", truncated)
         out.terminations[row], out.truncations[row] = terminated, truncated
         if env in state.games:
             info = {**info, **at_end(state.games[env].latest_agent_masks, info, terminated=terminated)}
@@ -82,6 +87,8 @@ class Writer:
         state = self._state
         if seed is not None:
             state.isolation.seed(env, seed)
+            if env in state.seedless:
+                seed_variables(state.isolation.generators_in_variables(env), seed)
         start = capture_start(state.envs[env], seed) if state.digests else {}
         if options is not None or state.takes_options[env]:
             obs, info = state.envs[env].reset(seed=seed, options=options)
@@ -134,9 +141,9 @@ class Writer:
         self.out.failures[env] = error
 
 
-def _one_flag(name: str, flag: Any) -> bool:
+def one_flag(name: str, flag: Any) -> bool:
     """Return a step's flag as a bool. A container is refused, since even `(False, False)` counts as true."""
-    if hasattr(flag, "shape") or not isinstance(flag, Collection):
+    if hasattr(flag, "shape") or not isinstance(flag, Iterable):
         with contextlib.suppress(Exception):  # An array or a tensor of several has no truth value.
             return bool(flag)
     raise TypeError(

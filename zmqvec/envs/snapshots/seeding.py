@@ -43,6 +43,11 @@ def seed_generators(holder: Any, seed: int) -> None:
     _seed_all([holder], seed, own.get("np_random") or own.get("_np_random"))
 
 
+def seed_variables(variables: dict[str, Any], seed: int) -> None:
+    """Seed every generator that an env's module and class variables hold, given their values by name."""
+    _seed_all([variables], seed, None)
+
+
 def _seed_all(roots: list[Any], seed: int, main: Any) -> None:
     main = main.bit_generator if isinstance(main, np.random.Generator) else main
     by_path = defaultdict(list)
