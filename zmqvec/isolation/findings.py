@@ -160,7 +160,7 @@ def _place_written(scope: dict[str, Any], path: Path) -> Place | None:
     """Return the variable that a write changes, unless it only sets an attribute of some object."""
     owner, rest = through_modules(scope, path)
     names = [name for name in rest if name != "[]"]
-    if names[0][0] != "." and len(names) == 1:
+    if len(names) == 1 and names[0][0] != ".":
         return place_of(owner, names[0])
     is_class = rest[0] in ("type", ".cls") or isinstance(owner.get(rest[0]), type | FunctionType)
     if is_class or "__class__" in rest or (rest[0] == ".self" and rest[-1] == "[]"):

@@ -577,7 +577,7 @@ READ_ONLY = types.MappingProxyType(LARGE)
 class ReadsThroughAProxy(Toy):
     def value(self):
         LARGE[1] += self.action
-        return READ_ONLY[1]
+        return np.append(READ_ONLY[1], 0).sum()
 
 
 class Soldier:
