@@ -1,5 +1,7 @@
 """A rebuilt env loses nothing of what it wrote before, and does nothing outside itself twice."""
 
+import contextlib
+import fcntl
 import os
 import signal
 import subprocess
@@ -39,6 +41,51 @@ def test_a_log_that_a_rebuilt_env_opens_again_is_kept_beside_the_new_one(tmp_pat
         ["0", "1", "2"],
         ["0", "1"],
     )
+
+
+class Slot(Toy):
+    """Takes the first slot whose file nobody has locked."""
+
+    def __init__(self, folder, name, text):
+        for self.slot in range(9):
+            self.file = (folder / name.format(self.slot)).open("w")
+            print(text, end="", file=self.file, flush=True)
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(self.file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+
+    def value(self):
+        return self.slot
+
+
+@pytest.mark.parametrize(("name", "text"), [("{}.lock", ""), ("gpu{}", "taken"), ("{}.log", "")])
+def test_a_rebuilt_env_does_not_get_its_neighbours_lock(tmp_path, name, text):
+    with zmqvec.make_vec(partial(Slot, tmp_path, name, text), 2, processes=2, on_failure="restart") as envs:
+        slots = envs.reset()[0].ravel().tolist()
+        os.kill(envs.stats()[slots.index(1)]["pid"], signal.SIGKILL)
+        assert envs.reset()[0].ravel().tolist() == slots
+
+
+class Levels(Toy):
+    """Unpacks its levels, and counts what the folder then has."""
+
+    def __init__(self, folder, pattern, text):
+        for level in range(3):
+            (folder / f"level{level}.txt").write_text(str(text()))
+        self.count = len([*folder.glob(pattern)])
+
+    def value(self):
+        return self.count
+
+
+@pytest.mark.parametrize(("pattern", "text", "copies"), [("*", int, 0), ("*.txt", os.getpid, 3)])
+def test_a_rebuilt_env_finds_only_its_own_levels(tmp_path, pattern, text, copies):
+    with zmqvec.make_vec(partial(Levels, tmp_path, pattern, text), 1, on_failure="restart") as envs:
+        envs.reset()
+        first = (tmp_path / "level0.txt").read_text()
+        kill_runner(envs)
+        assert envs.reset()[0].item() == 3
+    assert [path.read_text() for path in tmp_path.glob(".*.earlier-1")] == [first] * copies
 
 
 class Sandbox(Toy):

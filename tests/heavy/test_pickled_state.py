@@ -20,7 +20,7 @@ os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 class Frames(Plain):
     def start(self):
         import pandas as pd
-        from matplotlib import patches, path
+        from matplotlib import cm, colors, mlab, patches, path
         from scipy import sparse, spatial, stats
 
         days = pd.date_range("2020", periods=40, tz="UTC")
@@ -31,6 +31,8 @@ class Frames(Plain):
         self.links, self.tree = sparse.lil_array((3, 3)), spatial.KDTree(self.np_random.random((9, 2)))
         self.fence = path.Path.circle(radius=self.np_random.random())
         self.pond = patches.Circle((0, 0), self.np_random.random())
+        self.density = mlab.GaussianKDE(self.np_random.random(4))
+        self.shades = cm.ScalarMappable(colors.Normalize(0, 1 + self.np_random.random()))
         self.rows = iter([*self.frame.index])
 
     def advance(self, action):
@@ -38,6 +40,8 @@ class Frames(Plain):
         self.day = next(self.rows)
         self.links[action, 0] += 1
         shapes = self.fence.vertices.max() + self.pond.radius + self.tree.query([0, action])[0]
+        self.shades.norm.vmax += action
+        shapes += self.density(0.5)[0] + self.shades.to_rgba(0.5)[0]
         return self.frame.a.sum() + 2 * self.before.a.sum() + self.noise.rvs() + self.links.sum() + shapes
 
 

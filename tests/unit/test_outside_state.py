@@ -9,6 +9,7 @@ import socket
 import sqlite3
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -91,6 +92,34 @@ def use_a_scratch_file():
     Path("scratch").unlink()
 
 
+def count_in_a_folder():
+    Path(f"entry{len(os.listdir())}").mkdir()
+
+
+def rename_in_a_folder():
+    (table,) = Path().glob("*.json")
+    table.rename(f"a{table.name}")
+
+
+def toggle_a_marker():
+    if "door" in [each.name for each in os.scandir()]:
+        os.remove("door")
+    else:
+        Path("door").touch()
+
+
+def use_a_scratch_folder():
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        Path(folder, "a").touch()
+        os.listdir(folder)
+
+
+def list_levels_and_log_elsewhere():
+    os.makedirs("logs/run", exist_ok=True)
+    Path("logs/run/log").write_text("step")
+    os.listdir(Path(__file__).parent)
+
+
 @pytest.mark.parametrize(
     ("act", "cause"),
     [
@@ -100,6 +129,9 @@ def use_a_scratch_file():
         (count_in_a_file, "read back .*table.json, which it wrote"),
         (replace_a_file, "read back .*saved"),
         (count_in_a_database, "read back .*a.db"),
+        (count_in_a_folder, "listed the folder .*, which it changed"),
+        (rename_in_a_folder, "listed the folder"),
+        (toggle_a_marker, "listed the folder"),
     ],
 )
 def test_state_outside_is_refused_unless_the_env_saves_it(act, cause):
@@ -133,6 +165,9 @@ def test_a_process_that_the_constructor_started_counts():
         log_to_a_database,
         read_a_database,
         use_a_scratch_file,
+        use_a_scratch_folder,
+        list_levels_and_log_elsewhere,
+        lambda: (os.listdir(), use_a_scratch_file()),
         lambda: Path("table.json").read_text(),
         lambda: importlib.import_module("late_module") and sys.modules.pop("late_module"),
     ],

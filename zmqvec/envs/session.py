@@ -237,7 +237,7 @@ class Session:
         if self._revision:
             self._revision.learn(targets[0])
         if old_files:
-            old_files.building = False
+            old_files.finish_building()
         return batch
 
     def _targets(self, request: Fields, size: int) -> tuple[list[Target], dict[str, Any]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import weakref
+from collections import OrderedDict, defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import PurePath
@@ -18,6 +19,7 @@ from gymnasium.wrappers import RecordVideo
 from zmqvec.envs.agent_masks import agents_of
 from zmqvec.envs.snapshots.classes import ATOMS, own_dict, shape_of
 from zmqvec.envs.snapshots.errors import SnapshotError
+from zmqvec.envs.snapshots.left_out import METADATA
 from zmqvec.envs.snapshots.names import Code, code_near, is_code
 from zmqvec.table.leaves import FlatSpace
 
@@ -32,6 +34,10 @@ class Built:
 
     def __init__(self, layers: list[Any], kwargs: Mapping[str, Any], held: Sequence[Any] = ()) -> None:
         self.arguments, self.form = _arguments(layers[-1], kwargs), _form(layers)
+        self._metadata = [
+            {name: (own[name], _text(own[name]), _copy(own[name])) for name in METADATA if name in own}
+            for own in map(own_dict, layers)
+        ]
         code = {
             id(each): each for each in (*layers, *held) for each in [each if is_code(each) else type(each)]
         }
@@ -41,6 +47,30 @@ class Built:
     def code(self) -> Code:
         """The classes and functions that came with the env, which any other such env has too."""
         return code_near([each() for each in self._code])
+
+    def changed_metadata(self, layer: int, own: dict[str, Any]) -> list[str]:
+        """Return the names, among a layer's attributes `own`, of metadata that is no longer as built."""
+        texts = {name: text for name, (_, text, _) in self._metadata[layer].items()}
+        return [name for name in METADATA if name in own and _text(own[name]) != texts.get(name)]
+
+    def reset_metadata(self, layer: int, own: dict[str, Any]) -> None:
+        """Put into a layer's attributes `own` the metadata that it was built with."""
+        for name in self.changed_metadata(layer, own):
+            del own[name]
+        for name, (first, text, copy) in self._metadata[layer].items():
+            if name not in own:
+                own[name] = first if _text(first) == text else _copy(copy)
+
+
+def _copy(value: Any, depth: int = 0) -> Any:
+    """Copy the containers and arrays that `_text` looks into, and share all else."""
+    if depth < _MAX_DEPTH and type(value) in (list, tuple):
+        return type(value)(_copy(item, depth + 1) for item in value)
+    if depth < _MAX_DEPTH and isinstance(value, dict):
+        items = {key: _copy(item, depth + 1) for key, item in value.items()}
+        return value | items if type(value) in (OrderedDict, defaultdict) else items
+    is_small_array = isinstance(value, np.ndarray) and value.nbytes <= _MAX_BYTES
+    return value.copy() if is_small_array or type(value) is set else value
 
 
 _remembered: dict[int, Built] = {}  # By the `id` of the outermost wrapper.

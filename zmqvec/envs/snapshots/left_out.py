@@ -13,7 +13,7 @@ _CLASSES = frozenset(
     {
         "pyglet:",
         "glfw:",
-        "matplotlib:",
+        "matplotlib.artist:Artist",
         "gymnasium.envs.mujoco.mujoco_rendering:MujocoRenderer",
         "gymnasium.envs.mujoco.mujoco_rendering:BaseRender",
         "logging:Logger",
@@ -36,7 +36,24 @@ _OF_PYGAME = (
     "Renderer",
     "Texture",
 )
-_GEOMETRY = ("matplotlib.path", "matplotlib.transforms", "matplotlib.colors", "matplotlib.tri", "pyglet.math")
+# Matplotlib's modules for drawing, by how their names start. The rest, such as paths and colours, is data.
+_DRAWING = tuple(
+    f"matplotlib.{name}"
+    for name in (
+        *(
+            "animation",
+            "axes",
+            "axis",
+            "backend",
+            "colorbar",
+            "container",
+            "figure",
+            "font_manager",
+            "ft2font",
+        ),
+        *("gridspec", "layout_engine", "legend", "mathtext", "spines", "text", "ticker", "widgets"),
+    )
+)
 _MUJOCO_RENDERERS = (
     "Renderer",
     "MjrContext",
@@ -47,6 +64,7 @@ _MUJOCO_RENDERERS = (
     "GLContext",
 )
 
+METADATA = ("metadata", "_metadata")  # Left out only while it is as it was built.
 # Attributes of a wrapper or of the innermost env, which say how it was built and not where it is.
 OF_LAYERS = frozenset(
     {
@@ -55,8 +73,7 @@ OF_LAYERS = frozenset(
         "_saved_kwargs",
         "_ezpickle_args",
         "_ezpickle_kwargs",
-        "metadata",
-        "_metadata",
+        *METADATA,
         "render_mode",
     }
 )
@@ -78,10 +95,11 @@ def is_left_out(cls: type) -> bool:
     for name in _names(cls):
         module, _, own = name.partition(":")
         package = module.partition(".")[0]
-        if module.startswith(_GEOMETRY):
+        if module.startswith("pyglet.math"):
             return False  # An env may keep its state in these.
         if (
             name in _CLASSES
+            or module.startswith(_DRAWING)
             or f"{package}:" in _CLASSES
             or (package == "pygame" and own in _OF_PYGAME)
             or (package == "mujoco" and own in _MUJOCO_RENDERERS)

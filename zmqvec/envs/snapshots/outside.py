@@ -1,4 +1,4 @@
-"""Noticing that an env keeps state where no snapshot reaches: in a process, behind a socket or in a file.
+"""Noticing that an env keeps state where no snapshot reaches: in a process, behind a socket or on disk.
 
 An audit hook sees the events. They are rare, so only then does it search the stack for the env whose `reset`
 or `step` is running, and a step pays nothing. Writing alone is no state, so logs and videos do not count.
@@ -31,7 +31,8 @@ _HARMLESS = re.compile(
     r"(importlib\._bootstrap\w*|_frozen_importlib\w*|zipimport|numba|torch\._inductor|torch\._dynamo|jax"
     r"|logging|loguru|warnings|linecache|tqdm|wandb|mlflow|tensorboardX?|torch\.utils\.tensorboard|ipykernel"
     r"|gymnasium\.wrappers\.rendering|moviepy|imageio_ffmpeg|matplotlib|multiprocessing\.resource_tracker"
-    r"|pygame|pyglet|glfw|OpenGL|ctypes\.util|platform|uuid|zmqvec\.(runner|transport|table))(\.|$)"
+    r"|pygame|pyglet|glfw|OpenGL|ctypes\.util|platform|uuid"
+    r"|importlib[._]metadata|pkgutil|pkg_resources|zmqvec\.(runner|transport|table|envs\.old_files))(\.|$)"
 )
 _HARMLESS_FUNCTIONS = frozenset({"render", "_write_to_self", "_read_from_self"})  # The last are asyncio's.
 _HARMLESS_PROGRAMS = re.compile(r"\b(ffmpeg|ffprobe|fc-list|fc-match)\b")
@@ -60,7 +61,30 @@ class _Record:
         self.causes: dict[str, Callable[[], bool]] = {}  # Each with a test of whether it holds now.
         self.written: dict[str, bool] = {}  # With whether the file was there before.
         self.read: dict[str, bool] = {}
+        self.folders: dict[str, _Folder] = {}
         self.stopped = False
+
+
+class _Folder:
+    """What one env has done in one folder.
+
+    Attributes:
+        entries: The paths that it made, removed or renamed there, each with whether it was there before.
+        is_own: The env made the folder.
+        saw_changes: A listing has shown the env some of its own changes.
+    """
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.entries: dict[str, bool] = {}
+        self.is_own = self.is_listed = self.saw_changes = False
+
+    def has_changed(self) -> bool:
+        return any(os.path.lexists(path) != before for path, before in [*self.entries.items()])
+
+    def holds_state(self) -> bool:
+        # A scratch folder that the env has removed again holds nothing.
+        return os.path.isdir(self.path) and (self.saw_changes or self.has_changed())
 
 
 _records: dict[int, _Record] = {}  # By the `id` of each wrapper and env.
@@ -263,18 +287,74 @@ def _opened(record: _Record, stack: list[FrameType], name: Any, mode: Any, flags
     reads = not flags & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL)
     if reads and flags & os.O_APPEND:  # Many logs are opened with "a+".
         reads = any(_READS.intersection(frame.f_code.co_names) for frame in stack)
+    if flags & os.O_CREAT:
+        _altered(record, path)
     _touched(record, path, reads=reads, writes=writes)
 
 
-def _renamed(record: _Record, stack: list[FrameType], source: Any, target: Any, *_: Any) -> None:
+def _renamed(record: _Record, stack: list[FrameType], source: Any, target: Any, *folders: Any) -> None:
     _touched(record, os.path.abspath(os.fsdecode(target)), reads=False, writes=True)
+    for name, within in zip((source, target), folders, strict=True):
+        _altered(record, name, within)
+
+
+def _made_folder(record: _Record, stack: list[FrameType], name: Any, mode: int, within: int) -> None:
+    if within < 0 and not os.path.lexists(name):
+        _folder(record, name).is_own = True
+    _altered(record, name, within)
+
+
+def _removed(record: _Record, stack: list[FrameType], name: Any, within: int) -> None:
+    _altered(record, name, within)
+
+
+def _linked(record: _Record, stack: list[FrameType], source: Any, target: Any, *folders: int) -> None:
+    _altered(record, target, folders[-1])
+
+
+def _altered(record: _Record, name: Any, within: int = -1) -> None:
+    """Note that an entry is about to be made or removed. `within` is a folder's descriptor, or negative."""
+    if within >= 0:
+        name = os.path.join(os.readlink(f"/proc/self/fd/{within}"), os.fsdecode(name))
+    path = os.path.abspath(os.fsdecode(name))
+    folder = _folder(record, os.path.dirname(path))
+    if path not in folder.entries:
+        _make_room(folder.entries)
+        folder.entries[path] = os.path.lexists(path)
+    if folder.is_listed:
+        _add_folder(record, folder, stop=False)
+
+
+def _listed(record: _Record, stack: list[FrameType], name: Any) -> None:
+    if isinstance(name, int):  # So `shutil.rmtree` lists what it removes.
+        return
+    folder = _folder(record, name or ".")
+    folder.is_listed, folder.saw_changes = True, folder.saw_changes or folder.has_changed()
+    folder.entries.clear()
+    if folder.saw_changes:
+        _add_folder(record, folder, stop=not folder.is_own)
+
+
+def _folder(record: _Record, name: Any) -> _Folder:
+    if (path := os.path.abspath(os.fsdecode(name))) not in record.folders:
+        _make_room(record.folders)
+        record.folders[path] = _Folder(path)
+    return record.folders[path]
+
+
+def _add_folder(record: _Record, folder: _Folder, *, stop: bool) -> None:
+    _add(record, f"listed the folder {folder.path}, which it changed,", folder.holds_state, stop=stop)
+
+
+def _make_room(paths: dict[str, Any]) -> None:
+    if len(paths) >= _MAX_PATHS:
+        del paths[next(iter(paths))]
 
 
 def _touched(record: _Record, path: str, *, reads: bool, writes: bool) -> None:
     for paths, wanted in ((record.read, reads), (record.written, writes)):
         if wanted and path not in paths:
-            if len(paths) >= _MAX_PATHS:
-                del paths[next(iter(paths))]
+            _make_room(paths)
             paths[path] = os.path.exists(path)
     if path in record.read and path in record.written:
         # A scratch file that the env has removed again holds nothing.
@@ -312,6 +392,10 @@ _EVENTS: dict[str, Callable[..., None]] = {
     **dict.fromkeys(("subprocess.Popen", "os.system", "os.posix_spawn", "os.fork", "os.forkpty"), _started),
     **dict.fromkeys(("socket.connect", "socket.sendto", "socket.sendmsg"), _used_socket),
     "open": _opened,
+    **dict.fromkeys(("os.listdir", "os.scandir"), _listed),
+    **dict.fromkeys(("os.remove", "os.rmdir"), _removed),
+    **dict.fromkeys(("os.link", "os.symlink"), _linked),
+    "os.mkdir": _made_folder,
     "os.rename": _renamed,
     "sqlite3.connect": _connected,
 }

@@ -40,6 +40,7 @@ from zmqvec.envs.snapshots.classes import ATOMS, IMMUTABLE_BASES, Shape, own_dic
 from zmqvec.envs.snapshots.constants import constants_near
 from zmqvec.envs.snapshots.engines import codec_for, codec_named
 from zmqvec.envs.snapshots.errors import ADVICE, SnapshotError, Unfit
+from zmqvec.envs.snapshots.identity import Built
 from zmqvec.envs.snapshots.parts import content_hash, pack_transitions, unpack_transitions
 from zmqvec.envs.snapshots.paths import ITEM, MISSING
 from zmqvec.envs.snapshots.small_values import SMALL
@@ -67,11 +68,12 @@ class Reader:
         newer: tuple[str, ...],
         find: Callable[[Any], Any] | None,
         twin: Any,
+        as_built: Built,
     ) -> None:
         self._layers, self._nodes, self._places, self._parts = layers, state["nodes"], state["places"], parts
         self._find: Any = find
         self._held: dict[int, Any] = state.get("held", {}) if find else {}
-        self._newer = newer
+        self._newer, self._as_built = newer, as_built
         self._finder = names.Finder(layers, self._carried_class)
         self._carried: dict[str, Any] = state.get("carried") or {}
         self._built: dict[int, Any] = {}
@@ -118,6 +120,10 @@ class Reader:
                     f"{self._path(number)} raised {type(error).__name__} in `{name}`: {error}. "
                     "The env is partly restored, so reset it or restore it again"
                 ) from error
+
+    def release(self) -> None:
+        """Let go of all objects, which this reader's cycles would keep alive after the env drops them."""
+        vars(self).clear()
 
     def part(self, name: str) -> bytes:
         if name not in self._parts:
@@ -292,12 +298,15 @@ class Reader:
     def _plan_change(
         self, twin: Any, shape: Shape, attributes: dict[str, Any], is_layer: bool, dropped: list[str]
     ) -> None:
-        own = own_dict(twin)
+        at, own = self.at, own_dict(twin)
         kept = shape.skipped.union(left_out.OF_LAYERS if is_layer else {"render_mode"}, dropped)
         if self._newer and shape.name.startswith(self._newer):
             kept |= own.keys() - attributes.keys()
+        kept -= attributes.keys() & left_out.METADATA
 
         def change() -> None:
+            if is_layer:
+                self._as_built.reset_metadata(at, own)
             attributes.update({name: own[name] for name in kept if name in own})
             own.clear()
             for name, slot in shape.slots.items():
@@ -538,9 +547,10 @@ class Reader:
             self._when_complete(partial(iterator.__setstate__, position))  # Its list is still empty.
         return iterator
 
-    def _weak(self, kind: str, saved: Any) -> Any:
+    def _weak(self, kind: str, saved: Any, callback: Any = None) -> Any:
         target = self.value(saved)
-        return (weakref.ref if kind == "weakref" else weakref.proxy)(set() if target is None else target)
+        make = weakref.ref if kind == "weakref" else weakref.proxy
+        return make(set()) if target is None else make(target, self.value(callback))
 
     # Arrays.
 
@@ -567,8 +577,10 @@ class Reader:
         return array
 
     def _view(self, _: str, dtype: Any, shape: Any, strides: Any, writeable: bool, *place: Any) -> Any:
-        holder, name, offset = place
+        holder, name, offset, *copy = place
         owner = self.value([holder])
+        if owner is None and copy:  # The variable that it was a view of is not the same here.
+            return self._array(*copy[0])
         if codec := codec_for(type(owner)):
             owner = codec.arrays(owner)[name]
         elif surfaces.is_surface(type(owner)):

@@ -20,7 +20,7 @@ from zmqvec.envs.snapshots import holdings, pymunk_calls
 from zmqvec.envs.snapshots.classes import own_dict
 from zmqvec.envs.snapshots.engines import watch_engines
 from zmqvec.envs.snapshots.errors import ADVICE, SnapshotError
-from zmqvec.envs.snapshots.identity import as_built, check_identity, identify, remember
+from zmqvec.envs.snapshots.identity import Built, as_built, check_identity, identify, remember
 from zmqvec.envs.snapshots.outside import forbid_outside, outside_state, watch_env
 from zmqvec.envs.snapshots.paths import MISSING
 from zmqvec.envs.snapshots.reader import Reader
@@ -63,7 +63,10 @@ class Prepared:
 
     def apply(self) -> None:
         """Change the env, once. Little but an env's own `__restore__` can raise SnapshotError here."""
-        self._reader.apply()
+        try:
+            self._reader.apply()
+        finally:
+            self._reader.release()
         for layer in self._layers:
             if isinstance(layer, RecordEpisodeStatistics):
                 layer.episode_start_time = time.perf_counter()
@@ -109,15 +112,17 @@ def capture(
         raise SnapshotError(f"cannot take a snapshot: {error}. {ADVICE}") from error
     captured = Captured(msgpack.packb(FORMAT) + data, writer.parts)
     if writer.is_intricate or not writer.rebuilt <= _tried:
-        _try_reading(layers, captured, writer, extra)
+        _try_reading(layers, captured, writer, extra, built)
     return captured
 
 
-def _try_reading(layers: list[Any], captured: Captured, writer: Writer, extra: dict[str, Any]) -> None:
+def _try_reading(
+    layers: list[Any], captured: Captured, writer: Writer, extra: dict[str, Any], built: Built
+) -> None:
     """Build a state once, since only that shows whether a class's own pickling works."""
     state = _unpack(captured.data)
     state["held"] = {number: number for number in state["held"]}
-    reader = Reader(layers, state, captured.parts, (), writer.object_at, extra)
+    reader = Reader(layers, state, captured.parts, (), writer.object_at, extra, built)
     try:
         reader.run()
     except Exception as error:
@@ -128,6 +133,8 @@ def _try_reading(layers: list[Any], captured: Captured, writer: Writer, extra: d
         raise SnapshotError(
             f"cannot take a snapshot: `{writer.path(reader.at)}` could not be restored ({why}). {ADVICE}"
         ) from error
+    finally:
+        reader.release()
     _tried.update(writer.rebuilt)
 
 
@@ -154,11 +161,11 @@ def prepare(
         if not 1 <= data[0] <= FORMAT:
             raise ValueError("it does not start with a format's version")
         state = _unpack(data)
-        own = identify(layers, as_built(layers, kwargs))
+        own = identify(layers, built := as_built(layers, kwargs))
         same = state["gymnasium"] == gymnasium.__version__
         check_identity(state["env"], own, same_gymnasium=same)
         newer = () if same else ("gymnasium.",)
-        return Prepared(layers, Reader(layers, state, captured.parts, newer, find, twin))
+        return Prepared(layers, Reader(layers, state, captured.parts, newer, find, twin, built))
     except SnapshotError:
         raise
     except Exception as error:  # Wrong data can fail in any step of building a value.

@@ -48,6 +48,7 @@ from zmqvec.envs.snapshots.names import module_of
 from zmqvec.envs.snapshots.parts import content_hash, pack_transitions
 from zmqvec.envs.snapshots.paths import ATTRIBUTE, ITEM, MISSING, UNKNOWN, VARIABLE, Edge
 from zmqvec.envs.snapshots.small_values import ITERATORS, SMALL, SMALL_NAMES
+from zmqvec.isolation.packages import is_library
 
 _PART_BYTES = 1 << 20  # An array this large is more likely a data set than an observation.
 _MAX_EDGES = 8
@@ -81,6 +82,7 @@ class Writer:
         self._nested = 0  # How often one object cannot be made before another is complete.
         # Gymnasium's own envs draw each picture afresh, so their surfaces hold no state.
         self._keeps_pixels = not type(layers[-1]).__module__.startswith("gymnasium.envs.")
+        self._constants: list[int] = []
         self._boxes: list[int] = []
         self._views: list[int] = []
         self._storages: dict[int, tensors.Storage] = {}  # By address.
@@ -96,6 +98,7 @@ class Writer:
         try:
             self._walk()
             self._write_shared_boxes()
+            self._write_changed_constants()
             if self._views or self._storages:
                 self._write_views()
             code = self._carried() if self._classes or self._functions else None
@@ -184,7 +187,8 @@ class Writer:
             return _writer_for(type(layer))(self, layer)
         if shape.base is None:
             return self._refuse(layer)
-        attributes = _attributes_of(layer, shape, left_out.OF_LAYERS)
+        changed = self._built.changed_metadata(self._at, own_dict(layer))
+        attributes = _attributes_of(layer, shape, left_out.OF_LAYERS.difference(changed))
         if pickling.has_own_pickling(type(layer)) and (node := self._by_own_pickling(layer, attributes)):
             return node
         saved = self._attributes(attributes)
@@ -232,8 +236,36 @@ class Writer:
         if shape.by_identity and not shape.in_place:
             for cls in (type(value), *map(type, self._layers)):
                 if constant := constant_names(cls).get(id(value)):
+                    self._constants.append(self._at)
                     return ["constant", shape_of(cls).name, constant[0], node]
         return node
+
+    def _write_changed_constants(self) -> None:
+        """Write as state each object that is named in capitals but belongs to a variable that has changed."""
+        variables = self._objects[len(self._layers)].get("variables")
+        unsure = [each for each in self._constants if id(self._objects[each]) not in self._held]
+        if not (variables and unsure):
+            return
+        reached = self._reached_from(self._numbers[id(variables)])
+        for number in reached.intersection(unsure):
+            _, holder, name, node = self._nodes[number]
+            if is_library(holder.partition(":")[0]):  # A library's own constants belong to no env.
+                continue
+            # An object with nothing in it is a sentinel, unless its own variable is the one that changed.
+            if node[2] or node[3] or any(each.endswith((f":{name}", f".{name}")) for each in variables):
+                self._nodes[number] = node
+
+    def _reached_from(self, start: int) -> set[int]:
+        """Return what a node holds at any depth, but not through the env or an unchanged variable."""
+        children = defaultdict(list)
+        for number, edges in enumerate(self._edges):
+            if number > len(self._layers) and id(self._objects[number]) not in self._held:
+                for holder, *_ in edges:
+                    children[holder].append(number)
+        reached = [start]
+        for number in reached:
+            reached += children.pop(number, ())
+        return set(reached)
 
     def _with_own_pickling(self, value: Any) -> Node:
         attributes = _attributes_of(value, shape_of(type(value)))
@@ -424,7 +456,9 @@ class Writer:
         return ["iterator", self._value(source), position[0] if position else None]
 
     def _weakref(self, value: Any) -> Node:
-        return ["weakref", self._value(value(), UNKNOWN, "()")]
+        # By its callback, a WeakSet forgets an object that has gone.
+        callback = [self.hold(value.__callback__, "__callback__")] if value.__callback__ is not None else []
+        return ["weakref", self._value(value(), UNKNOWN, "()"), *callback]
 
     def _proxy(self, value: Any) -> Node:
         try:
@@ -492,13 +526,18 @@ class Writer:
         for number, owner in owners.items():
             self._at, view = number, views[number]
             start = arrays.address(view)
-            place = None if arrays.owner(owner).base is None else self._place_outside_numpy(start)
+            place: Any = None if arrays.owner(owner).base is None else self._place_outside_numpy(start)
             shared = id(owner) in self._numbers or sharers[id(owner)] > 1
             if place is None and owner is not view and shared and owner.flags.forc:
                 if id(owner) not in self._numbers:
                     self._value(owner, UNKNOWN, ".base")
                     self._nodes.append(self._own_array(owner))
                 place = self._numbers[id(owner)], None, start - arrays.address(owner)
+            elif place is None and owner is not view and id(owner) in self._held and owner.flags.forc:
+                # The owner may be a whole data set, so only the view is saved, for a reader that lacks it.
+                [holder], copy = self._value(owner, UNKNOWN, ".base"), self._own_array(view)
+                self._nodes.append(["atom", None])
+                place = holder, None, start - arrays.address(owner), copy
             if place is None:
                 self._nodes[number] = self._own_array(view)
             else:
