@@ -50,6 +50,14 @@ def test_unseeded_batches_differ_and_big_seeds_repeat():
         assert np.array_equal(first, again) and len(np.unique(first, axis=0)) == 4
 
 
+def test_a_pool_that_is_normalized_as_a_whole_is_one_batch():
+    def normalized(num_envs):
+        return gym.wrappers.vector.NormalizeReward(pool(num_envs))
+
+    with zmqvec.make_vec(normalized, num_envs=4) as envs:
+        assert len({row["pid"] for row in envs.stats()}) == 1
+
+
 def clipped(envs):
     return gym.wrappers.vector.ClipReward(envs, max_reward=0.5)
 

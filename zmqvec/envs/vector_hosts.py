@@ -144,12 +144,21 @@ class Host:
         return [None if frames is None else frames[env] for env in ids]
 
 
+def _may_mix_envs(env: Any) -> bool:
+    """Tell whether a vector wrapper could make one env's results depend on the others, as a mean does."""
+    while env is not env.unwrapped:
+        if "Normalize" in type(env).__name__ or not type(env).__module__.startswith("gymnasium.wrappers."):
+            return True
+        env = env.env
+    return False
+
+
 class _CompiledHost(Host):
     """Compiled code trusts its input: a wrong action can hang it, or make it read past an array."""
 
     def __init__(self, env: Any, factory: VectorFactory, batch_size: int) -> None:
         super().__init__(env, factory)
-        self.seeds_each = self.splits = True
+        self.seeds_each, self.splits = True, not _may_mix_envs(env)
         if batch_size not in (0, env.num_envs):
             raise Refusal(
                 "unsupported",
