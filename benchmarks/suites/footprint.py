@@ -89,7 +89,8 @@ def _start(report: Report) -> None:
         for name, values in samples.items():
             report.add(f"{what}: {name}", values, unit)
         report.ratio(f"{what}: direct / async", samples, "direct", "async", target)
-        report.ratio(f"{what}: direct, today / release", samples, "direct", twin, ("<=", 1.1))
+    # The suite `isolation` compares the start with the release's.
+    report.ratio("PSS: direct, today / release", memory, "direct", twin, ("<=", 1.1))
 
 
 def _long_run(report: Report) -> None:

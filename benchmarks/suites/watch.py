@@ -26,10 +26,10 @@ def _ask(address: str, **request: Any) -> dict[str, Any]:
     return reply
 
 
-def _ages(address: str, client: str) -> list[float]:
-    """Ask for pictures, and return the age of each image that came."""
+def _ages(address: str, client: str) -> dict[int, float]:
+    """Ask for pictures, and return the age of each image that came, by its place."""
     pictures = _ask(address, op="pictures", client=client, count=16, size=256)["pictures"]
-    return [each["age_seconds"] for each in pictures if "image" in each]
+    return {at: each["age_seconds"] for at, each in enumerate(pictures) if "image" in each}
 
 
 @contextlib.contextmanager
@@ -39,10 +39,11 @@ def _watching(address: str, client: str) -> Iterator[list[int]]:
     stop = threading.Event()
 
     def watch() -> None:
-        asked = time.monotonic()
+        ages = _ages(address, client)
         while not stop.wait(1 / ASKS_PER_SECOND):
-            before, asked = asked, time.monotonic()
-            new.append(sum(age < asked - before for age in _ages(address, client)))
+            before, ages = ages, _ages(address, client)
+            # A picture that was there before has aged by a whole wait.
+            new.append(sum(age < before.get(at, age) + 0.5 / ASKS_PER_SECOND for at, age in ages.items()))
 
     thread = threading.Thread(target=watch)
     thread.start()

@@ -85,16 +85,19 @@ class Isolated(Walked):
         An env that changes something, or imports, is entered after the fact. Its state was the baseline.
         """
         jobs = iter(jobs)
-        for job in jobs:
-            self._watched_env = job[1]
-            try:
+        try:
+            for job in jobs:
+                self._watched_env = job[1]
                 yield job
-            finally:
-                self._watched_env = None
-            if self._in_place or not unchanged(self._marks):
-                self._enter(job[1])
-                self._leave()
-                yield from self._turns(jobs, True)
+                if self._in_place or not unchanged(self._marks):
+                    break
+            else:
+                return
+        finally:
+            self._watched_env = None
+        self._enter(job[1])
+        self._leave()
+        yield from self._turns(jobs, True)
 
     def _turns(self, jobs: Iterable[Job], stepping: bool) -> Iterator[Job]:
         memory, states, gaussians, own = self._memory, self._states, self._gaussians, self._variables.own
