@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import datetime
 import decimal
+import gc
 import operator
 import pathlib
 import re
@@ -38,7 +39,7 @@ SMALL = {
         bytearray, lambda value: [bytes(value)], lambda content: bytearray(memoryview(content))
     ),
     "array.array": Small(array.array, lambda value: [value.typecode, value.tobytes()], array.array),
-    "mappingproxy": Small(MappingProxyType, lambda value: [dict(value)], MappingProxyType),
+    "mappingproxy": Small(MappingProxyType, gc.get_referents, MappingProxyType),  # The mapping that it shows.
     "decimal": _text(decimal.Decimal, decimal.Decimal),
     "path": _text(type(pathlib.Path()), pathlib.Path),
     "pattern": Small(re.Pattern, operator.attrgetter("pattern", "flags"), re.compile),
