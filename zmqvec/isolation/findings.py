@@ -32,6 +32,7 @@ class Findings:
         doubt: Why envs with this code cannot share a process.
         hidden: Where it keeps state that cannot be seen.
         draws: That it uses a global generator.
+        torch_draws: One of those generators is PyTorch's.
         may_draw: It might, through a library or by a name that it computes.
         writes: That it changes a shared variable.
         uses: The packages that it refers to, and their functions as `package.name`.
@@ -52,7 +53,7 @@ class Findings:
         self.names: set[str] = set()
         self.written: set[Place] = set()
         self.latches: set[Place] = set()
-        self.may_draw = self.in_envs = self.has_hooks = self.imports_by_name = False
+        self.may_draw = self.torch_draws = self.in_envs = self.has_hooks = self.imports_by_name = False
         self._mutated: dict[str, str] = {}  # Attributes of `self` that some code changes inside, and where.
         self._assigned: set[str] = set()
 
@@ -88,6 +89,7 @@ class Findings:
             self.draws = self.draws or f"draws from `random` or `numpy.random` in {where}"
         elif package_of(module or own) == "torch" and any(word in f"{own}.{name}" for word in _TORCH_DRAWS):
             self.draws = self.draws or f"draws from PyTorch's global generator in {where}"
+            self.torch_draws = True
         elif _is_ctypes_library(value) or name == "numpy.load_library":
             self.hide(f"loads a library through ctypes in {where}")
         elif name in _UNEXCHANGEABLE or value is os.putenv:

@@ -322,6 +322,8 @@ class Isolated(Walked):
         """Return what a constructor has set up that goes on between its env's turns."""
         if (pygame := sys.modules.get("pygame")) and pygame.display.get_surface() is not None:
             return "opens pygame's display, of which a process has one"
+        if self._found.torch_draws and sys.modules["torch"].cuda.is_initialized():
+            return "draws from PyTorch's global generators and uses a GPU, whose generator is not exchanged"
         if self._variables.own or self._found.writes or self._found.draws:
             if "atexit.register" in self._found.uses and self._found.writes:
                 return "changes variables, and registers a function to run at exit"
