@@ -124,3 +124,16 @@ def test_each_env_has_its_own_generator_of_pytorch_and_snapshots_hold_it():
     with zmqvec.make_vec(DrawsFromTorch, 2, processes=1) as envs:
         envs.restore(saved)
         assert go(envs, 3) == [row[1:] for row in wanted]
+
+
+class DrawsOnAGpu(DrawsFromTorch):
+    def __init__(self):
+        import torch
+
+        torch.cuda._initialized = True  # As after a first tensor there, which needs a GPU.
+
+
+def test_envs_that_draw_from_pytorch_and_use_a_gpu_do_not_share_a_process():
+    need_module("torch")
+    with pytest.raises(zmqvec.RefusedError, match=r"uses a GPU.*processes is 1"):
+        zmqvec.make_vec(DrawsOnAGpu, 2, processes=1)
