@@ -26,6 +26,12 @@ GYMNASIUM_ENVS = [
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.fixture
+def stack():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
 @pytest.fixture(scope="session")
 def shared_workers():
     """The addresses of two workers that allow everything. Tests must leave them running."""

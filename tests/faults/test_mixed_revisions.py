@@ -51,12 +51,6 @@ def at(tmp_path_factory):
         yield {name: worker.address for name, worker in zip(VERSIONS, started, strict=True)}
 
 
-@pytest.fixture
-def stack():
-    with contextlib.ExitStack() as stack:
-        yield stack
-
-
 def homes(envs):
     return {row["worker"] for row in envs.stats()}
 

@@ -43,12 +43,6 @@ def trap(tmp_path):
 
 
 @pytest.fixture
-def stack():
-    with contextlib.ExitStack() as stack:
-        yield stack
-
-
-@pytest.fixture
 def walks(stack, trap, errors_wait_for_all):
     """Return a function that opens and resets four Walks in two batches, and their reference.
 

@@ -1,6 +1,5 @@
 """Moving envs between real workers: rebalancing, hand-over and recycling."""
 
-import contextlib
 import logging
 import tempfile
 from functools import partial
@@ -28,12 +27,6 @@ both_paths = pytest.mark.parametrize("direct", [True, False], ids=["direct", "tc
 def pair(tmp_path_factory):
     with machines(tmp_path_factory.mktemp("pair"), 2, envs=ENVS) as workers:
         yield workers
-
-
-@pytest.fixture
-def stack():
-    with contextlib.ExitStack() as stack:
-        yield stack
 
 
 @pytest.fixture

@@ -37,12 +37,6 @@ def wards(running_wards):
 
 
 @pytest.fixture
-def stack():
-    with contextlib.ExitStack() as stack:
-        yield stack
-
-
-@pytest.fixture
 def start(stack):
     """Return a function that opens and resets Patients, and their reference."""
 

@@ -14,7 +14,8 @@ import pytest
 from tests.support import pickled_envs as envs
 from tests.support.captured_envs import Plain, Tile
 from tests.support.captures import ROOT, copy_into, differences_in_fresh_interpreter
-from zmqvec.envs.snapshots.state import MISSING, SnapshotError, capture, prepare, reseed
+from zmqvec.envs.snapshots.state import SnapshotError, capture, prepare, reseed
+from zmqvec.isolation.objects import MISSING
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

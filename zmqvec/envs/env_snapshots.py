@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 from zmqvec.envs.sealing import Saved
 from zmqvec.envs.snapshots.errors import ADVICE
-from zmqvec.envs.snapshots.state import MISSING, SnapshotError, capture, prepare
-from zmqvec.isolation import objects
+from zmqvec.envs.snapshots.state import SnapshotError, capture, prepare
 from zmqvec.isolation.sharing import Sharing
 
 
@@ -39,12 +38,7 @@ def prepare_env(
 ) -> PreparedEnv:
     """Check that an env can take a state, and change nothing. Call this, and `apply`, in the env's turn."""
     loading = isolation.loading(number)
-
-    def find(key: Any) -> Any:
-        found = loading.find(key)  # type: ignore[misc]
-        return MISSING if found is objects.MISSING else found
-
-    prepared = prepare(env, saved.captured, kwargs, find if loading.find else None, loading.twin)
+    prepared = prepare(env, saved.captured, kwargs, loading.find, loading.twin)
 
     def restore() -> Any:
         prepared.apply()

@@ -286,6 +286,7 @@ def _is_like(value: Any, own: Any) -> bool:
     """Tell whether a value might be another import's time, path or handle, rather than data or a choice."""
 
     def outline(whole: Any) -> list[int]:
+        """Numbers and texts may differ by two in length. Arrays, by their fingerprints, must be equal."""
         objects = graph_of([whole]).objects
         parts = (part for each in objects if kind_of(each) is Kind.PLAIN for part in parts_of(each))
         return [

@@ -14,16 +14,15 @@ import operator
 import sys
 import types
 from collections.abc import Callable, Container
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space
 
 from zmqvec.isolation.caches import Cache
 from zmqvec.isolation.packages import PLAIN_PACKAGES, SHARED_CLASSES, SHARED_PACKAGES, is_library, package_of
+from zmqvec.isolation.per_class import per_class
 from zmqvec.protocol.pickles import C_CACHE, is_by_name
-
-T = TypeVar("T")
 
 MISSING: Any = type("Missing", (), {"__repr__": lambda _: "<missing>"})()  # Of a variable that is not set.
 ATOMS = frozenset(
@@ -38,10 +37,6 @@ _CODE = (
     *(type, types.ModuleType, Cache, C_CACHE, property, staticmethod, classmethod, functools.cached_property),
     *(functools.partialmethod, functools.singledispatchmethod, ctypes.CDLL, ctypes._CFuncPtr),  # type: ignore
 )
-
-
-def _per_class(function: Callable[[Any], T]) -> Callable[[Any], T]:
-    return functools.lru_cache(4096)(function)
 
 
 class Kind(enum.Enum):
@@ -75,7 +70,7 @@ def kind_of(value: Any) -> Kind:
     return kind
 
 
-@_per_class
+@per_class
 def _kind_of_class(cls: Any) -> Kind:
     names = {f"{base.__module__}.{base.__qualname__}" for base in cls.__mro__}
     module = str(cls.__module__)
@@ -146,7 +141,7 @@ def own_dict(value: Any) -> dict[str, Any] | None:
     return object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else None
 
 
-@_per_class
+@per_class
 def slots_of(cls: Any) -> list[Any]:
     own = (vars(base).values() for base in cls.__mro__ if "__slots__" in vars(base))
     return [each for members in own for each in members if type(each) is types.MemberDescriptorType]

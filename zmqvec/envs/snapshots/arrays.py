@@ -34,10 +34,6 @@ def plain_dtype(saved: Any) -> np.dtype:
     return dtype
 
 
-def address(array: np.ndarray) -> int:
-    return array.__array_interface__["data"][0]
-
-
 def owner(array: np.ndarray) -> np.ndarray:
     """Return the array whose memory this is a view of."""
     found = below = array

@@ -13,9 +13,9 @@ from types import (
 )
 from typing import Any, Generic, NamedTuple
 
-from zmqvec.envs.snapshots.caches import per_class
 from zmqvec.envs.snapshots.left_out import attributes_left_out, is_left_out
 from zmqvec.envs.snapshots.names import loaded, module_of, name_of
+from zmqvec.isolation.per_class import per_class
 
 ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 MUTABLE_BASES = (OrderedDict, defaultdict, dict, list, set, deque)

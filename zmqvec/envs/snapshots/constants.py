@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
 
-from zmqvec.envs.snapshots.caches import per_class
 from zmqvec.envs.snapshots.classes import ATOMS
 from zmqvec.envs.snapshots.names import module_of
+from zmqvec.isolation.per_class import per_class
 
 _MAX_ITEMS = 4096
 

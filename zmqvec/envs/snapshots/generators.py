@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import random
-import sys
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 
 from zmqvec.envs.snapshots.errors import Unfit
+from zmqvec.isolation.generators import NUMPY, PYTHON, torch_generator
 
 BIT_GENERATORS = {
     cls.__name__: cls
     for cls in (np.random.PCG64, np.random.PCG64DXSM, np.random.MT19937, np.random.Philox, np.random.SFC64)
 }
 # These belong to the process, so an env that holds one goes on holding it.
-GLOBALS: dict[str, Any] = {"numpy": np.random.mtrand._rand, "random": random.random.__self__}  # type: ignore
+GLOBALS: dict[str, Any] = {"numpy": NUMPY, "random": PYTHON}
 
 
 def save_bits(bits: Any) -> list[Any]:
@@ -72,5 +71,4 @@ def subspaces(space: Space) -> list[Space]:
 
 def is_global(rng: Any) -> bool:
     """Tell whether this is a generator of the whole process, or the source of its bits."""
-    of_torch = getattr(sys.modules.get("torch"), "default_generator", GLOBALS["numpy"])
-    return any(rng is each for each in (*GLOBALS.values(), GLOBALS["numpy"]._bit_generator, of_torch))
+    return any(rng is each for each in (PYTHON, NUMPY, NUMPY._bit_generator, torch_generator() or NUMPY))

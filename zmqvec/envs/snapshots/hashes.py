@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
 
-from zmqvec.envs.snapshots.caches import per_class
 from zmqvec.envs.snapshots.classes import set_attributes, shape_of
 from zmqvec.envs.snapshots.errors import Unfit
+from zmqvec.isolation.per_class import per_class
 
 _FUNCTIONS: dict[str, Any] = {"self": lambda value: value, "str": str, "repr": repr, "tuple": tuple}
 _FUNCTIONS |= {"frozenset": frozenset, "tobytes": lambda array: array.tobytes()}

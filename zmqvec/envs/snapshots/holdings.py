@@ -17,6 +17,7 @@ from gymnasium import Env
 
 from zmqvec.envs.snapshots import left_out, paths
 from zmqvec.envs.snapshots.classes import ATOMS, own_dict, shape_of
+from zmqvec.isolation.objects import MISSING
 
 # What these hold belongs to the whole process, or is a part of them.
 _NOT_ENTERED = (
@@ -73,7 +74,7 @@ def _held_by_object(value: Any) -> list[tuple[Any, Any]]:
     skipped = left_out.OF_LAYERS if issubclass(cls, Env) else ()
     found: list[tuple[Any, Any]] = [(name, own[name]) for name in sorted(own, key=str) if name not in skipped]
     slots = [(name, paths.follow(value, paths.ATTRIBUTE, name)) for name in shape.slots]
-    found += [(name, item) for name, item in slots if item is not paths.MISSING]
+    found += [(name, item) for name, item in slots if item is not MISSING]
     if issubclass(cls, dict):
         found += _entries(value)
     elif issubclass(cls, set | frozenset):

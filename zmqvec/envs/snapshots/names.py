@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from zmqvec.envs.snapshots.errors import Unfit
-from zmqvec.envs.snapshots.paths import MISSING
+from zmqvec.isolation.objects import MISSING
 
 _NOT_LOADED = "which this process cannot find. Install its package, and use the code that was saved"
 

@@ -20,10 +20,10 @@ from types import FrameType
 from typing import Any
 
 from zmqvec.compiled import add_audit_hook
-from zmqvec.envs.snapshots.caches import per_class
 from zmqvec.envs.snapshots.classes import shape_of
 from zmqvec.envs.snapshots.imports import after_import
 from zmqvec.envs.snapshots.names import name_of
+from zmqvec.isolation.per_class import per_class
 
 # What these modules do inside a step is no state of the env: imports and compilers' caches, logs and videos,
 # and the search for fonts, libraries and displays.

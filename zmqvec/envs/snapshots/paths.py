@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from types import FunctionType, MemberDescriptorType
 from typing import Any
 
+from zmqvec.isolation.objects import MISSING
+
 # A step from an object to one that it holds: ATTRIBUTE and a name, ITEM and an index or a key, or VARIABLE
 # and the name of a closure's variable. No other env can be searched along an UNKNOWN one.
 ATTRIBUTE, ITEM, VARIABLE, UNKNOWN = range(4)
 Edge = Sequence[Any]  # The holder's number, the kind of step, and its name or key.
-
-MISSING: Any = object()
 
 
 def follow(holder: Any, kind: int, key: Any) -> Any:

@@ -22,9 +22,9 @@ from typing import Any, NamedTuple
 from gymnasium.utils import EzPickle
 
 from zmqvec.envs.snapshots import holdings
-from zmqvec.envs.snapshots.caches import per_class
 from zmqvec.envs.snapshots.classes import is_simulator, own_dict, shape_of
 from zmqvec.envs.snapshots.names import loaded, module_of
+from zmqvec.isolation.per_class import per_class
 
 _METHODS = ("__reduce_ex__", "__reduce__", "__getstate__")
 # The pickles of these hold all of an object's state, and its attributes hold caches.

@@ -42,8 +42,9 @@ from zmqvec.envs.snapshots.engines import codec_for, codec_named
 from zmqvec.envs.snapshots.errors import ADVICE, SnapshotError, Unfit
 from zmqvec.envs.snapshots.identity import Built
 from zmqvec.envs.snapshots.parts import content_hash, pack_transitions, unpack_transitions
-from zmqvec.envs.snapshots.paths import ITEM, MISSING
+from zmqvec.envs.snapshots.paths import ITEM
 from zmqvec.envs.snapshots.small_values import SMALL
+from zmqvec.isolation.objects import MISSING
 
 _NO_TWIN = f"has no counterpart in this env. Make it in the env's constructor. Or: {ADVICE}"
 _LOCKS: dict[str, Callable[[], Any]] = {"lock": threading.Lock, "RLock": threading.RLock}

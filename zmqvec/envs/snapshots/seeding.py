@@ -17,10 +17,10 @@ import xxhash
 from gymnasium import Env, Space
 
 from zmqvec.envs.snapshots import holdings
-from zmqvec.envs.snapshots.caches import per_class
 from zmqvec.envs.snapshots.classes import own_dict
 from zmqvec.envs.snapshots.engines import codec_for
 from zmqvec.envs.snapshots.generators import is_global
+from zmqvec.isolation.per_class import per_class
 
 _GENERATORS = (np.random.BitGenerator, np.random.RandomState, np.random.SeedSequence, random.Random)
 

@@ -22,13 +22,11 @@ from zmqvec.envs.snapshots.engines import watch_engines
 from zmqvec.envs.snapshots.errors import ADVICE, SnapshotError
 from zmqvec.envs.snapshots.identity import Built, as_built, check_identity, identify, remember
 from zmqvec.envs.snapshots.outside import forbid_outside, outside_state, watch_env
-from zmqvec.envs.snapshots.paths import MISSING
 from zmqvec.envs.snapshots.reader import Reader
 from zmqvec.envs.snapshots.seeding import reseed, seed_generators
 from zmqvec.envs.snapshots.writer import Writer
 
 __all__ = [
-    "MISSING",
     "Captured",
     "Prepared",
     "SnapshotError",

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from zmqvec.envs.snapshots.caches import per_class
 from zmqvec.envs.snapshots.generators import subspaces
+from zmqvec.isolation.per_class import per_class
 
 
 def is_surface(cls: type) -> bool:

@@ -38,7 +38,6 @@ from zmqvec.envs.snapshots import (
     surfaces,
     tensors,
 )
-from zmqvec.envs.snapshots.caches import per_class
 from zmqvec.envs.snapshots.classes import ATOMS, Shape, is_handle, is_homeless, own_dict, shape_of
 from zmqvec.envs.snapshots.constants import constant_names
 from zmqvec.envs.snapshots.engines import codec_for
@@ -46,9 +45,12 @@ from zmqvec.envs.snapshots.errors import ADVICE, SnapshotError, Unfit
 from zmqvec.envs.snapshots.identity import Built
 from zmqvec.envs.snapshots.names import module_of
 from zmqvec.envs.snapshots.parts import content_hash, pack_transitions
-from zmqvec.envs.snapshots.paths import ATTRIBUTE, ITEM, MISSING, UNKNOWN, VARIABLE, Edge
+from zmqvec.envs.snapshots.paths import ATTRIBUTE, ITEM, UNKNOWN, VARIABLE, Edge
 from zmqvec.envs.snapshots.small_values import ITERATORS, SMALL, SMALL_NAMES
+from zmqvec.isolation.objects import MISSING
 from zmqvec.isolation.packages import is_library
+from zmqvec.isolation.pages import address_of
+from zmqvec.isolation.per_class import per_class
 
 _PART_BYTES = 1 << 20  # An array this large is more likely a data set than an observation.
 _MAX_EDGES = 8
@@ -525,19 +527,19 @@ class Writer:
         sharers = Counter(map(id, owners.values()))
         for number, owner in owners.items():
             self._at, view = number, views[number]
-            start = arrays.address(view)
+            start = address_of(view)
             place: Any = None if arrays.owner(owner).base is None else self._place_outside_numpy(start)
             shared = id(owner) in self._numbers or sharers[id(owner)] > 1
             if place is None and owner is not view and shared and owner.flags.forc:
                 if id(owner) not in self._numbers:
                     self._value(owner, UNKNOWN, ".base")
                     self._nodes.append(self._own_array(owner))
-                place = self._numbers[id(owner)], None, start - arrays.address(owner)
+                place = self._numbers[id(owner)], None, start - address_of(owner)
             elif place is None and owner is not view and id(owner) in self._held and owner.flags.forc:
                 # The owner may be a whole data set, so only the view is saved, for a reader that lacks it.
                 [holder], copy = self._value(owner, UNKNOWN, ".base"), self._own_array(view)
                 self._nodes.append(["atom", None])
-                place = holder, None, start - arrays.address(owner), copy
+                place = holder, None, start - address_of(owner), copy
             if place is None:
                 self._nodes[number] = self._own_array(view)
             else:
@@ -557,8 +559,8 @@ class Writer:
         own = [each for each in held if type(each) is np.ndarray and each.base is None and each.flags.forc]
         found = []
         for storage in storages:
-            start = arrays.address(storage.bytes)
-            owner = next((each for each in own if 0 <= start - arrays.address(each) < each.nbytes), None)
+            start = address_of(storage.bytes)
+            owner = next((each for each in own if 0 <= start - address_of(each) < each.nbytes), None)
             if owner is not None:
                 found.append((self._numbers[id(storage)], storage, owner))
         return found
@@ -570,7 +572,7 @@ class Writer:
             found = codec_for(type(value)).arrays(value)  # type: ignore[union-attr]
             self._regions += [(number, name, array) for name, array in found.items()]
         if len(self._spans) < len(self._regions):
-            self._spans = [(arrays.address(array), array.nbytes, *place) for *place, array in self._regions]
+            self._spans = [(address_of(array), array.nbytes, *place) for *place, array in self._regions]
         for base, size, number, name in self._spans:
             if 0 <= start - base < size:
                 return number, name, start - base

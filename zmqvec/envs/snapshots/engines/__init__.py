@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from zmqvec.envs.snapshots.caches import per_class
+from zmqvec.isolation.per_class import per_class
 
 # By the name of an engine's package, which a codec's own name starts with: the module that has its `CODECS`.
 _MODULES = {"ale_py": "ale", "dm_control": "dm_control", "mujoco": "mujoco"}

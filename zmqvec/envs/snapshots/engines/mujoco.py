@@ -18,10 +18,11 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from zmqvec.envs.snapshots.arrays import address, flat_bytes
+from zmqvec.envs.snapshots.arrays import flat_bytes
 from zmqvec.envs.snapshots.engines import Change, Codec, Loading, Saving
 from zmqvec.envs.snapshots.errors import ADVICE, Unfit
 from zmqvec.envs.snapshots.parts import content_hash
+from zmqvec.isolation.pages import address_of
 
 _POINTERS = ("plugin_data",)
 _DATA_SCALARS = (
@@ -277,7 +278,7 @@ class _Window(Codec):
         return [name, out.hold(array, name)]
 
     def load(self, twin: Any, saved: Any, source: Loading) -> tuple[Any, Change | None]:
-        if twin is None or address(getattr(twin, saved[0])) != address(source.value(saved[1])):
+        if twin is None or address_of(getattr(twin, saved[0])) != address_of(source.value(saved[1])):
             raise Unfit(f"shows another part of the simulation here. Keep an id in its place. Or: {ADVICE}")
         return twin, None
 
