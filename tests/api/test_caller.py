@@ -1,5 +1,6 @@
 """What the envs get of the caller's process: by default, and with `inherit=True`."""
 
+import importlib
 import logging
 import multiprocessing
 import os
@@ -51,6 +52,43 @@ def runner_of(envs):
 def kill(process):
     process.kill()
     wait_until(lambda: ended(process.pid))
+
+
+@pytest.fixture(params=["Big", "'registers:Big'"])
+def registers(request, tmp_path, monkeypatch):
+    """The caller has imported a package that registers an id, by class or by name, and has changed it."""
+    (tmp_path / "registers.py").write_text(
+        f"from {__name__} import Doer, gym\n"
+        "class Big(Doer): pass\n"
+        f"gym.register('Big-v0', {request.param}, kwargs=dict(value='its own'))\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    importlib.import_module("registers")
+    gym.spec("Big-v0").kwargs["value"] = "the caller's"
+    yield
+    del sys.modules["registers"], gym.registry["Big-v0"]
+
+
+def test_a_runner_imports_nothing_for_an_id_that_it_does_not_use(registers):
+    with zmqvec.make_vec(Doer, 1) as envs:
+        (modules,) = envs.call("do", lambda _: [*sys.modules])
+    assert __name__ in modules and "registers" not in modules
+
+
+@pytest.mark.parametrize("share", [False, True])
+def test_a_packages_import_does_not_undo_the_callers_change_to_its_id(registers, share):
+    for target in ("Big-v0", "registers:Big-v0", partial(gym.make, "registers:Big-v0")):
+        with zmqvec.make_vec(target, 2, processes=1, share=share) as envs:
+            assert envs.get_attr("value") == ("the caller's",) * 2
+
+
+def test_a_factory_may_still_register_an_id_anew(registers):
+    def make():
+        gym.register("Big-v0", "registers:Big", kwargs={"value": "the factory's"})
+        return gym.make("Big-v0")
+
+    with zmqvec.make_vec(make, 2, processes=1) as envs:
+        assert envs.get_attr("value") == ("the factory's",) * 2
 
 
 def test_argv_and_log_records_cross_over_also_after_a_recovery(monkeypatch, caplog):

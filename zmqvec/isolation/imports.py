@@ -1,11 +1,11 @@
-"""Running something around each import that loads a module, but not around the imports inside that one."""
+"""Running something around the imports that load a module."""
 
 from __future__ import annotations
 
 import contextlib
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager
 from importlib.machinery import ModuleSpec
 from typing import Any
@@ -24,23 +24,40 @@ def untraced() -> Iterator[None]:
         sys.settrace(trace)
 
 
-class ImportWatcher:
-    """A finder that finds nothing by itself. A process has one, for the batch that it hosts."""
+def after_import(name: str, function: Callable[[Any], None]) -> None:
+    """Call `function` with this module: now if it is loaded, or else before its importer can use it."""
 
-    def __init__(self, around: Around) -> None:
-        self._around, self._thread = around, threading.local()
-        sys.meta_path[:] = [self, *(each for each in sys.meta_path if not isinstance(each, ImportWatcher))]
+    @contextlib.contextmanager
+    def around(_: ModuleSpec) -> Iterator[None]:
+        yield
+        function(sys.modules[name])
+
+    if name in sys.modules:
+        function(sys.modules[name])
+    else:
+        ImportWatcher(around, {name})
+
+
+class ImportWatcher:
+    """Runs `around` for the import of each of these modules, but not for the imports inside that one.
+
+    A process has one watcher for all modules, so a new one without `names` replaces the last.
+    """
+
+    def __init__(self, around: Around, names: Container[str] | None = None) -> None:
+        self._around, self._names, self._thread = around, names, threading.local()
+        sys.meta_path[:] = [self, *(each for each in sys.meta_path if not self._replaces(each))]
+
+    def _replaces(self, finder: Any) -> bool:
+        return isinstance(finder, ImportWatcher) and finder._names is self._names is None
 
     @untraced()
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if getattr(self._thread, "importing", False):
+        if getattr(self._thread, "importing", False) or not (self._names is None or name in self._names):
             return None
-        for finder in sys.meta_path:
-            if (
-                finder is not self
-                and hasattr(finder, "find_spec")
-                and (spec := finder.find_spec(name, path, target))
-            ):
+        finders: list[Any] = sys.meta_path
+        for finder in finders[finders.index(self) + 1 :]:
+            if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
                 if hasattr(spec.loader, "exec_module"):
                     spec.loader = _Loader(spec, spec.loader, self._execute)  # type: ignore[assignment]
                 return spec

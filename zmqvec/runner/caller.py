@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import multiprocessing
 import sys
-import warnings
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
-
-import gymnasium as gym
 
 from zmqvec.envs.factories import Target
 from zmqvec.isolation.callers import CallersValues
 from zmqvec.runner import factory_pickles, processes, records
+from zmqvec.runner.registry import CallersRegistry
 
 
 class Sent:
@@ -24,16 +20,8 @@ class Sent:
     def __init__(self, targets: list[Target]) -> None:
         self._targets, self._levels = targets, records.Levels()
         self._pickles: dict[tuple[int, ...], factory_pickles.Pickled] = {}
-        specs = {}
-        for name, spec in gym.registry.items():
-            # An id that cannot be sent matters only if it is used, and is then reported as unknown.
-            with contextlib.suppress(Exception):
-                points = {
-                    kind: _from_main(getattr(spec, kind)) for kind in ("entry_point", "vector_entry_point")
-                }
-                specs[name] = factory_pickles.dump(replace(spec, **points))
         authkey = bytes(multiprocessing.current_process().authkey)  # For a Manager's proxies.
-        self._caller = WhenLoaded(_enter, [*sys.argv], self._levels, authkey, specs)
+        self._caller = WhenLoaded(_enter, [*sys.argv], self._levels, authkey, CallersRegistry())
 
     def fields(self, ids: range) -> dict[str, Any]:
         """Return the fields of `open` for the batch with these envs."""
@@ -60,24 +48,12 @@ class WhenLoaded:
         return self._call
 
 
-def _enter(
-    argv: list[str], levels: records.Levels, authkey: bytes, specs: dict[str, factory_pickles.Pickled]
-) -> None:
+def _enter(argv: list[str], levels: records.Levels, authkey: bytes, registry: CallersRegistry) -> None:
     """Runs in a runner."""
     sys.argv[:] = argv
     levels.apply()
     multiprocessing.current_process().authkey = authkey
-    # A package registers its ids again when a runner imports it.
-    warnings.filterwarnings("ignore", message=".*Overriding environment.*already in registry")
-    for name, blob in specs.items():
-        with contextlib.suppress(Exception):
-            gym.registry[name] = factory_pickles.load(blob)
-
-
-def _from_main(entry_point: Any) -> Any:
-    if isinstance(entry_point, str) and entry_point.startswith("__main__:"):
-        return getattr(sys.modules["__main__"], entry_point.partition(":")[2])
-    return entry_point
+    registry.install()
 
 
 def _load(levels: records.Levels, pickled: factory_pickles.Pickled) -> list[Target]:

@@ -21,8 +21,8 @@ from typing import Any
 
 from zmqvec.compiled import add_audit_hook
 from zmqvec.envs.snapshots.classes import shape_of
-from zmqvec.envs.snapshots.imports import after_import
 from zmqvec.envs.snapshots.names import name_of
+from zmqvec.isolation.imports import after_import
 from zmqvec.isolation.per_class import per_class
 
 # What these modules do inside a step is no state of the env: imports and compilers' caches, logs and videos,

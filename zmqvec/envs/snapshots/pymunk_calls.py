@@ -24,8 +24,8 @@ import numpy as np
 
 from zmqvec.envs.snapshots.classes import own_dict
 from zmqvec.envs.snapshots.errors import ADVICE, Unfit
-from zmqvec.envs.snapshots.imports import after_import
 from zmqvec.envs.snapshots.names import loaded, module_of, name_of
+from zmqvec.isolation.imports import after_import
 
 _MAX_BYTES = 4 << 20  # About 150,000 calls, which take a second or two to make again.
 _READ_ONLY = re.compile(r"_(?!_init__)|get_|each_|copy|debug|velocity_at|(?!shape_).*query|.*_to_|.*collide")
