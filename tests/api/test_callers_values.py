@@ -12,13 +12,13 @@ import numpy as np
 import pytest
 
 import zmqvec
-from tests.support.habits import drawn, settings
+from tests.support.habits import drawn, options, settings
 from tests.support.habits.settings import Reports
 from tests.support.workers import ROOT
 
 
-def report(**options):
-    with zmqvec.make_vec(Reports, 2, processes=1, **options) as envs:
+def report(**arguments):
+    with zmqvec.make_vec(Reports, 2, processes=1, **arguments) as envs:
         return envs.call("report")
 
 
@@ -51,6 +51,13 @@ def test_data_functions_and_classes_that_the_caller_changed_are_carried_over(mon
     wanted |= {"run": "mine", "replaced": "replaced", "patched": "patched and wrapped", "default": 5}
     wanted |= {"mass": 7, "added": "here", "method": "another method", "own process": True, "set up": True}
     assert report() == (wanted, wanted)
+
+
+@pytest.mark.parametrize("name", ["AsksByName", "AsksAfterAnImport", "AsksTheDict", "AsksItsGlobals"])
+def test_a_variable_that_the_caller_added_is_carried_over(name, monkeypatch):
+    monkeypatch.setattr(settings if name == "AsksItsGlobals" else options, "LEVEL", 3, raising=False)
+    with zmqvec.make_vec(getattr(settings, name), 2) as envs:
+        assert envs.call("report") == (3, 3)
 
 
 def test_what_differs_between_any_two_imports_is_left():

@@ -228,6 +228,21 @@ def test_doubt_in_mid_run_is_an_error():
             envs.step([0, 0])
 
 
+class ImportsWhatDraws(Toy):
+    def value(self):
+        from tests.support.habits.maze import WALLS
+
+        return WALLS
+
+
+def test_an_import_that_draws_in_mid_run_never_serves_a_neighbour():
+    with zmqvec.make_vec(ImportsWhatDraws, 2, processes=2) as envs:
+        assert envs.reset(seed=0)[0].tolist() == [[np.random.RandomState(seed).rand()] for seed in (0, 1)]
+    raises = pytest.raises(zmqvec.EnvError, match=r"imports .*maze, which uses a global.*processes=num_envs")
+    with zmqvec.make_vec(ImportsWhatDraws, 2, processes=1) as envs, raises:
+        envs.reset(seed=0)
+
+
 # Threads.
 
 WRITERS = ["DrawsFromGlobals", "DrawsFromModuleGenerators", "CountsOnItsClass", "AppendsToAClassList"]

@@ -126,14 +126,47 @@ def test_each_env_has_its_own_generator_of_pytorch_and_snapshots_hold_it():
         assert go(envs, 3) == [row[1:] for row in wanted]
 
 
-class DrawsOnAGpu(DrawsFromTorch):
-    def __init__(self):
-        import torch
+def gpu_draw():
+    """Draw on a GPU. Without one, a generator on the CPU takes its place where PyTorch keeps it."""
+    import torch
 
-        torch.cuda._initialized = True  # As after a first tensor there, which needs a GPU.
+    if torch.cuda.device_count():
+        return torch.rand((), device="cuda").item()
+    if not torch.cuda.is_initialized():
+        torch.cuda.default_generators = (torch.Generator().manual_seed(torch.initial_seed()),)
+        torch.cuda.random.device_count, torch.cuda._initialized = lambda: 1, True
+    return torch.rand((), generator=torch.cuda.default_generators[0]).item()
 
 
-def test_envs_that_draw_from_pytorch_and_use_a_gpu_do_not_share_a_process():
+class DrawsOnAGpu(Toy):
+    def __init__(self, early=False):
+        if early:
+            gpu_draw()
+
+    def value(self):
+        return gpu_draw()
+
+
+def test_envs_that_draw_on_a_gpu_do_not_share_a_process():
     need_module("torch")
     with pytest.raises(zmqvec.RefusedError, match=r"uses a GPU.*processes is 1"):
-        zmqvec.make_vec(DrawsOnAGpu, 2, processes=1)
+        zmqvec.make_vec(partial(DrawsOnAGpu, early=True), 2, processes=1)
+    raises = pytest.raises(zmqvec.EnvError, match=r"uses a GPU.*processes=num_envs")
+    with zmqvec.make_vec(DrawsOnAGpu, 2, processes=1) as envs, raises:
+        envs.reset(seed=0)
+
+
+@pytest.mark.parametrize("early", [False, True])
+def test_a_seed_and_a_snapshot_reach_the_generator_of_a_gpu(early):
+    need_module("torch")
+    import torch
+
+    with zmqvec.make_vec(partial(DrawsOnAGpu, early), 2, processes=2) as envs:
+        first, again = (envs.reset(seed=0)[0].tolist() for _ in range(2))
+        assert first == again and first[0] != first[1]
+        saved, wanted = envs.snapshot(), go(envs, 3)
+    with zmqvec.make_vec(partial(DrawsOnAGpu, early), 2, processes=2) as envs:
+        if not torch.cuda.device_count():
+            envs.reset()  # A restore starts a GPU, but not its stand-in.
+        envs.restore(saved[[1, 0]])
+        assert go(envs, 3) == wanted[::-1]

@@ -107,8 +107,12 @@ def test_pistonball_resumes_in_another_vector():
 
 def test_a_pymunk_world_that_a_callback_changes_is_refused():
     class Bounces(Pile):
-        def hit(self, arbiter, space, data):
-            self.balls[-1].body.velocity = 0, 1
+        def __init__(self):
+            super().__init__()
+            self.space.on_collision(pre_solve=self.bounce)
+
+        def bounce(self, arbiter, space, data):
+            arbiter.bodies[0].velocity = 0, 1
 
     with pytest.raises(SnapshotError, match=r"`env.space` is part of a pymunk world that a callback has"):
         capture(started(Bounces), {}, {})

@@ -24,16 +24,16 @@ import numpy as np
 
 from zmqvec.isolation.findings import Place, place_of
 from zmqvec.isolation.fingerprints import fingerprint, fingerprints
-from zmqvec.isolation.generators import globals_digest, seed_globals, torch_generator
+from zmqvec.isolation.generators import seed_globals, torch_generator, watch_draws
 from zmqvec.isolation.objects import MISSING, Kind, graph_of, is_atom, is_tensor, items_of, kind_of, parts_of
 from zmqvec.isolation.packages import is_library, is_trusted
 from zmqvec.isolation.variables import MOST_WATCHED_ITEMS, Address, Scope, contents_of
-from zmqvec.isolation.walk import Named, Walk, is_followed
+from zmqvec.isolation.walk import ALL, Named, Walk, data_keys, is_followed
 from zmqvec.protocol import pickles
 from zmqvec.protocol.messages import Refusal
 
 Key = tuple[Address, str]  # A variable, in any process.
-Wanted = dict[Address, list[str]]  # Of a class, all variables are meant whatever the list has.
+Wanted = dict[Address, list[str]]  # Of a class, and of a module with ALL, all variables are meant.
 Marks = dict[Key, list[int]]
 
 _IMPORT_SECONDS = 60.0
@@ -61,6 +61,8 @@ def _marks_of(wanted: Wanted) -> Marks:
         if (owner := _owner_at(address)) is not None:
             if isinstance(owner, type):
                 keys = [*keys, *(key for key in vars(owner) if is_followed(owner, key))]
+            elif ALL in keys and isinstance(owner, dict):
+                keys = [*keys, *data_keys(owner)]
             contents = contents_of(owner)
             marks |= {
                 (address, key): fingerprints(contents.get(key, MISSING), MOST_WATCHED_ITEMS) for key in keys
@@ -165,7 +167,7 @@ class CallersValues:
         return any(map(self._files.get, new))
 
     def carry(self, named: Named, walk: Walk) -> Named:
-        """Give variables the caller's values, and return those that only the caller's classes had."""
+        """Give variables the caller's values, and return those that only the caller had."""
         scopes = {scope.address: scope for scope, _ in named if scope.address}
         self._ask_files(address[0] for address in scopes)
         wanted: Wanted = {}
@@ -179,7 +181,8 @@ class CallersValues:
         if not wanted:
             return []
         ours, theirs = _marks_of(wanted), self._ask("marks", wanted)
-        is_new = {key for key in theirs if key not in ours and isinstance(scopes[key[0]].owner, type)}
+        whole = {at for at, keys in wanted.items() if ALL in keys or isinstance(scopes[at].owner, type)}
+        is_new = {key for key in theirs if key not in ours and key[0] in whole}
         keys = [key for key in (*ours, *sorted(is_new)) if theirs.get(key, ours.get(key)) != ours.get(key)]
         # `if not READY: set_up(); READY = True` has not set up this process.
         keys = [key for key in keys if not (_place(key) in walk.found.latches and _value_at(key) is False)]
@@ -253,7 +256,7 @@ class CallersValues:
         seed_globals(0)
         if torch := torch_generator():
             torch.manual_seed(0)
-        before = globals_digest(), torch and fingerprint(torch.get_state())
+        has_drawn = watch_draws()
         modules = [
             name
             for name, file in self._files.items()
@@ -266,7 +269,7 @@ class CallersValues:
         wanted: Wanted = {}
         for address, key in keys:
             wanted.setdefault(address, []).append(key)
-        return _marks_of(wanted), before != (globals_digest(), torch and fingerprint(torch.get_state()))
+        return _marks_of(wanted), has_drawn()
 
 
 def _place(key: Key) -> Place:

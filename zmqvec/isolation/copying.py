@@ -21,6 +21,7 @@ from zmqvec.isolation.objects import (
     CELL,
     CONTAINERS,
     MISSING,
+    VIEWS,
     Kind,
     is_atom,
     items_of,
@@ -37,7 +38,7 @@ from zmqvec.isolation.pages import CopyOnWrite, address_of, is_unwritten, is_vie
 Memo = dict[int, Any]  # As `copy.deepcopy` has it: each object's copy, by the original's `id`.
 
 _IMMUTABLE = (tuple, frozenset, int, float, str, bytes)
-_BUILT_WHOLE = (types.MethodType, types.BuiltinFunctionType, types.MappingProxyType, functools.partial)
+_BUILT_WHOLE = (types.MethodType, types.BuiltinFunctionType, functools.partial, *VIEWS)
 
 
 class UncopyableError(Exception):
@@ -148,8 +149,8 @@ class Copier:
             own = getattr(self._of(value.__self__, memo), value.__name__)
         elif cls is functools.partial:
             own = cls(print)
-        elif cls is types.MappingProxyType:
-            own = cls(self._of(parts_of(value)[0], memo))
+        elif cls in VIEWS:
+            own = VIEWS[cls](self._of(parts_of(value)[0], memo))
         elif base := next((each for each in _IMMUTABLE if isinstance(value, each)), None):
             items = [self._of(item, memo) for item in items_of(value)]
             own = base.__new__(cls, items if base in (tuple, frozenset) else base.__getnewargs__(value)[0])  # type: ignore

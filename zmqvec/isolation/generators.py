@@ -10,7 +10,7 @@ import random
 import secrets
 import struct
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgpack
@@ -129,6 +129,41 @@ class SeedsGiven:
 
 def torch_generator() -> Any:
     return getattr(sys.modules.get("torch"), "default_generator", None)
+
+
+def watch_draws() -> Callable[[], bool]:
+    """Return a function that tells whether a global generator has been drawn from or seeded since."""
+    torch = torch_generator()
+
+    def mark() -> tuple[int, bytes | None]:
+        return globals_digest(), torch and torch.get_state().numpy().tobytes()
+
+    before = mark()
+    return lambda: mark() != before
+
+
+def seeded_torch_state(seed: int) -> Any:
+    """Return the state for PyTorch's generator on the CPU, and seed those of the GPUs, once they start."""
+    torch, seed = sys.modules["torch"], seed & (1 << 64) - 1
+    torch.cuda.manual_seed_all(seed)
+    return torch.Generator().manual_seed(seed).get_state()
+
+
+def save_torch() -> list[bytes]:
+    """Return the states of PyTorch's generators: the CPU's, and the GPUs' if those have started."""
+    torch = sys.modules["torch"]
+    own = torch.default_generator, *torch.cuda.default_generators
+    return [each.get_state().numpy().tobytes() for each in own]
+
+
+def load_torch(states: Sequence[bytes]) -> None:
+    torch = sys.modules["torch"]
+    cpu, *gpus = (torch.frombuffer(bytearray(each), dtype=torch.uint8) for each in states)
+    torch.cuda.manual_seed_all(torch.default_generator.set_state(cpu).initial_seed())
+    if gpus and torch.cuda.is_available():
+        torch.cuda.init()  # Or the seed, which waits for this, would come after the states.
+    for generator, state in zip(torch.cuda.default_generators, gpus, strict=False):
+        generator.set_state(state)
 
 
 def is_unseeded(value: Any) -> bool:

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import importlib
+import inspect
 import sys
 import threading
 from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager
 from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any
 
 Around = Callable[[ModuleSpec], AbstractContextManager[None]]
@@ -38,6 +42,25 @@ def after_import(name: str, function: Callable[[Any], None]) -> None:
         ImportWatcher(around, {name})
 
 
+def watch_import_module(found: Callable[[ModuleType, str], None]) -> None:
+    """Give `found` each result of `importlib.import_module`, and the name of the module that asked for it.
+
+    No finder or audit hook hears of a module that is loaded already, and code may have bound `import_module`
+    to a name of its own. So this replaces the one function that it calls.
+    """
+    bootstrap = vars(importlib)["_bootstrap"]
+    original = inspect.unwrap(bootstrap._gcd_import)
+
+    @functools.wraps(original)
+    def watched(*arguments: Any, **keywords: Any) -> Any:
+        module, frame = original(*arguments, **keywords), sys._getframe(1)
+        if frame.f_code is importlib.import_module.__code__ and frame.f_back:
+            found(module, str(frame.f_back.f_globals.get("__name__")))
+        return module
+
+    bootstrap._gcd_import = watched
+
+
 class ImportWatcher:
     """Runs `around` for the import of each of these modules, but not for the imports inside that one.
 
@@ -48,12 +71,16 @@ class ImportWatcher:
         self._around, self._names, self._thread = around, names, threading.local()
         sys.meta_path[:] = [self, *(each for each in sys.meta_path if not self._replaces(each))]
 
+    @property
+    def is_importing(self) -> bool:
+        return getattr(self._thread, "importing", False)
+
     def _replaces(self, finder: Any) -> bool:
         return isinstance(finder, ImportWatcher) and finder._names is self._names is None
 
     @untraced()
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if getattr(self._thread, "importing", False) or not (self._names is None or name in self._names):
+        if self.is_importing or not (self._names is None or name in self._names):
             return None
         finders: list[Any] = sys.meta_path
         for finder in finders[finders.index(self) + 1 :]:
@@ -64,7 +91,7 @@ class ImportWatcher:
         return None
 
     def _execute(self, spec: ModuleSpec, module: Any) -> None:
-        before, self._thread.importing = getattr(self._thread, "importing", False), True
+        before, self._thread.importing = self.is_importing, True
         try:
             with self._around(spec):
                 spec.loader.exec_module(module)  # type: ignore[union-attr]

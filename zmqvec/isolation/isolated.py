@@ -17,7 +17,7 @@ from zmqvec.isolation import generators
 from zmqvec.isolation.caches import Cache
 from zmqvec.isolation.callers import CallersValues
 from zmqvec.isolation.copying import Copier, Memo, UncopyableError, refill
-from zmqvec.isolation.generators import PYTHON, SeedsGiven
+from zmqvec.isolation.generators import PYTHON, SeedsGiven, seeded_torch_state
 from zmqvec.isolation.memory import available_bytes
 from zmqvec.isolation.objects import Graph, graph_of, is_atom, items_of
 from zmqvec.isolation.packages import is_trusted
@@ -252,11 +252,11 @@ class Isolated(Walked):
                 self._settings.add(setting.name)
                 variables.make_own(setting)
         if self._torch is None and "torch" in walk.found.uses and (rng := generators.torch_generator()):
-            self._torch = Variable("PyTorch's generator", rng.get_state, rng.set_state)
+            self._torch = Variable("PyTorch's generator", self._torch_state, rng.set_state)
             states, chosen = variables.make_own(self._torch), rng.initial_seed() < _LARGEST_CHOSEN_SEED
             for env, seeded in enumerate(self._seeded):
                 if seeded or not chosen:
-                    states[env] = _torch_state(seeded[0] if seeded else secrets.randbits(64))
+                    states[env] = seeded_torch_state(seeded[0] if seeded else secrets.randbits(64))
         for env, unplaced in enumerate(self._unplaced):
             if unplaced:
                 place_variables(variables, walk.scopes, env, unplaced)
@@ -272,12 +272,24 @@ class Isolated(Walked):
         with self._baseline():
             self._doubt_import(spec)
         unseeded = SeedsGiven.unseeded()
+        is_seeded = self._env is not None and len(unseeded) < 2
+        drawing = self._drawing_once(spec) if is_seeded else contextlib.nullcontext()
         try:
-            with super()._importing(spec):
+            with super()._importing(spec), drawing:
                 yield
         finally:
             if self._building:
                 self._seeds_given.keep(unseeded)
+
+    @contextlib.contextmanager
+    def _drawing_once(self, spec: ModuleSpec) -> Iterator[None]:
+        """Only the first env to import a module runs it, so what it draws would depend on the neighbours."""
+        before, has_drawn = generators.save_globals(), generators.watch_draws()
+        yield
+        if is_trusted(spec.name):
+            generators.load_globals(before)
+        elif has_drawn():
+            self._found.add_doubt(f"imports {spec.name}, which uses a global generator as it loads")
 
     def _doubt_import(self, spec: ModuleSpec) -> None:
         """A module that reads one env's variable as it is imported would serve all envs with that value."""
@@ -322,8 +334,6 @@ class Isolated(Walked):
         """Return what a constructor has set up that goes on between its env's turns."""
         if (pygame := sys.modules.get("pygame")) and pygame.display.get_surface() is not None:
             return "opens pygame's display, of which a process has one"
-        if self._found.torch_draws and sys.modules["torch"].cuda.is_initialized():
-            return "draws from PyTorch's global generators and uses a GPU, whose generator is not exchanged"
         if self._variables.own or self._found.writes or self._found.draws:
             if "atexit.register" in self._found.uses and self._found.writes:
                 return "changes variables, and registers a function to run at exit"
@@ -346,7 +356,14 @@ class Isolated(Walked):
     def seed(self, env: int, seed: int) -> None:
         self._seed_python_and_numpy(env, seed)
         if self._torch:
-            self._torch.put(_torch_state(seed))
+            self._torch.put(seeded_torch_state(seed))
+
+    def _torch_state(self) -> Any:
+        """Return the state on the CPU, as each turn starts and ends. That on a GPU stays the process's."""
+        torch = sys.modules["torch"]
+        if self._found.torch_draws and torch.cuda.is_initialized():
+            self._found.add_doubt("draws from PyTorch's global generators and uses a GPU")
+        return torch.default_generator.get_state()
 
     def _seed_python_and_numpy(self, env: int, seed: int) -> None:
         generators.seed_globals(seed)
@@ -376,7 +393,7 @@ class Isolated(Walked):
         seed, digest = self._seeded[env] or (None, None)
         own: Any = seed
         if self._torch or generators.globals_digest() != digest:
-            own = [generators.save_globals(), self._torch and self._torch.get().numpy().tobytes()]
+            own = [generators.save_globals(), *(generators.save_torch() if self._torch else [None])]
         return Saving({"variables": self._unplaced[env] | values, "generators": own}, held, None)
 
     def loading(self, env: int) -> Loading:
@@ -412,8 +429,8 @@ class Isolated(Walked):
             self.seed(env, own)
         elif own is not None:
             generators.load_globals(own[0])
-            if own[1] and (torch := importlib.import_module("torch")) and self._torch:
-                self._torch.put(torch.frombuffer(bytearray(own[1]), dtype=torch.uint8))
+            if own[1] and importlib.import_module("torch") and self._torch:
+                generators.load_torch(own[1:])
         elif shared and shared.size == 1:
             generators.load_globals(shared.state)
         elif shared:
@@ -423,7 +440,3 @@ class Isolated(Walked):
         return [DRAWS_DIFFER] * any(
             shared and shared.drawn and shared.size > 1 for _, shared in rows.values()
         )
-
-
-def _torch_state(seed: int) -> Any:
-    return sys.modules["torch"].Generator().manual_seed(seed & (1 << 64) - 1).get_state()

@@ -30,6 +30,13 @@ ATOMS = frozenset(
     | {cls for cls in np.sctypeDict.values() if cls is not np.void and cls is not np.object_}
 )
 CONTAINERS = (collections.OrderedDict, dict, list, set, collections.deque)
+# What shows a mapping and holds nothing else, each with the function that makes it from that mapping.
+VIEWS: dict[type, Callable[[Any], Any]] = {types.MappingProxyType: types.MappingProxyType}
+VIEWS |= {
+    type(view(base())): view
+    for base in (dict, collections.OrderedDict)
+    for view in (base.keys, base.values, base.items)
+}
 _PYTHON_BASES = {*CONTAINERS, collections.defaultdict, tuple, frozenset, object, types.SimpleNamespace}
 _PYTHON_BASES |= {int, float, str, bytes}
 _HEAP_TYPE = 1 << 9
@@ -78,13 +85,7 @@ def _kind_of_class(cls: Any) -> Kind:
         return Kind.ARRAY
     if issubclass(cls, _CODE) or cls.__name__ in ("cython_function_or_method", "fused_cython_function"):
         return Kind.CODE
-    if cls in (
-        types.FunctionType,
-        types.MethodType,
-        types.CellType,
-        types.MappingProxyType,
-        functools.partial,
-    ):
+    if cls in (types.FunctionType, types.MethodType, types.CellType, functools.partial, *VIEWS):
         return Kind.PLAIN
     if "_thread._local" in names:
         return Kind.OPAQUE
@@ -182,7 +183,7 @@ def parts_of(value: Any) -> list[Any]:
         return [value.__self__, getattr(value, "__func__", value.__name__)]
     if cls is functools.partial:
         return [value.func, value.args, value.keywords, vars(value)]
-    if cls is types.MappingProxyType:
+    if cls in VIEWS:
         return gc.get_referents(value)
     parts = items_of(value)
     if cls not in _PYTHON_BASES or cls is types.SimpleNamespace:

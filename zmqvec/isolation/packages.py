@@ -50,9 +50,9 @@ SHARED_PACKAGES = _words("""
 """)
 SHARED_CLASSES = _words("""
     builtins.slice builtins.code builtins.NotImplementedType builtins.getset_descriptor
-    builtins.member_descriptor builtins.method_descriptor builtins.wrapper_descriptor builtins.dict_keys
-    builtins.dict_values builtins.dict_items types.GenericAlias types.UnionType _collections._tuplegetter
-    collections._tuplegetter _ctypes.CField ctypes.CField decimal.Decimal random.SystemRandom
+    builtins.member_descriptor builtins.method_descriptor builtins.wrapper_descriptor types.GenericAlias
+    types.UnionType _collections._tuplegetter collections._tuplegetter _ctypes.CField ctypes.CField
+    decimal.Decimal random.SystemRandom
     weakref.ReferenceType weakref.ProxyType weakref.CallableProxyType weakref.finalize
 
     numpy.dtype numpy.finfo numpy.iinfo numpy.ufunc numpy._ArrayFunctionDispatcher numpy.vectorize torch.dtype

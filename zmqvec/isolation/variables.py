@@ -80,7 +80,7 @@ class Scope:
     """The variables of one module, class, function or other owner.
 
     Attributes:
-        holder: What shows the garbage collector all of their values; None if no code changes them.
+        holder: What shows the garbage collector all of their values.
         address: By which another process finds the owner, if it can.
         trusted: It is Gymnasium's, so a step changes it only if the user's code writes to what it shares.
         env: The one env that can reach it, if its factory made it.
@@ -155,7 +155,7 @@ def _holder_of(owner: Any) -> Any:
     if isinstance(owner, type):
         return gc.get_referents(vars(owner))[0]
     if isinstance(owner, types.FunctionType):
-        return vars(owner) or None
+        return vars(owner)
     return os.environ._data if owner is os.environ else owner  # type: ignore[attr-defined]
 
 
@@ -306,7 +306,7 @@ class Variables:
         shared = [each for each in self.contents.values() if each.shadows is None]
         containers = [each.holder for each in shared if each.memory is None]
         return Marks.of(
-            [*(scope.holder for scope in scopes if scope.holder is not None), *containers],
+            [*(scope.holder for scope in scopes), *containers],
             [each for each in containers if isinstance(each, dict)],
             [each.memory for each in shared if each.memory is not None],
         )

@@ -17,13 +17,16 @@ import gymnasium as gym
 from zmqvec.isolation.bytecode import Path, codes_in, uses_of
 from zmqvec.isolation.caches import Cache
 from zmqvec.isolation.findings import Findings, is_data, is_process_state, module_of, through_modules
-from zmqvec.isolation.objects import MISSING, Graph, Kind, graph_of, kind_of, own_dict
+from zmqvec.isolation.objects import MISSING, Graph, Kind, graph_of, is_atom, kind_of, own_dict
 from zmqvec.isolation.packages import is_engine, is_library, is_trusted, package_of, would_be_engine
 from zmqvec.isolation.variables import Scope, Variable, contents_of
 from zmqvec.protocol.pickles import C_CACHE, is_by_name
 
 Named = list[tuple[Scope, str]]  # Variables, each by its scope and key.
 
+ALL = "__name__"  # Among the keys of a module, it says that code may look up any variable there.
+
+_BY_NAME = frozenset({"getattr", "hasattr"})
 _MOST_FUNCTIONS = 20_000
 _WRAPPED = ("__func__", "__wrapped__", "fget", "fset", "fdel", "func", "dispatcher")
 
@@ -142,9 +145,8 @@ class Walk:
                             if key[:2] != "__" and not isinstance(item, ModuleType)
                         ]
                     )
-                    names = frozenset(name for each in codes_in(code) for name in each.co_names)
                     for module in (each for each in scope.values() if isinstance(each, ModuleType)):
-                        self._import(module.__name__, names, where)
+                        self._import(module.__name__, _names_in(code), where)
 
     def meet_frame(self, frame: FrameType, env: int) -> bool:
         """Start from a call that is about to run while an env is being built. Tell whether that gave work."""
@@ -220,8 +222,8 @@ class Walk:
             self._add(graph_of([vars(function), *cells]).code, f"`{label[:-1]}`", env)
         else:
             env = env if "<locals>" in function.__qualname__ else None
-            if keys := [key for key, value in contents_of(function).items() if value is not None]:
-                self._name(self._scope(function, label, env), *keys)
+            keys = [key for key, value in contents_of(function).items() if value is not None]
+            self._name(self._scope(function, label, env), *keys)
             for name, cell in zip(function.__code__.co_freevars, cells, strict=True):
                 if name != "__class__":
                     self._name(self._scope(cell, f"{label}<{name}>", env, (function, name)), "")
@@ -250,16 +252,9 @@ class Walk:
         if by_name or any(
             (name,) in uses.reads and name not in scope for name in ("globals", "eval", "exec")
         ):
-            self._name(
-                self._module_scope(scope), *(key for key in scope if key[:2] != "__" and is_data(scope[key]))
-            )
+            self._name(self._module_scope(scope), ALL, *data_keys(scope))
         self.found.note_code(code, scope, where)
-        for owner, rest in (through_modules(scope, path) for path in uses.writes):
-            if (
-                len(rest) > 1 and type(value := owner.get(rest[0])) is FunctionType
-            ):  # It gives it an attribute.
-                self._scope(value, _label_of(value), None).holder = vars(value)
-        names = frozenset(name for each in codes_in(code) for name in each.co_names)
+        names = _names_in(code)
         for level, name in uses.imports:
             try:
                 name = importlib.util.resolve_name("." * level + name, scope.get("__package__"))
@@ -300,11 +295,17 @@ class Walk:
                 self._take(vars(module), key, where)
             elif id(value) not in seen and (names is not None or value.__name__.startswith(module.__name__)):
                 self._module(value, names, where, seen)
+        # The caller of `make_vec` may have added a variable, which code can ask for without an error.
+        if not is_trusted(module.__name__) and (names is None or _BY_NAME.intersection(names)):
+            absent = [key for key, each in inner.items() if not (each or key in vars(module))]
+            for key in [ALL] if names is None else sorted(absent):
+                self._take(vars(module), key, where)
 
     def _read(self, scope: dict[str, Any], path: Path, where: str) -> None:
         owner, rest = through_modules(scope, path)
         self.found.note_module(str(owner.get("__name__")), where)
-        value = owner.get(rest[0], MISSING)
+        is_whole = rest[0] == "__dict__" and len(rest) < len(path)  # As in `config.__dict__`.
+        value = sys.modules.get(str(owner.get("__name__"))) if is_whole else owner.get(rest[0], MISSING)
         if isinstance(value, ModuleType):
             self._add([value], where, None)
         elif value is not MISSING or rest[0] not in vars(sys.modules["builtins"]):
@@ -343,8 +344,22 @@ class Walk:
 
 def is_followed(cls: type, key: str) -> bool:
     """Tell whether an attribute of a class is its author's, and not one that Python keeps for itself."""
-    is_code = isinstance(vars(cls)[key], FunctionType | property | classmethod | staticmethod)
-    return is_code or not (key[:2] == "__" or issubclass(cls, enum.Enum))
+    is_method = isinstance(vars(cls)[key], FunctionType | property | classmethod | staticmethod)
+    return is_method or not (key[:2] == "__" or issubclass(cls, enum.Enum))
+
+
+def data_keys(variables: dict[str, Any]) -> list[str]:
+    """Return the names of a module's variables that hold no code."""
+    return [key for key, value in variables.items() if key[:2] != "__" and (is_atom(value) or is_data(value))]
+
+
+def _names_in(code: CodeType) -> frozenset[str]:
+    """Return the globals and attributes that code names, also in the texts that it may give to `getattr`."""
+    names = {name for each in codes_in(code) for name in each.co_names}
+    if names & _BY_NAME:
+        texts = (text for each in codes_in(code) for text in each.co_consts if type(text) is str)
+        names.update(filter(str.isidentifier, texts))
+    return frozenset(names)
 
 
 def _label_of(owner: Any) -> str:

@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import ModuleSpec
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
 import gymnasium as gym
@@ -16,7 +16,7 @@ from gymnasium.envs.registration import load_env_creator
 from zmqvec.isolation.callers import CallersValues
 from zmqvec.isolation.copying import UncopyableError
 from zmqvec.isolation.generators import is_unseeded, reseed_from_system
-from zmqvec.isolation.imports import ImportWatcher, untraced
+from zmqvec.isolation.imports import ImportWatcher, untraced, watch_import_module
 from zmqvec.isolation.objects import Graph, graph_of
 from zmqvec.isolation.packages import is_trusted
 from zmqvec.isolation.pages import CopyOnWrite, move_to_files
@@ -81,6 +81,8 @@ class Walked(Sharing):
         """Act on what the walk has found, while the baseline is in place."""
         self._all_marks = self._variables.marks(trusted=True)
         self._marks = self._all_marks if self._found.writes else self._variables.marks(trusted=False)
+        if self._found.imports_by_name:
+            watch_import_module(self._looked_up)
 
     # Building.
 
@@ -181,6 +183,14 @@ class Walked(Sharing):
                     if self._found.imports_by_name and not (self._building or is_trusted(spec.name)):
                         self._walk.meet(sys.modules.get(spec.name), "a module that it imports")
                 self._run_walk()
+
+    def _looked_up(self, module: ModuleType, asker: str) -> None:
+        """Treat a module that an env gets by a computed name as if this had loaded it."""
+        if not (self._building or id(module) in self._walk.seen or is_trusted(asker)):
+            spec = getattr(module, "__spec__", None)
+            if spec and not (is_trusted(spec.name) or self._watcher.is_importing):
+                with self._importing(spec):
+                    pass
 
     def _common_changes(self) -> contextlib.AbstractContextManager[Any]:
         """Have the baseline in place, but for the changes that no env is to own."""

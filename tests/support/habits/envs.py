@@ -29,7 +29,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from tests.support.habits import config
+from tests.support.habits import config, rooms  # noqa: F401  `rooms` must be loaded already.
 from tests.support.habits.config import TALLY
 from tests.support.habits.toy import Toy
 
@@ -402,6 +402,16 @@ class ImportsInMidRun(Toy):
         return late.count() + config.REGISTRY["late"]
 
 
+@habit
+class ImportsByAComputedName(Toy):
+    name = "rooms"
+
+    def value(self):
+        visits = importlib.import_module(f".{self.name}", __package__).VISITS
+        visits.append(self.action)
+        return sum(visits)
+
+
 # Functions.
 
 
@@ -433,6 +443,21 @@ def with_attribute(value):
 class KeepsStateInFunctions(Toy):
     def value(self):
         return remember(self.action) + 100 * add(self.action) + 10_000 * with_attribute(self.action)
+
+
+def counted(function):
+    def call(self):
+        function.total = getattr(function, "total", 0) + self.action
+        return function(self) + function.total
+
+    return call
+
+
+@habit
+class GivesAFunctionItsFirstAttribute(Toy):
+    @counted
+    def value(self):
+        return self.t
 
 
 @functools.cache
@@ -580,6 +605,18 @@ class ReadsThroughAProxy(Toy):
         return np.append(READ_ONLY[1], 0).sum()
 
 
+STOCK, LARGE_STOCK = {"gold": 0}, collections.OrderedDict.fromkeys(range(3000), 0)
+AMOUNTS, LARGE_AMOUNTS = STOCK.values(), LARGE_STOCK.items()
+
+
+@habit
+class ReadsThroughAView(Toy):
+    def value(self):
+        STOCK["gold"] += self.action
+        LARGE_STOCK[0] += self.action
+        return sum(AMOUNTS) + 100 * next(iter(LARGE_AMOUNTS))[1]
+
+
 class Soldier:
     alive: ClassVar = weakref.WeakSet()
 
@@ -666,6 +703,16 @@ class UsesTheCLibrary(Toy):
 
     def value(self):
         return ctypes.CDLL(None).rand()
+
+
+@doubtful("habits.maze, which uses a global generator as it loads")
+class SeedsAndThenImportsWhatDraws(Toy):
+    def __init__(self):
+        np.random.seed(1)
+        self.drawn = importlib.import_module(f"{__package__}.maze").WALLS + np.random.rand()
+
+    def value(self):
+        return self.drawn
 
 
 SCENES = (number for number in range(1000))

@@ -5,6 +5,7 @@ import time
 
 import numpy as np
 
+from tests.support.habits import options
 from tests.support.habits.toy import Toy
 
 
@@ -67,3 +68,25 @@ class CopiesSettings(Toy):
 
     def report(self):
         return self.HARD, SEED, os.read(DESCRIPTOR, 1)
+
+
+class AsksByName(Toy):
+    def report(self):
+        return getattr(options, "LEVEL", 0)
+
+
+class AsksAfterAnImport(Toy):
+    def report(self):
+        from tests.support.habits import options
+
+        return getattr(options, "LEVEL", 0)
+
+
+class AsksTheDict(Toy):
+    def report(self):
+        return options.__dict__.get("level".upper(), 0)
+
+
+class AsksItsGlobals(Toy):
+    def report(self):
+        return globals().get("LEVEL", 0)

@@ -11,8 +11,9 @@ import pathlib
 import re
 import struct
 from collections.abc import Callable
-from types import MappingProxyType
 from typing import Any, NamedTuple
+
+from zmqvec.isolation.objects import VIEWS
 
 
 class Small(NamedTuple):
@@ -39,7 +40,7 @@ SMALL = {
         bytearray, lambda value: [bytes(value)], lambda content: bytearray(memoryview(content))
     ),
     "array.array": Small(array.array, lambda value: [value.typecode, value.tobytes()], array.array),
-    "mappingproxy": Small(MappingProxyType, gc.get_referents, MappingProxyType),  # The mapping that it shows.
+    **{cls.__name__: Small(cls, gc.get_referents, view) for cls, view in VIEWS.items()},
     "decimal": _text(decimal.Decimal, decimal.Decimal),
     "path": _text(type(pathlib.Path()), pathlib.Path),
     "pattern": Small(re.Pattern, operator.attrgetter("pattern", "flags"), re.compile),

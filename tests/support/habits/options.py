@@ -1,0 +1,1 @@
+"""Empty, until a program adds settings."""
