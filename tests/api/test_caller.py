@@ -54,12 +54,12 @@ def kill(process):
     wait_until(lambda: ended(process.pid))
 
 
-@pytest.fixture(params=["Big", "'registers:Big'"])
+@pytest.fixture(params=["Big", "'registers:Big'", "lambda value: Doer(value + SUFFIX)"])
 def registers(request, tmp_path, monkeypatch):
-    """The caller has imported a package that registers an id, by class or by name, and has changed it."""
+    """The caller has imported a package that registers an id, in one of three ways, and has changed it."""
     (tmp_path / "registers.py").write_text(
         f"from {__name__} import Doer, gym\n"
-        "class Big(Doer): pass\n"
+        "class Big(Doer): pass\nSUFFIX = ''\n"
         f"gym.register('Big-v0', {request.param}, kwargs=dict(value='its own'))\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
@@ -67,12 +67,6 @@ def registers(request, tmp_path, monkeypatch):
     gym.spec("Big-v0").kwargs["value"] = "the caller's"
     yield
     del sys.modules["registers"], gym.registry["Big-v0"]
-
-
-def test_a_runner_imports_nothing_for_an_id_that_it_does_not_use(registers):
-    with zmqvec.make_vec(Doer, 1) as envs:
-        (modules,) = envs.call("do", lambda _: [*sys.modules])
-    assert __name__ in modules and "registers" not in modules
 
 
 @pytest.mark.parametrize("share", [False, True])

@@ -60,6 +60,19 @@ def test_a_variable_that_the_caller_added_is_carried_over(name, monkeypatch):
         assert envs.call("report") == (3, 3)
 
 
+def test_what_an_env_does_not_use_is_never_refused(monkeypatch):
+    monkeypatch.setattr(options, "TRACKERS", [threading.Lock()], raising=False)
+    monkeypatch.setitem(settings.NESTED, "lock", threading.Lock())
+    with zmqvec.make_vec([settings.AsksByName, settings.LogsAndCounts], processes=1) as envs:
+        assert envs.call("report") == (0, 11)
+
+
+def test_a_view_still_shows_the_dict_that_was_carried_over(monkeypatch):
+    monkeypatch.setitem(settings.STOCK, "gold", 2)
+    with zmqvec.make_vec(settings.LogsAndCounts, 2, processes=1) as envs:
+        assert envs.call("report") == (12, 12)
+
+
 def test_what_differs_between_any_two_imports_is_left():
     first, second = report()
     assert first["own process"] and first["drawn"] != second["drawn"]

@@ -243,6 +243,18 @@ def test_an_import_that_draws_in_mid_run_never_serves_a_neighbour():
         envs.reset(seed=0)
 
 
+class ImportsAViewer(Toy):
+    def value(self):
+        from tests.support.habits.viewer import BOLD
+
+        return BOLD.bold and random.random()
+
+
+def test_what_a_library_draws_as_it_is_imported_is_undone():
+    with zmqvec.make_vec(ImportsAViewer, 2, processes=1) as envs:
+        assert envs.reset(seed=0)[0].tolist() == [[random.Random(seed).random()] for seed in (0, 1)]
+
+
 # Threads.
 
 WRITERS = ["DrawsFromGlobals", "DrawsFromModuleGenerators", "CountsOnItsClass", "AppendsToAClassList"]

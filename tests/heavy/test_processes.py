@@ -99,10 +99,12 @@ def test_a_runner_has_one_math_thread_unless_the_user_chose(monkeypatch, chosen)
         monkeypatch.delenv(name)
     if chosen:
         monkeypatch.setenv("OMP_NUM_THREADS", chosen)
-    with zmqvec.make_vec(WALK, 1) as envs:
-        ((threads, variable),) = envs.call("math_threads")
-    assert variable == (chosen or "1")
-    assert threads == min(int(variable), len(os.sched_getaffinity(0)))
+    # A runner of this process would import the packages whose ids other tests have registered, and each
+    # copy of BLAS among those has threads of its own.
+    code = f"import zmqvec; print(*zmqvec.make_vec({WALK!r}, 1).call('math_threads')[0])"
+    threads, variable = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, timeout=60).split()
+    assert variable.decode() == (chosen or "1")
+    assert int(threads) == min(int(variable), len(os.sched_getaffinity(0)))
 
 
 @pytest.mark.parametrize("how", ["interrupted", "raises", "killed"])

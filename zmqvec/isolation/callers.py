@@ -25,7 +25,17 @@ import numpy as np
 from zmqvec.isolation.findings import Place, place_of
 from zmqvec.isolation.fingerprints import fingerprint, fingerprints
 from zmqvec.isolation.generators import seed_globals, torch_generator, watch_draws
-from zmqvec.isolation.objects import MISSING, Kind, graph_of, is_atom, is_tensor, items_of, kind_of, parts_of
+from zmqvec.isolation.objects import (
+    MISSING,
+    VIEWS,
+    Kind,
+    graph_of,
+    is_atom,
+    is_tensor,
+    items_of,
+    kind_of,
+    parts_of,
+)
 from zmqvec.isolation.packages import is_library, is_trusted
 from zmqvec.isolation.variables import MOST_WATCHED_ITEMS, Address, Scope, contents_of
 from zmqvec.isolation.walk import ALL, Named, Walk, data_keys, is_followed
@@ -112,6 +122,11 @@ class Answers:
             def persistent_id(self, value: Any) -> Any:
                 return "missing" if value is MISSING else others.get(id(value))
 
+            def reducer_override(self, value: Any) -> Any:
+                if type(value) in VIEWS:  # cloudpickle would give it a mapping of its own.
+                    return VIEWS[type(value)], (*parts_of(value),)
+                return super().reducer_override(value)
+
         if keys not in self._pickles:
             try:
                 Pickler(file := io.BytesIO()).dump([_by_value(self._values[key], key) for key in keys])
@@ -190,7 +205,9 @@ class CallersValues:
         one, drew = self._another_import(own_code := [key for key in keys if not is_trusted(key[0][0])])
         other = self._another_import(own_code)[0] if drew else ours
         unsteady = {key for key in one.keys() & other.keys() if _is_noise(theirs[key], one[key], other[key])}
-        values = self._values(keys, scopes, walk, unsteady)
+        # A module may have been given a logger or a tracker that only the caller uses.
+        optional = unsteady | {key for key in is_new if isinstance(scopes[key[0]].owner, dict)}
+        values = self._values(keys, scopes, walk, optional)
         keys = [key for key in values if not (key in unsteady and _is_like(values[key], _value_at(key)))]
         for address, name in keys:
             variable = (scope := scopes[address]).variable(name)

@@ -6,9 +6,10 @@ import contextlib
 import functools
 import importlib
 import inspect
+import itertools
 import sys
 import threading
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -39,7 +40,7 @@ def after_import(name: str, function: Callable[[Any], None]) -> None:
     if name in sys.modules:
         function(sys.modules[name])
     else:
-        ImportWatcher(around, {name})
+        ImportWatcher(around, name.__eq__)
 
 
 def watch_import_module(found: Callable[[ModuleType, str], None]) -> None:
@@ -62,28 +63,30 @@ def watch_import_module(found: Callable[[ModuleType, str], None]) -> None:
 
 
 class ImportWatcher:
-    """Runs `around` for the import of each of these modules, but not for the imports inside that one.
+    """Runs `around` for each import that `wants` picks by name, but not for the imports inside that one.
 
-    A process has one watcher for all modules, so a new one without `names` replaces the last.
+    A process has one watcher for all modules, so a new one without `wants` replaces the last.
     """
 
-    def __init__(self, around: Around, names: Container[str] | None = None) -> None:
-        self._around, self._names, self._thread = around, names, threading.local()
+    def __init__(self, around: Around, wants: Callable[[str], bool] | None = None) -> None:
+        self._around, self._wants, self._thread = around, wants, threading.local()
         sys.meta_path[:] = [self, *(each for each in sys.meta_path if not self._replaces(each))]
+
+    def close(self) -> None:
+        sys.meta_path[:] = [each for each in sys.meta_path if each is not self]
 
     @property
     def is_importing(self) -> bool:
         return getattr(self._thread, "importing", False)
 
     def _replaces(self, finder: Any) -> bool:
-        return isinstance(finder, ImportWatcher) and finder._names is self._names is None
+        return isinstance(finder, ImportWatcher) and finder._wants is self._wants is None
 
     @untraced()
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if self.is_importing or not (self._names is None or name in self._names):
+        if self.is_importing or (self._wants and not self._wants(name)):
             return None
-        finders: list[Any] = sys.meta_path
-        for finder in finders[finders.index(self) + 1 :]:
+        for finder in [*itertools.dropwhile(lambda each: each is not self, sys.meta_path)][1:]:
             if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
                 if hasattr(spec.loader, "exec_module"):
                     spec.loader = _Loader(spec, spec.loader, self._execute)  # type: ignore[assignment]

@@ -18,9 +18,10 @@ from zmqvec.isolation.caches import Cache
 from zmqvec.isolation.callers import CallersValues
 from zmqvec.isolation.copying import Copier, Memo, UncopyableError, refill
 from zmqvec.isolation.generators import PYTHON, SeedsGiven, seeded_torch_state
+from zmqvec.isolation.imports import ImportWatcher
 from zmqvec.isolation.memory import available_bytes
 from zmqvec.isolation.objects import Graph, graph_of, is_atom, items_of
-from zmqvec.isolation.packages import is_trusted
+from zmqvec.isolation.packages import has_library_name, is_trusted
 from zmqvec.isolation.pages import CopyOnWrite
 from zmqvec.isolation.saving import (
     as_at_the_start,
@@ -284,11 +285,10 @@ class Isolated(Walked):
     @contextlib.contextmanager
     def _drawing_once(self, spec: ModuleSpec) -> Iterator[None]:
         """Only the first env to import a module runs it, so what it draws would depend on the neighbours."""
-        before, has_drawn = generators.save_globals(), generators.watch_draws()
-        yield
-        if is_trusted(spec.name):
-            generators.load_globals(before)
-        elif has_drawn():
+        has_drawn = generators.watch_draws()
+        with contextlib.closing(ImportWatcher(_undoing_draws, has_library_name)), _undoing_draws(spec):
+            yield
+        if has_drawn() and not is_trusted(spec.name):
             self._found.add_doubt(f"imports {spec.name}, which uses a global generator as it loads")
 
     def _doubt_import(self, spec: ModuleSpec) -> None:
@@ -440,3 +440,12 @@ class Isolated(Walked):
         return [DRAWS_DIFFER] * any(
             shared and shared.drawn and shared.size > 1 for _, shared in rows.values()
         )
+
+
+@contextlib.contextmanager
+def _undoing_draws(spec: ModuleSpec) -> Iterator[None]:
+    """What a library draws as it is imported, as rich does, is no env's data."""
+    before = generators.save_globals()
+    yield
+    if is_trusted(spec.name):
+        generators.load_globals(before)

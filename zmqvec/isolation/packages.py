@@ -75,6 +75,11 @@ def package_of(module: str) -> str:
     return module.partition(".")[0]
 
 
+def has_library_name(module: str) -> bool:
+    """Tell whether a module may be a library's. Unlike `is_library`, this asks no finder."""
+    return package_of(module) in _LIBRARIES
+
+
 @functools.lru_cache(4096)
 def is_library(module: str) -> bool:
     """Tell whether a module's code and variables are left alone."""

@@ -24,7 +24,7 @@ from zmqvec.protocol.pickles import C_CACHE, is_by_name
 
 Named = list[tuple[Scope, str]]  # Variables, each by its scope and key.
 
-ALL = "__name__"  # Among the keys of a module, it says that code may look up any variable there.
+ALL = "*"  # Among the keys of a module, it says that code may look up any variable there.
 
 _BY_NAME = frozenset({"getattr", "hasattr"})
 _MOST_FUNCTIONS = 20_000
@@ -344,8 +344,8 @@ class Walk:
 
 def is_followed(cls: type, key: str) -> bool:
     """Tell whether an attribute of a class is its author's, and not one that Python keeps for itself."""
-    is_method = isinstance(vars(cls)[key], FunctionType | property | classmethod | staticmethod)
-    return is_method or not (key[:2] == "__" or issubclass(cls, enum.Enum))
+    is_code = isinstance(vars(cls)[key], FunctionType | property | classmethod | staticmethod)
+    return is_code or not (key[:2] == "__" or issubclass(cls, enum.Enum))
 
 
 def data_keys(variables: dict[str, Any]) -> list[str]:

@@ -231,7 +231,7 @@ def _creator_of(target: Any) -> Callable[..., Any] | None:
     """Return the class or the function that a registered id stands for."""
     if not isinstance(target, str):
         return target
+    entry = gym.registry[target].entry_point if target in gym.registry else None
     with contextlib.suppress(Exception):  # `gymnasium.make` will report it.
-        entry = gym.registry[target].entry_point
         return load_env_creator(entry) if isinstance(entry, str) else entry
     return None

@@ -1,5 +1,6 @@
 """An env that reports the variables which a program may have changed before it calls `make_vec`."""
 
+import logging
 import os
 import time
 
@@ -90,3 +91,14 @@ class AsksTheDict(Toy):
 class AsksItsGlobals(Toy):
     def report(self):
         return globals().get("LEVEL", 0)
+
+
+STOCK = {"gold": 1}
+AMOUNTS = STOCK.values()
+
+
+class LogsAndCounts(Toy):
+    def report(self):
+        logging.getLogger(__name__).debug("counting")
+        STOCK["wood"] = 10
+        return sum(AMOUNTS)
