@@ -225,7 +225,7 @@ class Walk:
             keys = [key for key, value in contents_of(function).items() if value is not None]
             self._name(self._scope(function, label, env), *keys)
             for name, cell in zip(function.__code__.co_freevars, cells, strict=True):
-                if name != "__class__":
+                if name not in ("__class__", "__classdict__"):  # Python's own ways back to a class.
                     self._name(self._scope(cell, f"{label}<{name}>", env, (function, name)), "")
             if env is None:
                 self.found.note_shared_function(function, f"`{label[:-1]}`")

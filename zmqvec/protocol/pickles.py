@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
+import copyreg
 import functools
 import io
+import itertools
 import linecache
 import marshal
 import os
@@ -56,6 +59,14 @@ def _fill_class_once(fill: Callable[[type, Any], Any], cls: type, state: Any) ->
     if cls not in _whole_classes:
         fill(cls, state)
         _whole_classes.add(cls)
+
+
+def _reduce_count(count: Any) -> tuple[Any, ...]:
+    return itertools.count, ast.literal_eval(f"({repr(count).removeprefix('count(')[:-1]},)")
+
+
+if sys.version_info >= (3, 14):  # It can neither copy nor pickle a counter, with which many envs give ids.
+    copyreg.pickle(itertools.count, _reduce_count)
 
 
 def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:

@@ -65,13 +65,14 @@ def reduce(value: Any) -> Reduced | str | None:
     try:
         if issubclass(cls, getattr(sys.modules.get("pandas.core.generic"), "NDFrame", ())):
             value = value.copy()  # Frames share memory until one is written, by counts that no pickle has.
-        if module_of(cls) == "itertools":
+        if reducer := copyreg.dispatch_table.get(cls):
+            found: Any = reducer(value)
+        elif module_of(cls) == "itertools":
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", DeprecationWarning)  # Python 3.14 cannot pickle these.
                 found = value.__reduce_ex__(4)
         else:
-            reducer: Any = copyreg.dispatch_table.get(cls)
-            found = reducer(value) if reducer else value.__reduce_ex__(4)
+            found = value.__reduce_ex__(4)
         if isinstance(found, str):
             names = (f"{module}:{found}" for module in (module_of(cls), pickle.whichmodule(value, found)))  # type: ignore
             return next((name for name in names if loaded(name) is value), None)
