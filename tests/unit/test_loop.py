@@ -11,6 +11,7 @@ import math
 import os
 import pickle
 import random
+import subprocess
 import sys
 import traceback
 
@@ -19,6 +20,7 @@ import pytest
 
 from tests.support.noise import assert_keeps_less
 from tests.support.tools import need_module
+from tests.support.workers import ROOT
 from zmqvec.envs import python_loop
 from zmqvec.table.places import Place, Places
 
@@ -384,7 +386,9 @@ def test_both_loops_do_the_same_with_random_values(compiled, first_seed):
     assert hooks == {"step_idle", "write_obs", "write_reward", "write_info", "end_episode", "fail"}
 
 
-def test_no_reference_is_kept_or_lost(compiled):
+def reference_drift(module, rounds):
+    """Return how far the reference count of each object moves in so many rounds of steps."""
+    compiled = importlib.import_module(module)
     batch = Batch([(("a",), "f4", (3,))], [[("x", np.ndarray, "f4", (3,)), ("y", np.float32, "f4", ())]])
     strided, scalar, reward, wide = GRID[0, ::2], np.float32(2), 10**400, np.zeros(3)
     infos = [{"x": value, "y": scalar} for value in (OBS, strided, wide, None)]
@@ -424,10 +428,16 @@ def test_no_reference_is_kept_or_lost(compiled):
         gc.collect()
         return np.array([sys.getrefcount(each) for each in watched])
 
-    # A fault moves a count in every round. Other code in the process moves None's by a few.
-    rounds = 1000
-    drift = counts_after(1) - counts_after(rounds)
-    assert np.abs(drift).max() < rounds / 2
+    return counts_after(1) - counts_after(rounds)
+
+
+def test_no_reference_is_kept_or_lost(compiled):
+    # A fault moves a count in every round. What other tests leave behind moves None's, so this takes a fresh
+    # interpreter. There Python's cache of attributes can still move it, by up to 4,096 in all.
+    rounds = 10_000
+    code = f"import {__name__} as own; print(*own.reference_drift({compiled.__name__!r}, {rounds}))"
+    drift = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, timeout=100).split()
+    assert max(abs(int(each)) for each in drift) < rounds / 2
 
 
 def test_random_values_leak_no_memory(compiled):
