@@ -16,4 +16,6 @@ def test_a_short_round_finds_nothing(tmp_path):
     command = [sys.executable, "-m", "tests.fuzz", "--runs", "50000", "--seed", "1", "--out", tmp_path]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "50,000 inputs with seed 1: 0 findings" in done.stdout
+    count, _, result = done.stdout.splitlines()[-1].partition(" ")
+    assert result == "inputs with seed 1: 0 findings"
+    assert int(count.replace(",", "")) >= 50_000  # libFuzzer may run a few more than it is asked to.
