@@ -44,9 +44,9 @@ from zmqvec.protocol.messages import envelope, field, list_field, pack, peek
 from zmqvec.protocol.seals import Sealed, read_sealed, write_sealed
 from zmqvec.protocol.spaces import describe
 from zmqvec.protocol.step_batches import read_batches, write_batches
-from zmqvec.table.buffers import shared_file
+from zmqvec.shm.files import shared_file
 from zmqvec.table.layout import Layout, read_layout, schema_of, table_leaves
-from zmqvec.table.leaves import FlatSpace
+from zmqvec.protocol.leaves import FlatSpace
 from zmqvec.table.reader import Reader
 from zmqvec.table.table import DONE_WITH_EXTRAS, ORDERED
 from zmqvec.transport.addresses import Address

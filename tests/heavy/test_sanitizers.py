@@ -17,7 +17,7 @@ FLAGS = ["-O1", "-g", "-UNDEBUG", "-fsanitize=address,undefined", "-fno-sanitize
 OVERFLOW = """
 import ctypes, numpy as np
 from zmqvec.envs._compiled_loop import store_obs
-from zmqvec.table.places import Place
+from zmqvec.envs.places import Place
 column = np.zeros((4, 1000))
 memory = memoryview((ctypes.c_char * 40_000).from_address(column.ctypes.data))
 store_obs((Place.of(column, ())._replace(memory=memory),), 4, np.ones(1000))

@@ -14,7 +14,7 @@ from tests.support.reference import assert_same
 from zmqvec.protocol.decode import Decoder
 from zmqvec.protocol.encode import Encoder
 from zmqvec.protocol.limits import Limits
-from zmqvec.table import infos as info_forms
+from zmqvec.protocol import infos as info_forms
 
 quick = settings(
     max_examples=80, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

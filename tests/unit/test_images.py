@@ -5,7 +5,7 @@ import pytest
 from gymnasium import spaces
 
 from zmqvec.envs.images import find_image, shrink
-from zmqvec.table.leaves import FlatSpace
+from zmqvec.protocol.leaves import FlatSpace
 
 RGB, OLDER = np.random.default_rng(0).integers(0, 256, (2, 20, 30, 3), np.uint8)
 GREY, OLDER_GREY = RGB[..., 0], OLDER[..., 0]

@@ -22,7 +22,7 @@ from tests.support.noise import assert_keeps_less
 from tests.support.tools import need_module
 from tests.support.workers import ROOT
 from zmqvec.envs import python_loop
-from zmqvec.table.places import Place, Places
+from zmqvec.envs.places import Place, Places
 
 ROWS = 4
 UNTOUCHED = 0xA5

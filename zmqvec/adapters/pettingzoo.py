@@ -13,8 +13,8 @@ from gymnasium.vector.utils import batch_space
 
 from zmqvec.client.snapshot import Snapshot
 from zmqvec.envs.agent_masks import ACTIVE, TERMINATED, TRUNCATED, agents_of
-from zmqvec.table.infos import from_batched, to_batched, to_columns
-from zmqvec.table.leaves import FlatSpace
+from zmqvec.protocol.infos import from_batched, to_batched, to_columns
+from zmqvec.protocol.leaves import FlatSpace
 
 _MASKS = (ACTIVE, TERMINATED, TRUNCATED)
 _ONLY_MASKS = frozenset({*_MASKS, *(f"_{name}" for name in _MASKS)})

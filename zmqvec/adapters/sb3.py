@@ -16,8 +16,8 @@ from stable_baselines3.common.vec_env import VecEnv
 import zmqvec
 from zmqvec.adapters.pettingzoo import AgentRows
 from zmqvec.envs.agent_masks import agents_of
-from zmqvec.table.infos import from_batched
-from zmqvec.table.leaves import FlatSpace
+from zmqvec.protocol.infos import from_batched
+from zmqvec.protocol.leaves import FlatSpace
 
 Indices = int | Iterable[int] | None
 

@@ -12,7 +12,7 @@ from gymnasium.vector import VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
 from zmqvec import Snapshot
-from zmqvec.table.leaves import FlatSpace
+from zmqvec.protocol.leaves import FlatSpace
 
 # These carry no observation and no action, so they may go past the wrappers below this one.
 _FORWARDED = frozenset(

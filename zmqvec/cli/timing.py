@@ -14,7 +14,7 @@ from zmqvec import ZmqVectorEnv
 from zmqvec.cli.bottleneck import BatchFigures, Load, duration, find_bottleneck, last_batch
 from zmqvec.protocol.limits import MIB
 from zmqvec.protocol.messages import VERSION, pack
-from zmqvec.table.layout import schema_of
+from zmqvec.protocol.records import schema_of
 from zmqvec.transport import addresses
 from zmqvec.transport.keys import ClientKeys
 from zmqvec.transport.sockets import dealer_socket, receive_frames, send_frames

@@ -15,7 +15,7 @@ from zmqvec.envs.attributes import STEPPING_METHODS
 from zmqvec.envs.copies import own_copy
 from zmqvec.protocol.seals import Sealed, write_sealed
 from zmqvec.table.layout import ActionForm
-from zmqvec.table.leaves import Column, FlatSpace, Leaf, take
+from zmqvec.protocol.leaves import Column, FlatSpace, Leaf, take
 from zmqvec.table.spans import Partition, Span, members
 
 EnvIds = Sequence[int] | np.ndarray | None

@@ -39,7 +39,7 @@ from zmqvec.errors import (
 )
 from zmqvec.protocol import objects
 from zmqvec.protocol.messages import ID_BYTES, Draft, field, list_field
-from zmqvec.table.leaves import Column
+from zmqvec.protocol.leaves import Column
 from zmqvec.table.spans import Span
 from zmqvec.table.steps import read_steps, with_seconds_of
 

@@ -14,8 +14,8 @@ from zmqvec.client.spec import Spec
 from zmqvec.client.tally import Tally
 from zmqvec.envs.autoreset import FREEZE
 from zmqvec.protocol.limits import MIB
-from zmqvec.table.infos import parts_to_list, to_columns
-from zmqvec.table.leaves import Column
+from zmqvec.protocol.infos import parts_to_list, to_columns
+from zmqvec.protocol.leaves import Column
 from zmqvec.table.spans import EnvSet, Partition, Span, members
 from zmqvec.table.steps import Steps
 

@@ -24,8 +24,8 @@ from zmqvec.client import log
 from zmqvec.client.requests import Request
 from zmqvec.envs.agent_masks import ACTIVE, PRESENT, blank_masks
 from zmqvec.errors import ProtocolError
-from zmqvec.table.infos import arrays_named
-from zmqvec.table.leaves import Column, FlatSpace
+from zmqvec.protocol.infos import arrays_named
+from zmqvec.protocol.leaves import Column, FlatSpace
 from zmqvec.table.spans import Partition, Span, last, members
 from zmqvec.table.steps import Steps
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from zmqvec.client.requests import Message
-from zmqvec.table.leaves import Column, FlatSpace, take
+from zmqvec.protocol.leaves import Column, FlatSpace, take
 from zmqvec.table.spans import Span
 
 # Steps of the same envs with actions of one type: their positions, the envs, and columns by step and row.

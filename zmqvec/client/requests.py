@@ -9,7 +9,7 @@ from typing import Any
 
 from zmqvec.protocol.messages import Draft
 from zmqvec.protocol.seals import write_sealed
-from zmqvec.table.leaves import Column
+from zmqvec.protocol.leaves import Column
 from zmqvec.table.spans import BatchSet, EnvSet, Span
 
 _call_numbers = itertools.count()

@@ -16,9 +16,9 @@ from zmqvec.client.requests import Call
 from zmqvec.client.spec import Spec
 from zmqvec.envs.agent_masks import blank_masks
 from zmqvec.table.buffers import BUFFERS, Buffers
-from zmqvec.table.infos import parts_to_list, to_batched
+from zmqvec.protocol.infos import parts_to_list, to_batched
 from zmqvec.table.layout import LARGE_BYTES
-from zmqvec.table.leaves import Column
+from zmqvec.protocol.leaves import Column
 from zmqvec.table.spans import Span
 from zmqvec.table.steps import Steps, join, shaped_rewards
 from zmqvec.table.table import buffer_offsets

@@ -33,7 +33,7 @@ from zmqvec.protocol.features import DISPENSABLE, HAS_DIRECT
 from zmqvec.protocol.limits import LimitError, Limits, too_large
 from zmqvec.protocol.messages import ID_BYTES, Draft, field, list_field
 from zmqvec.table.layout import MAX_ACTION_FORMS, ActionForm, table_leaves
-from zmqvec.table.leaves import Column, FlatSpace, Leaf
+from zmqvec.protocol.leaves import Column, FlatSpace, Leaf
 from zmqvec.table.spans import Span
 
 

@@ -17,18 +17,20 @@
 #include <stdint.h>
 #include <string.h>
 
-// The fields of the tuples in `zmqvec/table/places.py`, of a job, and of what an env's `step` returns.
-enum { PLACE_KEY, PLACE_KIND, PLACE_DTYPE, PLACE_SHAPE, PLACE_COLUMN, PLACE_MEMORY, PLACE_FIELDS };
-enum { PLACES_OBS, PLACES_REWARDS, PLACES_SCHEMAS, PLACES_SCHEMA_NUMBERS, PLACES_FIELDS };
+// The fields of the tuples in `zmqvec/envs/places.py`, of a job, and of what an env's `step` returns.
+enum { PLACE_KEY, PLACE_KIND, PLACE_DTYPE, PLACE_SHAPE, PLACE_COLUMN, PLACE_MEMORY, PLACE_STRIDE, PLACE_FIELDS };
+enum { PLACES_OBS, PLACES_REWARDS, PLACES_SCHEMAS, PLACES_SCHEMA_NUMBERS, PLACES_FLAGS, PLACES_FIELDS };
 enum { JOB_ROW, JOB_ENV, JOB_ACTION, JOB_FIELDS };
 enum { STEP_OBS, STEP_REWARD, STEP_TERMINATED, STEP_TRUNCATED, STEP_INFO, STEP_FIELDS };
+enum { RESET_OBS, RESET_INFO, RESET_FIELDS };
+enum { RUNNING, DONE };  // As in `autoreset.py`.
 
 // These three are filled on import, and never freed.
 static struct {
-  PyObject *dtype, *type, *step, *step_idle, *write_obs, *write_reward, *write_info, *end_episode, *fail;
+  PyObject *dtype, *type, *step, *reset, *reset_keywords, *step_idle, *write_obs, *write_reward, *write_info, *end_episode, *fail;
 } names;
 static struct { PyObject *ndarray, *float64, *float64_dtype, *int64_dtype, *bool_dtype; } numpy;
-static struct { PyObject *reward_types, *store_value, *store_info, *unpack_job, *unpack_step; } twin;
+static struct { PyObject *reward_types, *store_value, *store_info, *unpack_job, *unpack_reset, *unpack_step; } twin;
 
 // The arguments of `step_envs` that all jobs share.
 typedef struct {
@@ -103,11 +105,12 @@ static bool give_up(void) {
 
 static bool write_row(PyObject* place, Py_ssize_t row, const void* bytes, Py_ssize_t size) {
   Py_buffer memory;
-  if (row < 0 || size <= 0) return false;
+  Py_ssize_t stride = plain_index(FIELD(place, PLACE_STRIDE));
+  if (row < 0 || size <= 0 || stride < size) return false;
   if (PyObject_GetBuffer(FIELD(place, PLACE_MEMORY), &memory, PyBUF_WRITABLE) < 0) return give_up();
-  bool fits = row < memory.len / size;
+  bool fits = size <= memory.len && row <= (memory.len - size) / stride;
   // An env may return a view of the column, so the two can overlap.
-  if (fits) memmove((char*)memory.buf + row * size, bytes, (size_t)size);
+  if (fits) memmove((char*)memory.buf + row * stride, bytes, (size_t)size);
   PyBuffer_Release(&memory);
   return fits;
 }
@@ -262,16 +265,33 @@ static int store_info(PyObject* places, PyObject* row, Py_ssize_t index, PyObjec
   return 0;
 }
 
+static int keep_obs(const Batch* batch, PyObject* row, PyObject* obs) {
+  int stored = store_obs(FIELD(batch->places, PLACES_OBS), row, plain_index(row), obs);
+  return stored ? stored : CALL_HOOK(names.write_obs, batch->hooks, row, obs);
+}
+
+static int keep_info(const Batch* batch, PyObject* row, PyObject* info) {
+  int has_info = FIELD(batch->places, PLACES_SCHEMAS) == Py_None ? 0 : PyObject_IsTrue(info);
+  if (has_info <= 0) return has_info;
+  int stored = store_info(batch->places, row, plain_index(row), info);
+  return stored ? stored : CALL_HOOK(names.write_info, batch->hooks, row, info);
+}
+
+static int set_state(const Batch* batch, PyObject* env, long state) {
+  PyObject* number = PyLong_FromLong(state);
+  int status = number == NULL ? -1 : set_item(batch->idle, env, plain_index(env), number);
+  Py_XDECREF(number);
+  return status;
+}
+
 // Stores the tuple that an env's `step` returned, and calls a hook for each part that is not stored.
 static int store_step(const Batch* batch, PyObject* row, PyObject* env, PyObject* step) {
-  PyObject *places = batch->places, *hooks = batch->hooks;
-  PyObject *obs = FIELD(step, STEP_OBS), *reward = FIELD(step, STEP_REWARD), *info = FIELD(step, STEP_INFO);
+  PyObject *hooks = batch->hooks, *flags = FIELD(batch->places, PLACES_FLAGS);
+  PyObject *reward = FIELD(step, STEP_REWARD), *info = FIELD(step, STEP_INFO);
   PyObject *terminated = FIELD(step, STEP_TERMINATED), *truncated = FIELD(step, STEP_TRUNCATED);
-  Py_ssize_t index = plain_index(row);
 
-  int stored = store_obs(FIELD(places, PLACES_OBS), row, index, obs);
-  if (stored < 0 || (!stored && CALL_HOOK(names.write_obs, hooks, row, obs) < 0)) return -1;
-  stored = store_reward(FIELD(places, PLACES_REWARDS), row, index, reward);
+  if (keep_obs(batch, row, FIELD(step, STEP_OBS)) < 0) return -1;
+  int stored = store_reward(FIELD(batch->places, PLACES_REWARDS), row, plain_index(row), reward);
   if (stored < 0 || (!stored && CALL_HOOK(names.write_reward, hooks, row, reward) < 0)) return -1;
 
   int ended = PyObject_IsTrue(terminated);
@@ -280,21 +300,39 @@ static int store_step(const Batch* batch, PyObject* row, PyObject* env, PyObject
     if (!PyErr_ExceptionMatches(PyExc_Exception)) return -1;
     PyErr_Clear();
   }
-  if (ended) return CALL_HOOK(names.end_episode, hooks, row, env, terminated, truncated, info);
+  if (ended && (flags == Py_None || !PyBool_Check(terminated) || !PyBool_Check(truncated))) {
+    return CALL_HOOK(names.end_episode, hooks, row, env, terminated, truncated, info);
+  }
+  if (ended && (!require_tuple(flags, 2, "two columns") || PyObject_SetItem(FIELD(flags, 0), row, terminated) < 0 ||
+                PyObject_SetItem(FIELD(flags, 1), row, truncated) < 0 || set_state(batch, env, DONE) < 0)) {
+    return -1;
+  }
+  return keep_info(batch, row, info);
+}
 
-  int has_info = FIELD(places, PLACES_SCHEMAS) == Py_None ? 0 : PyObject_IsTrue(info);
-  if (has_info <= 0) return has_info;
-  stored = store_info(places, row, index, info);
-  if (stored < 0) return -1;
-  return stored ? 0 : CALL_HOOK(names.write_info, hooks, row, info);
+static int reset_env(const Batch* batch, PyObject* row, PyObject* env) {
+  PyObject* arguments[] = {get_item(batch->envs, env, plain_index(env)), Py_None, Py_None};
+  if (arguments[0] == NULL) return -1;
+  PyObject* reset = PyObject_VectorcallMethod(names.reset, arguments, 1, names.reset_keywords);
+  Py_DECREF(arguments[0]);
+  reset = take_as_tuple(reset, RESET_FIELDS, twin.unpack_reset);
+  if (reset == NULL) return -1;
+  bool failed = set_item(batch->last_obs, env, plain_index(env), FIELD(reset, RESET_OBS)) < 0 ||
+                set_state(batch, env, RUNNING) < 0 || keep_obs(batch, row, FIELD(reset, RESET_OBS)) < 0 ||
+                keep_info(batch, row, FIELD(reset, RESET_INFO)) < 0;
+  Py_DECREF(reset);
+  return failed ? -1 : 0;
 }
 
 static int step_env(const Batch* batch, PyObject* job) {
   PyObject *row = FIELD(job, JOB_ROW), *env = FIELD(job, JOB_ENV);
   Py_ssize_t index = plain_index(env);
-  int idle = take_truth(get_item(batch->idle, env, index));
+
+  PyObject* state = get_item(batch->idle, env, index);
+  bool resets = state != NULL && plain_index(state) == DONE && FIELD(batch->places, PLACES_FLAGS) != Py_None;
+  int idle = take_truth(state);
   if (idle < 0) return -1;
-  if (idle) return CALL_HOOK(names.step_idle, batch->hooks, row, env);
+  if (idle) return resets ? reset_env(batch, row, env) : CALL_HOOK(names.step_idle, batch->hooks, row, env);
 
   PyObject* arguments[] = {get_item(batch->envs, env, index), FIELD(job, JOB_ACTION)};
   if (arguments[0] == NULL) return -1;
@@ -340,7 +378,7 @@ static PyObject* module_step_envs(PyObject* Py_UNUSED(module), PyObject* args, P
   }
   PyObject* iterator = PyObject_GetIter(jobs);
   if (iterator == NULL) return NULL;
-  for (int status = 0; status == 0;) {
+  for (int status = 0; status >= 0;) {
     PyObject* job = take_as_tuple(PyIter_Next(iterator), JOB_FIELDS, twin.unpack_job);
     if (job == NULL) break;
     if (step_env(&batch, job) < 0) status = report_failure(batch.hooks, FIELD(job, JOB_ENV));
@@ -369,42 +407,54 @@ static PyObject* module_store_info(PyObject* Py_UNUSED(module), PyObject* args, 
   return stored < 0 ? NULL : PyBool_FromLong(stored);
 }
 
-// `python_loop.add_rewards`, for `rows` rows. The numbers need not be aligned.
-static PyObject* add_rewards(char* returns, const char* rewards, const char* terminations,
-                             const char* truncations, Py_ssize_t rows) {
-  PyObject* ended = PyDict_New();
-  for (Py_ssize_t row = 0; ended != NULL && row < rows; row++) {
-    double sum = 0, reward = 0;
-    memcpy(&sum, returns + row * sizeof sum, sizeof sum);
-    memcpy(&reward, rewards + row * sizeof sum, sizeof sum);
-    sum += reward;
-    if (terminations[row] || truncations[row]) {
-      PyObject *key = PyLong_FromSsize_t(row), *value = PyFloat_FromDouble(sum);
-      if (key == NULL || value == NULL || PyDict_SetItem(ended, key, value) < 0) Py_CLEAR(ended);
-      Py_XDECREF(key);
-      Py_XDECREF(value);
-      sum = 0;
+// Adds a reward to an env's return, which moves to `ended` if its episode has.
+static int add_reward(PyObject* returns, PyObject* env, double reward, PyObject* ended) {
+  PyObject* before = get_item(returns, env, plain_index(env));
+  if (before == NULL) return -1;
+  double sum = PyFloat_AsDouble(before);
+  Py_DECREF(before);
+  if (sum == -1.0 && PyErr_Occurred()) return -1;
+  PyObject* after = PyFloat_FromDouble(sum + reward);
+  if (after != NULL && ended != NULL) {
+    Py_SETREF(after, PyDict_SetItem(ended, env, after) < 0 ? NULL : PyFloat_FromDouble(0));
+  }
+  int status = after == NULL ? -1 : set_item(returns, env, plain_index(env), after);
+  Py_XDECREF(after);
+  return status;
+}
+
+enum { REWARDS, TERMINATIONS, TRUNCATIONS, OUTCOMES };
+
+static const char* item_of(const Py_buffer* column, Py_ssize_t row) {
+  return (const char*)column->buf + row * column->strides[0];
+}
+
+static PyObject* add_rewards(PyObject* returns, PyObject* envs, const Py_buffer* columns) {
+  for (int at = 0; at < OUTCOMES; at++) {
+    if (columns[at].ndim != 1 || columns[at].shape[0] != PyTuple_GET_SIZE(envs) ||
+        columns[at].itemsize != (at == REWARDS ? (Py_ssize_t)sizeof(double) : 1)) {
+      return PyErr_Format(PyExc_ValueError, "expected a reward and two flags for each env");
     }
-    memcpy(returns + row * sizeof sum, &sum, sizeof sum);
+  }
+  PyObject* ended = PyDict_New();
+  for (Py_ssize_t row = 0; ended != NULL && row < PyTuple_GET_SIZE(envs); row++) {
+    double reward = 0;
+    memcpy(&reward, item_of(&columns[REWARDS], row), sizeof reward);  // It need not be aligned.
+    bool ends = *item_of(&columns[TERMINATIONS], row) || *item_of(&columns[TRUNCATIONS], row);
+    if (add_reward(returns, FIELD(envs, row), reward, ends ? ended : NULL) < 0) Py_CLEAR(ended);
   }
   return ended;
 }
 
-static PyObject* module_add_rewards(PyObject* Py_UNUSED(module), PyObject* args, PyObject* kwargs) {
-  static char* keywords[] = {"returns", "rewards", "terminations", "truncations", NULL};
-  Py_buffer returns, rewards, terminations, truncations;
-  if (!PyArg_ParseTupleAndKeywords(args, kwargs, "w*y*y*y*:add_rewards", keywords, &returns, &rewards,
-                                   &terminations, &truncations)) {
-    return NULL;
-  }
-  Py_ssize_t rows = returns.len / (Py_ssize_t)sizeof(double);
-  PyObject* ended = rewards.len == returns.len && terminations.len == rows && truncations.len == rows
-                        ? add_rewards(returns.buf, rewards.buf, terminations.buf, truncations.buf, rows)
-                        : PyErr_Format(PyExc_ValueError, "the columns must have one length");
-  PyBuffer_Release(&returns);
-  PyBuffer_Release(&rewards);
-  PyBuffer_Release(&terminations);
-  PyBuffer_Release(&truncations);
+static PyObject* module_add_rewards(PyObject* Py_UNUSED(module), PyObject* const* args, Py_ssize_t count) {
+  if (count != 2 + OUTCOMES) return PyErr_Format(PyExc_TypeError, "expected returns, envs and three columns");
+  PyObject *envs = PySequence_Tuple(args[1]), *ended = NULL;
+  Py_buffer columns[OUTCOMES];
+  int held = 0;
+  while (envs != NULL && held < OUTCOMES && PyObject_GetBuffer(args[2 + held], &columns[held], PyBUF_STRIDES) == 0) held++;
+  if (held == OUTCOMES) ended = add_rewards(args[0], envs, columns);
+  while (held > 0) PyBuffer_Release(&columns[--held]);
+  Py_XDECREF(envs);
   return ended;
 }
 
@@ -598,7 +648,8 @@ static bool load_dtype(PyObject** target, PyObject* module, const char* name) {
 
 static bool load_names(void) {
   return load_name(&names.dtype, "dtype") && load_name(&names.type, "type") &&
-         load_name(&names.step, "step") && load_name(&names.step_idle, "step_idle") &&
+         load_name(&names.step, "step") && load_name(&names.reset, "reset") &&
+ (names.reset_keywords = Py_BuildValue("NN", PyUnicode_InternFromString("seed"), PyUnicode_InternFromString("options"))) != NULL && load_name(&names.step_idle, "step_idle") &&
          load_name(&names.write_obs, "write_obs") && load_name(&names.write_reward, "write_reward") &&
          load_name(&names.write_info, "write_info") && load_name(&names.end_episode, "end_episode") &&
          load_name(&names.fail, "fail");
@@ -621,6 +672,7 @@ static bool load_twin(void) {
                 load_attribute(&twin.store_value, module, "store_value") &&
                 load_attribute(&twin.store_info, module, "store_info") &&
                 load_attribute(&twin.unpack_job, module, "unpack_job") &&
+                load_attribute(&twin.unpack_reset, module, "unpack_reset") &&
                 load_attribute(&twin.unpack_step, module, "unpack_step");
   Py_XDECREF(module);
   return loaded;
@@ -633,7 +685,7 @@ static PyMethodDef functions[] = {
     {"step_envs", WITH_KEYWORDS(module_step_envs), "See `python_loop.step_envs`."},
     {"store_obs", WITH_KEYWORDS(module_store_obs), "See `python_loop.store_obs`."},
     {"store_info", WITH_KEYWORDS(module_store_info), "See `python_loop.store_info`."},
-    {"add_rewards", WITH_KEYWORDS(module_add_rewards), "See `python_loop.add_rewards`."},
+    {"add_rewards", BY_POSITION(module_add_rewards), "See `python_loop.add_rewards`."},
     {"unchanged", module_unchanged, METH_O, "See `swapping.unchanged`."},
     {"switch_memory", BY_POSITION(module_switch_memory), "See `swapping.switch_memory`."},
     {"swap_storage", BY_POSITION(module_swap_storage), "See `swapping.swap_storage`."},

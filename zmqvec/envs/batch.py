@@ -1,4 +1,4 @@
-"""What `Session` needs of a batch, whether it holds single envs or one native vector env."""
+"""What `Executor` needs of a batch, whether it holds single envs or one native vector env."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from typing import Any
 from gymnasium import Space
 
 from zmqvec.envs.autoreset import NEXT_STEP, Mode
-from zmqvec.envs.results import Results
+from zmqvec.envs.output import Output
 from zmqvec.envs.returns import Returns
 from zmqvec.envs.rewards import RewardShape
 from zmqvec.isolation.sharing import Sharing
-from zmqvec.table.layout import Layout
-from zmqvec.table.leaves import Column, FlatSpace
+from zmqvec.protocol.records import Format
+from zmqvec.protocol.leaves import Column, FlatSpace
 
 
 @dataclass(frozen=True)
@@ -57,14 +57,14 @@ class Batch(abc.ABC):
     arguments: Sequence[dict[str, Any]]  # Of each env, as they were before it could change them.
     isolation: Sharing
     rules = Rules()
+    has_single_envs = False
     seeds_each = True  # Each env takes a seed of its own, so results do not depend on the batch's size.
     slowest = b""  # A reply's field of that name, once the batch has timed its single envs.
     without: Sequence[str] = ()  # The protocol's features that this batch lacks.
 
-    def blank(self, rows: int, placed: dict[int, Any] | None = None) -> Results:
-        """Return rows outside any table, for a request that is answered by a message."""
-        layout = Layout(reward_shape=self.rewards.expected, digests=self.rules.digests)
-        return Results.private(layout, self.observations, rows, placed)
+    def blank(self, rows: int) -> Output:
+        """Return rows in which each leaf has a column of its own, and no info has a schema."""
+        return Output(self.observations, rows, Format(self.rewards.expected), digests=self.rules.digests)
 
     def normalisers(self) -> list[str]:
         """Return the names of the wrappers that keep running statistics, which a new env lacks."""
@@ -81,11 +81,11 @@ class Batch(abc.ABC):
         seeds: list[Any],
         options: list[Any],
         mask: list[bool] | None,
-        out: Results,
+        out: Output,
     ) -> None: ...
 
     @abc.abstractmethod
-    def step(self, envs: Sequence[int], actions: list[Column], out: Results) -> None: ...
+    def step(self, envs: Sequence[int], actions: list[Column], out: Output) -> None: ...
 
     @abc.abstractmethod
     def render(self, envs: Sequence[int]) -> list[Any]: ...
@@ -103,10 +103,8 @@ class Batch(abc.ABC):
         """Return `function(env, argument)` for each env."""
 
     @abc.abstractmethod
-    def restore(
-        self, states: list[str], seeds: list[int], given: list[Any], obs: list[Column], episodes: list[Any]
-    ) -> list[bool]:
-        """Section 7.9 of the protocol. Returns whether each env was replayed."""
+    def restore(self, states: list[str], seeds: list[int], given: list[Any], obs: list[Column]) -> None:
+        """Section 7.9 of the protocol."""
 
     def restore_agents(self, masks: dict[str, Any]) -> None:  # noqa: B027
         """After `restore`, tell lost games which agents they had. Each mask has a row per env."""

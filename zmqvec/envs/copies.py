@@ -41,6 +41,11 @@ def own_copy(value: Any) -> Any:
         return {key: item if isinstance(item, dict) else own_copy(item) for key, item in value.items()}
 
 
+def is_plain(info: Mapping[Any, Any]) -> bool:
+    """Tell whether an info holds only values that msgpack has a form for."""
+    return {int, float, bool, str, bytes, type(None)}.issuperset(map(type, info.values()))
+
+
 def own_info(info: Any, pickles: bool) -> dict[Any, Any]:
     """Return an info as it is now. `pickles` says that any object may be sent, and not only data."""
     if _ATOMS.issuperset(map(type, info.values())):

@@ -6,25 +6,18 @@ import random
 import struct
 from collections import deque
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import xxhash
 
-from zmqvec.envs.results import Results
+from zmqvec.envs.output import Output
 from zmqvec.protocol.decode import generator
-from zmqvec.table.leaves import Column
+from zmqvec.protocol.leaves import Column
 
 _hash = xxhash.xxh3_64_intdigest  # It takes some bytes and the digest so far.
 _OUTCOME = struct.Struct("<d??")
 _NO_REWARD = np.zeros(())
-
-
-class Episode(NamedTuple):
-    start: Any
-    options: dict[str, Any] | None
-    digest: int
-    actions: list[tuple[list[Column], int]]  # Chunks of columns, each with its number of steps.
 
 
 def capture_start(env: Any, seed: int | None) -> dict[str, Any]:
@@ -81,7 +74,7 @@ class Digests:
         own = [column[row : row + 1] for column in obs]
         (self.values[env],) = self._after([self.values[env]], own, reward[None], [terminated], [truncated])
 
-    def add_steps(self, envs: Sequence[int], out: Results, rewards: np.ndarray, unstepped: list[int]) -> None:
+    def add_steps(self, envs: Sequence[int], out: Output, rewards: np.ndarray, unstepped: list[int]) -> None:
         """Add every row but the `unstepped` ones, and give `out` the digests of all."""
         before = [*map(self.values.__getitem__, envs)]
         after = self._after(before, out.obs, rewards, out.terminations.tolist(), out.truncations.tolist())

@@ -23,7 +23,7 @@ from zmqvec.envs.agent_masks import ACTIVE, PRESENT, TERMINATED, TRUNCATED, Mask
 from zmqvec.envs.copies import own_copy
 from zmqvec.envs.snapshots.names import name_of
 from zmqvec.envs.snapshots.state import reseed
-from zmqvec.table.leaves import FlatSpace
+from zmqvec.protocol.leaves import FlatSpace
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _INNER_NAMES = ("aec_env", "env")  # Where PettingZoo's wrappers and conversions keep what they wrap.

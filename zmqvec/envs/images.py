@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.spaces import Box
 
-from zmqvec.table.leaves import FlatSpace, Leaf
+from zmqvec.protocol.leaves import FlatSpace, Leaf
 
 _LEAST_SIDE = 16  # A smaller grid, such as MiniGrid's 7 x 7 x 3, holds codes and not colours.
 

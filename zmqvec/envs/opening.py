@@ -10,7 +10,7 @@ from zmqvec.envs.batch import Rules
 from zmqvec.errors import ProtocolError, printable
 from zmqvec.protocol.encode import Encoder, NumpyMapEncoder
 from zmqvec.protocol.limits import Limits
-from zmqvec.protocol.messages import Refusal, count_field, field, list_field
+from zmqvec.protocol.messages import Refusal, count_field, field, is_id, list_field
 
 MAX_BATCH_ENVS = 65536
 MAX_THREADS = 256
@@ -30,6 +30,7 @@ class Opening:
     max_message_bytes: int
     share: bool
     inherited: bool
+    group: bytes | None  # Batches with the same one can be named in one `run`.
     replaces: bool  # Its envs have run before, in a batch that failed or is moving.
 
     @classmethod
@@ -42,8 +43,10 @@ class Opening:
         if not all(type(name) is str for each in kwargs for name in each):
             raise ProtocolError("the keys of `kwargs` must be strings")
         journal = field(request, "journal", bool, False)
-        if not _choice(request, "digest", ("xxh3",)) and journal:
-            raise Refusal("unsupported", '`journal` needs `digest` to be "xxh3"; upgrade the client')
+        if request.get("group") is not None and not is_id(request["group"]):
+            raise ProtocolError("`group` must be 16 bytes of msgpack binary")
+        if request.get("group") is not None and request.get("encoding") is not None:
+            raise ProtocolError("`group` cannot go with `encoding`")
         rules = Rules(
             autoreset=MODES[_choice(request, "autoreset", tuple(MODES)) or "next_step"],
             done_infos_only=_choice(request, "info_steps", ("all", "done")) == "done",
@@ -58,6 +61,7 @@ class Opening:
             vector_rewards=field(request, "vector_rewards", bool, False),
             frames=field(request, "frames", bool, False),
             compression=_choice(request, "compression", ("auto", "lz4")),
+            group=request.get("group"),
             share=field(request, "share", bool, False),
             inherited=field(request, "inherited", bool, False),
             replaces=field(request, "restart", bool, False) or field(request, "move", bool, False),

@@ -4,19 +4,19 @@ The loop stores only values that need no conversion and no judgement. It hands e
 once, before the next env steps, since envs may share a buffer or a dict.
 
 The compiled loop leaves its unusual cases to this module, and looks up by name what it needs for them:
-`REWARD_TYPES`, `store_info`, `store_value`, `unpack_job` and `unpack_step`.
+`REWARD_TYPES`, `store_info`, `store_value`, `unpack_job`, `unpack_reset` and `unpack_step`.
 """
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterable
 from typing import Any, Protocol
 
 import numpy as np
 from numpy import float64, ndarray  # Quicker to reach than through `np`.
 
-from zmqvec.table.places import Place, Places
+from zmqvec.envs.autoreset import DONE, RUNNING
+from zmqvec.envs.places import Place, Places
 
 _FLOAT64 = np.dtype(float64)
 _PYTHON_NUMBERS = {bool: np.dtype(bool), int: np.dtype(np.int64), float: _FLOAT64}
@@ -50,14 +50,22 @@ def step_envs(
     """Step the env of each job: a row, an env's number and its action.
 
     Args:
-        idle: For each env, a true value if it is not running, so that `hooks` must answer for it.
+        idle: Each env's state. `hooks` must answer for one that is not RUNNING, unless the loop resets it.
         last_obs: Gets each env's observation as the env returned it.
     """
-    obs_places, rewards, schemas, _ = places
+    obs_places, rewards, schemas, _, flags = places
     for row, env, action in jobs:
         try:
             if idle[env]:
-                hooks.step_idle(row, env)
+                if flags is None or idle[env] != DONE:
+                    hooks.step_idle(row, env)
+                    continue
+                obs, info = envs[env].reset(seed=None, options=None)
+                last_obs[env], idle[env] = obs, RUNNING
+                if not store_obs(obs_places, row, obs):
+                    hooks.write_obs(row, obs)
+                if schemas is not None and info and not store_info(places, row, info):
+                    hooks.write_info(row, info)
                 continue
             obs, reward, terminated, truncated, info = envs[env].step(action)
             last_obs[env] = obs
@@ -71,6 +79,8 @@ def step_envs(
                 ended = bool(terminated or truncated)
             except Exception:  # Such as an array of several, which the hook names in its error.
                 ended = True
+            if ended and flags is not None and type(terminated) is bool and type(truncated) is bool:
+                flags[0][row], flags[1][row], idle[env], ended = terminated, truncated, DONE, False
             if ended:
                 hooks.end_episode(row, env, terminated, truncated, info)
             elif schemas is not None and info and not store_info(places, row, info):
@@ -137,20 +147,15 @@ def store_value(place: Place, row: int, value: Any) -> bool:
 
 
 def add_rewards(
-    returns: ndarray, rewards: ndarray, terminations: ndarray, truncations: ndarray
+    returns: list[float], envs: Iterable[int], rewards: ndarray, terminations: ndarray, truncations: ndarray
 ) -> dict[int, float]:
-    """Add each row's reward to its return. Give back those of the rows that have a flag, and make them 0.
-
-    The columns are contiguous, and of one length: two of float64, and two of bool.
-    """
-    # Infinite rewards can raise, in a process that has made NumPy's warnings errors.
-    with contextlib.suppress(FloatingPointError, RuntimeWarning):
-        returns += rewards
-    if 1 not in terminations.tobytes() and 1 not in truncations.tobytes():
-        return {}  # Several times quicker than NumPy's `any`.
-    (rows,) = (terminations | truncations).nonzero()
-    ended = dict(zip(rows.tolist(), returns[rows].tolist(), strict=True))
-    returns[rows] = 0.0
+    """Add each row's reward to its env's return. Give back those of the envs with a flag, and make them 0."""
+    ended = {}
+    rows = zip(envs, rewards.tolist(), terminations.tolist(), truncations.tolist(), strict=True)
+    for env, reward, terminated, truncated in rows:
+        returns[env] += reward
+        if terminated or truncated:
+            ended[env], returns[env] = returns[env], 0.0
     return ended
 
 
@@ -158,6 +163,12 @@ def unpack_job(job: Any) -> tuple[Any, Any, Any]:
     """Return a job as a tuple, or raise what `step_envs` would, in this version of Python's words."""
     row, env, action = job
     return row, env, action
+
+
+def unpack_reset(reset: Any) -> tuple[Any, Any]:
+    """Return what an env's `reset` gave as a tuple, or raise what `step_envs` would."""
+    obs, info = reset
+    return obs, info
 
 
 def unpack_step(step: Any) -> tuple[Any, Any, Any, Any, Any]:

@@ -4,62 +4,27 @@ from __future__ import annotations
 
 import builtins
 import traceback
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from zmqvec.envs.batch import Batch
+from zmqvec.envs.batch import EnvFailures
 from zmqvec.envs.copies import Unsendable, as_text
 from zmqvec.envs.redaction import without_literals
-from zmqvec.envs.results import Results
-from zmqvec.errors import printable
+from zmqvec.errors import ProtocolError, printable
 from zmqvec.protocol import objects
 from zmqvec.protocol.encode import Encoder, UnencodableError
-from zmqvec.protocol.limits import LimitError, Limits
-from zmqvec.protocol.messages import VERSION, pack
-from zmqvec.table.infos import replace_values
+from zmqvec.protocol.limits import LimitError, Limits, too_large
+from zmqvec.protocol.messages import VERSION, Refusal, pack
+from zmqvec.protocol.reply import Tail
+from zmqvec.protocol.infos import replace_in_info, replace_values
 
 _MAX_WARNINGS = 100
+_AROUND_TAIL = 3  # The bytes of a map and a list that hold only the tail.
+_ENVELOPE_BYTES = 256
 
 Fields = dict[str, Any]
-
-
-def result_fields(
-    batch: Batch, out: Results, seconds: float, placed: Container[int], *, reset: bool
-) -> Fields:
-    """Return a whole reply to `reset` or `step`. The `placed` leaves, which the client has, are nil."""
-    fields: Fields = {"obs": _obs_field(batch, out, placed), "seconds": seconds}
-    if not reset:
-        fields["rewards"] = out.shaped_rewards(batch.rewards.shape)
-        fields["terminations"], fields["truncations"] = out.terminations, out.truncations
-        if batch.slowest:
-            fields["slowest"] = batch.slowest
-    if infos := out.info_columns(odd_only=False):
-        fields["infos"] = infos
-    if out.digests is not None:
-        fields["digests"] = out.digests
-    if out.starts:
-        fields["starts"] = out.starts
-    return fields
-
-
-def extra_fields(batch: Batch, out: Results, tabled: set[int]) -> Fields:
-    """Return those fields of a step that its table has no column for; usually none."""
-    fields: Fields = {}
-    if len(tabled) < len(out.obs):
-        fields["obs"] = _obs_field(batch, out, tabled)
-    if out.odd_rewards:
-        fields["rewards"] = out.shaped_rewards(batch.rewards.shape)
-    if out.odd_infos or out.odd_columns:
-        fields["infos"] = out.info_columns(odd_only=True)
-    if out.starts:
-        fields["starts"] = out.starts
-    return fields
-
-
-def _obs_field(batch: Batch, out: Results, placed: Container[int]) -> Any:
-    return batch.observations.as_field([None if n in placed else column for n, column in enumerate(out.obs)])
 
 
 class Replies:
@@ -67,29 +32,34 @@ class Replies:
 
     Args:
         redact: Takes the operator's values out of an error's text or a repr.
+        in_caller: The envs live in the client's own process.
+
+    Attributes:
+        last_failure: What an env raised last.
     """
 
-    def __init__(self, limits: Limits, *, pickle: bool, redact: Callable[[str], str] = str) -> None:
-        self.encoder = Encoder(limits)
+    def __init__(self, limits: Limits, *, pickle: bool, redact: Callable[[str], str], in_caller: bool) -> None:
+        self.encoder = self._tails = Encoder(limits)
+        self.last_failure: BaseException | None = None
+        self._in_caller = in_caller
         self._limits, self._pickle, self._redact = limits, pickle, redact
         self._warned: set[str] = set()
 
+    def use(self, encoder: Encoder) -> None:
+        self.encoder = encoder
+        self._tails = Encoder(encoder.limits, pickle=self._pickle, by_name=encoder.by_name)
+
     def encode(self, head: Fields, reply: Fields, rows: int) -> tuple[list[Any], bool]:
-        """Return the frames, and whether they are `reply` and not the error that it cannot be sent.
+        """Return a reply in protocol 1, and whether it is `reply` and not the error that it cannot be sent.
 
         Args:
             rows: How many envs its infos are for.
         """
-        if "error" in reply and reply["error"]["code"] != "not_allowed":  # That must name its flag in full.
-            reply["error"]["message"] = self._redact(reply["error"]["message"])
         try:
             return self._encode(head | reply, rows), True
         except (LimitError, UnencodableError) as error:
-            code = "too_large" if isinstance(error, LimitError) else "unsupported"
-            refusal: Fields = {"error": {"code": code, "message": f"the reply cannot be sent: {error}"}}
-            if reply.get("called"):  # The method has run even so.
-                refusal["called"] = True
-            return pack(head | refusal), False
+            called = {"called": True} if reply.get("called") else {}  # The method has run even so.
+            return pack(head | _unsent(error) | called), False
 
     def _encode(self, reply: Fields, rows: int) -> list[Any]:
         try:
@@ -101,20 +71,53 @@ class Replies:
             results = [each for each in reply.get("steps", [reply]) if "infos" in each]
             if not results:
                 raise
-        warnings: list[str] = []
-
-        def mend(key: Any, value: Any) -> Any:
-            sendable = self.sendable(value)
-            name = printable(key, 80)
-            if sendable is not value and name not in self._warned and len(self._warned) < _MAX_WARNINGS:
-                self._warned.add(name)
-                kind = value.type_name if type(value) is Unsendable else type(value).__name__
-                warnings.append(f"the info `{name}` holds a {kind}, which arrives as its repr")
-            return sendable
-
+        mend = partial(self._mended, warnings := list[str]())
         for result in results:
             result["infos"] = replace_values(result["infos"], mend, rows)
         return self.encoder.encode(reply | {"warnings": warnings})
+
+    def encode_tail(self, tail: Tail, *, frames: bool, beside: int = 0) -> tuple[list[Any], Tail]:
+        """Return a part's tail and raw frames, and `tail` or else the one that says why it cannot be sent.
+
+        Args:
+            frames: Large arrays may go into raw frames. The part is then no longer joined with others.
+            beside: The bytes of the part's records and of its rows of the block.
+        """
+        encoder = self.encoder if frames else self._tails
+        try:
+            try:
+                header, *raw = encoder.encode({"": [[*tail]]})
+            except (UnencodableError, LimitError) as error:
+                self._mend(tail, error, is_answer=frames)
+                header, *raw = encoder.encode({"": [[*tail]]})
+            size = sum(map(len, raw), len(header) + beside + _ENVELOPE_BYTES)
+            if size > encoder.limits.max_message_bytes:
+                raise too_large(size, encoder.limits.max_message_bytes)
+        except (LimitError, UnencodableError) as error:
+            tail = Tail(b"", [], [], [], [], [], [], [], tail.called, _unsent(error))
+            header, *raw = Encoder(self._limits).encode({"": [[*tail]]})
+        return [header[_AROUND_TAIL:], *raw], tail
+
+    def _mend(self, tail: Tail, error: Exception, *, is_answer: bool) -> None:
+        if is_answer and isinstance(error, UnencodableError) and not self._pickle and tail.values:
+            tail.values[:], tail.fields["objects"] = [*map(self.described, tail.values)], True
+            return
+        if not (tail.infos or tail.info_columns):
+            raise error
+        mend = partial(self._mended, warnings := list[str]())
+        tail.infos[:] = [replace_in_info(info, mend) for info in tail.infos]
+        for each in tail.info_columns:
+            each[2] = replace_values(each[2], mend, each[1])
+        if warnings:
+            tail.fields["warnings"] = [*tail.fields.get("warnings", ()), *warnings]
+
+    def _mended(self, warnings: list[str], key: Any, value: Any) -> Any:
+        sendable, name = self.sendable(value), printable(key, 80)
+        if sendable is not value and name not in self._warned and len(self._warned) < _MAX_WARNINGS:
+            self._warned.add(name)
+            kind = value.type_name if type(value) is Unsendable else type(value).__name__
+            warnings.append(f"the info `{name}` holds a {kind}, which arrives as its repr")
+        return sendable
 
     def sendable(self, value: Any) -> Any:
         """Return `value`, or its repr if it has no form on the wire."""
@@ -138,9 +141,18 @@ class Replies:
             return False
         return True
 
+    def error(self, error: Refusal | ProtocolError | EnvFailures) -> Fields:
+        """Return the fields of the reply to a request that raised."""
+        if isinstance(error, EnvFailures):
+            return {"error": self.env_error(error.failures), **error.details}
+        fields = error.error if isinstance(error, Refusal) else {"code": "bad_request", "message": str(error)}
+        if fields["code"] != "not_allowed":  # That must name its flag in full.
+            fields["message"] = self._redact(fields["message"])
+        return {"error": fields}
+
     def env_error(self, failures: dict[int, BaseException]) -> Fields:
         """Return the `error` of a reply for envs that raised. It describes the first."""
-        error = failures[min(failures)]
+        error = self.last_failure = failures[min(failures)]
         bases = [cls for cls in type(error).__mro__ if getattr(builtins, cls.__name__, None) is cls]
         trace = self._redact("".join(traceback.format_exception(error)))
         fields: Fields = {
@@ -151,11 +163,18 @@ class Replies:
             "traceback": printable(trace if self._pickle else without_literals(trace), 20000, lines=True),
             "bases": [cls.__name__ for cls in bases],
         }
+        if fields["type"] == "BdbQuit" and not self._in_caller:
+            fields["message"] = "a debugger has no terminal here. Use make_vec(..., processes=0) to reach one"
         if not _passed_through_env(error):
             fields["outside_env"] = True
         if self._pickle and self.sendable(type(error)) is type(error):
             fields["class"] = type(error)
         return fields
+
+
+def _unsent(error: Exception) -> Fields:
+    code = "too_large" if isinstance(error, LimitError) else "unsupported"
+    return {"error": {"code": code, "message": f"the reply cannot be sent: {error}"}}
 
 
 def _passed_through_env(error: BaseException) -> bool:

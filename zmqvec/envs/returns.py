@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from zmqvec.envs.loop import add_rewards
-from zmqvec.envs.results import Results
+from zmqvec.envs.output import Output
 
 
 class Returns:
@@ -18,37 +18,34 @@ class Returns:
     """
 
     def __init__(self, size: int) -> None:
-        self._running = np.zeros(size)
-        self._everyone = range(size)
+        self._running = [0.0] * size
         self._lost: set[int] = set()
 
     def so_far(self, env: int) -> float:
-        return float(self._running[env])
+        return self._running[env]
 
     def begin(self, envs: Sequence[int], earned: float = 0.0) -> None:
         """Start the episodes of `envs`, or take them up at a point where they had `earned` this much."""
-        self._running[envs] = earned
+        for env in envs:
+            self._running[env] = float(earned)
         self._lost.difference_update(envs)
 
     def lose(self, envs: Sequence[int]) -> None:
         """Leave out the present episodes of `envs`, which a failure cut short."""
         self._lost.update(envs)
 
-    def add_step(self, envs: Sequence[int], out: Results) -> Collection[float]:
+    def add_step(self, envs: Sequence[int], out: Output) -> Collection[float]:
         """Add a step, with a row for each of `envs`. Return the returns of the episodes that it ended."""
         rewards = _summed(out) if out.odd_rewards or out.rewards.ndim > 1 else out.rewards
-        running = self._running if envs == self._everyone else self._running[envs]
-        ended = add_rewards(running, rewards, out.terminations, out.truncations)
-        if running is not self._running:
-            self._running[envs] = running
+        ended = add_rewards(self._running, envs, rewards, out.terminations, out.truncations)
         if not self._lost:
             return ended.values()
-        finished = [own for row, own in ended.items() if envs[row] not in self._lost]
-        self._lost.difference_update(envs[row] for row in ended)
+        finished = [own for env, own in ended.items() if env not in self._lost]
+        self._lost.difference_update(ended)
         return finished
 
 
-def _summed(out: Results) -> np.ndarray:
+def _summed(out: Output) -> np.ndarray:
     with np.errstate(all="ignore"):  # Rewards may be infinite.
         if not out.odd_rewards:
             return out.rewards.reshape(len(out.rewards), -1).sum(1)

@@ -13,10 +13,10 @@ from zmqvec.envs.batch import Batch, EnvFailures, Rules
 from zmqvec.envs.copies import own_copy
 from zmqvec.envs.env_snapshots import PreparedEnv, prepare_env, save_env
 from zmqvec.envs.env_times import EnvTimes
-from zmqvec.envs.episodes import Episode, rewind
+from zmqvec.envs.episodes import rewind
 from zmqvec.envs.factories import spec_of
 from zmqvec.envs.loop import step_envs
-from zmqvec.envs.results import Results
+from zmqvec.envs.output import Output
 from zmqvec.envs.returns import Returns
 from zmqvec.envs.rewards import RewardShape
 from zmqvec.envs.sealing import Saved
@@ -26,11 +26,11 @@ from zmqvec.envs.threads import EnvThreads
 from zmqvec.envs.writer import ClientState, Writer
 from zmqvec.isolation.sharing import Job, Sharing
 from zmqvec.protocol.messages import Refusal
-from zmqvec.table.leaves import Column, FlatSpace
-from zmqvec.table.places import Places
+from zmqvec.protocol.leaves import Column, FlatSpace
+from zmqvec.envs.places import Places
 
 _SHORTCUT_AFTER = 3  # Steps; Gymnasium checks the first two.
-_SHORTCUT_EVERY = 1024  # For envs that a subset left out.
+_SHORTCUT_EVERY = 1021  # For envs that a subset left out.
 
 logger = logging.getLogger("zmqvec")
 
@@ -38,8 +38,10 @@ logger = logging.getLogger("zmqvec")
 class EnvBatch(Batch):
     """Takes over `envs`, each of which `threads` built in that env's thread."""
 
+    has_single_envs = True
+
     def __init__(self, envs: list[Any], threads: EnvThreads, isolation: Sharing, first_env: int) -> None:
-        self._envs, self._threads, self.isolation = envs, threads, isolation
+        self._envs, self.threads, self.isolation = envs, threads, isolation
         self.size = len(envs)
         # An env's spaces may lie in a variable, which has the env's own value only in its turn.
         read = self._each(lambda _, env: [*map(isolation.detached, _traits(env))], range(self.size), envs)
@@ -60,7 +62,7 @@ class EnvBatch(Batch):
         self._times, self.slowest = EnvTimes(self.size), b""
 
     def reset(
-        self, envs: Sequence[int], seeds: list[Any], options: list[Any], mask: list[bool] | None, out: Results
+        self, envs: Sequence[int], seeds: list[Any], options: list[Any], mask: list[bool] | None, out: Output
     ) -> None:
         state, chosen = self._state, mask or [True] * len(envs)
         require_reset(
@@ -79,12 +81,13 @@ class EnvBatch(Batch):
                 except Exception as error:
                     writer.fail(env, error)
 
-        self._threads.run(work, envs, chosen)
+        self.threads.run(work, envs, chosen)
         if state.digests and out.digests is not None:
             out.digests[:] = [state.digests.values[env] for env in envs]
 
-    def step(self, envs: Sequence[int], actions: list[Column], out: Results) -> None:
-        state, rules, places = self._state, self.rules, out.places
+    def step(self, envs: Sequence[int], actions: list[Column], out: Output) -> None:
+        state, rules = self._state, self.rules
+        places = out.places_with_flags if state.plain_episodes else out.places
         if NEW in state.states or rules.autoreset.refuses_done:
             require_reset(state.states, envs, rules.autoreset.unready)
         if self.rewards.shape != ():
@@ -93,7 +96,7 @@ class EnvBatch(Batch):
             places = Places(places.obs, places.rewards, None, places.schema_numbers)
         writer, values = Writer(state, out), self.actions.values(actions, len(envs))
         loop = self._times.step_envs if (timed := self._times.is_due()) else step_envs
-        self._threads.run(
+        self.threads.run(
             loop, envs, values, self._envs, state.states, state.last_obs, places, writer, stepping=True
         )
         if timed:
@@ -103,10 +106,10 @@ class EnvBatch(Batch):
         if state.digests:
             state.digests.add_steps(envs, out, out.shaped_rewards(self.rewards.shape), writer.unstepped)
         self._until_shortcuts -= 1
-        if not self._until_shortcuts:
+        if self._until_shortcuts <= 0:
             self._until_shortcuts = _SHORTCUT_EVERY
-            for env in self._envs:
-                add_shortcuts(env)
+            for env in self.threads.at_rest(envs, self.size):
+                add_shortcuts(self._envs[env])
 
     def render(self, envs: Sequence[int]) -> list[Any]:
         # Copied, as envs may draw into one buffer.
@@ -144,23 +147,18 @@ class EnvBatch(Batch):
                 except Exception as error:
                     failures[env] = error
 
-        self._threads.run(work, envs, arguments)
+        self.threads.run(work, envs, arguments)
         if failures:
             raise EnvFailures(failures)
         return results
 
-    def restore(
-        self, states: list[str], seeds: list[int], given: list[Any], obs: list[Column], episodes: list[Any]
-    ) -> list[bool]:
+    def restore(self, states: list[str], seeds: list[int], given: list[Any], obs: list[Column]) -> None:
         state = self._state
 
-        def restore_one(env: int, last_obs: Any) -> bool:
+        def restore_one(env: int, last_obs: Any) -> None:
             if states[env] == "new":
-                return False
+                return
             writer, done = Writer(state, self.blank(1)), states[env] == "done"
-            if episodes[env] and self._replay(writer, env, episodes[env]):
-                state.states[env] = DONE if done else RUNNING
-                return True
             self.returns.begin([env])
             self.returns.lose([] if done else [env])
             try:
@@ -169,39 +167,18 @@ class EnvBatch(Batch):
                 writer.reset(0, env, given[env], None)
                 self._reseed(env, seeds[env])  # Or it would repeat the episodes that it has had.
             state.last_obs[env], state.states[env] = last_obs, DONE if done else LOST
-            return False
 
-        return self._each(restore_one, range(self.size), self.observations.values(obs, self.size))
+        self._each(restore_one, range(self.size), self.observations.values(obs, self.size))
 
     def restore_agents(self, masks: dict[str, Any]) -> None:
         for env, game in self._state.games.items():
             if self._state.states[env] == LOST:
                 game.assume_agent_masks({name: column[env] for name, column in masks.items()})
 
-    def _replay(self, writer: Writer, env: int, episode: Episode) -> bool:
-        """Play an episode again, and tell whether it came out the same."""
-        state = self._state
-        if not state.digests:
-            return False
-        try:
-            rewind(self._envs[env], episode.start)
-            writer.reset(0, env, episode.start["seed"], episode.options)
-            over, earned = False, 0.0
-            for columns, count in episode.actions:
-                for action in self.actions.values(columns, count):
-                    if over:
-                        return False
-                    state.last_obs[env], reward, terminated, truncated, _ = self._envs[env].step(action)
-                    writer.write_obs(0, state.last_obs[env])
-                    reward = self.rewards.check(reward)
-                    state.digests.add(env, writer.out.obs, 0, reward, terminated, truncated)
-                    over, earned = terminated or truncated, earned + float(reward.sum())
-            self.returns.begin([env], 0.0 if over else earned)
-        except Exception:
-            number = self.rules.first_env + env
-            logger.warning("env %d raised while its episode was replayed", number, exc_info=True)
-            return False
-        return state.digests.values[env] == episode.digest
+    def rewind(self, envs: Sequence[int], starts: Sequence[dict[str, Any]]) -> list[Any]:
+        """Give envs the generators that they had before these episodes' resets, and return those seeds."""
+        self._each(lambda env, start: rewind(self._envs[env], start), envs, starts)
+        return [start.get("seed") for start in starts]
 
     # Snapshots.
 
@@ -253,7 +230,7 @@ class EnvBatch(Batch):
 
         return self._each_or_refuse("bad_snapshot", prepare_one, envs, saved)
 
-    def load(self, envs: Sequence[int], saved: Sequence[Saved], out: Results | None) -> list[str]:
+    def load(self, envs: Sequence[int], saved: Sequence[Saved], out: Output | None) -> list[str]:
         """Give envs these states, or raise before any has changed. Return warnings for the client.
 
         Args:
@@ -321,7 +298,7 @@ class EnvBatch(Batch):
         return self.inspect(0, spec_of)
 
     def close(self, on_closed: Callable[[int], None] = lambda _: None) -> None:
-        close_envs(self._envs, self._threads, self.isolation, self.rules.first_env, on_closed)
+        close_envs(self._envs, self.threads, self.isolation, self.rules.first_env, on_closed)
 
 
 def _traits(env: Any) -> tuple[Any, ...]:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from zmqvec.envs.batch import EnvFailures
@@ -19,6 +20,23 @@ class EnvThreads:
         self._threads = [
             ThreadPoolExecutor(1, f"zmqvec-env-{n}") for n in range(threads if threads > 1 else 0)
         ]
+        self.count, self._inside = max(threads, 1), threading.local()
+
+    def submit(self, thread: int, work: Callable[[], None]) -> Future[None]:
+        """Have a thread do some work on its own envs, which are those whose number leaves that remainder."""
+
+        def run() -> None:
+            self._inside.own = True
+            try:
+                work()
+            finally:
+                self._inside.own = False
+
+        return self._threads[thread].submit(run)
+
+    def at_rest(self, envs: Sequence[int], size: int) -> Sequence[int]:
+        """Return the envs that no other thread can be using, during a request for `envs`."""
+        return envs if self._threads else range(size)
 
     def run(
         self,
@@ -39,6 +57,10 @@ class EnvThreads:
         """Have each thread call `work(*first, jobs)` with the jobs of its own envs, and wait for all."""
         if not self._threads or os.getpid() != self._pid:  # A fork, such as one that renders, has no threads.
             work(*first, jobs)
+            return
+        if getattr(self._inside, "own", False):
+            work(*first, jobs)
+            self._isolation.after_threads()
             return
         shares: list[list[Job]] = [[] for _ in self._threads]
         for job in jobs:

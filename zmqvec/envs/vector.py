@@ -19,7 +19,7 @@ import numpy as np
 from zmqvec.envs.autoreset import DONE, LOST, MODES, NEW, NEXT_STEP, RUNNING, require_reset
 from zmqvec.envs.batch import Batch, EnvFailures, Rules
 from zmqvec.envs.copies import own_copy
-from zmqvec.envs.results import Results
+from zmqvec.envs.output import Output
 from zmqvec.envs.returns import Returns
 from zmqvec.envs.rewards import RewardShape
 from zmqvec.envs.snapshots.seeding import seed_variables
@@ -28,8 +28,8 @@ from zmqvec.envs.vector_hosts import Host, Seeds
 from zmqvec.envs.vector_infos import batched_to_columns
 from zmqvec.isolation.generators import seed_globals
 from zmqvec.protocol.messages import Refusal
-from zmqvec.table.infos import Columns, to_columns, to_list
-from zmqvec.table.leaves import Column, FlatSpace, take
+from zmqvec.protocol.infos import Columns, to_columns, to_list
+from zmqvec.protocol.leaves import Column, FlatSpace, take
 
 logger = logging.getLogger("zmqvec")
 
@@ -51,7 +51,7 @@ class NativeBatch(Batch):
             self._modes.add("same_step")
         able = {"subsets": host.subsets, "reset_mask": host.masks}
         able |= {mode: mode in self._modes for mode in ("same_step", "disabled", "freeze")}
-        self.without = [feature for feature, has in able.items() if not has] + ["invoke", "replay", "threads"]
+        self.without = [feature for feature, has in able.items() if not has] + ["invoke", "threads"]
         self._all, self._has_served = np.arange(self.size), False
         self._last = self.observations.empty(self.size)
         self._states: Any = np.full(self.size, NEW)
@@ -79,7 +79,7 @@ class NativeBatch(Batch):
         seeds: list[Any],
         options: list[Any],
         mask: list[bool] | None,
-        out: Results,
+        out: Output,
     ) -> None:
         ids = self._ids(envs)
         chosen = np.array(mask or [True] * len(ids))
@@ -105,7 +105,7 @@ class NativeBatch(Batch):
         self._states[ids] = RUNNING
         return to_list(self._keep(ids, obs, infos), len(ids))
 
-    def step(self, envs: Sequence[int], actions: list[Column], out: Results) -> None:
+    def step(self, envs: Sequence[int], actions: list[Column], out: Output) -> None:
         ids, mode = self._ids(envs), self.rules.autoreset
         if ids is not self._all and not self._host.subsets:
             raise self._lacks("step only some of its envs, or step them in another order")
@@ -123,7 +123,7 @@ class NativeBatch(Batch):
         out.write_columns(infos)
         self._copy_last(ids, out.obs)
 
-    def _step(self, ids: np.ndarray, actions: list[Column], out: Results, rows: Any) -> Columns:
+    def _step(self, ids: np.ndarray, actions: list[Column], out: Output, rows: Any) -> Columns:
         """Step the vector env, write the rewards and flags of `ids` into `rows`, and return their infos."""
         obs, rewards, terminations, truncations, infos = self._host.step(ids, actions)
         own = slice(None) if ids is self._all or self._host.subsets else ids
@@ -137,7 +137,7 @@ class NativeBatch(Batch):
         out.truncations[rows] = np.asarray(truncations)[own]
         return self._keep(ids, obs, infos)
 
-    def _step_with_idle(self, ids: np.ndarray, actions: list[Column], out: Results) -> Columns:
+    def _step_with_idle(self, ids: np.ndarray, actions: list[Column], out: Output) -> Columns:
         states = self._states[ids]
         infos: list[dict[str, Any]] = [{}] * len(ids)
         if rows := np.flatnonzero(states == RUNNING).tolist():
@@ -234,9 +234,7 @@ class NativeBatch(Batch):
     def apply(self, function: Any, envs: Sequence[int], arguments: Sequence[Any]) -> list[Any]:
         raise self._lacks("reach the attributes or methods of single envs")
 
-    def restore(
-        self, states: list[str], seeds: list[int], given: list[Any], obs: list[Column], episodes: list[Any]
-    ) -> list[bool]:
+    def restore(self, states: list[str], seeds: list[int], given: list[Any], obs: list[Column]) -> None:
         with self._blame(self._all):
             try:
                 self._reset(self._all, list(seeds))
@@ -250,7 +248,6 @@ class NativeBatch(Batch):
         self._states[:] = [codes[state] for state in states]
         self.returns.begin(range(self.size))
         self.returns.lose(np.flatnonzero(self._states == LOST).tolist())
-        return [False] * self.size
 
     def spec(self) -> Any:
         return getattr(self._host.env, "spec", None)

@@ -20,7 +20,7 @@ from zmqvec.envs.snapshots.seeding import seed_generators
 from zmqvec.envs.vector_factory import VectorFactory, new_seed
 from zmqvec.errors import ProtocolError, printable
 from zmqvec.protocol.messages import Refusal
-from zmqvec.table.leaves import Column, FlatSpace
+from zmqvec.protocol.leaves import Column, FlatSpace
 
 Seeds = list[int | None]
 
@@ -44,7 +44,7 @@ class Host:
         masks: It can reset some envs and leave the others.
         subsets: It can also step some envs, and its results then have only their rows.
         seeds_each: Its `reset` takes a seed for each env.
-        splits: Results do not depend on how envs are split in batches. A seed for each is not enough: the
+        splits: Output do not depend on how envs are split in batches. A seed for each is not enough: the
             envs of a `SyncVectorEnv` share generators and variables, and its factory may number them.
     """
 

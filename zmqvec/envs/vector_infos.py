@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from zmqvec.table.infos import Columns, to_columns
+from zmqvec.protocol.infos import Columns, to_columns
 
 
 def batched_to_columns(infos: Any, count: int, rows: np.ndarray | None = None) -> Columns:

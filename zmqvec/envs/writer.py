@@ -14,7 +14,7 @@ from zmqvec.envs.episodes import Digests, capture_start
 from zmqvec.envs.factories import takes_options
 from zmqvec.envs.games import Game
 from zmqvec.envs.loop import store_info, store_obs
-from zmqvec.envs.results import Results
+from zmqvec.envs.output import Output
 from zmqvec.envs.snapshots.seeding import seed_variables
 
 
@@ -35,6 +35,10 @@ class ClientState:
             number for number, env in inner if hasattr(type(env), "_takes_no_seed") and env._takes_no_seed()
         }
         self.games = {number: env for number, env in inner if isinstance(env, Game)}
+        # An episode's end and the reset after it need nothing but the env, so the loop does them itself.
+        self.plain_episodes = rules.autoreset.resets_next_step and all(self.takes_options) and not (
+            rules.digests or rules.done_infos_only or self.games
+        )
 
 
 class Writer:
@@ -42,7 +46,7 @@ class Writer:
 
     __slots__ = ("_state", "out", "unstepped")
 
-    def __init__(self, state: ClientState, out: Results) -> None:
+    def __init__(self, state: ClientState, out: Output) -> None:
         self._state, self.out = state, out
         self.unstepped: list[int] = []  # Rows whose observation does not continue the env's episode.
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from zmqvec.isolation.objects import Kind, kind_of, owner_of
-from zmqvec.table.buffers import map_private, shared_file
+from zmqvec.shm.files import map_private, shared_file
 
 _MAPPED_BYTES = 1 << 18  # Less than this is simply copied.
 _OWN_FILE_BYTES = 1 << 23

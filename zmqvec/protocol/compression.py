@@ -49,24 +49,18 @@ class Compressor:
         return None
 
 
-def decompress(
-    frame: Any, sizes: Sequence[int], full_sizes: Sequence[int], *, plain: bool = False
-) -> np.ndarray:
+def decompress(frame: Any, sizes: Sequence[int], full_sizes: Sequence[int]) -> np.ndarray:
     """Return the bytes of LZ4 blocks that lie end to end in `frame`. Raises ProtocolError.
 
     Args:
         sizes: Of each block.
         full_sizes: Of each block's data.
-        plain: A block that has its full size is plain data.
     """
     data, blocks, start = np.empty(sum(full_sizes), np.uint8), memoryview(frame), 0
     if sum(sizes) != len(blocks):
         raise ProtocolError(f"a frame of {len(blocks)} bytes does not hold blocks of {sum(sizes)}")
     for size, full in zip(sizes, full_sizes, strict=True):
         block, blocks, place = blocks[:size], blocks[size:], data.data[start : (start := start + full)]
-        if plain and size == full:
-            place[:] = block
-            continue
         try:  # The lz4 package can only decompress into memory of its own, which costs two more copies.
             written = cramjam.lz4.decompress_block_into(block, place, output_len=full) if size else 0
         except (cramjam.DecompressionError, OverflowError):

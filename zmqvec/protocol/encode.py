@@ -78,6 +78,17 @@ class Encoder:
             raise too_large(size, limits.max_message_bytes)
         return frames
 
+    def pack_each(self, values: Sequence[Any], messages: int = 1) -> list[bytes]:
+        """Return the bytes of each value, for that many messages without raw frames. Raises as `encode` does."""
+        self._depth = 0
+        try:
+            return [*map(self._packer.pack, values)]
+        except (ValueError, OverflowError, RecursionError, BufferError) as error:
+            raise UnencodableError(f"a value cannot be sent: {error}") from error
+        finally:
+            if measure(values, self.limits, 2) > messages * self.limits.max_values:
+                raise too_many_values(self.limits)
+
     def _new_packer(self) -> Any:
         return msgpack.Packer(
             default=self._convert, strict_types=True, unicode_errors="surrogatepass", buf_size=1024

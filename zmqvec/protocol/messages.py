@@ -141,12 +141,6 @@ def field(fields: dict[str, Any], name: str, kind: type[T], default: Any = REQUI
     return value
 
 
-def binary_fields(fields: dict[str, Any], names: Sequence[str]) -> list[Any]:
-    """Return several fields that must be binary."""
-    values = [*map(fields.get, names)]
-    return values if {*map(type, values)} == {bytes} else [field(fields, name, bytes) for name in names]
-
-
 def count_field(fields: dict[str, Any], name: str, least: int, most: int, default: Any = REQUIRED) -> int:
     value = field(fields, name, int, default)
     if not least <= value <= most:

@@ -6,13 +6,12 @@ and `exit`.
 To the worker: `opened`, ahead of the reply to an `open` that worked;
 `detached` (the client's connection closed); `released`; `closed`, for each env at the end; `error`, for a
 request that failed; `tried`, after `preflight`; `pictures`.
-Whichever of the two steps the batch also sends `table`, and gets a `wish` for more columns.
+Whichever of the two posts the batch's requests also sends `mailboxes`.
 """
 
 from __future__ import annotations
 
 import contextlib
-import os
 import pickle
 import socket
 import threading
@@ -22,20 +21,19 @@ from zmqvec.envs.attributes import Access
 from zmqvec.envs.batch import Batch
 from zmqvec.envs.preflight import try_env
 from zmqvec.envs.revisions import Revision
-from zmqvec.envs.rows import BatchRows
 from zmqvec.envs.session import Session
+from zmqvec.envs.single import EnvBatch
 from zmqvec.errors import ProtocolError, printable
 from zmqvec.protocol.limits import Limits
-from zmqvec.protocol.messages import count_field, field, list_field
+from zmqvec.protocol.messages import field
 from zmqvec.runner import records
 from zmqvec.runner.camera import Camera
 from zmqvec.runner.counters import Counters
+from zmqvec.runner.lanes import Lanes
 from zmqvec.runner.spin import Spinner
-from zmqvec.table.layout import Layout, read_layout, table_leaves
-from zmqvec.table.table import COUNTED, ORDERED, STATUS, Table
-from zmqvec.transport.doorbell import NEEDS_FENCE, Doorbell, memory_fence
+from zmqvec.shm.mailboxes import BadMailboxesError, Inbox
 from zmqvec.transport.poller import Poller
-from zmqvec.transport.unix_connection import CONTROL, REPLY_FOR_ROWS, RING, UnixConnection
+from zmqvec.transport.unix_connection import CONTROL, RING, UnixConnection
 
 _MOST_UNSENT = 1000  # Reports of errors that are kept for a worker that does not read.
 
@@ -50,8 +48,8 @@ class Runner:
         self._session = Session(limits, Access())
         self._batch: Batch | None = None
         self._revision: Revision | None = None
-        self._rows: BatchRows | None = None
-        self._doorbell: Doorbell | None = None
+        self._inbox: Inbox | None = None
+        self._lanes: Lanes | None = None  # Only for a batch with threads.
         self._poller = Poller()
         self._poller.add(worker.socket.fileno(), self._read_worker)
         self._running = True
@@ -61,9 +59,13 @@ class Runner:
         spinner, busy_since = Spinner(self._poller), self._busy_since
         try:
             while self._running:
-                busy_since[0] = 0.0
-                ready = spinner.wait(may_spin=not self._counters.crowded)
-                busy_since[0] = spinner.woke_at
+                if self._lanes and self._lanes.busy:
+                    busy_since[0] = self._lanes.busy_since()
+                    ready = self._lanes.wait()
+                else:
+                    busy_since[0] = 0.0
+                    ready = spinner.wait(may_spin=not self._counters.crowded)
+                    busy_since[0] = spinner.woke_at
                 # All that is ready runs, so that a request already sent is answered before an `exit`.
                 for callback in ready:
                     callback()
@@ -88,34 +90,25 @@ class Runner:
         with contextlib.suppress(EOFError):
             self._worker.control({"op": "error", "request": op, "code": error["code"], "text": text})
 
-    def _step(self) -> None:
-        """Take the step that the table orders, if it orders one."""
-        rows, session, owner = self._rows, self._session, self._client or self._worker
-        if rows is None or rows.order[STATUS] != ORDERED:
-            return
-        counted = bool(rows.order[COUNTED])
-        if NEEDS_FENCE:
-            memory_fence()
-        status, frames, wish = session.step_rows(rows)
-        self._count(session.steps, session.requests, session.seconds, session.episodes, session.returns)
+    def _take_requests(self) -> None:
+        """Run what is in the mailboxes."""
+        inbox, session = self._inbox, self._session
         try:
-            if wish:
-                owner.control(wish)
-            if NEEDS_FENCE:
-                memory_fence()
-            rows.order[STATUS] = status
-            if self._doorbell:
-                self._doorbell.ring_owner(counted=counted)
-            else:
-                owner.ring()
-            if frames:  # Last, since the owner may answer it with the next order.
-                owner.send(frames, REPLY_FOR_ROWS)
-        except EOFError:
-            pass  # Reading from it reports that.
+            while inbox and (order := inbox.take()):
+                if self._lanes:
+                    self._lanes.start(order)
+                    continue
+                part = session.parts.answer(order.message, order.block)
+                self._count(*session.executor.counts)
+                inbox.answer(order, part)
+        except (EOFError, BadMailboxesError):
+            if not self._client:
+                raise
+            self._lose_client()
 
     def _read_worker(self) -> None:
         for tag, message in self._worker.receive():
-            if tag == CONTROL and message["op"] != "table":
+            if tag == CONTROL and message["op"] != "mailboxes":
                 self._obey(message)
             else:
                 self._serve(self._worker, tag, message)
@@ -127,53 +120,57 @@ class Runner:
                     self._serve(client, tag, message)
                 if client.fds:
                     raise EOFError
-        except (EOFError, OSError, OverflowError, ProtocolError, ValueError):  # Or it sent a bad table.
-            self._detach()
-            self._worker.control({"op": "detached"})
+        except (EOFError, BadMailboxesError, ProtocolError):  # Or it sent bad mailboxes.
+            self._lose_client()
+
+    def _lose_client(self) -> None:
+        self._detach()
+        self._worker.control({"op": "detached"})
 
     def _serve(self, owner: UnixConnection, tag: int, message: Any) -> None:
         if tag == CONTROL:
-            self._use_table(owner, message)
+            self._use_mailboxes(owner, message)
         if tag in (CONTROL, RING):
-            self._step()
+            self._take_requests()
             return
+        if self._lanes:
+            self._lanes.finish()
         session, was_open = self._session, self._session.opened
-        reply = session.handle(message, self._rows.large(tag) if self._rows and tag >= 0 else None)
-        self._count(session.steps, session.requests, session.seconds, session.episodes, session.returns)
-        if not was_open:
-            self._batch = batch = session.batch
-            if batch and session.opened:
-                leaves = tuple(table_leaves(batch.observations).values())
-                layout = Layout(leaves, reward_shape=batch.rewards.expected, digests=batch.rules.digests)
-                revision = self._revision and self._revision.text
-                self._worker.control(
-                    {"op": "opened", "layout": layout.packed, "revision": revision, "alone": session.alone}
-                )
+        reply = session.handle(message)
+        self._batch = session.batch
+        if session.opened:
+            self._count(*session.executor.counts)
+        if session.opened and not was_open:
+            revision = self._revision and self._revision.text
+            self._worker.control({"op": "opened", "revision": revision, "alone": session.alone})
         owner.send(reply)
 
-    def _use_table(self, owner: UnixConnection, fields: dict[str, Any]) -> None:
-        self._drop_table()
-        if self._batch is None or len(owner.fds) not in (1, 4):
-            raise ProtocolError("a table comes with its memory, and perhaps a doorbell")
-        memory, *doorbell = [owner.fds.popleft() for _ in range(len(owner.fds))]
-        try:
-            if doorbell:
-                self._doorbell = Doorbell(doorbell)
-                self._poller.add(self._doorbell.start, self._step, edges=True)
-            num_batches, num_envs = list_field(fields, "size", 2, [int])
-            table = Table(read_layout(field(fields, "layout", bytes)), num_batches, num_envs, memory)
-        finally:
-            os.close(memory)
-        batch, first = count_field(fields, "batch", 0, num_batches), field(fields, "first", int)
-        compression, room = field(fields, "compression", str, None), field(fields, "room", int, None)
-        self._rows = BatchRows(self._batch, table, batch, first, compression, room)
+    def _use_mailboxes(self, owner: UnixConnection, fields: dict[str, Any]) -> None:
+        self._drop_mailboxes()
+        session, batch = self._session, self._batch
+        if not session.opened:
+            raise ProtocolError("a batch takes mailboxes once it is open")
+        number = field(fields, "number", int)
+        self._inbox = inbox = Inbox(number, [owner.fds.popleft() for _ in range(len(owner.fds))], owner)
+        if inbox.bell is not None:
+            try:
+                self._poller.add(inbox.bell, self._take_requests, edges=True)
+            except OSError as error:
+                raise BadMailboxesError("the bell cannot be watched") from error
+        if isinstance(batch, EnvBatch) and batch.threads.count > 1:
+            self._lanes = Lanes(
+                inbox, session.parts, batch, self._poller, lambda: self._count(*session.executor.counts)
+            )
 
-    def _drop_table(self) -> None:
-        self._rows, doorbell, self._doorbell = None, self._doorbell, None
-        if doorbell:
-            with contextlib.suppress(KeyError, OSError):  # It may have been nothing that can be watched.
-                self._poller.remove(doorbell.start)
-            doorbell.close()
+    def _drop_mailboxes(self) -> None:
+        inbox, lanes, self._inbox, self._lanes = self._inbox, self._lanes, None, None
+        if lanes:
+            lanes.close()
+        if inbox:
+            if inbox.bell is not None:
+                with contextlib.suppress(KeyError, OSError):  # It may have been nothing that can be watched.
+                    self._poller.remove(inbox.bell)
+            inbox.close()
 
     def _obey(self, order: dict[str, Any]) -> None:
         match order["op"]:
@@ -204,21 +201,22 @@ class Runner:
                 )
             case "attach":
                 self._attach(socket.socket(fileno=self._worker.fds.popleft()))
-            case "pictures" if self._batch:
+            case "pictures" if self._batch and not (self._lanes and self._lanes.busy):
                 self._camera = self._camera or Camera(self._batch, self._worker.control)
                 self._camera.take(order["count"], order["size"])
             case "release":
                 self._detach()
                 self._camera = None
-                spoilt = self._session.changed or self._session.last_failure is not None
+                spoilt = self._session.executor.changed or self._session.replies.last_failure is not None
                 self._worker.control({"op": "released", "reusable": not spoilt})
             case "records":
                 records.send_to(self._worker.fds.popleft())
             case "exit":
+                self._take_requests()  # One that was posted before is still answered.
                 self._running = False
 
     def _attach(self, sock: socket.socket) -> None:
-        self._drop_table()
+        self._drop_mailboxes()
         self._client = client = UnixConnection(sock, self._limits.max_message_bytes, takes_fds=True)
         self._poller.add(sock.fileno(), self._read_client)
         self._worker.defer_writes(self._poller)  # A frozen worker must not hold up this client.
@@ -227,7 +225,7 @@ class Runner:
             client.control({"op": "attached"})
 
     def _detach(self) -> None:
-        self._drop_table()
+        self._drop_mailboxes()
         if self._client:
             self._poller.remove(self._client.socket.fileno())
             self._client.close()

@@ -19,7 +19,7 @@ from zmqvec.protocol.limits import MIB, Limits
 from zmqvec.runner import processes
 from zmqvec.runner.counters import TABLE_BYTES, Counters, Counts
 from zmqvec.runner.output import Echo, Output
-from zmqvec.table.buffers import shared_file
+from zmqvec.shm.files import shared_file
 from zmqvec.transport.poller import Poller
 from zmqvec.transport.shortage import explain
 from zmqvec.transport.unix_connection import UnixConnection

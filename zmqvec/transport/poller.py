@@ -49,6 +49,11 @@ class Poller:
         events: Any = self._epoll.poll(timeout, len(callbacks) or 1)
         return [callbacks[fd] for fd, _ in events] if events else events
 
+    def fileno(self) -> int:
+        """Return a descriptor that can be read whenever `wait` would return something. Windows has none."""
+        watched: Any = self._epoll or self._selector
+        return int(watched.fileno())
+
     def close(self) -> None:
         (self._epoll or self._selector).close()
         self._callbacks.clear()

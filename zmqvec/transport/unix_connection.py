@@ -1,7 +1,7 @@
 """The protocol's messages over a Unix socket, between a runner and its worker or an attached client.
 
 A message is a prefix, the length of each raw frame, the header, and the raw frames. The prefix has a tag,
-which says what kind of message it is. Each end has one request and a few control messages under way at most,
+which says what kind of message it is. An end sends only what it was asked for and a few control messages,
 which bounds the queues here.
 """
 
@@ -25,13 +25,11 @@ import numpy as np
 from zmqvec.protocol.features import HAS_DIRECT
 from zmqvec.transport.poller import Callback, Poller
 
-LINK_VERSION = 3  # Raise this with any change to the framing, the control messages or the table.
-
-# Tags. One from 0 up is a PLAIN request, whose reply's large observations go in that buffer of the table.
-PLAIN = -1  # A request or its reply.
+# Tags.
+PLAIN = -1  # A request of protocol 1, or its reply.
 CONTROL = -2  # A plain map that the two ends address to each other.
-RING = -3  # Look at the table. It has no content.
-REPLY_FOR_ROWS = -4  # A whole reply to a step in the table, whose rows are not to be used.
+RING = -3  # Look at the mailboxes. It has no content.
+PART = -4  # A runner's answer that does not go into its outbox.
 
 _PREFIX = struct.Struct("<QIiI")  # Bytes after the prefix, header bytes, tag, raw frames.
 _LENGTH = struct.Struct("<Q")
@@ -95,7 +93,7 @@ class UnixConnection:
         self._queue([_PREFIX.pack(len(header), len(header), CONTROL, 0) + header], fds)
 
     def ring(self) -> None:
-        """Have the other end look at the table. If it is gone, reading reports that."""
+        """Have the other end look at the mailboxes. If it is gone, reading reports that."""
         try:
             self._write(_RING)
         except EOFError:
@@ -231,6 +229,14 @@ class UnixConnection:
             # A view would keep the whole message alive for a caller who keeps one of its arrays.
             frames.append(frame if 2 * length > len(body) else bytearray(frame))
         return tag, frames
+
+    def hang_up(self) -> None:
+        """Send no more. The other end reads that as our close, and `receive` tells when it has closed too."""
+        self._outbox.clear()
+        if self._poller:
+            self._poller.watch_writes(self.socket.fileno(), False)
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_WR)
 
     def close(self) -> None:
         if self.closed:

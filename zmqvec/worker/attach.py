@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from zmqvec.transport.poller import Poller
-from zmqvec.transport.unix_connection import CONTROL, LINK_VERSION, UnixConnection, listen
+from zmqvec.transport.unix_connection import CONTROL, UnixConnection, listen
 from zmqvec.worker.peer_user import is_own_user
 
 _TOKEN_SECONDS = 5.0
@@ -35,7 +35,7 @@ class AttachListener:
         poller.add(self._listener.fileno(), self._accept)
 
     def offer(self, token: bytes) -> dict[str, Any]:
-        return {"link": LINK_VERSION, "socket": self._name, "token": token}
+        return {"socket": self._name, "token": token}
 
     def _accept(self) -> None:
         try:

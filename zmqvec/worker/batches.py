@@ -22,7 +22,6 @@ from zmqvec.protocol.messages import ID_BYTES, VERSION, extend, pack
 from zmqvec.runner.counters import Counts
 from zmqvec.runner.output import Echo
 from zmqvec.runner.supervisor import Process, Supervisor
-from zmqvec.table.layout import read_layout
 from zmqvec.transport.poller import Poller
 from zmqvec.transport.shortage import explain, require_descriptors
 from zmqvec.transport.sockets import ZERO_COPY_BYTES
@@ -33,8 +32,8 @@ from zmqvec.worker.events import Event, Events, Kind
 from zmqvec.worker.hosted_batch import HostedBatch
 from zmqvec.worker.listener import Listener, Route
 from zmqvec.worker.logs import Throttle
+from zmqvec.worker.peers import Peers
 from zmqvec.worker.pictures import Pictures
-from zmqvec.worker.relay import Relay
 from zmqvec.worker.settings import Settings
 from zmqvec.worker.snapshot_keys import find_keys
 from zmqvec.worker.unshareable import Unshareable
@@ -116,7 +115,7 @@ class Batches:
             for served in settings.envs
         }
         self._batch_of: dict[Process, HostedBatch] = {}
-        self.relay = Relay(poller, listener, self.find)
+        self.peers = Peers(poller, listener, self.find)
         self.supervisor = Supervisor(
             poller, settings.limits, self._on_message, self._on_exit, echo=echo, forkserver=forkserver
         )
@@ -223,11 +222,11 @@ class Batches:
         batch = self._batch_of.get(process)
         if batch is None:
             return
-        if tag == CONTROL and message["op"] != "wish":
+        if tag == CONTROL:
             self._on_report(batch, process, message)
             return
         if tag != PLAIN:
-            self.relay.on_message(batch, tag, message)
+            self.peers.on_message(batch, tag, message)
             return
         batch.busy, batch.reply = False, message
         if batch.request["op"] == "open":
@@ -245,9 +244,13 @@ class Batches:
                 self.end(batch, gone, None)
             else:
                 self._fail_open(batch, gone)
-        elif batch.wants_direct and self._attach_listener:
-            batch.token = os.urandom(ID_BYTES)
-            frames[0] = extend(frames[0], "direct", self._attach_listener.offer(batch.token))
+        elif batch.group and not batch.ending:
+            attaches = self._attach_listener if batch.wants_direct else None
+            token = self.peers.join(batch, likely_direct=bool(attaches) and self._settings.private)
+            frames[0] = extend(frames[0], "token", token)
+            if attaches:
+                batch.token = os.urandom(ID_BYTES)
+                frames[0] = extend(frames[0], "direct", attaches.offer(batch.token))
 
     def _learn(self, batch: HostedBatch, alone: dict[str, Any] | None) -> None:
         if not self._settings.private:  # There, one name stands for any factory.
@@ -276,8 +279,6 @@ class Batches:
             batch.opened, batch.contact.time = True, time.monotonic()
             batch.revision = report["revision"]
             self._learn(batch, report.get("alone"))
-            if batch.table and not batch.ending:
-                self.relay.join(batch, process.link, read_layout(report["layout"]))
             self.opened += 1
             took = f"{time.monotonic() - batch.opened_at:.2f} s"
             what = f"opened in {took} (pid {process.pid}){_PURPOSES.get(batch.purpose, '')}"
@@ -314,7 +315,7 @@ class Batches:
         if batch and batch.process and not batch.busy and not batch.ending:
             self.supervisor.tell(batch.process, {"op": "attach"}, [fd])  # First, since it can raise OSError.
             batch.token, batch.direct = None, True
-            self.relay.leave(batch, _gone("its client has attached to its runner"))
+            self.peers.leave(batch, _gone("its client has attached to its runner"))
 
     def end(self, batch: HostedBatch, error: dict[str, Any], kind: Kind | None = "close") -> None:
         """Begin to end a batch. `error` is for any request that it will not run.
@@ -324,6 +325,7 @@ class Batches:
         first = batch.ending is None
         if first:
             batch.ending = error
+            self.peers.on_ending(batch)
         if first and kind:
             self._announce(batch, kind, error["message"], in_log="closing: ")
         process = batch.process
@@ -371,7 +373,7 @@ class Batches:
 
     def _finish(self, batch: HostedBatch) -> None:
         """Free the room of a batch whose runner is gone or warm, and answer whoever waits for it."""
-        self.relay.leave(batch, batch.ending or {})
+        self.peers.leave(batch, batch.ending or {})
         self.pictures.forget(batch)
         name = batch.served.name
         self.past[name] = self.past[name].plus(self.counts(batch))
@@ -469,5 +471,5 @@ class Batches:
     def close_all(self) -> None:
         if self._attach_listener:
             self._attach_listener.close()
-        self.relay.close()
+        self.peers.close()
         self.supervisor.close()

@@ -29,6 +29,7 @@ from zmqvec.protocol.messages import (
     pack,
     peek,
 )
+from zmqvec.protocol.reply import RUN_VERSION
 from zmqvec.protocol.seals import fingerprint
 from zmqvec.runner.processes import resident_bytes
 from zmqvec.worker.batches import Batches
@@ -38,12 +39,12 @@ from zmqvec.worker.events import Kind
 from zmqvec.worker.hosted_batch import Contact, HostedBatch
 from zmqvec.worker.listener import Incoming, Listener, Unsent
 from zmqvec.worker.logs import Throttle
-from zmqvec.worker.relay import UNKNOWN_BATCH
+from zmqvec.worker.peers import UNKNOWN_BATCH
 from zmqvec.worker.settings import Served, Settings
 from zmqvec.worker.status import Status
 
 _ALWAYS_ALLOWED = {"render_mode", "max_episode_steps"}
-_STEP_FIELDS = {"v", "op", "id", "batches", "layout", "actions", "awaits", "patience"}
+_RUN_FIELDS = {"v", "op", "id", "token", "after", "seen", "batches", "widths", "patience", "request"}
 _LOGGED_REFUSALS = ("full", "not_allowed", "unknown_env", "unsupported", "bad_version", "unauthorized")
 _STRANGER = {
     "code": "unauthorized",
@@ -133,10 +134,10 @@ class Handlers:
         if incoming.key is not None and incoming.key not in self._listener.allowed.names:
             raise Refusal("unauthorized", "this client's key was revoked")
         op = head["op"]
-        if op == "step_batches":
+        if op == "run":
             # `peek` reads all fields of a small header, but does not hold unknown ones to the limits.
-            whole = len(incoming.frames[0]) <= SMALL and request.keys() <= _STEP_FIELDS
-            self._batches.relay.step(
+            whole = len(incoming.frames[0]) <= SMALL and request.keys() <= _RUN_FIELDS
+            self._batches.peers.run(
                 incoming, head["id"], request if whole else self._decoder.decode(incoming.frames)
             )
             return None
@@ -166,8 +167,7 @@ class Handlers:
         batch.contact.time = time.monotonic()
         if not repeat:
             batch.request, batch.busy, batch.reply = head, True, None
-            if head["op"] not in ("load", "invoke"):  # A client that moves envs attaches after these.
-                batch.token = None
+            batch.token = None
             self._batches.forward(batch, incoming.frames)
         elif not batch.busy:
             self._batches.answer(batch)
@@ -210,6 +210,7 @@ class Handlers:
         return {
             **self._identity,
             "features": self._features,
+            "run": RUN_VERSION,
             "envs": [*map(self._catalog_entry, self._catalog.values())],
             "limits": asdict(self._limits) | {"max_envs": max_envs, "max_batches": max_batches},
             "free": {"envs": free_envs, "batches": free_batches},
@@ -248,10 +249,7 @@ class Handlers:
                     )
         if not opening.share:
             self._batches.unshareable.check(served.name, len(opening.kwargs))
-        table, now = request.get("table"), time.monotonic()
-        if table is not None and (not is_id(table) or opening.numpy_maps):
-            raise ProtocolError("`table` must be 16 bytes of msgpack binary, and cannot go with `encoding`")
-        replaces = field(request, "restart", bool, False)
+        replaces, now = field(request, "restart", bool, False), time.monotonic()
         purpose: Kind = "move" if field(request, "move", bool, False) else "recovery" if replaces else "open"
         batch = HostedBatch(
             id=head["batch"],
@@ -271,9 +269,7 @@ class Handlers:
             wants_direct=field(request, "direct", bool, False),
             opened_at=now,
             contact=Contact(incoming.route, now),
-            table=table,
-            place=count_field(request, "place", 0, 1 << 62, 0),
-            compression=None if self._settings.private else opening.compression,
+            group=opening.group,
             max_message_bytes=min(opening.max_message_bytes, self._limits.max_message_bytes),
         )
         self._batches.capacity.admit(

@@ -15,7 +15,7 @@ from zmqvec.worker.settings import Served
 
 @dataclass(slots=True)
 class Contact:
-    """Where and when a client was last heard from. Batches that step together share one."""
+    """Where and when a client was last heard from. The batches of a group share one."""
 
     route: Route
     time: float
@@ -40,9 +40,7 @@ class HostedBatch:
     wants_direct: bool
     opened_at: float
     contact: Contact
-    table: bytes | None  # These four are from `open`, for `step_batches`.
-    place: int
-    compression: str | None
+    group: bytes | None  # These two are from `open`, for `run`.
     max_message_bytes: int
     busy: bool = True
     reply: list[Any] | None = None
@@ -53,6 +51,7 @@ class HostedBatch:
     direct: bool = False
     steps_seen: float = 0.0  # Of those that its runner has counted.
     ending: dict[str, Any] | None = None  # The error for later requests, from when its end is decided.
+    refusal: dict[str, Any] | None = None  # Why it takes no more `run`, though it is not ending.
     closer: tuple[Route, dict[str, Any]] | None = None  # The `close` to answer when it has ended.
     progress: bool = False  # Its closer wants to hear which envs are still open.
     closed: set[int] = field(default_factory=set)  # The envs whose `close` has returned.

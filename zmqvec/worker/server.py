@@ -111,12 +111,12 @@ class Worker:
                         on_tick()
                     if self._stops and not batches.draining:
                         self._drain(now)
-                    if now >= batches.relay.due:
-                        batches.relay.tick(now)
+                    if now >= batches.peers.due:
+                        batches.peers.tick(now)
                 except Exception as error:
                     self._survive(error)
                 # Last, since any send can swallow the signal that a request has come.
-                pause = 0 if self._serve_requests() else min(max(batches.relay.due - now, 0), _TICK_SECONDS)
+                pause = 0 if self._serve_requests() else min(max(batches.peers.due - now, 0), _TICK_SECONDS)
                 if batches.draining and (
                     not batches.supervisor.processes or now > self._give_up or self._stops > 1
                 ):
@@ -129,6 +129,7 @@ class Worker:
         self.listener.allowed.reload()
         self.listener.admit()
         self.batches.tick(now)
+        self.batches.peers.tick(now)
         self.batches.supervisor.counters.crowded = len(self.batches.live) > self._spinners
         self.handlers.status.tick(now)
 

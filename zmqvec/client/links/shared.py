@@ -14,7 +14,7 @@ from zmqvec.client.requests import Request
 from zmqvec.errors import ProtocolError, RefusedError, ZmqVecError
 from zmqvec.protocol.messages import is_id
 from zmqvec.table.layout import Layout, find_leaves, table_leaves
-from zmqvec.table.leaves import Column
+from zmqvec.protocol.leaves import Column
 from zmqvec.table.reader import Reader
 from zmqvec.table.spans import last, members
 from zmqvec.transport.shortage import explain

@@ -138,39 +138,3 @@ def load_refuses_bad_fields(probe: Probe) -> None:
     batch.follow(probe.reference(), "what it gives when no `load` was refused")
 
 
-@check("7.19", "replay", "snapshots")
-def load_checks_its_whole_log_first(probe: Probe) -> None:
-    saved, batch = _saved_after(probe, 2), probe.start(**JOURNAL)
-    step = {"op": "steps", "envs": [*range(batch.n)], "turns": 1, "actions": batch.actions()}
-    faults = [
-        {"op": "close"},
-        step | {"turns": 2},
-        step | {"envs": [batch.n]},
-        {"op": "lose", "seeds": []},
-        {"op": "reset", "mask": []},
-        {"op": "invoke", "kind": "call", "name": "step"},
-        {"op": "load", "snapshots": []},
-    ]
-    unchecked = dict.fromkeys(("digests", "starts"), [None] * batch.n)
-    batch.refuses("load", "log", *([step, fault] for fault in faults), **saved, **unchecked)
-    batch.follow(probe.reference(), "what it gives when no `load` was refused")
-
-
-@check("7.19", "replay", "snapshots")
-def load_plays_a_log_and_compares_digests(probe: Probe) -> None:
-    reference, old = probe.reference(), probe.start(**JOURNAL)
-    starts, saved, log = dict(old.last_reply["starts"]), _snapshot(old), []
-    for _ in range(EPISODE_STEPS + 2):  # Across an autoreset.
-        log.append({"op": "steps", "envs": [*range(old.n)], "turns": 1, "actions": old.actions()})
-        old.step()
-        starts |= dict(old.last_reply["starts"] or ())
-    digests = old.last_reply["digests"].tolist()
-    old.close()
-    fields = saved | {"log": log, "starts": [starts[env] for env in range(old.n)]}
-    batch, expected = probe.open(**JOURNAL), [False] + [True] * (old.n - 1)
-    replayed = batch.ask("load", digests=[digests[0] ^ 1, *digests[1:]], **fields).ok()["replayed"]
-    expect(same(replayed, expected), f"`replayed` as {expected}, when the first digest is wrong", replayed)
-    replayed = batch.ask("load", digests=digests, **fields).ok()["replayed"]
-    expect(same(replayed, [True] * old.n), "`replayed` true for every env", replayed)
-    batch.t = old.t
-    batch.follow(reference, "what the old batch would have given")

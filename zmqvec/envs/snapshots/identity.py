@@ -21,7 +21,7 @@ from zmqvec.envs.snapshots.classes import ATOMS, own_dict, shape_of
 from zmqvec.envs.snapshots.errors import SnapshotError
 from zmqvec.envs.snapshots.left_out import METADATA
 from zmqvec.envs.snapshots.names import Code, code_near, is_code
-from zmqvec.table.leaves import FlatSpace
+from zmqvec.protocol.leaves import FlatSpace
 
 _WAY_OUT = "Restore it into an env that is built as the saved one was"
 _OF_MAKE = ("max_episode_steps", "disable_env_checker")  # These show in the wrappers.

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import enum
 import math
+import numbers
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -57,11 +59,17 @@ class Leaf(NamedTuple):
 
 
 class FlatSpace:
-    """Converts between a space's nested values and the flat list of its leaves' columns."""
+    """Converts between a space's nested values and the flat list of its leaves' columns.
+
+    Leaves are sorted by their keys, so two ends agree on their numbers whatever order their Dicts have.
+    """
 
     def __init__(self, space: spaces.Space) -> None:
         self.space = space
-        self.leaves = list(_leaves(space, ()))
+        leaves = [*_leaves(space, ())]
+        order = sorted(range(len(leaves)), key=lambda number: [*map(_plain, leaves[number].path)])
+        self.leaves = [leaves[number] for number in order]
+        self._in_space_order = sorted(range(len(self.leaves)), key=order.__getitem__)
         self.flat = not isinstance(space, spaces.Dict | spaces.Tuple)
         # The dtype of each leaf whose space is big-endian, by its number.
         self._swapped = {
@@ -71,19 +79,19 @@ class FlatSpace:
         }
 
     def has_leaves_of(self, other: FlatSpace) -> bool:
-        """Tell whether both have the same columns, in whatever order."""
-        return set(self.leaves) == set(other.leaves)
+        """Tell whether both have the same columns."""
+        return self.leaves == other.leaves
 
     def empty(self, rows: int) -> list[Column]:
         return [leaf.empty(rows) for leaf in self.leaves]
 
     def nest(self, columns: Sequence[Any]) -> Any:
         """Put one item per leaf into the space's shape."""
-        return columns[0] if self.flat else _nest(self.space, iter(columns), tuple)
+        return columns[0] if self.flat else _nest(self.space, map(columns.__getitem__, self._in_space_order), tuple)
 
     def as_field(self, columns: Sequence[Any]) -> Any:
         """As `nest`, for a message, which has a list for each Tuple."""
-        return columns[0] if self.flat else _nest(self.space, iter(columns), list)
+        return columns[0] if self.flat else _nest(self.space, map(columns.__getitem__, self._in_space_order), list)
 
     def batched(self, columns: Sequence[Column]) -> Any:
         """Return the columns as Gymnasium's vector envs do."""
@@ -101,36 +109,18 @@ class FlatSpace:
             return columns[0]
         return [self.nest([column[row] for column in columns]) for row in range(rows)]
 
-    def read(
-        self,
-        nested: Any,
-        rows: int | None,
-        what: str,
-        *,
-        exact: bool,
-        placed: dict[int, np.ndarray] | None = None,
-    ) -> list[Column]:
-        """Check a peer's columns. Unless `exact`, only their lengths count; `rows` None takes the first's.
-
-        A column that is nil is taken from `placed`, if that has one for its leaf.
-        """
-        if self.flat:
-            if placed and nested is None:
-                return [placed[0]]
-            if not exact and type(nested) is np.ndarray and nested.shape[:1] == (rows,):
-                return [nested]
+    def read(self, nested: Any, rows: int, what: str, *, exact: bool) -> list[Column]:
+        """Check a peer's columns, in the space's shape. Unless `exact`, only their lengths count."""
+        if self.flat and not exact and type(nested) is np.ndarray and nested.shape[:1] == (rows,):
+            return [nested]
         try:
             columns = [nested] if self.flat else [leaf.pick(nested) for leaf in self.leaves]
         except (LookupError, TypeError) as error:
             raise ProtocolError(f"`{what}` does not have the parts of its space: {self.space}") from error
-        if placed:
-            columns = [placed.get(leaf) if column is None else column for leaf, column in enumerate(columns)]
         for leaf, column in zip(self.leaves, columns, strict=True):
             is_array = type(column) is np.ndarray and column.ndim > 0
             if not is_array and type(column) is not list:
                 raise ProtocolError(f"`{what}{leaf.name}` must be an array or a list, with one row per env")
-            if rows is None:
-                rows = len(column)
             if len(column) != rows:
                 raise ProtocolError(f"`{what}{leaf.name}` must have {rows} rows, got {len(column)}")
             if not exact:
@@ -160,6 +150,14 @@ def _leaves(space: spaces.Space, path: tuple[Any, ...]) -> Iterator[Leaf]:
         yield Leaf(path, _little_endian(np.dtype(space.dtype)), tuple(space.shape or ()))
     else:
         yield Leaf(path, None, ())
+
+
+def _plain(key: Any) -> tuple[int, str]:
+    """Return what a key is sorted by, which is the same after it has travelled."""
+    key = key.value if isinstance(key, enum.Enum) else key
+    if isinstance(key, numbers.Integral):
+        return int(key), ""
+    return 0, str(key) if isinstance(key, str | bytes | float | tuple) else ""
 
 
 def _little_endian(dtype: np.dtype) -> np.dtype:

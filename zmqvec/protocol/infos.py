@@ -26,7 +26,7 @@ InfoParts = list[tuple[Columns, Sequence[int]]]  # Columns, each time with the p
 
 
 class PythonNumbers(NamedTuple):
-    """A column from a table, whose values were Python's own numbers and not NumPy's."""
+    """A column from records, whose values were Python's own numbers and not NumPy's."""
 
     array: np.ndarray
 
@@ -154,18 +154,19 @@ def arrays_named(parts: InfoParts, key: str) -> Iterator[tuple[list[int], np.nda
                 yield [*map(positions.__getitem__, rows)], content
 
 
+def replace_in_info(info: dict[Any, Any], replace: Callable[[Any, Any], Any], depth: int = 0) -> dict[Any, Any]:
+    """Return one env's info with `replace(key, value)` in place of each value and each key."""
+    return {
+        replace(key, key): replace_in_info(value, replace, depth + 1)
+        if isinstance(value, dict) and depth < 3
+        else replace(key, value)
+        for key, value in info.items()
+    }
+
+
 def replace_values(columns: Columns, replace: Callable[[Any, Any], Any], count: int) -> Columns:
-    """Return the columns with `replace(key, value)` in place of each value and each key."""
-
-    def mend(info: dict[Any, Any], depth: int) -> dict[Any, Any]:
-        return {
-            replace(key, key): mend(value, depth + 1)
-            if isinstance(value, dict) and depth < 3
-            else replace(key, value)
-            for key, value in info.items()
-        }
-
-    return to_columns([mend(info, 0) for info in to_list(columns, count)])
+    """As `replace_in_info`, for columns."""
+    return to_columns([replace_in_info(info, replace) for info in to_list(columns, count)])
 
 
 def to_batched(parts: InfoParts, total: int) -> dict[Any, Any]:

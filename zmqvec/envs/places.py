@@ -15,18 +15,27 @@ class Place(NamedTuple):
     dtype: np.dtype
     shape: tuple[int, ...]  # Of one row.
     column: np.ndarray
-    memory: memoryview  # The column's bytes.
+    memory: memoryview  # Bytes that start with the first row.
+    stride: int  # From one row to the next.
 
     @classmethod
     def of(cls, column: np.ndarray, key: Any = None, kind: type | None = None) -> Place:
-        """Describe a writable column whose rows lie end to end."""
-        return cls(key, kind, column.dtype, column.shape[1:], column, column.reshape(-1).view(np.uint8).data)
+        """Describe a writable column whose rows lie end to end, or are a field of some Records."""
+        if column.flags.c_contiguous:
+            memory = column.reshape(-1).view(np.uint8).data
+        else:
+            whole: Any = column.base
+            start = column.ctypes.data - np.frombuffer(whole, np.uint8).ctypes.data
+            memory = memoryview(whole).cast("B")[start:]
+        return cls(key, kind, column.dtype, column.shape[1:], column, memory, column.strides[0])
 
 
 class Places(NamedTuple):
-    """All that a step of a running env writes, unless it ends the episode."""
+    """All that the loop writes itself."""
 
     obs: tuple[Place, ...] | None  # One for each leaf; None if some leaf's values are not arrays.
     rewards: Place | None  # Of float64, with one number a row; None if rewards are not known to be numbers.
     schemas: tuple[tuple[Place, ...], ...] | None  # The infos that have columns; None to drop all infos.
     schema_numbers: memoryview  # A byte for each row: which of `schemas` holds its info, counted from 1.
+    # Each row's terminated and truncated, if the loop is to end episodes and reset their envs in the next step.
+    flags: tuple[memoryview, memoryview] | None = None

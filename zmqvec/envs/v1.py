@@ -1,0 +1,84 @@
+"""A batch's requests in protocol 1's form: from a message's fields to `execute`, and from its rows to a reply."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+from zmqvec.envs.batch import Batch
+from zmqvec.envs.copies import own_copy
+from zmqvec.envs.execute import Executor, Fields
+from zmqvec.envs.replies import Replies
+from zmqvec.errors import ProtocolError
+from zmqvec.protocol.leaves import Column
+from zmqvec.protocol.messages import Refusal, field, list_field
+from zmqvec.protocol.request import OPS_WITH_ROWS
+
+_OUTCOME_BYTES = 10  # A reward and two flags.
+
+
+def answer(executor: Executor, replies: Replies, op: str, request: Fields) -> tuple[Fields, int]:
+    """Return the fields of a reply, and how many rows it has. Raises as `execute` does."""
+    batch = executor.batch
+    envs = range(batch.size) if op == "restore" else _read_envs(batch, request)
+    if op == "step_many":
+        return _step_many(executor, replies, envs, request), len(envs)
+    leaves = []
+    if op == "step":
+        leaves = batch.actions.read(request.get("actions"), len(envs), "actions", exact=False)
+    elif op == "restore":
+        leaves = batch.observations.read(request.get("obs"), len(envs), "obs", exact=True)
+    if op not in OPS_WITH_ROWS:
+        return executor.execute(op, envs, request, leaves, None), len(envs)
+    return _with_rows(executor, replies, op, envs, request, leaves), len(envs)
+
+
+def _read_envs(batch: Batch, request: Fields) -> Sequence[int]:
+    if request.get("envs") is None:
+        return range(batch.size)
+    envs = list_field(request, "envs", None, [int])
+    if not envs or len(set(envs)) != len(envs) or min(envs) < 0 or max(envs) >= batch.size:
+        raise ProtocolError(f"`envs` must list distinct numbers from 0 to {batch.size - 1}, and at least one")
+    return envs
+
+
+def _with_rows(
+    executor: Executor, replies: Replies, op: str, envs: Sequence[int], request: Fields, leaves: list[Column]
+) -> Fields:
+    batch = executor.batch
+    out, started = batch.blank(len(envs)), time.perf_counter()
+    fields = executor.execute(op, envs, request, leaves, out)
+    if op == "load" and not fields:  # It was only checked.
+        return fields
+    fields["obs"], fields["seconds"] = batch.observations.as_field(out.obs), time.perf_counter() - started
+    if op == "step":
+        fields["rewards"] = out.shaped_rewards(batch.rewards.shape)
+        fields["terminations"], fields["truncations"] = out.terminations, out.truncations
+        if batch.slowest:
+            fields["slowest"] = batch.slowest
+    if infos := out.odd_info_columns():
+        fields["infos"] = infos
+    if out.failures:
+        fields["error"] = replies.env_error(out.failures)
+    return fields
+
+
+def _step_many(executor: Executor, replies: Replies, envs: Sequence[int], request: Fields) -> Fields:
+    batch = executor.batch
+    each = field(request, "actions", list)
+    chunk = [batch.actions.read(actions, len(envs), "actions", exact=False) for actions in each]
+    if not chunk:
+        raise ProtocolError("`actions` must hold at least one step")
+    if batch.rules.autoreset.refuses_done:
+        raise Refusal("unsupported", "step_many needs an autoreset mode that goes on after an episode ends")
+    size = len(chunk) * len(envs) * (_OUTCOME_BYTES + sum(leaf.row_bytes for leaf in batch.observations.leaves))
+    if size > (limit := replies.encoder.limits.max_message_bytes):
+        raise ProtocolError(f"the reply would have over {size:,} bytes, past the limit of {limit:,}; send fewer steps")
+    steps = []
+    for actions in chunk:
+        steps.append(fields := _with_rows(executor, replies, "step", envs, {}, actions))
+        if "error" in fields:
+            return {"error": fields["error"]}
+        if "infos" in fields and not batch.has_single_envs:  # Its next step may write into them.
+            fields["infos"] = own_copy(fields["infos"])
+    return {"steps": steps}

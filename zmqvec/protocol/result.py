@@ -1,0 +1,328 @@
+"""What some envs made of a request, and reading that from a reply. No number from a runner is trusted."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from zmqvec.errors import ProtocolError, RefusedError
+from zmqvec.protocol import infos as info_forms
+from zmqvec.protocol.compression import decompress
+from zmqvec.protocol.decode import Decoder
+from zmqvec.protocol.infos import InfoParts
+from zmqvec.protocol.leaves import Column, FlatSpace, take
+from zmqvec.protocol.limits import too_large
+from zmqvec.protocol.records import (
+    Records,
+    Schema,
+    extended,
+    large_leaves,
+    pack_schemas,
+    read_format,
+    record_bytes,
+    sort_leaves,
+)
+from zmqvec.protocol.reply import SIZES, Reply, Tail
+from zmqvec.protocol.request import OPS_WITH_ROWS, Request, Selection
+
+_TAIL_TYPES = (bytes, *[list] * 7, bool, dict)
+_MOST_KEPT, _MOST_KEPT_BYTES = 64, 1 << 18
+_flatten = itertools.chain.from_iterable
+_copy = np.ndarray.copy
+
+
+@dataclass(slots=True)
+class Result:
+    """A row for each of `env_ids`, in memory that nothing else will write. A reset has no reward or flag.
+
+    Attributes:
+        earlier: If the request took several steps, the results of all but this last one.
+        digests: Of each env's episode so far.
+        starts: The rows that were reset, each with how to do that again.
+        values: For a request that has no observations, what each env gave.
+        fields: Whatever else the reply of one batch had, such as an `error`.
+        sizes, times: As in `Reply`.
+    """
+
+    env_ids: Selection
+    obs: list[Column]
+    rewards: Any
+    terminations: Any
+    truncations: Any
+    infos: InfoParts
+    digests: np.ndarray | None = None
+    sizes: bytes = b""
+    times: bytes = b""
+    starts: Sequence[tuple[int, Any]] = ()
+    earlier: Sequence[Result] = ()
+    values: Sequence[Any] = ()
+    fields: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def blank(cls, env_ids: Selection, obs: list[Column]) -> Result:
+        rows = env_ids.count
+        return cls(env_ids, obs, np.zeros(rows), np.zeros(rows, bool), np.zeros(rows, bool), [])
+
+    @classmethod
+    def without_rows(cls, env_ids: Selection, fields: dict[str, Any], values: Sequence[Any] = ()) -> Result:
+        return cls(env_ids, [], None, None, None, [], values=values, fields=fields)
+
+    def only(self, env_ids: Selection) -> Result:
+        """Return the results of some of these envs."""
+        rows = np.arange(self.env_ids.count)[self.env_ids.locate(env_ids)]
+        own = replace(self, env_ids=env_ids, sizes=b"", values=self.values and take([*self.values], rows))
+        if self.rewards is not None:
+            infos = info_forms.parts_to_list(self.infos, self.env_ids.count)
+            new_rows = {row: new for new, row in enumerate(rows.tolist())}
+            own.obs = [take(column, rows) for column in self.obs]
+            own.rewards = self.rewards[rows]
+            own.terminations, own.truncations = self.terminations[rows], self.truncations[rows]
+            own.infos = [(info_forms.to_columns([infos[row] for row in rows]), range(len(rows)))]
+            own.digests = None if self.digests is None else self.digests[rows]
+            own.starts = [(new_rows[row], start) for row, start in self.starts if row in new_rows]
+            own.earlier = [each.only(env_ids) for each in self.earlier]
+        return own
+
+
+class UnlikePartsError(ProtocolError):
+    """A reply's parts cannot be read together. Those with equal `labels` can."""
+
+    def __init__(self, labels: Sequence[Any]) -> None:
+        super().__init__("a reply's parts differ")
+        self.labels = labels
+
+
+class ResultReader:
+    """Reads all parts of a reply at once, at a cost for each odd value and none for each part.
+
+    Attributes:
+        schemas: All that runners have used, packed. Requests pass them on, so that the runners agree.
+        tail_bytes: The most that a step's tail has had for each row.
+    """
+
+    def __init__(self, space: FlatSpace, decoder: Decoder, *, digests: bool) -> None:
+        self._space, self._decoder, self._digests = space, decoder, digests
+        self._schemas: tuple[Schema, ...] = ()
+        self.schemas, self.tail_bytes = pack_schemas(()), 0
+        self._blocks: dict[int, tuple[tuple[int, ...], tuple[int, ...]]] = {}
+        # Copying under views that exist is faster than making views. A tail without values repeats byte for
+        # byte, so by those bytes and the rows, a reply's records are found without any parsing.
+        self._records: dict[object, tuple[Records, list[np.ndarray], list[int]]] = {}
+
+    def block(self, request: Request) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Return the leaves that go into the block of a request's reply, and each one's bytes for an env."""
+        rows = request.env_ids.count * request.steps if request.op in OPS_WITH_ROWS else 0
+        if (found := self._blocks.get(rows)) is None:
+            if len(self._blocks) >= _MOST_KEPT * _MOST_KEPT:
+                self._blocks.clear()
+            large = large_leaves(self._space, rows)
+            found = self._blocks[rows] = large, tuple(self._space.leaves[n].row_bytes for n in large)
+        return found if request.steps == 1 else (found[0], tuple(n * request.steps for n in found[1]))
+
+    def read(self, request: Request, large: tuple[int, ...], env_ids: Selection, reply: Reply) -> Result:
+        """Return what a reply says of `env_ids`, which are its rows. Raises ProtocolError."""
+        _, sizes, times, data, tails, _, _ = reply
+        known = self._records.get((tails, env_ids.count, large)) if request.steps == 1 else None
+        if known is None or len(data) != len(known[0].memory) or request.op not in OPS_WITH_ROWS:
+            return self._parse(request, large, env_ids, reply)
+        records, columns, order = known
+        records.memory[:] = data
+        own = [*map(_copy, columns)]
+        if large:
+            own += [column[:, 0] for column in self._large(large, env_ids.count, 1, reply, ())]
+        infos = records.read_infos(slice(None)) if records.infos else []
+        obs, digests = [*map(own.__getitem__, order)], own[3] if self._digests else None
+        return Result(env_ids, obs, own[0], own[1], own[2], infos, digests, sizes, times)
+
+    def _tails(self, reply: Reply) -> Tail:
+        """Return the tails of all parts, with a tuple for each field."""
+        head = b"\x81\xa0\xdd" + reply.parts.to_bytes(4, "big")
+        tails = self._decoder.decode([head + reply.tails, *reply.frames])[""]
+        if {*map(type, tails)} != {list} or {*map(len, tails)} != {len(_TAIL_TYPES)}:
+            raise ProtocolError(f"a part's tail must be a list of {len(_TAIL_TYPES)} items")
+        if (*map(type, _flatten(tails)),) != _TAIL_TYPES * len(tails):
+            raise ProtocolError("an item of a part's tail has the wrong type")
+        joined = Tail(*zip(*tails, strict=True))
+        if len(tails) > 1 and (any(joined.fields) or len({*joined.format}) > 1):
+            pairs = enumerate(zip(joined.format, joined.fields, strict=True))
+            raise UnlikePartsError([number if fields else format for number, (format, fields) in pairs])
+        return joined
+
+    def _parse(self, request: Request, large: tuple[int, ...], env_ids: Selection, reply: Reply) -> Result:
+        tails: Any = self._tails(reply)
+        fields, values, count, steps = tails.fields[0], [*_flatten(tails.values)], env_ids.count, request.steps
+        if True in tails.called:
+            fields["called"] = True
+        if request.op not in OPS_WITH_ROWS or (not reply.records and fields):
+            return Result.without_rows(env_ids, fields, values)
+        small, listed = sort_leaves(self._space, large)
+        known = self._records_for(tails.format[0], count * steps, large, small, len(reply.records))
+        records, columns, order = known
+        records.memory[:] = reply.records
+        if len(values) != len(listed) * count * steps:
+            raise ProtocolError("a part lacks the observations that are not arrays")
+        block = self._large(large, count, steps, reply, tails.compressed)
+        results = []
+        for step in range(steps):
+            rows = slice(step, None, steps)
+            own = [*map(_copy, columns)] if steps == 1 else [column[rows].copy() for column in columns]
+            own += [column[:, step] for column in block]
+            for at, number in enumerate(listed):
+                own.append(self._listed(number, values[step * len(listed) + at :: steps * len(listed)]))
+            infos = records.read_infos(rows) if records.infos else []
+            obs, digests = [*map(own.__getitem__, order)], own[3] if self._digests else None
+            results.append(Result(env_ids, obs, own[0], own[1], own[2], infos, digests))
+        if any(map(any, tails[1:8])) or fields:
+            self._add_values(results, tails, reply)
+            self.tail_bytes = max(self.tail_bytes, len(reply.tails) // (count * steps))
+        elif steps == 1 and len(reply.records) <= _MOST_KEPT_BYTES:
+            self._keep((reply.tails, count, large), known)
+        last = results.pop()
+        last.earlier, last.fields, last.sizes, last.times = results, fields, reply.sizes, reply.times
+        return last
+
+    def _keep(self, key: object, known: Any) -> None:
+        if len(self._records) >= _MOST_KEPT:
+            self._records.clear()
+        self._records[key] = known
+
+    def _records_for(self, packed: bytes, count: int, large: Any, small: list[int], size: int) -> Any:
+        """Return records, their columns, and where each leaf is among those, the large and the listed."""
+        if (known := self._records.get(key := (count, packed, large))) and len(known[0].memory) == size:
+            return known
+        format, leaves = read_format(packed), [self._space.leaves[number] for number in small]
+        if (needed := count * record_bytes(format, leaves, digests=self._digests)) != size:
+            raise ProtocolError(f"{count} records of their format have {needed} bytes, got {size}")
+        if (schemas := extended(self._schemas, format.schemas)) != self._schemas:
+            self._schemas, self.schemas = schemas, pack_schemas(schemas)
+        records = Records(format, leaves, count, digests=self._digests)
+        columns = [records.rewards, records.terminations, records.truncations]
+        columns += [] if records.digests is None else [records.digests]
+        numbers = [*small, *large, *sort_leaves(self._space, large)[1]]
+        known = records, columns + records.obs, (np.argsort(numbers) + len(columns)).tolist()
+        if size <= _MOST_KEPT_BYTES:
+            self._keep(key, known)
+        return known
+
+    def _listed(self, number: int, values: list[Any]) -> Column:
+        """Return the column of a leaf that came as values. An array does so if its dtype has no code."""
+        if (leaf := self._space.leaves[number]).dtype is None:
+            return values
+        try:
+            return np.array(values, leaf.dtype).reshape(len(values), *leaf.shape)
+        except (TypeError, ValueError, OverflowError) as error:
+            raise ProtocolError(f"observation{leaf.name} does not fit its space: {error}") from error
+
+    def _large(self, large: Sequence[int], count: int, steps: int, reply: Reply, packed: Any) -> list[Any]:
+        """Return the block's columns, by env and step."""
+        if len(reply.block) != len(large):
+            raise ProtocolError(f"a reply needs a column for each of {len(large)} large leaves")
+        columns, skipped, unpacked = [], SIZES.unpack_from(reply.sizes)[3], 0
+        for at, (number, data) in enumerate(zip(large, reply.block, strict=True)):
+            leaf = self._space.leaves[number]
+            shape, size = (count, steps, *leaf.shape), count * steps * leaf.row_bytes
+            if skipped >> at & 1:
+                data, unpacked = self._decompress(reply, packed, unpacked, size, count), unpacked + 1
+            if len(data) != size:
+                raise ProtocolError(f"observation{leaf.name} must have {size} bytes, got {len(data)}")
+            column = np.ndarray(shape, leaf.dtype, data)
+            columns.append(column if column.flags.behaved else column.copy())
+        return columns
+
+    def _decompress(self, reply: Reply, packed: Any, at: int, size: int, count: int) -> np.ndarray:
+        rows = np.frombuffer(reply.sizes, "<u4")[::4].astype(np.int64)
+        if size > (limit := self._decoder.limits.max_message_bytes * reply.parts):
+            raise too_large(size, limit)
+        blocks = [own[at] for own in packed if len(own) > at and type(own[at]) is bytes]
+        if len(blocks) != len(rows) or rows.sum() != count:
+            raise ProtocolError("a part lacks a column that it has compressed")
+        return decompress(b"".join(blocks), [*map(len, blocks)], (rows * (size // count)).tolist())
+
+    def _add_values(self, results: list[Result], tails: Any, reply: Reply) -> None:
+        count, steps = results[0].env_ids.count, len(results)
+        rows = range(count) if reply.rows is None else np.frombuffer(reply.rows, np.int32).tolist()
+        position = rows.index if reply.rows is None else dict(zip(rows, range(count), strict=True)).__getitem__
+        try:
+            for step, where, infos in _by_step(tails.info_slots, tails.infos, steps, position):
+                if {*map(type, infos)} != {dict}:
+                    raise ProtocolError("each of a part's infos must be a map")
+                whole = where == [*range(count)]
+                results[step].infos.append((info_forms.to_columns(infos), range(count) if whole else where))
+            for slot, size, columns in _flatten(tails.info_columns):
+                first = position(slot // steps)
+                if type(size) is not int or not 0 < size <= count - first:
+                    raise ValueError("columns pass the last row")
+                results[slot % steps].infos.append((info_forms.read(columns, size), range(first, first + size)))
+            for step, where, starts in _by_step(tails.start_slots, tails.starts, steps, position):
+                results[step].starts = [*zip(where, starts, strict=True)]
+            for step, rewards in tails.fields[0].get("rewards") or ():
+                results[step].rewards = read_rewards(rewards, count)
+        except (LookupError, TypeError, ValueError) as error:
+            raise ProtocolError(f"a part's tail names rows that it does not have: {error}") from error
+        for result in results:
+            if len(result.infos) > 1:
+                result.infos.sort(key=lambda part: part[1][0])  # Gymnasium's keys are in the order of the envs.
+
+
+def _by_step(slots: Any, items: Any, steps: int, position: Callable[[int], int]) -> list[Any]:
+    """Return each step that has items, with their positions and the items."""
+    slots, items = [*_flatten(slots)], [*_flatten(items)]
+    if len(slots) != len(items) or {*map(type, slots)} - {int}:
+        raise ValueError("each item needs a slot")
+    if steps == 1:
+        return [(0, [*map(position, slots)], items)] if slots else []
+    found: dict[int, Any] = {}
+    for slot, item in zip(slots, items, strict=True):
+        _, where, own = found.setdefault(slot % steps, (slot % steps, [], []))
+        where.append(position(slot // steps))
+        own.append(item)
+    return [*found.values()]
+
+
+def read_rewards(rewards: Any, rows: int) -> np.ndarray:
+    """Check a reply's rewards, which may be arrays of any one shape."""
+    return read_vector(rewards, "rewards", np.float64, (rows, *getattr(rewards, "shape", ())[1:]))
+
+
+def read_vector(array: Any, name: str, dtype: Any, shape: tuple[int, ...]) -> np.ndarray:
+    if type(array) is not np.ndarray or array.dtype != dtype or array.shape != shape:
+        got = f"{array.dtype} {array.shape}" if isinstance(array, np.ndarray) else type(array).__name__
+        raise ProtocolError(f"`{name}` must be a {np.dtype(dtype)} array of {shape[0]} rows, got {got}")
+    return array
+
+
+def shaped_rewards(rewards: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Return rewards whose rows have `shape`. A batch that has seen no real reward yet gives zeros of any."""
+    if rewards.shape[1:] == shape:
+        return rewards
+    if rewards.any():
+        raise RefusedError(f"the envs' rewards must have one shape, got {rewards.shape[1:]} beside {shape}")
+    return np.zeros((len(rewards), *shape))
+
+
+def join(
+    env_ids: Selection, parts: Sequence[Result], obs: list[Column], reward_shape: tuple[int, ...]
+) -> Result:
+    """Return the results of `env_ids`, in that order and in the columns `obs`, from parts that hold each once."""
+    joined = Result.blank(env_ids, obs)
+    joined.rewards = shaped_rewards(joined.rewards, reward_shape)
+    for part in parts:
+        where = env_ids.locate(part.env_ids)
+        positions = range(where.start, where.stop) if type(where) is slice else where.tolist()
+        for column, own in zip(joined.obs, part.obs, strict=True):
+            if type(column) is list:
+                for position, value in zip(positions, own, strict=True):
+                    column[position] = value
+            else:
+                column[where] = own
+        joined.rewards[where] = shaped_rewards(part.rewards, reward_shape)
+        joined.terminations[where], joined.truncations[where] = part.terminations, part.truncations
+        for columns, rows in part.infos:
+            whole = type(rows) is range and len(rows) == len(positions)
+            joined.infos.append((columns, positions if whole else [positions[row] for row in rows]))
+    joined.infos.sort(key=lambda each: each[1][0])  # Gymnasium's keys are in the order of the envs.
+    return joined
