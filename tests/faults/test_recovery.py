@@ -1,4 +1,4 @@
-"""What each failure looks like to the caller, with real workers. test_batch_state.py has the schedules."""
+"""What each failure looks like to the caller, with real workers. test_schedules.py has the schedules."""
 
 import contextlib
 import os

@@ -1,6 +1,7 @@
 """The rules for avoiding workers, for budgets, and for dividing envs among those present. No sockets."""
 
 import itertools
+import re
 from dataclasses import replace
 
 import pytest
@@ -79,6 +80,20 @@ def test_an_env_that_fails_everywhere_does_not_visit_a_whole_large_pool(seconds)
         if failures % 2 == 0:
             budget.refund(str(failures // 2 - 1))
     assert failures == 2 * 20 + 5
+
+
+def test_the_budget_counts_ten_minutes():
+    budget, spent = Budget(2), []
+    for number, now in enumerate([0, 0, 600, 600, 600]):
+        spent.append(budget.spend(f"crash {number}", now))
+        budget.succeed()
+    assert spent == [False, False, False, False, True]
+    assert re.findall(r"crash (\d)", budget.history(600)) == ["2", "3", "4"]
+
+
+def test_failures_in_a_row_spend_the_budget_however_slowly_they_come():
+    budget = Budget(2)
+    assert [budget.spend("found no worker", now) for now in (0, 1000, 2000)] == [False, False, True]
 
 
 def test_a_refund_keeps_the_failures_on_other_workers():
