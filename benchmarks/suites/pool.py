@@ -69,7 +69,7 @@ class Run:
 
     def settle(self, report: Report, name: str) -> float:
         """Step until the DEADLINE, report how the moves went, and return the rate."""
-        start, first, moved_at = time.monotonic(), len(self.times) - 1, 0.0
+        start, first, moved_at = time.monotonic(), max(len(self.times) - 1, 0), 0.0
         moves = total(self.envs, "moves")
         while time.monotonic() < start + DEADLINE - WINDOW:
             self.step()
@@ -136,6 +136,22 @@ def slow(report: Report, name: str, direct: bool) -> None:
             rate = run.settle(report, name)
             report.add(
                 f"{name}: one of 3 is 20 times slower / the 2 alone", [rate / alone], target=(">=", 0.8)
+            )
+            run.check(report, name)
+
+
+def uneven(report: Report, name: str, direct: bool) -> None:
+    slower = {"seconds": 2 * ENV_SECONDS}  # Each step takes several rounds of the rebalancer.
+    with _pool(2) as workers:
+        workers[1].slow_down(10)
+        with _run(workers, direct, rebalance=False, env_kwargs=slower) as run:
+            still = run.rate(2 * WINDOW)
+        with _run(workers, direct, env_kwargs=slower) as run:
+            rate = run.settle(report, name)
+            report.add(
+                f"{name}: one of 2 is 10 times slower from the start / no moves",
+                [rate / still],
+                target=(">=", 4),
             )
             run.check(report, name)
 
@@ -223,11 +239,11 @@ def leak(report: Report, name: str, direct: bool) -> None:
 def run(report: Report) -> None:
     logging.getLogger("zmqvec").addHandler(logging.NullHandler())
     for path in report.contenders(["tcp", "direct"]):
-        for scenario in (grow, slow, rolling, leak, busy, even):
+        for scenario in (grow, slow, uneven, rolling, leak, busy, even):
             name = f"{scenario.__name__} {path}"
             if report.wants(name) and (path == "tcp" or report.settings.only or report.settings.contenders):
                 scenario(report, name, path == "direct")
     report.notes.append(
-        f"{NUM_ENVS} envs wait {1e3 * ENV_SECONDS:.0f} ms in a step, half that in `slow` and 0 in `busy`. "
-        "Each worker has 2 cores. For the direct path, add --contenders direct."
+        f"{NUM_ENVS} envs wait {1e3 * ENV_SECONDS:.0f} ms in a step, half that in `slow`, twice that in "
+        "`uneven` and 0 in `busy`. Each worker has 2 cores. For the direct path, add --contenders direct."
     )

@@ -5,7 +5,7 @@ import random
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from zmqvec.client.balance import BatchLoad, Memory, Offer, plan
+from zmqvec.client.policy import BatchLoad, Memory, Offer, plan
 
 ENV_SECONDS = 0.002
 ANY_ORIGIN = frozenset(range(5000))
@@ -45,6 +45,7 @@ class Client:
         self.plans = []  # Each is the round, and its moves.
         self.step_time = 0.0  # Without noise, in steps of a plain env.
         self.under_way, self.done_at = [], 0
+        self.steps = 0.0
 
     def shares(self):
         shares = Counter()
@@ -54,7 +55,10 @@ class Client:
 
 
 class SimulatedPool:
-    """With `queues`, a batch holds a core for its whole step. Otherwise batches share the cores evenly."""
+    """With `queues`, a batch holds a core for its whole step. Otherwise batches share the cores evenly.
+
+    A step that takes several rounds is measured only in the round in which it ends.
+    """
 
     def __init__(self, workers, seed=0, noise=True, queues=False, **machine):
         self.machines = {f"w{number}": Machine(**machine) for number in range(workers)}
@@ -98,10 +102,14 @@ class SimulatedPool:
             self.now += 1
             seconds, busy = self._step()
             for client in self.clients:
+                before = client.steps
+                client.steps += 1 / (client.step_time * self.env_seconds)
                 if client.under_way and self.now >= client.done_at:
                     self._carry_out(client)
                 elif client.rebalances and not client.under_way:
                     loads = [b._replace(step_seconds=seconds[client, b.envs]) for b in client.batches]
+                    if int(client.steps) == int(before):
+                        loads = client.batches
                     offers = self.offers(client, busy)
                     moves, client.memory = plan(loads, offers, client.memory, self.now)
                     if moves:

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from zmqvec.client.balance import BatchLoad, Memory, Move, Offer, plan, slow_workers
 from zmqvec.client.batch_state import BatchState, State
 from zmqvec.client.discovery import Discovery, Found
 from zmqvec.client.errand import Errand
 from zmqvec.client.mixes import reads_snapshots_of
 from zmqvec.client.moves import Mover, Transfer, describe
+from zmqvec.client.policy import BatchLoad, Memory, Move, Offer, plan, slow_workers
 from zmqvec.client.recycler import Recycler
 from zmqvec.client.scheduler import Scheduler
 from zmqvec.client.search import obstacle
