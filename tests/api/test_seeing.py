@@ -11,7 +11,6 @@ import urllib.request
 import pytest
 
 import zmqvec
-from tests.support.noise import despite_stalls
 from tests.support.operating import Raw, assert_works, command, quick_command, report
 from tests.support.tool_env import CRASH, TOOL
 from tests.support.tools import need_module
@@ -63,11 +62,21 @@ def test_status_counts_crashes_and_restarts(worker):
     assert [after[key] - before[key] for key in ("runner_crashes", "restarts")] == [1, 1]
 
 
-@despite_stalls
-def test_status_fails_if_a_worker_is_down_and_still_shows_the_rest(worker, silent):
-    result = quick_command("status", f"{silent} , {worker.address}", "--timeout", 1)
+def test_status_fails_if_a_worker_does_not_answer(silent):
+    result = quick_command("status", silent, "--timeout", 0.2)
+    assert result.returncode == 1 and f"{silent}  down" in result.stdout
+
+
+def test_status_fails_if_a_worker_is_down_and_still_shows_the_rest(worker, monkeypatch):
+    def look_up(host, *arguments, real=socket.getaddrinfo, **options):
+        if host == "gone.test":  # It is down at once, so the other can have all the time that it needs.
+            raise socket.gaierror(socket.EAI_NONAME, "not known")
+        return real(host, *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    result = quick_command("status", f"gone.test:5555 , {worker.address}", "--timeout", 60)
     assert result.returncode == 1
-    assert f"{silent}  down" in result.stdout and f"{worker.address}  up" in result.stdout
+    assert "gone.test:5555  down" in result.stdout and f"{worker.address}  up" in result.stdout
 
 
 def test_status_shows_a_worker_that_lacks_the_feature():

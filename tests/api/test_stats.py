@@ -1,9 +1,10 @@
 """Where `stats()` says the time goes, in runs that have one large fault.
 
-A loaded machine makes anything slower, so a figure is held to its lower bound or to half of the fault. A
-stall can pass even that, so those runs get more than one try.
+A busy machine can stall anything. So a figure is held to its lower bound, or to the time that was measured
+beyond the fault, which is small unless there was a stall.
 """
 
+import contextlib
 import time
 
 import numpy as np
@@ -11,11 +12,11 @@ import pytest
 
 import zmqvec
 from tests.support.links import LINKS
-from tests.support.noise import despite_stalls
 from tests.support.proxy import Proxy
 from tests.support.slow_envs import SlowToStart
 from tests.support.table_envs import NativeTrail, Steady
 from tests.support.worker_programs import QUICK_MINIMAL_WORKER, listening
+from tests.support.workers import wait_until
 
 SLEEP, STEPS = 0.15, 3  # A step outlasts the patience of a table, so the others' rows come before its own.
 ASLEEP = SLEEP * STEPS
@@ -37,8 +38,19 @@ def warmed_up(envs):
     ]
 
 
+def parts(row):
+    return row["env_seconds"] + row["waiting_seconds"] + row["transport_seconds"]
+
+
+def assert_named(row, env, least_share):
+    """An env that took at least this share is the slowest, unless a stall gave the rest to another."""
+    if row["slowest_env"] == env:
+        assert row["slowest_env_share"] >= 0.99 * least_share
+    else:
+        assert row["slowest_env"] in row["env_ids"] and row["slowest_env_share"] <= 1 - 0.99 * least_share
+
+
 @pytest.mark.parametrize("link", [link for link in LINKS if link != "inline"])
-@despite_stalls
 def test_batches_wait_for_a_straggler_that_is_named(open_by, link):
     stats = warmed_up(envs := open_by(link, Steady, 6, 3, env_kwargs=one_sleeps(3)))
     started = time.monotonic()
@@ -46,12 +58,34 @@ def test_batches_wait_for_a_straggler_that_is_named(open_by, link):
         envs.step(ZEROS)
     elapsed, (first, slow, third) = time.monotonic() - started, stats()
 
-    assert (slow["slowest_env"], slow["env_ids"]) == (3, [2, 3]) and slow["slowest_env_share"] > 0.5
-    assert slow["env_seconds"] >= ASLEEP and slow["waiting_seconds"] < ASLEEP / 2
-    assert min(first["waiting_seconds"], third["waiting_seconds"]) > ASLEEP / 2
+    assert slow["env_ids"] == [2, 3] and slow["env_seconds"] >= ASLEEP
+    assert_named(slow, 3, ASLEEP / slow["env_seconds"])
     for row in (first, slow, third):
-        assert row["slowest_env"] in row["env_ids"] and 0 < row["transport_seconds"] < ASLEEP / 2
-        assert ASLEEP <= row["env_seconds"] + row["waiting_seconds"] + row["transport_seconds"] <= elapsed
+        assert row["slowest_env"] in row["env_ids"] and row["transport_seconds"] > 0
+        assert ASLEEP <= parts(row) <= elapsed
+
+
+@pytest.mark.parametrize("link", [link for link in LINKS if link != "inline"])
+def test_the_time_after_a_batch_has_answered_is_waiting(open_by, link, tmp_path):
+    """The straggler sleeps only once the others have answered, so their stalls cannot overlap it."""
+    kwargs, gate = one_sleeps(3), tmp_path / "gate"
+    kwargs[3]["gate"] = str(gate)
+    stats = warmed_up(envs := open_by(link, Steady, 6, 3, env_kwargs=kwargs))
+
+    def others_answered():
+        with contextlib.suppress(zmqvec.WorkerTimeoutError):
+            envs.step_wait(0.005)
+        return [row["steps"] for row in stats()] == [4, 2, 4]
+
+    gate.touch()
+    started = time.monotonic()
+    envs.step_async(ZEROS)
+    wait_until(others_answered)
+    gate.unlink()
+    envs.step_wait(60)
+    beyond, (first, _, third) = time.monotonic() - started - SLEEP, stats()
+    for row in (first, third):
+        assert max(row["env_seconds"], row["transport_seconds"]) <= beyond and parts(row) >= SLEEP
 
 
 @pytest.mark.parametrize("link", ["direct", "table", "per_batch"])
@@ -64,38 +98,39 @@ def test_no_batch_waits_for_another_after_send(open_by, link):
 
 
 @pytest.mark.parametrize("link", ["direct", "table", "inline"])
-@despite_stalls
 def test_the_callers_own_work_is_not_transport(open_by, link):
     stats = warmed_up(envs := open_by(link, Steady, 6, 1))
+    started = time.monotonic()
     for start, finish in ((envs.step_async, envs.step_wait), (envs.send, envs.recv)):
         start(ZEROS)
         time.sleep(SLEEP)  # The learner.
         finish()
-    (row,) = stats()
-    assert row["transport_seconds"] < SLEEP and row["other_seconds"] > SLEEP
+    beyond, (row,) = time.monotonic() - started - 2 * SLEEP, stats()
+    assert row["transport_seconds"] <= beyond and row["env_seconds"] + row["other_seconds"] > SLEEP
 
 
-@despite_stalls
 def test_chunks_subsets_and_threads_name_the_slowest_env(open_by):
     envs = open_by("table", Steady, 6, 2, env_kwargs=one_sleeps(4), threads=2)
     envs.reset(seed=0)
     assert [row["slowest_env"] for row in envs.stats()] == [None, None]
+    started = time.monotonic()
     envs.step_many(np.zeros((2, 3), int), env_ids=[5, 4, 0])
-    quick, slow = envs.stats()
-    assert (quick["slowest_env"], slow["slowest_env"]) == (0, 4)
-    assert quick["waiting_seconds"] > SLEEP > slow["transport_seconds"]
+    elapsed, (quick, slow) = time.monotonic() - started, envs.stats()
+    assert quick["slowest_env"] == 0 and parts(quick) >= 2 * SLEEP
+    assert slow["transport_seconds"] <= elapsed - 2 * SLEEP
+    assert_named(slow, 4, SLEEP / (2 * elapsed))  # Of two threads' time, in the second step.
 
 
-@despite_stalls
 def test_a_slow_first_step_makes_no_straggler():
     with zmqvec.make_vec(SlowToStart, 4, processes=1) as envs:
         stats = warmed_up(envs)
         for _ in range(10):
             envs.step(ZEROS[:4])
-        assert stats()[0]["slowest_env_share"] < 0.6
+        (row,) = stats()
+    others = 3 * 10 * 0.01  # What any three envs have slept since the first step.
+    assert row["slowest_env_share"] <= 1 - 0.99 * others / row["env_seconds"]
 
 
-@despite_stalls
 def test_a_distant_workers_delay_is_its_transport_and_the_others_waiting(unlike_workers):
     with Proxy(unlike_workers["plain"].address, round_trip=SLEEP) as proxy:
         remotes = [
@@ -103,11 +138,12 @@ def test_a_distant_workers_delay_is_its_transport_and_the_others_waiting(unlike_
         ]
         with zmqvec.connect(remotes, env="Steady") as envs:
             stats = warmed_up(envs)
+            started = time.monotonic()
             for _ in range(STEPS):
                 envs.step([0, 0])
-            near, far = stats()
-    assert far["transport_seconds"] > ASLEEP / 2 > near["transport_seconds"]
-    assert near["waiting_seconds"] > ASLEEP / 2 > far["waiting_seconds"]
+            beyond, (near, far) = time.monotonic() - started - ASLEEP, stats()
+    assert far["transport_seconds"] >= ASLEEP and far["waiting_seconds"] <= beyond
+    assert parts(near) >= ASLEEP
 
 
 def test_a_native_batch_names_no_env(open_by):

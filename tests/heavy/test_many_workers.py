@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import zmqvec
-from tests.support.noise import despite_stalls
 from tests.support.shortages import descriptors_taken, limited
 from tests.support.workers import ROOT
 
@@ -40,10 +39,9 @@ def addresses():
             worker.kill()
 
 
-@despite_stalls
 def test_with_too_few_descriptors_the_error_names_the_limit(addresses):
     with descriptors_taken(leave=400), pytest.raises(zmqvec.ZmqVecError, match=r"limit of \d+.*ulimit -n"):
-        zmqvec.connect(addresses[:200], connect_timeout=2)
+        zmqvec.connect(addresses[:200])
 
 
 def test_a_client_drives_1000_workers_with_the_descriptors_that_the_docs_state(addresses, caplog):

@@ -17,7 +17,6 @@ from gymnasium.vector import SyncVectorEnv
 
 import zmqvec
 from tests.support.faulty_envs import WALK, Walk
-from tests.support.noise import despite_stalls
 from tests.support.odd_envs import OwnGenerator, Scenes
 from tests.support.operating import Raw, report
 from tests.support.shortages import descriptors_taken, limited, little_memory, no_descriptors
@@ -132,18 +131,16 @@ def test_a_client_recovers_once_it_has_descriptors_again(connect, direct):
 
 
 def test_connect_names_the_limit_whichever_descriptor_is_missing(connect):
-    @despite_stalls  # With enough descriptors, a late answer is not for lack of them.
-    def check(leave):
+    connect().close()
+    for leave in range(0, 12, 2):
+        # A shortage is waited out to the deadline. With enough descriptors, that must not be what ends it.
+        timeout = 0.3 if leave < 8 else 30
         with descriptors_taken(leave):
             try:
-                with connect(connect_timeout=0.3) as envs:
+                with connect(connect_timeout=timeout) as envs:
                     envs.reset()
             except ZmqVecError as error:
                 assert "ulimit -n" in str(error)
-
-    connect().close()
-    for leave in range(0, 12, 2):
-        check(leave)
 
 
 def test_make_vec_names_the_limit():
@@ -217,19 +214,20 @@ def test_a_key_that_stays_out_of_reach_is_revoked_in_the_stated_time(tmp_path, h
         assert [*allowed.names.values()] == names
 
 
-@despite_stalls
 def test_a_worker_does_not_count_its_own_absence(worker, keys):
     wait_until(lambda: not states(worker, keys))
     with Raw(worker, keys) as first, Raw(worker, keys) as second, contextlib.ExitStack() as stack:
         for raw in (first, second):
             stack.callback(raw.ask, "close")
         second.ask("hello")
+        started = time.monotonic()
         assert "error" not in first.ask("open", env="walk", num_envs=2)
         with frozen(worker):
             second.send("open", env="walk", num_envs=1)
-            time.sleep(1.5 * LEASE)
-        assert second.receive()["error"]["code"] == "full"
-        assert states(worker, keys) == ["open"]
+            time.sleep(absence := 1.5 * LEASE)
+        outcome = second.receive().get("error", {}).get("code"), states(worker, keys)
+        present = time.monotonic() - started - absence  # After a stall, this alone may use up the lease.
+        assert outcome == ("full", ["open"]) or present > 0.9 * LEASE
 
 
 def test_old_batches_are_closed_when_a_frozen_worker_wakes(monkeypatch):

@@ -3,7 +3,7 @@
 import functools
 import json
 import re
-import time
+import threading
 
 import msgpack
 import pytest
@@ -21,10 +21,10 @@ from tests.support.broken_workers import (
     serving,
     tampering,
 )
-from tests.support.noise import despite_stalls
 from tests.support.worker_programs import QUICK_MINIMAL_WORKER, ROOT, ZMQVEC, listening
 from zmqvec.cli.check import check
 from zmqvec.conformance import run_checks
+from zmqvec.conformance.connection import Connection
 from zmqvec.conformance.probe import CHECKS
 from zmqvec.transport import keys
 
@@ -217,18 +217,28 @@ def test_worker_that_admits_any_key_is_caught(tmp_path):
 
 
 @pytest.mark.parametrize(("silent_on", "failures"), [("step", 3), ("everything", 1)])
-@despite_stalls
-def test_worker_that_falls_silent_ends_the_run(silent_on, failures):
+def test_worker_that_falls_silent_ends_the_run(silent_on, failures, monkeypatch):
+    dropped, waited = threading.Semaphore(0), []
+
     def before(worker, request):
         if request["op"] == "step" or (silent_on == "everything" and worker.batches):
+            dropped.release()
             raise Silence
 
-    started = time.monotonic()
+    def wait(connection, seconds, real=Connection.wait):
+        """The time is up once the worker has dropped a request, and never for one that it answers."""
+        while not real(connection, 0.01):
+            if dropped.acquire(blocking=False):
+                waited.append(seconds)
+                return False
+        return True
+
+    monkeypatch.setattr(Connection, "wait", wait)
     with serving(Tampered(before)) as address:
         results = outcomes(address, timeout=0.4, only=["*_id*", "step_*"])
     assert [result.received for result in results["failed"]] == ["nothing in 0.4 s"] * failures
     assert results["skipped"][-1].reason == "the worker stopped answering"
-    assert time.monotonic() - started < 20
+    assert sum(waited) < 2
 
 
 def test_failure_shows_the_section_and_both_sides_with_peer_text_escaped():

@@ -1,11 +1,10 @@
 """Keeping a check apart from what else goes on in the process and on the machine.
 
 Earlier tests leave garbage, which closes descriptors, warns and frees memory whenever it is collected. Their
-threads may still run, and a busy machine can stall any process for a moment.
+threads may still run.
 """
 
 import contextlib
-import functools
 import gc
 import os
 import tracemalloc
@@ -20,19 +19,6 @@ def user_warnings():
         warnings.simplefilter("ignore")
         warnings.simplefilter("always", UserWarning)
         yield caught
-
-
-def despite_stalls(check):
-    """Give three tries to a check that a stall can fail, and that its fault fails every time."""
-
-    @functools.wraps(check)
-    def tries(*args, **kwargs):
-        for _ in range(2):
-            with contextlib.suppress(AssertionError):
-                return check(*args, **kwargs)
-        return check(*args, **kwargs)
-
-    return tries
 
 
 def assert_keeps_less(most_bytes, work):
