@@ -47,7 +47,7 @@ def shared_workers():
 @pytest.fixture
 def errors_wait_for_all(monkeypatch):
     """A call that fails leaves no healthy batch pending, even one that a busy machine holds up."""
-    monkeypatch.setattr("zmqvec.client.scheduler._STRAGGLER_SECONDS", 30)
+    monkeypatch.setattr("zmqvec.client.client._STRAGGLER_SECONDS", 30)
 
 
 @pytest.fixture

@@ -16,11 +16,11 @@ from zmqvec.errors import (
 
 # A program gets everything now, since a later import may find no free descriptor, or another release.
 if "zmqvec_private" not in _sys._xoptions:
-    from zmqvec.client.connect import connect
     from zmqvec.client.options import Remote
     from zmqvec.client.snapshot import Snapshot
     from zmqvec.client.vector_env import ZmqVectorEnv
     from zmqvec.local import make_vec
+    from zmqvec.pool.connect import connect
     from zmqvec.worker.serve import serve
 else:
     # The worker of `make_vec` starts sooner without these. In its runners, an env may still ask for one.
@@ -28,7 +28,7 @@ else:
         "Remote": "client.options",
         "Snapshot": "client.snapshot",
         "ZmqVectorEnv": "client.vector_env",
-        "connect": "client.connect",
+        "connect": "pool.connect",
         "make_vec": "local",
         "serve": "worker.serve",
     }

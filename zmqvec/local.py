@@ -18,10 +18,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
-from zmqvec.client.assembly import assemble
-from zmqvec.client.discovery import Discovery
 from zmqvec.client.options import Options, Remote
-from zmqvec.client.placement import Share
 from zmqvec.client.vector_env import ZmqVectorEnv
 from zmqvec.client.worker_info import Entry, WorkerInfo
 from zmqvec.envs import factories
@@ -30,6 +27,9 @@ from zmqvec.envs.opening import MAX_BATCH_ENVS
 from zmqvec.errors import WorkerLostError, ZmqVecError
 from zmqvec.isolation.callers import Answers
 from zmqvec.isolation.walked import hold_arrays_once
+from zmqvec.pool.discovery import Discovery
+from zmqvec.pool.opening import open_vector
+from zmqvec.pool.placement import Share
 from zmqvec.protocol import features
 from zmqvec.protocol.limits import MIB
 from zmqvec.runner import processes, records, template
@@ -134,7 +134,7 @@ def _on_private_worker(targets: list[Target], wrappers: Sequence[Any], settings:
         discovery = Discovery(worker.addresses, None)
         (address,) = worker.addresses()
         (info,) = discovery.meet(address, settings.timeouts().connect)
-        envs = assemble(
+        envs = open_vector(
             [[Share(Remote(address), info, info.entry(None), len(targets))]],
             settings,
             discovery,
@@ -206,7 +206,7 @@ def _in_this_process(targets: list[Target], wrappers: Sequence[Any], options: Op
     held = _Held(_wrapped(targets, wrappers))
     share = Share(Remote(str(worker.address)), worker, entry, len(targets))
     try:
-        return assemble(
+        return open_vector(
             [[share]], options, None, factories=lambda _: {"load_factories": held}, on_close=held.release
         )
     except BaseException:

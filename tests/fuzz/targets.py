@@ -28,7 +28,7 @@ from tests.support.in_process import Worker, batch_id
 from tests.support.simulated import Vector
 from zmqvec.client.batch_state import State
 from zmqvec.client.options import Options
-from zmqvec.client.placement import Share, divide
+from zmqvec.pool.placement import Share, divide
 from zmqvec.client.requests import Call
 from zmqvec.client.results import ResultBuilder
 from zmqvec.client.snapshot import Snapshot, rows_of

@@ -54,8 +54,8 @@ def start(stack):
 @pytest.fixture
 def all_are_heard(monkeypatch):
     """The client waits for a worker that a busy machine holds up, and does not go on with the others."""
-    monkeypatch.setattr("zmqvec.client.search._HOME_PATIENCE", 30)
-    monkeypatch.setattr("zmqvec.client.roll_call._STRAGGLER_SECONDS", 30)
+    monkeypatch.setattr("zmqvec.pool.search._HOME_PATIENCE", 30)
+    monkeypatch.setattr("zmqvec.pool.starting._STRAGGLER_SECONDS", 30)
 
 
 def agree(envs, reference, steps=3):
@@ -363,7 +363,7 @@ def test_look_ups_that_hang_hold_up_neither_the_start_nor_a_recovery(wards, star
     ],
 )
 def test_a_mistake_raises_before_any_worker_is_asked(workers, options, message, monkeypatch):
-    monkeypatch.delattr("zmqvec.client.discovery.exchange")
+    monkeypatch.delattr("zmqvec.pool.discovery.exchange")
     with pytest.raises(ValueError, match=message):
         zmqvec.connect(workers, **options)
 

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 from unittest import mock
 
 from zmqvec.client import batch_state
-from zmqvec.client.assembly import assemble
+from zmqvec.pool.opening import assemble
 from zmqvec.client.links import per_batch, remote, router
 from zmqvec.client.options import Remote
-from zmqvec.client.placement import Share
+from zmqvec.pool.placement import Share
 from zmqvec.runner.counters import Counts
 from zmqvec.runner.main import Runner
 from zmqvec.transport.poller import Poller

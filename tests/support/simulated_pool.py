@@ -5,7 +5,7 @@ import random
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from zmqvec.client.policy import BatchLoad, Memory, Offer, plan
+from zmqvec.pool.policy import BatchLoad, Memory, Offer, plan
 
 ENV_SECONDS = 0.002
 ANY_ORIGIN = frozenset(range(5000))

@@ -13,7 +13,7 @@ import pytest
 
 from tests.support.calls import CallCounter
 from tests.support.simulated_pool import ANY_ORIGIN, SimulatedPool, check
-from zmqvec.client.policy import BatchLoad, Memory, Offer, plan, slow_workers
+from zmqvec.pool.policy import BatchLoad, Memory, Offer, plan, slow_workers
 
 seeds = pytest.mark.parametrize("seed", range(int(os.environ.get("BALANCE_SEEDS", 1))))
 sharing = pytest.mark.parametrize("queues", [False, True], ids=["shared cores", "queues"])

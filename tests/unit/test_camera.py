@@ -15,7 +15,7 @@ from zmqvec.envs.batch import Rules
 from zmqvec.envs.building import build_batch
 from zmqvec.isolation.sharing import Sharing
 from zmqvec.runner import render_copy
-from zmqvec.runner.camera import Camera
+from zmqvec.runner.pictures import Camera
 
 
 def watched(deed):

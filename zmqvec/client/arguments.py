@@ -1,25 +1,32 @@
-"""Checking the arguments of a call, and making a message of them for each batch. Nothing is sent here."""
+"""Checking the arguments of a call, and making a request of them. Nothing is sent here."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import itertools
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from zmqvec.client import seeds
 from zmqvec.client.options import Seed
-from zmqvec.client.requests import Call, Message, Request
 from zmqvec.client.spec import Spec
 from zmqvec.envs.attributes import STEPPING_METHODS
-from zmqvec.envs.copies import own_copy
-from zmqvec.protocol.seals import Sealed, write_sealed
-from zmqvec.table.layout import ActionForm
-from zmqvec.protocol.leaves import Column, FlatSpace, Leaf, take
-from zmqvec.table.spans import Partition, Span, members
+from zmqvec.protocol.arrays import CODES
+from zmqvec.protocol.leaves import Column, FlatSpace, Leaf
+from zmqvec.protocol.limits import MIB
+from zmqvec.protocol.request import Request, Selection, Selections
+from zmqvec.protocol.seals import Sealed
 
 EnvIds = Sequence[int] | np.ndarray | None
 ResetOptions = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
+
+# A `step_many` goes in pieces of at most so many env steps and bytes.
+_PIECE_ROWS, _PIECE_BYTES = 1 << 14, 32 * MIB
+_UNMEASURED_ROWS = 1024  # Before any step has shown how large the envs' infos are.
+_OUTCOME_BYTES, _INFOS_BYTES = 10, 64  # For each env's reward and flags, and for a step's empty dict.
+_MOST_KEPT = 1024
 
 
 class Arguments:
@@ -29,153 +36,159 @@ class Arguments:
         first_seeds: For each env, the seed of its first reset that is given none.
     """
 
-    def __init__(self, spec: Spec, partition: Partition, first_seeds: Sequence[int | None]) -> None:
-        self._spec, self._partition, self._first_seeds = spec, partition, list(first_seeds)
-        self._checked: dict[object, ActionForm] = {}  # Arrays like these need no second look.
-        self.follow_partition()
+    def __init__(self, spec: Spec, selections: Selections, first_seeds: Sequence[int | None]) -> None:
+        self._spec, self._selections, self._everyone = spec, selections, selections.everyone
+        self._first_seeds = {env: seed for env, seed in enumerate(first_seeds) if seed is not None}
+        self._checked: set[object] = set()  # Arrays like these need no second look.
+        self._ranges: dict[range, Selection] = {}
 
-    def follow_partition(self) -> None:
-        self.everyone = self._partition.span((1 << self._partition.num_batches) - 1)
-
-    def span(self, env_ids: EnvIds) -> Span:
+    def select(self, env_ids: EnvIds) -> Selection:
         if env_ids is None:
-            return self.everyone
+            return self._everyone
+        if type(env_ids) is range and (known := self._ranges.get(env_ids)):
+            return known
         ids = np.asarray(env_ids)
         if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
             raise TypeError(
                 f"env_ids must be a list of integers, got {env_ids!r}; for a mask, use np.flatnonzero"
             )
-        return self._partition.select(ids)
+        found = self._selections.of(ids)
+        if type(env_ids) is range and len(self._ranges) < _MOST_KEPT:
+            self._ranges[env_ids] = found
+        return found
 
-    def actions(self, actions: Any, count: int) -> tuple[list[Column], ActionForm | None]:
-        """Return a column for each leaf of the actions of `count` envs, and their form if a table takes it.
+    def step(self, actions: Any, env_ids: EnvIds) -> Request:
+        """As in Gymnasium, actions are not cast."""
+        selection = self._everyone if env_ids is None else self.select(env_ids)
+        like = (actions.dtype, actions.shape, selection.count) if type(actions) is np.ndarray else None
+        if like in self._checked:
+            return Request("step", selection, [actions.copy()])
+        columns = self._columns(actions, selection.count)
+        if like and columns and columns[0] is actions and actions.dtype in CODES:
+            self._checked.add(like)
+        return Request("step", selection, [*map(self._spec.pack_column, columns)])
 
-        As in Gymnasium, they are not cast.
-        """
-        like = (actions.dtype, actions.shape, count) if type(actions) is np.ndarray else None
-        if form := self._checked.get(like):
-            return [actions], form
+    def _columns(self, actions: Any, count: int) -> list[Column]:
         space, raw = self._spec.actions, "raw_actions" in self._spec.features
-        columns = [_column(leaf, _pick(space, leaf, actions), count, raw) for leaf in space.leaves]
-        if (form := self._spec.action_form(columns)) and columns[0] is actions and like:
-            self._checked[like] = form
-        return columns, form
+        return [_column(leaf, _pick(space, leaf, actions), count, raw) for leaf in space.leaves]
 
-    def step_many(self, call: Call, actions: Any) -> list[Request]:
-        self._spec.require("step_many", "step_many")
-        if self._spec.mode.refuses_done:
+    def step_many(self, actions: Any, env_ids: EnvIds) -> Iterator[Request]:
+        """Return the steps in pieces, each of which is made when the one before has been answered."""
+        spec, space, selection = self._spec, self._spec.actions, self.select(env_ids)
+        spec.require("step_many", "step_many")
+        if spec.mode.refuses_done:
             raise ValueError(
                 "step_many cannot go on past the end of an episode without autoreset; use 'freeze'"
             )
-        space = self._spec.actions
         leaves = [_pick(space, leaf, actions) for leaf in space.leaves]
         lengths = {
             len(leaf) if hasattr(leaf, "__len__") and getattr(leaf, "ndim", 1) != 0 else 0 for leaf in leaves
         }
         if len(lengths) != 1 or 0 in lengths:
             raise ValueError("step_many takes actions of shape [T, num_envs, ...], with one T of at least 1")
-        turns = [self.actions(space.nest(turn), len(call.span))[0] for turn in zip(*leaves, strict=True)]
-        call.turns = len(turns)
-        return self.step_messages(call, call.span.batches, turns)
+        steps, count = lengths.pop(), selection.count
+        obs_bytes = sum([leaf.row_bytes for leaf in spec.observations.leaves])
+        _check_memory(steps * (count * (obs_bytes + _OUTCOME_BYTES) + _INFOS_BYTES))
+        if (
+            all(type(leaf) is np.ndarray and leaf.dtype in CODES for leaf in leaves)
+            and "raw_actions" in spec.features
+        ):
+            first = self._columns(space.nest([leaf[0] for leaf in leaves]), count)
+            if list not in map(type, first):
+                flat = [leaf.copy().reshape(steps * count, *leaf.shape[2:]) for leaf in leaves]
+                return self._pieces([Request("step", selection, flat, steps)], obs_bytes)
+        each_step = [self.step(space.nest(step), selection.ids) for step in zip(*leaves, strict=True)]
+        alike = itertools.groupby(each_step, Request.forms)
+        return self._pieces([Request.joined([*run]) for _, run in alike], obs_bytes)
 
-    def step_messages(self, call: Call, batches: int, turns: list[list[Column]]) -> list[Request]:
-        """Return a `step` or `step_many` for each of these batches, from the columns of each step."""
-        requests = []
-        for batch in members(batches):
-            part = self._partition.part(call.span, batch)
-            rows = call.span.locate(part)
-            own = [[take(column, rows) for column in columns] for columns in turns]
-            requests.append(self._spec.step_request(part, call, own, self._rows(batch, part)))
-        return requests
+    def _pieces(self, runs: list[Request], obs_bytes: int) -> Iterator[Request]:
+        spec, reader, measured = self._spec, self._spec.reader, bool(self._spec.reader.row_bytes)
+        for run in runs:
+            count, first = run.env_ids.count or 1, 0
+            while first < run.steps:
+                size = obs_bytes + reader.row_bytes + reader.tail_bytes + run.size() // (run.steps * count)
+                most_bytes = min(spec.most_message_bytes // 4, _PIECE_BYTES)
+                rows = min(most_bytes // (size + 1), spec.most_values // (reader.tail_bytes + 1))
+                rows = min(rows, _PIECE_ROWS if measured else _UNMEASURED_ROWS)
+                stop, measured = min(first + max(rows // count, 1), run.steps), True
+                yield run.steps_between(first, stop)
+                first = stop
 
-    def reset(self, call: Call, seed: Seed, options: Any) -> list[Request]:
-        ids = call.span.ids.tolist()
-        columns: dict[str, list[Any]] = {}
+    def reset(self, env_ids: EnvIds, seed: Seed, options: Any) -> Request:
+        selection, columns = self.select(env_ids), dict[str, list[Any]]()
         if isinstance(options, Mapping) and "reset_mask" in options:
             self._spec.require("reset_mask", "options['reset_mask']")
-            columns["mask"] = _checked_mask(options["reset_mask"], len(ids))
+            columns["mask"] = _checked_mask(options["reset_mask"], selection.count)
             options = {key: value for key, value in options.items() if key != "reset_mask"}
         if options is not None:
-            columns["options"] = _options_per_env(options, len(ids))
-        given = seeds.expand(seed, ids, big="big_seeds" in self._spec.features)
-        columns["seeds"] = [
-            self._first_seeds[env] if own is None else own for env, own in zip(ids, given, strict=True)
-        ]
-        requests = []
-        for request, fields in self._messages(call, {}, columns, keep=self._spec.options.takes_snapshots):
-            request.mask, request.seeds = fields.get("mask"), fields["seeds"]
-            request.options = own_copy(fields.get("options")) if self._spec.options.replays else None
-            requests.append(request)
-        return requests
+            columns["options"] = _options_per_env(options, selection.count)
+        if seed is not None or self._first_seeds:
+            ids = selection.ids.tolist()
+            given = zip(ids, seeds.expand(seed, ids, big="big_seeds" in self._spec.features), strict=True)
+            columns["seeds"] = [self._first_seeds.get(env) if own is None else own for env, own in given]
+        return self._request("reset", selection, {}, columns)
 
-    def spend_first_seeds(self, span: Span, seed: Seed, options: Any) -> None:
+    def spend_first_seeds(self, selection: Selection, seed: Seed, options: Any) -> None:
         """Note that a reset with these arguments has been sent."""
-        ids = span.ids.tolist()
-        mask = options["reset_mask"] if isinstance(options, Mapping) and "reset_mask" in options else None
-        for row, (env, own) in enumerate(zip(ids, seeds.expand(seed, ids, big=True), strict=True)):
-            if own is None and (mask is None or mask[row]):
-                self._first_seeds[env] = None
+        if self._first_seeds:
+            ids = selection.ids.tolist()
+            mask = options["reset_mask"] if isinstance(options, Mapping) and "reset_mask" in options else None
+            for row, (env, own) in enumerate(zip(ids, seeds.expand(seed, ids, big=True), strict=True)):
+                if own is None and (mask is None or mask[row]):
+                    self._first_seeds.pop(env, None)
 
-    def load(self, call: Call, rows: Sequence[Sealed], seed: Seed, *, check: bool) -> list[Request]:
-        """Return the requests that give each env its row. With `check`, they only ask whether it fits."""
-        if len(rows) != len(call.span):
+    def load(self, selection: Selection, rows: Sequence[Sealed], seed: Seed, *, check: bool) -> Request:
+        """Return the request that gives each env its row. With `check`, it only asks whether that fits."""
+        if len(rows) != selection.count:
             raise ValueError(
-                f"the snapshot has {len(rows)} envs, but {len(call.span)} are to be restored; choose "
+                f"the snapshot has {len(rows)} envs, but {selection.count} are to be restored; choose "
                 "rows with snapshot[[...]], or envs with env_ids="
             )
-        columns: dict[str, list[Any]] = {"snapshots": [*rows]}
-        if seed is not None:
-            columns["seeds"] = seeds.expand(seed, call.span.ids.tolist(), big=True)
-        keep = self._spec.options.takes_snapshots
-        requests = [request for request, _ in self._messages(call, {"check": check}, columns, keep=keep)]
-        for request in requests if check else ():
-            request.read = lambda _: None
-        return requests
+        columns = {} if seed is None else {"seeds": seeds.expand(seed, selection.ids.tolist(), big=True)}
+        request = self._request("load", selection, {"check": True} if check else {}, columns)
+        request.snapshots = rows
+        return request
 
-    def invocation(self, kind: str, name: str | None) -> dict[str, Any]:
-        """Return the fields that every `invoke` has."""
+    def invoke(
+        self,
+        kind: str,
+        name: str | None,
+        env_ids: EnvIds,
+        shared: dict[str, Any],
+        columns: dict[str, list[Any]],
+    ) -> Request:
+        """`columns` have an item for each env."""
+        selection = self.select(env_ids)
         self._spec.require("invoke", "using an env's attributes and methods")
         if kind != "wrappers" and not isinstance(name, str):
             raise TypeError(f"the name of an attribute must be a string, got {name!r}")
         if kind == "call" and name in STEPPING_METHODS:
             raise ValueError(f"Trying to call function `{name}` with `call`, use `{name}` directly instead.")
-        return {"kind": kind, "name": name}
-
-    def question(self, call: Call, shared: dict[str, Any], columns: dict[str, list[Any]]) -> list[Request]:
-        """Return the requests of a `render` or an `invoke`. `columns` have an item for each env."""
         for column in columns.values():
-            if len(column) != len(call.span):
+            if len(column) != selection.count:
+                method = "set_attr" if kind == "set" else "call_each"
                 raise ValueError(
-                    f"{call.name} got {len(column)} items for {len(call.span)} envs; give one each"
+                    f"{method} got {len(column)} items for {selection.count} envs; give one each"
                 )
-        keep = shared.get("kind") in ("set", "call")
-        return [request for request, _ in self._messages(call, shared, columns, keep=keep)]
+        return self._request("invoke", selection, {"kind": kind, "name": name, **shared}, columns)
 
-    def _messages(
-        self, call: Call, shared: dict[str, Any], columns: dict[str, list[Any]], *, keep: bool
-    ) -> list[tuple[Request, dict[str, Any]]]:
-        """With `keep`, each request gets its `message`. Arguments are copied if they may be sent again."""
-        messages, shared = [], {"op": call.op, **shared}
-        if keep and (self._spec.options.takes_snapshots or shared.get("kind") == "set"):
-            shared = own_copy(shared)
-            columns = columns if call.op == "load" else own_copy(columns)
-        for batch in members(call.span.batches):
-            request = Request(call.op, self._partition.part(call.span, batch), call)
-            rows = call.span.locate(request.span)
-            fields = {name: take(column, rows) for name, column in columns.items()}
-            sealed = write_sealed(fields["snapshots"]) if call.op == "load" else {}
-            request.draft = self._spec.draft(shared | fields | sealed | self._rows(batch, request.span))
-            if keep:
-                request.message = Message(shared, request.span.ids.tolist(), fields)
-            messages.append((request, fields))
-        return messages
+    def _request(
+        self, op: str, selection: Selection, shared: dict[str, Any], columns: dict[str, Any]
+    ) -> Request:
+        args = dict(zip(shared, self._spec.pack([*shared.values()]), strict=True)) if shared else {}
+        for name, column in columns.items():
+            columns[name] = self._spec.pack(column)
+        return Request(op, selection, columns=columns, args=args)
 
-    def _rows(self, batch: int, part: Span) -> dict[str, Any]:
-        """Return the field that names some of a batch's envs, unless these are all of them."""
-        if part.whole:
-            return {}
-        self._spec.require("subsets", "choosing some of a batch's envs")
-        return {"envs": (part.ids - self._partition.starts[batch]).tolist()}
+
+def _check_memory(size: int) -> None:
+    if size > _PIECE_BYTES and hasattr(os, "sysconf"):
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        if 2 * size > memory:  # Its pieces, and then their stack.
+            raise ValueError(
+                f"step_many's results would need {2 * size // MIB:,} MiB, and this machine has {memory // MIB:,}; "
+                "take fewer steps in each call"
+            )
 
 
 def _pick(space: FlatSpace, leaf: Leaf, actions: Any) -> Any:

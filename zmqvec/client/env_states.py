@@ -7,172 +7,144 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from zmqvec.client.journal import Journal
 from zmqvec.client.options import Timeouts
-from zmqvec.client.requests import Request
 from zmqvec.client.spec import Spec
-from zmqvec.client.tally import Tally
 from zmqvec.envs.autoreset import FREEZE
-from zmqvec.protocol.limits import MIB
 from zmqvec.protocol.infos import parts_to_list, to_columns
-from zmqvec.protocol.leaves import Column
-from zmqvec.table.spans import EnvSet, Partition, Span, members
-from zmqvec.table.steps import Steps
+from zmqvec.protocol.limits import MIB
+from zmqvec.protocol.request import EnvSet, Request, Selection, Selections, members
+from zmqvec.protocol.result import Result
+from zmqvec.recovery.journal import Journal
 
 
 class EnvStates:
-    """Which envs need a reset, have ended or were lost, with the journal and the figures of `stats()`.
+    """Which envs need a reset, have ended or were lost, and the journal.
 
     Args:
         timeouts: Those of each batch.
+
+    Attributes:
+        follows_steps: `record_step` has work to do even if no env has lost anything.
     """
 
-    def __init__(self, spec: Spec, partition: Partition, timeouts: Sequence[Timeouts]) -> None:
-        self.partition, self.tally = partition, Tally(partition, inline=spec.options.processes == 0)
-        self.new: EnvSet = (1 << partition.num_envs) - 1  # They need a reset.
-        self._spec, self._mode = spec, spec.mode
-        self._done = np.zeros(partition.num_envs, bool)  # Kept up only where something depends on it.
+    def __init__(self, spec: Spec, selections: Selections, timeouts: Sequence[Timeouts]) -> None:
+        self._spec, self._mode, self._selections = spec, spec.mode, selections
+        self.new: EnvSet = selections.everyone.bits  # They need a reset.
+        self._done = np.zeros(selections.num_envs, bool)  # Kept up only where something depends on it.
         self._tracks_done = not self._mode.resets_at_once and (
             spec.options.recovers or self._mode.refuses_done or any(t.reset != t.request for t in timeouts)
         )
-        self._unflagged: EnvSet = 0  # They lost something, and their next result will say so.
+        self.follows_steps = self._tracks_done or spec.options.recovers
+        self.unflagged: EnvSet = 0  # They lost something, and their next result will say so.
         self.unseen: EnvSet = 0  # A result says so, but the caller has not had it, and may yet drop it.
         self.started: EnvSet = 0  # They have ever been reset or loaded, and so have something to lose.
         self.loaded: EnvSet = 0  # They have had a snapshot's state since they were built.
         self.journal: Journal | None = None
         self.given_seeds: dict[int, int] = {}  # By env, the caller's latest.
 
-    def start_journal(self) -> None:
-        """Call this when a batch has opened. The spaces can be replaced until all have opened once."""
+    def start_journal(self, batch_sizes: Sequence[int]) -> None:
+        """Call this when the spaces are known."""
         spec, options = self._spec, self._spec.options
-        if self.journal:
-            self.journal.use_spaces(spec.observations, spec.actions)
-        elif options.recovers:
+        if options.recovers and not self.journal:
             cap = int(options.max_journal_mb * MIB) if options.replays else None
-            described = spec.observations, spec.actions, cap, spec.first_metadata
-            self.journal = Journal(self.partition, *described, episodes=options.on_failure == "replay")
+            described = len(self._done), spec.observations, spec.first_metadata
+            self.journal = Journal(*described, cap, episodes=options.on_failure == "replay")
+            self.journal.place(batch_sizes)
 
-    def unready(self, span: Span) -> list[int]:
+    def unready(self, env_ids: Selection) -> list[int]:
         """Return those of these envs that need a reset before they can step."""
-        envs = self.new & span.envs
-        if self._mode.refuses_done:
-            return sorted({*members(envs), *span.ids[self._done[span.index]].tolist()})
-        return [*members(envs)] if envs else []
+        ended = env_ids.ids[self._done[env_ids.index]].tolist() if self._mode.refuses_done else []
+        return sorted({*members(self.new & env_ids.bits), *ended})
 
-    def will_reset(self, span: Span) -> bool:
+    def will_reset(self, envs: EnvSet) -> bool:
         """Tell whether the next step of these envs is known to reset any."""
-        return self._mode.resets_next_step and bool(self._done[span.index].any())
+        return self._mode.resets_next_step and bool(self._done[self._selections.of_bits(envs).index].any())
 
-    def record_step(self, steps: Steps, actions: list[Column], turn: int = 0) -> None:
-        """Note a step, which is number `turn` of its request. Raises ProtocolError."""
-        span, journal = steps.span, self.journal
-        if not self._spec.rewards_settled:
-            self._spec.note_rewards(steps.rewards)
-        if journal:
-            journal.record(steps, actions, None)
-        if (self._unflagged or self.unseen) and not turn:
-            self._flag(steps, span.envs)
-        if self._tracks_done:
-            ended = steps.terminations | steps.truncations
-            if self._mode is FREEZE:
-                if journal:
-                    journal.end(span.ids[ended])
-                ended |= self._done[span.index]
-            self._done[span.index] = ended
-
-    def record_reset(self, request: Request, steps: Steps) -> None:
-        span = steps.span
+    def record_step(self, request: Request, result: Result) -> None:
+        env_ids, steps = result.env_ids, (*result.earlier, result)
         if self.journal:
-            self.journal.record(steps, None, request.options)
-            self.journal.record_message(request, np.frombuffer(steps.seconds)[0])
-            seeds = zip(
-                span.ids.tolist(), request.seeds, request.mask or itertools.repeat(True), strict=False
-            )
-            self.given_seeds |= {env: seed for env, seed, chosen in seeds if chosen and seed is not None}
-        fresh = span if request.mask is None else self.partition.select(span.ids[request.mask])
-        self.new &= ~fresh.envs
-        self.started |= fresh.envs
-        self._done[fresh.index] = False
-        self._flag(steps, fresh.envs)
+            self.journal.record(request, result)
+        if self.unflagged or self.unseen:
+            self._flag(steps[0], env_ids.bits)
+        if self._tracks_done and self._mode is FREEZE:
+            for step in steps:
+                self._done[env_ids.index] |= step.terminations | step.truncations
+        elif self._tracks_done:
+            self._done[env_ids.index] = result.terminations | result.truncations
 
-    def note_loss(self, envs: EnvSet) -> None:
-        """Have these envs' next results flagged, since they are not all that they were before a failure."""
-        self._unflagged |= envs
+    def record_reset(self, request: Request, result: Result) -> None:
+        fresh = result.env_ids
+        if "mask" in request.columns or (self.journal and "seeds" in request.columns):
+            columns = request.only(fresh).columns
+            mask = self._spec.unpack(columns["mask"]) if "mask" in columns else [True] * fresh.count
+            seeds = zip(fresh.ids.tolist(), self._spec.unpack(columns.get("seeds", [])), strict=False)
+            self.given_seeds |= {
+                env: seed for env, seed in itertools.compress(seeds, mask) if seed is not None
+            }
+            fresh = self._selections.of(fresh.ids[mask])
+        if self.journal:
+            self.journal.record(request, result)
+        self.new &= ~fresh.bits
+        self.started |= fresh.bits
+        self._done[fresh.index] = False
+        self._flag(result, fresh.bits)
+
+    def record_load(self, request: Request, result: Result, states: list[str]) -> None:
+        """Note that envs were given snapshots, which left them in these states."""
+        envs = result.env_ids.bits
+        if self.journal:
+            self.journal.record(request, result)
+        self.start_over(envs)
+        self.loaded |= envs
+        self.started |= envs
+        self.forget_loss(envs)  # They are all that the snapshots held.
+        for env, state in zip(result.env_ids.ids.tolist(), states, strict=True):
+            self.new &= ~((state != "new") << env)
+            self.unflagged |= (state == "lost") << env
+            self._done[env] = state == "done"
+            if self.journal:
+                self.journal.starts[env] = None  # Its past is now the snapshot's.
 
     def forget_loss(self, envs: EnvSet) -> None:
-        self._unflagged &= ~envs
+        self.unflagged &= ~envs
         self.unseen &= ~envs
 
-    def _flag(self, steps: Steps, envs: EnvSet) -> None:
+    def _flag(self, result: Result, envs: EnvSet) -> None:
         """Put `worker_failure` into the infos of those of `envs` that lost something.
 
         A worker flags only the step that ends a lost episode. All other losses are known to the client alone.
         """
-        if lost := (self._unflagged | self.unseen) & envs:
-            infos = parts_to_list(steps.infos, len(steps.span))
-            ids = enumerate(steps.span.ids.tolist())
+        if lost := (self.unflagged | self.unseen) & envs:
+            infos = parts_to_list(result.infos, result.env_ids.count)
+            ids = enumerate(result.env_ids.ids.tolist())
             if rows := [row for row, env in ids if lost >> env & 1 and "worker_failure" not in infos[row]]:
-                steps.infos = [*steps.infos, (to_columns([{"worker_failure": True}] * len(rows)), rows)]
-            self._unflagged &= ~lost
+                result.infos = [*result.infos, (to_columns([{"worker_failure": True}] * len(rows)), rows)]
+            self.unflagged &= ~lost
             self.unseen |= lost
 
-    def record_load(self, request: Request, steps: Steps, states: list[str]) -> None:
-        """Note that envs were given snapshots, which left them in these states."""
-        span = steps.span
-        if self.journal:
-            self.journal.record(steps, None, None)
-            self.journal.record_message(request, np.frombuffer(steps.seconds)[0])
-            self.journal.start_afresh(span.ids.tolist(), [0] * len(span))
-        self.start_over(span)
-        self.loaded |= span.envs
-        self.started |= span.envs
-        self.forget_loss(span.envs)  # They are all that the snapshots held.
-        for env, state in zip(span.ids.tolist(), states, strict=True):
-            self.new &= ~((state != "new") << env)
-            self._unflagged |= (state == "lost") << env
-            self._done[env] = state == "done"
+    def forget_episodes(self, envs: EnvSet) -> None:
+        """Note that these envs' current episodes can no longer be replayed from their starts."""
+        if self.journal and self.journal.episodes:
+            self.journal.forget(envs)
 
-    def record_failure(self, span: Span, failed: Span) -> None:
-        """Note that a step or reset of `span` left the `failed` envs in need of a reset."""
-        self.new |= failed.envs
-        self.forget(span)
-
-    def forget(self, span: Span) -> None:
-        """Note that these envs' current episodes can no longer be replayed."""
-        if self.journal:
-            self.journal.forget(span.ids.tolist())
-
-    def start_over(self, span: Span) -> None:
-        """Note that these envs are new. Only the attributes that were set are kept."""
-        self.new |= span.envs
-        self._done[span.index] = False
-        self.forget(span)
-
-    def divide(self, sizes: list[int]) -> None:
-        """Divide the envs into other batches."""
-        assert self.journal is not None
-        self.journal.copy_spares()
-        heirs = np.repeat(np.arange(len(sizes)), sizes)[self.partition.starts[:-1]]
-        self.tally.hand_down(heirs.tolist(), sizes)
-        self.partition.divide(sizes)
-        self.journal.follow_partition()
-
-    def note_rebuilt(self, envs: EnvSet) -> None:
-        self.loaded &= ~envs
+    def start_over(self, envs: EnvSet) -> None:
+        """Note that these envs need a reset."""
+        self.new |= envs
+        self._done[self._selections.of_bits(envs).index] = False
+        self.forget_episodes(envs)
 
     def state_of(self, env: int) -> str:
         """Return an env's state, as `restore` names it."""
         return "new" if self.new >> env & 1 else "done" if self._done[env] else "running"
 
-    def record_restoration(self, batch: int, replayed: list[bool]) -> str:
-        """Note which of a batch's envs were replayed, and return that in words."""
-        pairs = zip(self.partition.envs_of(batch), replayed, strict=True)
-        missed = [env for env, whole in pairs if not whole and not self.new >> env & 1]
-        lost = sum(1 << env for env in missed if not self._done[env])
-        self.forget(self.partition.select(np.array(missed, np.int64)))
-        self.tally.replayed[batch] += sum(replayed)
-        self.tally.truncated[batch] += (lost & ~self._unflagged).bit_count()
-        self._unflagged |= sum(1 << env for env in missed)
-        finished = len(missed) - lost.bit_count()
-        reseeded = f", {finished} finished ones reseeded" if finished else ""
-        return f"{sum(replayed)} episodes replayed, {lost.bit_count()} truncated{reseeded}"
+    def record_losses(self, missed: EnvSet) -> tuple[EnvSet, int]:
+        """Note that these envs did not come back as they were.
+
+        Returns:
+            Those that were in an episode, and how many of those episodes had not been lost before.
+        """
+        running = sum(1 << env for env in members(missed) if not self._done[env])
+        newly = (running & ~self.unflagged).bit_count()
+        self.forget_episodes(missed)
+        self.unflagged |= missed
+        return running, newly

@@ -15,7 +15,6 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.vector import AutoresetMode
 
-from zmqvec.client.seeds import check_seed
 from zmqvec.envs.autoreset import MODES
 from zmqvec.envs.opening import MAX_THREADS
 from zmqvec.protocol.limits import MIB, Limits
@@ -243,13 +242,22 @@ class Options:
             "threads": ("threads", self.threads != 1),
             "native": ("native", self.native),
             "restore": ("on_failure", self.recovers),
-            "replay": ("on_failure", self.replays),
-            "xxh3": ("on_failure", self.replays),
+            "run": ("on_failure", self.replays),
             "lz4": ("compression", self.compression == "lz4"),
         }
         return {
             feature: f"{name}={getattr(self, name)!r}" for feature, (name, needed) in wanted.items() if needed
         }
+
+
+def check_seed(seed: Any) -> int:
+    if isinstance(seed, bool) or not isinstance(seed, numbers.Integral):
+        raise TypeError(
+            f"a seed must be an integer, a list with one per env, or a SeedSequence, got {seed!r}"
+        )
+    if int(seed) < 0:
+        raise ValueError(f"a seed must not be negative, got {seed}")
+    return int(seed)
 
 
 def wait_advice(wait: float | None) -> str:

@@ -2,21 +2,12 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-
-def check_seed(seed: Any) -> int:
-    if isinstance(seed, bool) or not isinstance(seed, numbers.Integral):
-        raise TypeError(
-            f"a seed must be an integer, a list with one per env, or a SeedSequence, got {seed!r}"
-        )
-    if int(seed) < 0:
-        raise ValueError(f"a seed must not be negative, got {seed}")
-    return int(seed)
+from zmqvec.client.options import check_seed
 
 
 def expand(seed: Any, env_ids: Sequence[int], *, big: bool) -> list[int | None]:

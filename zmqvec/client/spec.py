@@ -5,24 +5,19 @@ from __future__ import annotations
 import hashlib
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from gymnasium import Space
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
-from zmqvec.client.closings import Closings
-from zmqvec.client.health import Health
-from zmqvec.client.mixes import DiffersError, Revisions, Simulator, SnapshotKeys
 from zmqvec.client.options import Options
-from zmqvec.client.requests import Call, Request
-from zmqvec.client.worker_info import WorkerInfo
+from zmqvec.client.worker_info import DiffersError, Simulator, WorkerInfo
 from zmqvec.envs.agent_masks import unlike
 from zmqvec.envs.autoreset import MODES
-from zmqvec.envs.copies import own_copy
 from zmqvec.envs.opening import MAX_BATCH_ENVS
 from zmqvec.errors import ProtocolError, RefusedError, printable
 from zmqvec.protocol import objects, spaces
@@ -30,11 +25,13 @@ from zmqvec.protocol.arrays import CODES, checked_shape
 from zmqvec.protocol.decode import Decoder
 from zmqvec.protocol.encode import Encoder
 from zmqvec.protocol.features import DISPENSABLE, HAS_DIRECT
+from zmqvec.protocol.leaves import Column, FlatSpace
 from zmqvec.protocol.limits import LimitError, Limits, too_large
 from zmqvec.protocol.messages import ID_BYTES, Draft, field, list_field
-from zmqvec.table.layout import MAX_ACTION_FORMS, ActionForm, table_leaves
-from zmqvec.protocol.leaves import Column, FlatSpace, Leaf
-from zmqvec.table.spans import Span
+from zmqvec.protocol.request import unpack_each
+from zmqvec.protocol.result import Result, ResultReader
+
+_AROUND_REQUEST = 1024  # Bytes of a message for its envelope and a request's header, beside its env ids.
 
 
 class Spec:
@@ -48,6 +45,7 @@ class Spec:
 
     observations: FlatSpace
     actions: FlatSpace
+    reader: ResultReader
 
     def __init__(self, options: Options, features: frozenset[str], limits: Limits, *, private: bool) -> None:
         self.options, self.features, self.mode = options, features, MODES[options.autoreset_mode]
@@ -64,10 +62,14 @@ class Spec:
             pickle=private,
             by_name=options.inherit,
         )
-        self._most_action_bytes = smaller // 2  # The other half of a message is for naming the batches.
-        self._forms: dict[object, ActionForm] = {}
+        self._packer = Encoder(self._encoder.limits, pickle=private, by_name=options.inherit)
+        self.most_message_bytes, self.most_request_bytes = (
+            smaller,
+            max(smaller - _AROUND_REQUEST, smaller // 2),
+        )
+        self.most_values, self.num_batches = limits.max_values, 1  # The number at the start.
         self._digests: dict[int, bytes] = {}  # Of the values in `env_kwargs`, by id. Most are shared.
-        self._table_id = os.urandom(ID_BYTES)
+        self._group = os.urandom(ID_BYTES)
         self.reward_shape: tuple[int, ...] = ()
         self._declared_rewards: tuple[int, ...] = ()
         self.rewards_settled = False
@@ -76,9 +78,6 @@ class Spec:
         self.reward_space: Space | None = None
         self.render_mode: str | None = None
         self.warnings: set[str] = set()  # From workers, and not yet shown.
-        self.closings = Closings(self.warnings, private=private)
-        self.health, self.revisions = Health(), Revisions(self.warnings, same=options.same_revision)
-        self.snapshot_keys = SnapshotKeys(self.warnings)
         self.env_spec: EnvSpec | None = None
         self._first: str | None = None  # Where the spaces came from.
         self._spaces: dict[int, list[Space]] = {}  # Each env's observation space, by its batch's first env.
@@ -90,6 +89,20 @@ class Spec:
             return Draft.of(self._encoder.encode(fields))
         except LimitError as error:
             raise ValueError(f"the request cannot be sent: {error}") from None
+
+    def pack(self, values: Sequence[Any], steps: int = 1) -> list[bytes]:
+        """Encode each of some values for a Request. Raises as `draft` does."""
+        try:
+            return self._packer.pack_each(values, self.num_batches * steps)
+        except LimitError as error:
+            raise ValueError(f"the request cannot be sent: {error}") from None
+
+    def pack_column(self, column: Column) -> Column:
+        """Return a leaf's column as a Request has it, which shares nothing with the one given."""
+        return column.copy() if type(column) is not list and column.dtype in CODES else self.pack([*column])
+
+    def unpack(self, items: Sequence[bytes]) -> list[Any]:
+        return unpack_each(self.decoder, items)
 
     def simulator(self, env: str, env_ids: range) -> Simulator:
         """Return what a batch of these envs runs. Raises as `draft` does."""
@@ -103,64 +116,38 @@ class Spec:
             self._digests[id(value)] = hashlib.sha256(b"".join(frames)).digest()
         return self._digests[id(value)]
 
-    def step_request(
-        self, span: Span, call: Call | None, turns: list[list[Column]], rows: dict[str, Any] | None = None
-    ) -> Request:
-        """Return a message for one batch, with the columns of each step. `rows` has its field `envs`."""
-        request = Request(call.op if call else "step", span, call)
-        actions = [self.actions.as_field(columns) for columns in turns]
-        fields = {"op": request.op, "actions": actions if request.op == "step_many" else actions[0]}
-        request.draft = self.draft(fields | (rows or {}))
-        request.turns = [[*map(own_copy, columns)] for columns in turns] if self.options.replays else turns
-        return request
-
-    def action_form(self, columns: list[Column]) -> ActionForm | None:
-        """Return the form that these actions have in a table, or None if they must go as messages."""
-        size, kinds = 0, []
-        for column in columns:
-            if type(column) is list:
-                return None
-            size += column.nbytes
-            kinds.append((column.dtype, column.shape[1:]))
-        if (form := self._forms.get(key := tuple(kinds))) is None:
-            leaves = table_leaves(self.actions).values()
-            fit = 0 < len(leaves) == len(kinds) and all(dtype in CODES for dtype, _ in kinds)
-            if not fit or len(self._forms) >= MAX_ACTION_FORMS:
-                return None
-            form = self._forms[key] = tuple(
-                Leaf(leaf.path, *kind) for leaf, kind in zip(leaves, kinds, strict=True)
-            )
-        return form if size < self._most_action_bytes else None
-
     def note_warnings(self, reply: dict[str, Any]) -> None:
         if "warnings" in reply:
             self.warnings.update(printable(text, 500) for text in field(reply, "warnings", list, [])[:100])
 
-    def note_rewards(self, rewards: np.ndarray) -> None:
-        """Learn the shape of a reward from a step. The first that is not zero settles it for good.
+    def note_rewards(self, result: Result) -> None:
+        """Learn the shape of a reward from some steps. The first that is not zero settles it for good.
 
         Zeros of the declared shape say nothing: a batch gives those until it has seen a real reward.
         """
-        self.rewards_settled = bool(rewards.tobytes().strip(b"\0"))  # Several times faster than `any`.
-        if self.rewards_settled or rewards.shape[1:] != self._declared_rewards:
-            self.reward_shape = rewards.shape[1:]
+        for step in () if self.rewards_settled else (*result.earlier, result):
+            self.rewards_settled = bool(
+                step.rewards.tobytes().strip(b"\0")
+            )  # Several times faster than `any`.
+            if self.rewards_settled or step.rewards.shape[1:] != self._declared_rewards:
+                self.reward_shape = step.rewards.shape[1:]
+            if self.rewards_settled:
+                break
 
-    def open_request(self, fields: dict[str, Any], worker: WorkerInfo, first_env: int) -> Draft:
+    def open_request(self, fields: dict[str, Any], worker: WorkerInfo) -> Draft:
         """Return an `open` with these fields, which also asks for what we use of this worker's features."""
         options = self.options
+        direct = bool(options.direct) and HAS_DIRECT and "direct" in worker.features
         by_feature: dict[str, dict[str, Any]] = {
             "frames": {"frames": True, "max_message_bytes": options.limits.max_message_bytes},
             "lz4": {"compression": options.compression},
             "info_steps": {"info_steps": options.info_steps},
-            "replay": {"journal": options.replays},
-            "xxh3": {"digest": "xxh3"},
             "threads": {"threads": int(options.threads)},
             "native": {"native": bool(options.native)},
             "vector_rewards": {"vector_rewards": True},
-            "step_batches": {"table": self._table_id, "place": first_env},
             "handover": {"handover": bool(options.rebalance)},
             "notify": {"notify": True},
-            "direct": {"direct": bool(options.direct) and HAS_DIRECT},
+            "run": {"group": self._group, "journal": options.replays, "direct": direct},
         }
         for feature in worker.features.intersection(by_feature):
             fields = fields | by_feature[feature]
@@ -202,6 +189,7 @@ class Spec:
         if self._first is None:
             self._first = f"env {env_ids[0]} on {worker}"
             self.observations, self.actions = flat_spaces
+            self.reader = ResultReader(self.observations, self.decoder, digests=self.options.replays)
             self.first_metadata = field(reply, "metadata", dict, {})
             self.reward_shape = self._declared_rewards = checked_shape(field(reply, "reward_shape", list, []))
             if 8 * len(env_ids) * math.prod(self.reward_shape) > limit:

@@ -6,25 +6,25 @@ import os
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
 from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError, ResetNeeded
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from zmqvec.client.arguments import EnvIds, ResetOptions
+from zmqvec.client.arguments import Arguments, EnvIds, ResetOptions
+from zmqvec.client.client import Client
+from zmqvec.client.inbox import Inbox
 from zmqvec.client.options import Seed
-from zmqvec.client.rebalancer import Rebalancer
-from zmqvec.client.rebuild import snapshot_obstacle
-from zmqvec.client.requests import Call, Request
+from zmqvec.client.pending import Pending
 from zmqvec.client.results import ResultBuilder
-from zmqvec.client.scheduler import Scheduler
 from zmqvec.client.snapshot import Snapshot, rows_of, snapshot_of
 from zmqvec.client.tiles import tile
-from zmqvec.client.worker_info import name_envs
+from zmqvec.client.worker_info import name_envs, snapshot_obstacle
 from zmqvec.errors import RefusedError, ZmqVecError
+from zmqvec.protocol.request import OPS_WITH_ROWS, EnvSet, Request, Selection, members
 from zmqvec.protocol.seals import Sealed
-from zmqvec.table.spans import Span, members
 
 StepResult = tuple[Any, np.ndarray, np.ndarray, np.ndarray, Any]
 
@@ -39,17 +39,20 @@ class ZmqVectorEnv(VectorEnv):
     results follow their order. One thread at a time may use it.
     """
 
-    def __init__(self, scheduler: Scheduler, rebalancer: Rebalancer | None = None, /, **_: Any) -> None:
-        if not isinstance(scheduler, Scheduler):
+    def __init__(self, client: Client, first_seeds: Sequence[int | None] = (), /, **_: Any) -> None:
+        if not isinstance(client, Client):
             self.closed = True
             raise TypeError("a ZmqVectorEnv comes from zmqvec.make_vec(env_fns) or zmqvec.connect(workers)")
-        self._scheduler, spec = scheduler, scheduler.spec
-        self.num_envs = scheduler.envs.partition.num_envs
-        self._arguments, self._results = scheduler.arguments, ResultBuilder(spec, scheduler.envs)
-        self._rebalancer, self._mover = rebalancer, rebalancer and rebalancer.mover
-        self._pending: Call | None = None  # Submitted, and not yet returned.
+        self._client, spec, self.num_envs = client, client.spec, client.selections.num_envs
+        self._arguments, self._inbox = (
+            Arguments(spec, client.selections, first_seeds),
+            Inbox(client.selections),
+        )
+        self._results = ResultBuilder(spec, client.envs)
+        self._pending: Pending | None = None  # Submitted, and not yet returned.
         self._interrupted = False  # The wait for the pending call ended early, so a reset may take its place.
-        self._troubled = False  # The caller has seen a failure or an interrupt since its last full reset.
+        self._failed = False  # The caller has seen a failure since its last full reset.
+        self._late: EnvSet = 0  # It has stopped waiting for these envs, and has had nothing from them since.
         spaces = spec.vector_spaces()
         self.single_observation_space, self.observation_space, self.single_action_space, self.action_space = (
             spaces
@@ -60,7 +63,7 @@ class ZmqVectorEnv(VectorEnv):
         self.spec = spec.env_spec
         if spec.reward_space is not None:  # That of one env, as in MO-Gymnasium's vector envs.
             self.reward_space = spec.reward_space
-        weakref.finalize(self, scheduler.close)
+        weakref.finalize(self, client.close)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -90,7 +93,7 @@ class ZmqVectorEnv(VectorEnv):
         return obs, infos
 
     def reset_async(self, seed: Seed = None, options: ResetOptions = None, *, env_ids: EnvIds = None) -> None:
-        with self._scheduler.interrupts:
+        with self._client.interrupts:
             self._pending = self._submit_reset("reset_async", seed, options, env_ids)
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, Any]:
@@ -102,7 +105,7 @@ class ZmqVectorEnv(VectorEnv):
         return self._submit_and_wait("step", None, self._submit_step, "step", actions, env_ids)
 
     def step_async(self, actions: Any, *, env_ids: EnvIds = None) -> None:
-        with self._scheduler.interrupts:
+        with self._client.interrupts:
             self._pending = self._submit_step("step_async", actions, env_ids)
 
     def step_wait(self, timeout: float | None = None) -> StepResult:
@@ -117,23 +120,23 @@ class ZmqVectorEnv(VectorEnv):
 
     def send(self, actions: Any, env_ids: EnvIds = None) -> None:
         """Start a step of these envs, whose results come from `recv`."""
-        with self._scheduler.interrupts:
-            self._scheduler.inbox.expect(self._submit_step("send", actions, env_ids, first_ready=True))
+        with self._client.interrupts:
+            self._inbox.expect(self._submit_step("send", actions, env_ids))
 
     def send_reset(self, env_ids: EnvIds = None, seed: Seed = None, options: ResetOptions = None) -> None:
         """Start a reset of these envs. `recv` returns it with reward 0 and no flags."""
-        with self._scheduler.interrupts:
-            self._scheduler.inbox.expect(self._submit_reset("send_reset", seed, options, env_ids))
+        with self._client.interrupts:
+            self._inbox.expect(self._submit_reset("send_reset", seed, options, env_ids))
 
     def recv(
         self, min_envs: int = 1, timeout: float | None = None
     ) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, Any, np.ndarray]:
-        """Return `(obs, rewards, terminations, truncations, infos, env_ids)` for the batches that are ready.
+        """Return `(obs, rewards, terminations, truncations, infos, env_ids)` for the envs that are ready.
 
         It waits for `min_envs` envs, or all that were sent if those are fewer. At `timeout` it returns what
         is ready, perhaps nothing. If it raises for one batch, the others' results wait for the next call.
         """
-        scheduler, inbox = self._scheduler, self._scheduler.inbox
+        client, inbox = self._client, self._inbox
         self._check_usable()
         if min_envs < 0 or (timeout is not None and not timeout >= 0):
             raise ValueError(f"min_envs and timeout must not be negative, got {min_envs} and {timeout}")
@@ -143,25 +146,25 @@ class ZmqVectorEnv(VectorEnv):
             message = "Calling `recv` with nothing to wait for; call `send` or `send_reset` first."
             raise NoAsyncCallError(message, "recv")
         try:
-            with scheduler.interrupts:
-                scheduler.wait_ready(min_envs, timeout)
-                parts = inbox.ready()
-                span = scheduler.envs.partition.union([part.span for part in parts])
-                results = self._results.steps(span, parts)
-        except BaseException:
-            self._troubled = True
+            with client.interrupts:
+                client.wait_for_any(inbox.owed, partial(inbox.has, min_envs), timeout)
+                env_ids, parts = inbox.ready()
+                results = self._results.steps(env_ids, parts)
+        except BaseException as error:
+            self._late |= inbox.owed
+            self._failed |= isinstance(error, Exception) and not isinstance(error, TimeoutError)
             raise
-        inbox.drop(span.envs)
-        return (*results, span.ids.copy())  # type: ignore[return-value]
+        inbox.drop(env_ids.bits)
+        self._late &= ~env_ids.bits
+        return (*results, env_ids.ids.copy())  # type: ignore[return-value]
 
     def snapshot(self, env_ids: EnvIds = None) -> Snapshot:
         """Return the state of the envs, each with its wrappers and its last observation. Nothing changes."""
         self._check_free("snapshot")
-        span = self._arguments.span(env_ids)
-        self._need_snapshots(span)
-        if unready := self._scheduler.envs.new & span.envs:
+        selection = self._with_snapshots(env_ids)
+        if unready := self._client.envs.new & selection.bits:
             raise ResetNeeded(f"Cannot call `snapshot` before a reset of {name_envs([*members(unready)])}.")
-        return snapshot_of(self._ask("snapshot", "snapshot", env_ids, {}))
+        return snapshot_of(self._ask("snapshot", Request("snapshot", selection)))
 
     def restore(self, snapshot: Snapshot, env_ids: EnvIds = None, *, trust: bool = False) -> tuple[Any, Any]:
         """Give env `env_ids[k]` the snapshot's row `k`, and return observations and infos as `reset` does.
@@ -173,7 +176,7 @@ class ZmqVectorEnv(VectorEnv):
                 pickle from the same source.
         """
         rows = rows_of(snapshot)
-        if self._scheduler.spec.private and not trust and any(row.key for row in rows):
+        if self._client.spec.private and not trust and any(row.key for row in rows):
             raise RefusedError(
                 "this snapshot came from a shared worker, and like a pickle it could run code here. If you "
                 "trust that worker, use restore(..., trust=True)"
@@ -186,12 +189,12 @@ class ZmqVectorEnv(VectorEnv):
         Args:
             seed: Env `i` of the whole vector then gets `seed + i`, so that the copies' futures differ.
         """
-        count = len(self._arguments.span(env_ids))
+        count = self._arguments.select(env_ids).count
         return self._load("clone", rows_of(self.snapshot([source])) * count, seed, env_ids)
 
     def render(self, *, env_ids: EnvIds = None) -> tuple[Any, ...]:
         """Return each env's frame."""
-        return self._ask("render", "render", env_ids, {})
+        return self._ask("render", Request("render", self._arguments.select(env_ids)))
 
     def render_tiled(self, *, env_ids: EnvIds = None) -> np.ndarray:
         """Return the envs' frames as one picture, in a grid that is nearly square."""
@@ -206,15 +209,15 @@ class ZmqVectorEnv(VectorEnv):
     def call_each(self, name: str, args: Sequence[Any], *, env_ids: EnvIds = None) -> tuple[Any, ...]:
         """Call a method with each env's own item of `args`: a tuple of arguments, or a single one."""
         each = [list(own) if isinstance(own, tuple) else [own] for own in args]
-        return self._ask(
-            "invoke", "call_each", env_ids, self._arguments.invocation("call", name), {"each": each}
-        )
+        return self._ask("call_each", self._arguments.invoke("call", name, env_ids, {}, {"each": each}))
 
     def call_async(self, name: str, /, *args: Any, env_ids: EnvIds = None, **kwargs: Any) -> None:
-        with self._scheduler.interrupts:
+        with self._client.interrupts:
             self._check_free("call_async")
-            shared = self._arguments.invocation("call", name) | {"args": list(args), "kwargs": kwargs}
-            self._pending = self._submit_question("invoke", "call", env_ids, shared, {})
+            request = self._arguments.invoke(
+                "call", name, env_ids, {"args": list(args), "kwargs": kwargs}, {}
+            )
+            self._pending = self._submit("call", "call", request)
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
         return self._submit_and_wait("call", timeout)
@@ -225,7 +228,7 @@ class ZmqVectorEnv(VectorEnv):
 
     def set_attr(self, name: str, values: Any, *, env_ids: EnvIds = None) -> None:
         """Set an attribute, looking through wrappers. A list or tuple gives each env its own value."""
-        count = len(self._arguments.span(env_ids))
+        count = self._arguments.select(env_ids).count
         if not isinstance(values, list | tuple):
             values = [values] * count
         elif len(values) != count:
@@ -252,51 +255,24 @@ class ZmqVectorEnv(VectorEnv):
         Args:
             force: Also move envs that have no snapshots, which then fare as in a recovery.
         """
-        options = self._scheduler.spec.options
+        options = self._client.spec.options
         if not (options.takes_snapshots or (force and options.recovers)):
             raise ValueError(
                 'rebalance needs on_failure="restore"; with force=True, "replay" or "restart" will do'
             )
-        with self._scheduler.interrupts:
+        with self._client.interrupts:
             self._check_free("rebalance")
-            if self._rebalancer is None or self._scheduler.spec.private:
-                return []
-            return self._rebalancer.rebalance(force=force)
+            return self._client.workers.rebalance(force=force)
 
     def stats(self) -> list[dict[str, Any]]:
         """Return one dict per batch; docs/api.md lists the keys."""
-        tally, rows = self._scheduler.envs.tally, []
-        sums, slowest = tally.sums().T.tolist(), tally.slowest()
-        for number, batch in enumerate(self._scheduler.batches):
-            (steps, env_seconds, seconds, transport, waiting), (env, share) = sums[number], slowest[number]
-            named = env < len(batch.env_ids) and 0 < share <= 1
-            rows.append(
-                {
-                    "worker": batch.address,
-                    "env_ids": list(batch.env_ids),
-                    "path": self._scheduler.router.path(batch),
-                    "pid": batch.pid,
-                    "restarts": int(tally.restarts[number]),
-                    "replayed": int(tally.replayed[number]),
-                    "truncated": int(tally.truncated[number]),
-                    "moves": int(tally.moves[number]),
-                    "steps": int(steps),
-                    "env_seconds": env_seconds,
-                    "other_seconds": max(seconds - env_seconds, 0.0),
-                    "waiting_seconds": waiting,
-                    # A worker need not time its envs, and then transport cannot be told from them.
-                    "transport_seconds": transport if env_seconds or not steps else None,
-                    "slowest_env": batch.env_ids[env] if named else None,
-                    "slowest_env_share": share if named else None,
-                }
-            )
-        return rows
+        return self._client.stats.report(self._client.batches)
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False, **_: Any) -> None:
         """Close the envs, or with `terminate` kill them. In a forked child this does nothing."""
         pending, self._pending = self._pending, None
-        self._scheduler.close(timeout, terminate=terminate)
-        if pending and not self._interrupted and os.getpid() == self._scheduler.pid:
+        self._client.close(timeout, terminate=terminate)
+        if pending and not self._interrupted and os.getpid() == self._client.pid:
             message = f"Calling `close` while waiting for a pending call to `{pending.name}` to complete."
             warnings.warn(message, stacklevel=3)
 
@@ -311,144 +287,127 @@ class ZmqVectorEnv(VectorEnv):
         values: Sequence[Any] = (),
     ) -> tuple[Any, ...]:
         """The protocol's plain `invoke`, on which Gymnasium's and Stable-Baselines3's habits are built."""
-        shared = self._arguments.invocation(kind, name)
         if kind == "set":
-            return self._ask("invoke", "set_attr", env_ids, shared, {"values": list(values)})
-        return self._ask(
-            "invoke", "call", env_ids, shared | {"args": list(args), "kwargs": dict(kwargs or {})}
-        )
+            return self._ask(
+                "set_attr", self._arguments.invoke(kind, name, env_ids, {}, {"values": list(values)})
+            )
+        shared = {"args": list(args), "kwargs": dict(kwargs or {})}
+        return self._ask("call", self._arguments.invoke(kind, name, env_ids, shared, {}))
 
-    def _submit_step(self, name: str, actions: Any, env_ids: EnvIds, *, first_ready: bool = False) -> Call:
-        self._check_free(name)
-        if self._mover and self._mover.due:
-            self._mover.switch()
-        call = Call(name="step", op="step", span=self._arguments.span(env_ids), first_ready=first_ready)
+    def _submit(self, method: str, name: str, request: Request) -> Pending:
+        """Check a request, and send it. `name` is that of the `*_wait` that can resume it."""
+        client, envs = self._client, request.env_ids.bits
+        # After trouble, a reset or a load may take the place of whatever has failed or is late.
+        overtakes = name == "reset" and bool(self._failed or self._late or client.lifecycle.broken)
+        if self._interrupted and name == "reset":
+            self._set_pending_aside()
+        if (owed := self._inbox.owed & envs) and not overtakes:
+            self._inbox.check_idle(owed, method)
+        client.check(request, method)
+        if owed and request.op in OPS_WITH_ROWS:
+            self._inbox.drop(owed)
         try:
-            self._scheduler.submit_step(call, name, actions)
+            return client.submit(request, name, eager=method[:4] == "send", overtakes=overtakes)
         except BaseException:
             # A signal's handler, such as an alarm's, can raise just after the runners were told to step.
-            if self._scheduler.table_steps.batches_of(call) == call.span.batches:
-                self._pending, self._troubled, self._interrupted = call, True, True
+            if name == "step" and (pending := client.find(request)):
+                self._pending, self._interrupted, self._late = pending, True, self._late | envs
             raise
-        return call
 
-    def _submit_many(self, actions: Any, env_ids: EnvIds) -> Call:
+    def _submit_step(self, method: str, actions: Any, env_ids: EnvIds) -> Pending:
+        if self._pending or self._client.closed or os.getpid() != self._client.pid:
+            self._check_free(method)
+        return self._submit(method, "step", self._arguments.step(actions, env_ids))
+
+    def _submit_many(self, actions: Any, env_ids: EnvIds) -> Pending:
         self._check_free("step_many")
-        if self._mover and self._mover.due:
-            self._mover.switch()
-        call = Call(name="step", op="step_many", span=self._arguments.span(env_ids))
-        self._scheduler.submit(call, "step", self._arguments.step_many(call, actions))
-        return call
+        pieces = self._arguments.step_many(actions, env_ids)
+        pending = self._submit("step", "step", next(pieces))
+        pending.rest = pieces
+        return pending
 
-    def _submit_reset(self, name: str, seed: Seed, options: Any, env_ids: EnvIds) -> Call:
-        self._check_free(name, may_overtake=True)
-        if self._mover and self._mover.due and not self._pending:
-            self._mover.switch()
-        call = Call(name="reset", op="reset", span=self._arguments.span(env_ids))
-        self._submit_start(call, "reset", self._arguments.reset(call, seed, options))
-        self._arguments.spend_first_seeds(call.span, seed, options)
-        return call
+    def _submit_reset(self, method: str, seed: Seed, options: Any, env_ids: EnvIds) -> Pending:
+        self._check_free(method, may_overtake=True)
+        pending = self._submit(method, "reset", request := self._arguments.reset(env_ids, seed, options))
+        self._arguments.spend_first_seeds(request.env_ids, seed, options)
+        return pending
 
-    def _need_snapshots(self, span: Span) -> None:
-        for number in members(span.batches):
-            batch = self._scheduler.batches[number]
+    def _with_snapshots(self, env_ids: EnvIds) -> Selection:
+        selection = self._arguments.select(env_ids)
+        for batch, _ in self._client.dispatcher.shares(selection):
             if obstacle := snapshot_obstacle(batch.worker):
                 raise RefusedError(obstacle, worker=batch.address, env_ids=batch.env_ids)
+        return selection
 
-    def _load(self, name: str, rows: Sequence[Sealed], seed: Seed, env_ids: EnvIds) -> tuple[Any, Any]:
-        scheduler, span = self._scheduler, self._arguments.span(env_ids)
-        self._need_snapshots(span)
+    def _load(self, method: str, rows: Sequence[Sealed], seed: Seed, env_ids: EnvIds) -> tuple[Any, Any]:
+        client, selection = self._client, self._with_snapshots(env_ids)
 
-        def submit(*, check: bool) -> Call:
-            self._check_free(name, may_overtake=True)
-            call = Call(name="reset", op="load", span=span)  # After Ctrl-C, `reset_wait` finishes it.
-            self._submit_start(call, name, self._arguments.load(call, rows, seed, check=check))
-            return call
+        def submit(*, check: bool) -> Pending:
+            self._check_free(method, may_overtake=True)
+            # After Ctrl-C, `reset_wait` finishes it.
+            return self._submit(method, "reset", self._arguments.load(selection, rows, seed, check=check))
 
-        if span.batches.bit_count() > 1:  # Each batch refuses all or none of its own.
-            with scheduler.interrupts:
-                scheduler.wait(submit(check=True))
+        # The envs of one thread refuse all or none of their snapshots.
+        if len([*client.dispatcher.shares(selection)]) > 1 or client.spec.options.threads > 1:
+            with client.interrupts:
+                client.wait(submit(check=True))
         obs, *_, infos = self._submit_and_wait("reset", None, lambda: submit(check=False))
-        self._arguments.spend_first_seeds(span, None, None)
+        self._arguments.spend_first_seeds(selection, None, None)
         return obs, infos
 
-    def _submit_start(self, call: Call, name: str, messages: Sequence[Request]) -> None:
-        """Submit a reset or a load, which may take the place of whatever has failed."""
-        self._set_pending_aside()
-        # A call that raised for a broken batch before anything was sent has shown a failure too.
-        troubled = self._troubled or any(batch.error for batch in self._scheduler.batches)
-        self._scheduler.submit(call, name, messages, overtakes=troubled)
-
-    def _submit_question(
-        self, op: str, name: str, env_ids: EnvIds, shared: dict[str, Any], columns: dict[str, list[Any]]
-    ) -> Call:
-        call = Call(name, op, self._arguments.span(env_ids))
-        self._scheduler.submit(call, name, self._arguments.question(call, shared, columns))
-        return call
-
     def _submit_and_wait(
-        self, name: str, timeout: float | None, submit: Callable[..., Call] | None = None, *args: Any
+        self, name: str, timeout: float | None, submit: Callable[..., Pending] | None = None, *args: Any
     ) -> Any:
         """Submit a call if told how, then wait for it. It stays pending until it returns or fails."""
-        scheduler, call = self._scheduler, None
+        client, pending = self._client, None
         try:
-            with scheduler.interrupts:
+            with client.interrupts:
                 if submit:
                     self._pending = submit(*args)
                 else:
                     self._check_usable()
                     if self._pending is None or self._pending.name != name:
-                        raise NoAsyncCallError(
-                            f"Calling `{name}_wait` without any prior call to `{name}_async`.", name
-                        )
-                call = self._pending
-                scheduler.wait(call, timeout)
-                results = self._results.of(call)
+                        message = f"Calling `{name}_wait` without any prior call to `{name}_async`."
+                        raise NoAsyncCallError(message, name)
+                pending = self._pending
+                client.wait(pending, timeout)
+                results = self._results.of(pending)
         except BaseException:
-            if call:
-                self._troubled = self._interrupted = True
-                if call.errors:
+            if pending:
+                self._interrupted, self._late = True, self._late | pending.request.env_ids.bits
+                if pending.errors:
+                    self._failed = True
                     self._set_pending_aside()
             raise
         self._pending, self._interrupted = None, False
-        if (
-            self._troubled
-            and name == "reset"
-            and not scheduler.inbox.owed
-            and len(call.span) == self.num_envs
-        ):
-            self._troubled = False
+        if self._late or self._failed:
+            self._late &= ~pending.request.env_ids.bits
+            self._failed &= (
+                name != "reset" or bool(self._inbox.owed) or pending.request.env_ids.count < self.num_envs
+            )
         return results
 
-    def _ask(
-        self,
-        op: str,
-        name: str,
-        env_ids: EnvIds,
-        shared: dict[str, Any],
-        columns: dict[str, list[Any]] | None = None,
-    ) -> tuple[Any, ...]:
+    def _ask(self, method: str, request: Request) -> tuple[Any, ...]:
         """Make a call that steps nothing, and return its value for each env."""
-        with self._scheduler.interrupts:
-            self._check_free(name, may_overtake=True)
-            call = self._submit_question(op, name, env_ids, shared, columns or {})
+        with self._client.interrupts:
+            self._check_free(method, may_overtake=True)
+            pending = self._submit(method, method, request)
             try:
-                self._scheduler.wait(call)
-            except BaseException:
-                self._troubled |= bool(call.waiting)
-                raise
-            return self._results.of(call)
+                self._client.wait(pending)
+            finally:
+                self._late |= pending.waiting
+            return self._results.of(pending)
 
     def _set_pending_aside(self) -> None:
         """Leave the results of the pending call, if there is one, to `recv`."""
         if self._pending:
-            self._scheduler.inbox.keep(self._pending)
+            self._inbox.keep(self._pending)
         self._pending, self._interrupted = None, False
 
     def _check_usable(self) -> None:
-        if self._scheduler.closed:
+        if self._client.closed:
             raise ClosedEnvironmentError("Trying to operate on `ZmqVectorEnv`, after a call to `close()`.")
-        if os.getpid() != self._scheduler.pid:
+        if os.getpid() != self._client.pid:
             raise ZmqVecError("this env belongs to the process that made it; make another one after the fork")
 
     def _check_free(self, name: str, *, may_overtake: bool = False) -> None:

@@ -9,9 +9,19 @@ from typing import Any, NamedTuple
 
 from gymnasium.error import ResetNeeded
 
-from zmqvec.errors import ProtocolError, RefusedError, WorkerLostError, ZmqVecError, env_error, printable
+from zmqvec.errors import (
+    EnvError,
+    ProtocolError,
+    RefusedError,
+    WorkerLostError,
+    ZmqVecError,
+    env_error,
+    printable,
+)
 from zmqvec.protocol.limits import Limits
 from zmqvec.protocol.messages import count_field, field, list_field
+from zmqvec.protocol.reply import RUN_VERSION
+from zmqvec.protocol.request import EnvSet
 from zmqvec.transport.addresses import Address
 from zmqvec.transport.exchange import Answer
 
@@ -39,6 +49,22 @@ class AloneError(RefusedError):
     """A batch was refused, since its envs cannot share a process."""
 
     alone: Alone
+
+
+class DiffersError(RefusedError):
+    """A batch is not like the first that opened. Which of the two is the odd one, the error cannot say."""
+
+
+class OtherRevisionError(DiffersError):
+    """A worker's simulator is not the one that a batch should have."""
+
+
+class Simulator(NamedTuple):
+    """What a batch runs. An env may import other code for other arguments, and then has another revision."""
+
+    env: str
+    arguments: frozenset[bytes]  # A digest for each distinct set of arguments among its envs.
+    revision: str | None = None  # The latest that a worker told for it.
 
 
 class Entry(NamedTuple):
@@ -77,6 +103,8 @@ class WorkerInfo:
             )
             free = field(reply, "free", dict, {})
             features = frozenset(list_field(reply, "features", None, [str]))
+            if field(reply, "run", int, None) != RUN_VERSION:
+                features -= {"run"}
             catalog = [
                 Entry(
                     field(entry, "name", str),
@@ -143,6 +171,15 @@ class WorkerInfo:
         raise RefusedError(f"worker {self.address} {problem}. It serves {names}", worker=str(self.address))
 
 
+def snapshot_obstacle(worker: WorkerInfo) -> str | None:
+    if "snapshots" in worker.features:
+        return None
+    return (
+        f"worker {worker.address} offers no snapshots. `zmqvec serve` does with --allow-snapshots; "
+        "the other kinds of worker have none"
+    )
+
+
 def checked(address: Address, answer: Answer) -> dict[str, Any]:
     """Return a worker's reply to a request that names no batch, unless it is an error."""
     if isinstance(answer, ZmqVecError):
@@ -183,6 +220,44 @@ def exception(error: Any) -> Exception:
             (refusal := AloneError(message)).alone = alone
             return refusal
     return RefusedError(message)
+
+
+def failure(error: Any, batch: range, own_op: str | None) -> tuple[Exception, str, EnvSet]:
+    """Return the exception for the `error` of a batch's reply, its code, and the envs that raised.
+
+    Args:
+        own_op: That of the request, unless it is the caller's. Only then can the error be a caller's mistake.
+    """
+    found, details = exception(error), error if type(error) is dict else {}
+    if own_op and not isinstance(found, ZmqVecError):
+        found = ProtocolError(f"`{own_op}` got an error that does not fit it: {found}")
+    rows = details["envs"] if isinstance(found, EnvError) and type(details.get("envs")) is list else ()
+    envs = sum({1 << batch[row] for row in rows if type(row) is int and 0 <= row < len(batch)})
+    return found, details["code"] if type(details.get("code")) is str else "bad_message", envs
+
+
+def is_fatal(code: str) -> bool:
+    """Tell whether a batch is lost after an error with this code."""
+    return code in LOST_CODES or code in DISORDER_CODES or code == "unauthorized"
+
+
+def first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]
+
+
+def combined(errors: list[Exception]) -> Exception:
+    """Return the first error, made to name the envs of the others too."""
+    ours = sorted(
+        {error: None for error in errors if isinstance(error, ZmqVecError)}, key=lambda each: each.env_ids
+    )
+    if not ours:
+        return errors[0]
+    first, others = ours[0], ours[1:]
+    if others:
+        lines = "".join(f"\n  {first_line(error)}" for error in others[:8])
+        first.args = (f"{first}\n\n{len(others)} more batches failed:{lines}",)
+        first.env_ids = tuple(sorted({env for error in ours for env in error.env_ids}))
+    return first
 
 
 def locate(error: Exception, worker: str, env_ids: Sequence[int]) -> Exception:

@@ -14,8 +14,8 @@ from zmqvec.envs.output import Output
 from zmqvec.envs.returns import Returns
 from zmqvec.envs.rewards import RewardShape
 from zmqvec.isolation.sharing import Sharing
-from zmqvec.protocol.records import Format
 from zmqvec.protocol.leaves import Column, FlatSpace
+from zmqvec.protocol.records import Format
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,9 @@ class Executor:
             "replay": self._replay,
         }
 
-    def execute(self, op: str, envs: Envs, fields: Fields, leaves: list[Column], out: Output | None) -> Fields:
+    def execute(
+        self, op: str, envs: Envs, fields: Fields, leaves: list[Column], out: Output | None
+    ) -> Fields:
         """Run one step, or any other request. Raises Refusal, ProtocolError or EnvFailures.
 
         Args:
@@ -130,7 +132,9 @@ class Executor:
             raise ProtocolError("`obs` does not have the parts of its space")
         obs = batch.observations.read(batch.observations.as_field(obs), batch.size, "obs", exact=True)
         masks, shape = field(fields, "agents", dict, {}), (batch.size, len(agents_of(batch.metadata) or ()))
-        if not all(type(each) is np.ndarray and (each.dtype, each.shape) == (bool, shape) for each in masks.values()):
+        if not all(
+            type(each) is np.ndarray and (each.dtype, each.shape) == (bool, shape) for each in masks.values()
+        ):
             raise ProtocolError(f"each of `agents` must be a bool array of shape {shape}")
         batch.restore(states, seeds, given, obs)
         batch.restore_agents(masks)
@@ -237,7 +241,9 @@ class Executor:
 
     def _log_failures(self, out: Output) -> None:
         for env, error in out.failures.items():
-            logger.warning("env %d raised while it was replayed", self.batch.rules.first_env + env, exc_info=error)
+            logger.warning(
+                "env %d raised while it was replayed", self.batch.rules.first_env + env, exc_info=error
+            )
 
 
 def _seeds(fields: Fields, rows: int, kinds: list[type], *default: Any, name: str = "seeds") -> list[Any]:

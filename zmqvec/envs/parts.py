@@ -147,7 +147,9 @@ class PartMaker:
         try:
             if header.op not in OPS_WITH_ROWS:
                 leaves = [leaf[0] for leaf in share.leaves]
-                self._add_fields(share, self._executor.execute(header.op, share.envs, share.fields, leaves, None))
+                self._add_fields(
+                    share, self._executor.execute(header.op, share.envs, share.fields, leaves, None)
+                )
             elif header.steps == 1 and reuse:
                 where = header if header.large else len(share.envs)
                 key = where, id(share.format), id(share.block)
@@ -176,7 +178,9 @@ class PartMaker:
     def _columns(self, share: Share) -> dict[int, np.ndarray]:
         """Return the block's columns by their leaves' numbers, each by env and step."""
         header, leaves = share.header, self._batch.observations.leaves
-        *starts, size = column_starts([leaves[n].row_bytes * header.steps for n in header.large], header.total)
+        *starts, size = column_starts(
+            [leaves[n].row_bytes * header.steps for n in header.large], header.total
+        )
         if size > len(share.block):
             raise ProtocolError("a request's block is too small for its observations")
         return {
@@ -186,7 +190,12 @@ class PartMaker:
 
     def _run_apart(self, share: Share) -> None:
         """Run each step in rows of our own, and copy them to where they belong."""
-        out, columns, steps, rows = self._new_output(share, {}), self._columns(share), share.header.steps, share.rows
+        out, columns, steps, rows = (
+            self._new_output(share, {}),
+            self._columns(share),
+            share.header.steps,
+            share.rows,
+        )
         records = np.frombuffer(out.records.memory, f"V{out.records.size}")
         kept, values = np.empty((len(rows), steps), records.dtype), []
         index = slice(rows.start, rows.stop) if type(rows) is range else rows
@@ -224,7 +233,9 @@ class PartMaker:
         """Put into the tail what one step's records have no field for."""
         tail, rows, steps, infos = share.odd(), share.rows, share.header.steps, out.odd_infos
         if out.listed:
-            tail.values.extend([value for own in zip(*[out.obs[n] for n in out.listed], strict=True) for value in own])
+            tail.values.extend(
+                [value for own in zip(*[out.obs[n] for n in out.listed], strict=True) for value in own]
+            )
         if infos or out.odd_columns:
             first = out.first_odd_info()
             self._wish = schema_of(first) or self._wish
@@ -241,7 +252,9 @@ class PartMaker:
             tail.start_slots.append(rows[number] * steps + step)
             tail.starts.append(start)
         if out.odd_rewards:
-            tail.fields.setdefault("rewards", []).append([step, out.shaped_rewards(self._batch.rewards.shape)])
+            tail.fields.setdefault("rewards", []).append(
+                [step, out.shaped_rewards(self._batch.rewards.shape)]
+            )
         if out.failures:
             tail.fields["error"] = self._replies.env_error(out.failures)
 
@@ -259,11 +272,13 @@ class PartMaker:
             tail = whole.tail = whole.odd()._replace(called=any(each.called for each in tails))
             values = np.fromiter((value for each in tails for value in each.values), object)
             tail.values.extend(values.reshape(len(order), -1)[order].ravel().tolist())
-            for slots, items in ((1, 2), (5, 6)):
-                pairs = [pair for each in tails for pair in zip(each[slots], each[items], strict=True)]
-                for slot, item in sorted(pairs, key=lambda pair: pair[0]):
-                    tail[slots].append(slot)  # type: ignore[union-attr]
-                    tail[items].append(item)  # type: ignore[union-attr]
+            infos = [pair for each in tails for pair in zip(each.info_slots, each.infos, strict=True)]
+            for slot, info in sorted(infos, key=lambda pair: pair[0]):
+                tail.info_slots.append(slot)
+                tail.infos.append(info)
+            for each in tails:
+                tail.start_slots.extend(each.start_slots)
+                tail.starts.extend(each.starts)
         return whole
 
     def encode(self, share: Share) -> Part:
@@ -277,7 +292,9 @@ class PartMaker:
         else:
             keep, beside = share.tail is None, len(records) + block_bytes
             tail = share.odd()
-            frames, sent = self._replies.encode_tail(tail, frames=header.op not in OPS_WITH_ROWS, beside=beside)
+            frames, sent = self._replies.encode_tail(
+                tail, frames=header.op not in OPS_WITH_ROWS, beside=beside
+            )
             if "error" in sent.fields:
                 self._on_error(header.op, sent.fields["error"])
             if sent is not tail:
@@ -290,7 +307,11 @@ class PartMaker:
         """Move the columns that shrink from the block into the tail, and return a bit for each of those."""
         skipped, rows = 0, share.rows
         for at, column in enumerate(self._columns(share).values()):
-            data = column[slice(rows.start, rows.stop) if type(rows) is range else rows].reshape(-1).view(np.uint8)
+            data = (
+                column[slice(rows.start, rows.stop) if type(rows) is range else rows]
+                .reshape(-1)
+                .view(np.uint8)
+            )
             if len(data) >= FRAME_MIN_BYTES and (block := compressor.compress(data)):
                 share.odd().compressed.append(block)
                 skipped |= 1 << at

@@ -15,10 +15,10 @@ from zmqvec.envs.redaction import without_literals
 from zmqvec.errors import ProtocolError, printable
 from zmqvec.protocol import objects
 from zmqvec.protocol.encode import Encoder, UnencodableError
+from zmqvec.protocol.infos import replace_in_info, replace_values
 from zmqvec.protocol.limits import LimitError, Limits, too_large
 from zmqvec.protocol.messages import VERSION, Refusal, pack
 from zmqvec.protocol.reply import Tail
-from zmqvec.protocol.infos import replace_in_info, replace_values
 
 _MAX_WARNINGS = 100
 _AROUND_TAIL = 3  # The bytes of a map and a list that hold only the tail.
@@ -38,7 +38,9 @@ class Replies:
         last_failure: What an env raised last.
     """
 
-    def __init__(self, limits: Limits, *, pickle: bool, redact: Callable[[str], str], in_caller: bool) -> None:
+    def __init__(
+        self, limits: Limits, *, pickle: bool, redact: Callable[[str], str], in_caller: bool
+    ) -> None:
         self.encoder = self._tails = Encoder(limits)
         self.last_failure: BaseException | None = None
         self._in_caller = in_caller

@@ -106,7 +106,9 @@ class Session:
     def _open(self, request: Fields) -> Fields:
         self._opening = opening = Opening.read(request)
         private = self._access.private
-        self.replies.use(opening.encoder(self._limits, pickle=private, compress=not private, copy_frames=self._in_caller))
+        self.replies.use(
+            opening.encoder(self._limits, pickle=private, compress=not private, copy_frames=self._in_caller)
+        )
         if self.batch is None:
             self.batch = self._build(request, opening)
         batch = self.batch
@@ -194,5 +196,3 @@ def _readable_part(header: bytes) -> Fields:
         return peek(header)
     except ProtocolError:
         return {}
-
-

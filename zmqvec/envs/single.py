@@ -17,6 +17,7 @@ from zmqvec.envs.episodes import rewind
 from zmqvec.envs.factories import spec_of
 from zmqvec.envs.loop import step_envs
 from zmqvec.envs.output import Output
+from zmqvec.envs.places import Places
 from zmqvec.envs.returns import Returns
 from zmqvec.envs.rewards import RewardShape
 from zmqvec.envs.sealing import Saved
@@ -25,9 +26,8 @@ from zmqvec.envs.snapshots.state import SnapshotError, outside_state, reseed
 from zmqvec.envs.threads import EnvThreads
 from zmqvec.envs.writer import ClientState, Writer
 from zmqvec.isolation.sharing import Job, Sharing
-from zmqvec.protocol.messages import Refusal
 from zmqvec.protocol.leaves import Column, FlatSpace
-from zmqvec.envs.places import Places
+from zmqvec.protocol.messages import Refusal
 
 _SHORTCUT_AFTER = 3  # Steps; Gymnasium checks the first two.
 _SHORTCUT_EVERY = 1021  # For envs that a subset left out.

@@ -71,9 +71,13 @@ def _step_many(executor: Executor, replies: Replies, envs: Sequence[int], reques
         raise ProtocolError("`actions` must hold at least one step")
     if batch.rules.autoreset.refuses_done:
         raise Refusal("unsupported", "step_many needs an autoreset mode that goes on after an episode ends")
-    size = len(chunk) * len(envs) * (_OUTCOME_BYTES + sum(leaf.row_bytes for leaf in batch.observations.leaves))
+    size = (
+        len(chunk) * len(envs) * (_OUTCOME_BYTES + sum(leaf.row_bytes for leaf in batch.observations.leaves))
+    )
     if size > (limit := replies.encoder.limits.max_message_bytes):
-        raise ProtocolError(f"the reply would have over {size:,} bytes, past the limit of {limit:,}; send fewer steps")
+        raise ProtocolError(
+            f"the reply would have over {size:,} bytes, past the limit of {limit:,}; send fewer steps"
+        )
     steps = []
     for actions in chunk:
         steps.append(fields := _with_rows(executor, replies, "step", envs, {}, actions))

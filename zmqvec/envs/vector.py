@@ -27,9 +27,9 @@ from zmqvec.envs.vector_factory import new_seed
 from zmqvec.envs.vector_hosts import Host, Seeds
 from zmqvec.envs.vector_infos import batched_to_columns
 from zmqvec.isolation.generators import seed_globals
-from zmqvec.protocol.messages import Refusal
 from zmqvec.protocol.infos import Columns, to_columns, to_list
 from zmqvec.protocol.leaves import Column, FlatSpace, take
+from zmqvec.protocol.messages import Refusal
 
 logger = logging.getLogger("zmqvec")
 

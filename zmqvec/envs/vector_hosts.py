@@ -19,8 +19,8 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from zmqvec.envs.snapshots.seeding import seed_generators
 from zmqvec.envs.vector_factory import VectorFactory, new_seed
 from zmqvec.errors import ProtocolError, printable
-from zmqvec.protocol.messages import Refusal
 from zmqvec.protocol.leaves import Column, FlatSpace
+from zmqvec.protocol.messages import Refusal
 
 Seeds = list[int | None]
 

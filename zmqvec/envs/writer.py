@@ -36,8 +36,10 @@ class ClientState:
         }
         self.games = {number: env for number, env in inner if isinstance(env, Game)}
         # An episode's end and the reset after it need nothing but the env, so the loop does them itself.
-        self.plain_episodes = rules.autoreset.resets_next_step and all(self.takes_options) and not (
-            rules.digests or rules.done_infos_only or self.games
+        self.plain_episodes = (
+            rules.autoreset.resets_next_step
+            and all(self.takes_options)
+            and not (rules.digests or rules.done_infos_only or self.games)
         )
 
 

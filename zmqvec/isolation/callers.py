@@ -202,8 +202,10 @@ class CallersValues:
         # `if not READY: set_up(); READY = True` has not set up this process.
         keys = [key for key in keys if not (_place(key) in walk.found.latches and _value_at(key) is False)]
         # What an import draws is data. So if it draws, two with one seed tell what else differs.
-        one, drew = self._another_import(own_code := [key for key in keys if not is_trusted(key[0][0])])
-        other = self._another_import(own_code)[0] if drew else ours
+        one, used_random = self._another_import(
+            own_code := [key for key in keys if not is_trusted(key[0][0])]
+        )
+        other = self._another_import(own_code)[0] if used_random else ours
         unsteady = {key for key in one.keys() & other.keys() if _is_noise(theirs[key], one[key], other[key])}
         # A module may have been given a logger or a tracker that only the caller uses.
         optional = unsteady | {key for key in is_new if isinstance(scopes[key[0]].owner, dict)}
@@ -245,7 +247,7 @@ class CallersValues:
             raise _refusal(scopes[keys[0][0]].label + keys[0][1], str(error)) from error
 
     def _another_import(self, keys: list[Key]) -> tuple[Marks, bool]:
-        """Import in a fork. Return the fingerprints, or none if that fails, and whether the import drew."""
+        """Import in a fork. Return the fingerprints, or none if that fails, and whether it used randomness."""
         if not (keys and self._may_fork):
             return {}, False
         ours, theirs = Pipe(duplex=False)

@@ -154,7 +154,9 @@ def arrays_named(parts: InfoParts, key: str) -> Iterator[tuple[list[int], np.nda
                 yield [*map(positions.__getitem__, rows)], content
 
 
-def replace_in_info(info: dict[Any, Any], replace: Callable[[Any, Any], Any], depth: int = 0) -> dict[Any, Any]:
+def replace_in_info(
+    info: dict[Any, Any], replace: Callable[[Any, Any], Any], depth: int = 0
+) -> dict[Any, Any]:
     """Return one env's info with `replace(key, value)` in place of each value and each key."""
     return {
         replace(key, key): replace_in_info(value, replace, depth + 1)

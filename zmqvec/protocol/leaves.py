@@ -77,6 +77,7 @@ class FlatSpace:
             for number, leaf in enumerate(self.leaves)
             if leaf.dtype is not None and (dtype := leaf.pick(space).dtype) != leaf.dtype
         }
+        self.is_one_array = self.flat and self.leaves[0].dtype is not None and not self._swapped
 
     def has_leaves_of(self, other: FlatSpace) -> bool:
         """Tell whether both have the same columns."""
@@ -87,11 +88,19 @@ class FlatSpace:
 
     def nest(self, columns: Sequence[Any]) -> Any:
         """Put one item per leaf into the space's shape."""
-        return columns[0] if self.flat else _nest(self.space, map(columns.__getitem__, self._in_space_order), tuple)
+        return (
+            columns[0]
+            if self.flat
+            else _nest(self.space, map(columns.__getitem__, self._in_space_order), tuple)
+        )
 
     def as_field(self, columns: Sequence[Any]) -> Any:
         """As `nest`, for a message, which has a list for each Tuple."""
-        return columns[0] if self.flat else _nest(self.space, map(columns.__getitem__, self._in_space_order), list)
+        return (
+            columns[0]
+            if self.flat
+            else _nest(self.space, map(columns.__getitem__, self._in_space_order), list)
+        )
 
     def batched(self, columns: Sequence[Column]) -> Any:
         """Return the columns as Gymnasium's vector envs do."""

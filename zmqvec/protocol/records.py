@@ -77,7 +77,9 @@ class Records:
             strides.append(step)
             step *= size
         count = len(self.memory) // self.size
-        return np.ndarray((count, *shape), dtype, self.memory, start * bool(count), (self.size, *strides[::-1]))
+        return np.ndarray(
+            (count, *shape), dtype, self.memory, start * bool(count), (self.size, *strides[::-1])
+        )
 
     def _columns(self, start: int, forms: Sequence[Any]) -> list[np.ndarray]:
         columns = []
@@ -121,7 +123,11 @@ def record_bytes(format: Format, leaves: Sequence[Leaf], *, digests: bool) -> in
 
 def large_leaves(space: FlatSpace, rows: int) -> tuple[int, ...]:
     """Return the numbers of the leaves that belong in the block of a reply with that many rows."""
-    large = [n for n, leaf in enumerate(space.leaves) if leaf.dtype in CODES and leaf.row_bytes * rows >= LARGE_BYTES]
+    large = [
+        n
+        for n, leaf in enumerate(space.leaves)
+        if leaf.dtype in CODES and leaf.row_bytes * rows >= LARGE_BYTES
+    ]
     return tuple(large[:MOST_LARGE_LEAVES])
 
 

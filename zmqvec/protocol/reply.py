@@ -65,7 +65,9 @@ class Reply(NamedTuple):
             (row, record, tail), (row_end, record_end, tail_end) = ends[first], ends[stop]
             skipped = SIZES.unpack_from(self.sizes, first * SIZES.size)[3]
             block = [
-                column[: 0 if skipped >> n & 1 else None][len(column) // total * row : len(column) // total * row_end]
+                column[: 0 if skipped >> n & 1 else None][
+                    len(column) // total * row : len(column) // total * row_end
+                ]
                 for n, column in enumerate(self.block)
             ]
             replies.append(
@@ -99,4 +101,7 @@ class Tail(NamedTuple):
 
 def column_starts(widths: Sequence[int], rows: int) -> list[int]:
     """Return where each column of a block starts, and then its size."""
-    return [0, *itertools.accumulate(-(-width * rows // _COLUMN_ALIGNMENT) * _COLUMN_ALIGNMENT for width in widths)]
+    return [
+        0,
+        *itertools.accumulate(-(-width * rows // _COLUMN_ALIGNMENT) * _COLUMN_ALIGNMENT for width in widths),
+    ]

@@ -142,15 +142,22 @@ class Request:
     args: dict[str, bytes] = field(default_factory=dict)
     snapshots: Sequence[Sealed] = ()
     seconds: float = 0.0
+    _size: int = field(default=0, init=False)
 
     def size(self) -> int:
-        """Return about how many bytes it has beside its header."""
-        size = sum(map(len, self.args.values()))
+        """Return about how many bytes it has."""
+        if self._size:
+            return self._size
+        size = 8 * self.env_ids.count + sum(map(len, self.args.values()))
+        column: Column
         for column in (*self.leaves, *self.columns.values()):
             size += sum(map(len, column), 8 * len(column)) if type(column) is list else column.nbytes
         if self.snapshots:
             parts = {name: len(part) for row in self.snapshots for name, part in row.parts.items()}
-            size += sum(parts.values()) + sum(len(row.state) + 80 * len(row.parts) + 128 for row in self.snapshots)
+            size += sum(parts.values()) + sum(
+                len(row.state) + 80 * len(row.parts) + 128 for row in self.snapshots
+            )
+        self._size = size
         return size
 
     def only(self, env_ids: Selection) -> Request:
@@ -164,6 +171,26 @@ class Request:
         columns = {name: take(column, rows) for name, column in self.columns.items()}
         snapshots = self.snapshots and take([*self.snapshots], rows)
         return Request(self.op, env_ids, leaves, self.steps, columns, self.args, snapshots, self.seconds)
+
+    def steps_between(self, first: int, stop: int) -> Request:
+        """Return the request for some of its steps."""
+        if stop - first == self.steps:
+            return self
+        rows = slice(first * self.env_ids.count, stop * self.env_ids.count)
+        return replace(self, leaves=[column[rows] for column in self.leaves], steps=stop - first)
+
+    def forms(self) -> list[Any]:
+        """An env must get each action in the very type that it was given, so only like steps may be joined."""
+        return [None if type(column) is list else (column.dtype, column.shape[1:]) for column in self.leaves]
+
+    @staticmethod
+    def joined(requests: Sequence[Request]) -> Request:
+        """Return one request for consecutive steps of the same envs, with the same `forms`."""
+        leaves = [
+            [*itertools.chain(*columns)] if type(columns[0]) is list else np.concatenate(columns)
+            for columns in zip(*[request.leaves for request in requests], strict=True)
+        ]
+        return replace(requests[0], leaves=leaves, steps=sum([request.steps for request in requests]))
 
     def with_snapshots_packed(self) -> Request:
         """Return it with its snapshots as the protocol's fields, in which a shared part stands once."""
@@ -183,6 +210,7 @@ class Request:
             return self.with_snapshots_packed().encode(large, schemas)
         forms: list[Any] = []
         chunks: list[Any] = [b""]
+        column: Column
         for column in (*self.leaves, *self.columns.values()):
             if type(column) is list:
                 forms.append(None)
@@ -250,7 +278,7 @@ class Header:
 
     def read(self, message: memoryview, decoder: Decoder) -> tuple[list[Any], dict[str, Any]]:
         """Return the batch's own leaves, by step and env, and its own fields. They are copies."""
-        at, leaves, fields = self._start, [], {}
+        at, leaves, fields = self._start, list[Any](), {}
         try:
             for form in self._leaves:
                 if form is None:
@@ -267,7 +295,9 @@ class Header:
             fields |= zip(self._args, unpack_each(decoder, [message[at:]], len(self._args)), strict=True)
         return leaves, fields
 
-    def _read_items(self, message: memoryview, at: int, steps: int, decoder: Decoder) -> tuple[int, list[Any]]:
+    def _read_items(
+        self, message: memoryview, at: int, steps: int, decoder: Decoder
+    ) -> tuple[int, list[Any]]:
         ends = np.ndarray(steps * self.total, np.int64, message, at)
         data, count = message[at + ends.nbytes :], len(self.envs)
         own = [

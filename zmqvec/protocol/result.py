@@ -101,13 +101,13 @@ class ResultReader:
 
     Attributes:
         schemas: All that runners have used, packed. Requests pass them on, so that the runners agree.
-        tail_bytes: The most that a step's tail has had for each row.
+        row_bytes, tail_bytes: The most that a step's records, and its tail, have had for each row.
     """
 
     def __init__(self, space: FlatSpace, decoder: Decoder, *, digests: bool) -> None:
         self._space, self._decoder, self._digests = space, decoder, digests
         self._schemas: tuple[Schema, ...] = ()
-        self.schemas, self.tail_bytes = pack_schemas(()), 0
+        self.schemas, self.row_bytes, self.tail_bytes = pack_schemas(()), 0, 0
         self._blocks: dict[int, tuple[tuple[int, ...], tuple[int, ...]]] = {}
         # Copying under views that exist is faster than making views. A tail without values repeats byte for
         # byte, so by those bytes and the rows, a reply's records are found without any parsing.
@@ -146,7 +146,7 @@ class ResultReader:
             raise ProtocolError(f"a part's tail must be a list of {len(_TAIL_TYPES)} items")
         if (*map(type, _flatten(tails)),) != _TAIL_TYPES * len(tails):
             raise ProtocolError("an item of a part's tail has the wrong type")
-        joined = Tail(*zip(*tails, strict=True))
+        joined = Tail._make(zip(*tails, strict=True))
         if len(tails) > 1 and (any(joined.fields) or len({*joined.format}) > 1):
             pairs = enumerate(zip(joined.format, joined.fields, strict=True))
             raise UnlikePartsError([number if fields else format for number, (format, fields) in pairs])
@@ -154,7 +154,12 @@ class ResultReader:
 
     def _parse(self, request: Request, large: tuple[int, ...], env_ids: Selection, reply: Reply) -> Result:
         tails: Any = self._tails(reply)
-        fields, values, count, steps = tails.fields[0], [*_flatten(tails.values)], env_ids.count, request.steps
+        fields, values, count, steps = (
+            tails.fields[0],
+            [*_flatten(tails.values)],
+            env_ids.count,
+            request.steps,
+        )
         if True in tails.called:
             fields["called"] = True
         if request.op not in OPS_WITH_ROWS or (not reply.records and fields):
@@ -176,9 +181,12 @@ class ResultReader:
             infos = records.read_infos(rows) if records.infos else []
             obs, digests = [*map(own.__getitem__, order)], own[3] if self._digests else None
             results.append(Result(env_ids, obs, own[0], own[1], own[2], infos, digests))
+        if request.op == "step":
+            self.row_bytes = max(self.row_bytes, records.size)
+            if not any(tails.compressed):
+                self.tail_bytes = max(self.tail_bytes, len(reply.tails) // (count * steps))
         if any(map(any, tails[1:8])) or fields:
             self._add_values(results, tails, reply)
-            self.tail_bytes = max(self.tail_bytes, len(reply.tails) // (count * steps))
         elif steps == 1 and len(reply.records) <= _MOST_KEPT_BYTES:
             self._keep((reply.tails, count, large), known)
         last = results.pop()
@@ -245,7 +253,9 @@ class ResultReader:
     def _add_values(self, results: list[Result], tails: Any, reply: Reply) -> None:
         count, steps = results[0].env_ids.count, len(results)
         rows = range(count) if reply.rows is None else np.frombuffer(reply.rows, np.int32).tolist()
-        position = rows.index if reply.rows is None else dict(zip(rows, range(count), strict=True)).__getitem__
+        position = (
+            rows.index if reply.rows is None else dict(zip(rows, range(count), strict=True)).__getitem__
+        )
         try:
             for step, where, infos in _by_step(tails.info_slots, tails.infos, steps, position):
                 if {*map(type, infos)} != {dict}:
@@ -256,7 +266,9 @@ class ResultReader:
                 first = position(slot // steps)
                 if type(size) is not int or not 0 < size <= count - first:
                     raise ValueError("columns pass the last row")
-                results[slot % steps].infos.append((info_forms.read(columns, size), range(first, first + size)))
+                results[slot % steps].infos.append(
+                    (info_forms.read(columns, size), range(first, first + size))
+                )
             for step, where, starts in _by_step(tails.start_slots, tails.starts, steps, position):
                 results[step].starts = [*zip(where, starts, strict=True)]
             for step, rewards in tails.fields[0].get("rewards") or ():
@@ -265,7 +277,9 @@ class ResultReader:
             raise ProtocolError(f"a part's tail names rows that it does not have: {error}") from error
         for result in results:
             if len(result.infos) > 1:
-                result.infos.sort(key=lambda part: part[1][0])  # Gymnasium's keys are in the order of the envs.
+                result.infos.sort(
+                    key=lambda part: part[1][0]
+                )  # Gymnasium's keys are in the order of the envs.
 
 
 def _by_step(slots: Any, items: Any, steps: int, position: Callable[[int], int]) -> list[Any]:

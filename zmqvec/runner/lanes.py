@@ -54,7 +54,9 @@ class Lanes:
         except ProtocolError as error:
             self._inbox.answer(order, self._parts.refusal(error))
             return
-        if share.header.op == "replay" or (share.header.op in _UNDIVIDED and len(share.envs) == self._batch.size):
+        if share.header.op == "replay" or (
+            share.header.op in _UNDIVIDED and len(share.envs) == self._batch.size
+        ):
             self.finish()
             self._parts.run(share, reuse=True)
             self._on_progress()
@@ -65,7 +67,8 @@ class Lanes:
             positions.setdefault(env % threads.count, []).append(position)
         self.busy.append(running := _Running(order, {}, time.monotonic()))
         for thread, own in positions.items():
-            running.shares[future := threads.submit(thread, partial(self._parts.run, part := share.only(own)))] = part
+            part = share.only(own)
+            running.shares[future := threads.submit(thread, partial(self._parts.run, part))] = part
             future.add_done_callback(self._wake)
 
     def _wake(self, _: object) -> None:

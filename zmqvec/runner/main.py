@@ -27,9 +27,9 @@ from zmqvec.errors import ProtocolError, printable
 from zmqvec.protocol.limits import Limits
 from zmqvec.protocol.messages import field
 from zmqvec.runner import records
-from zmqvec.runner.camera import Camera
 from zmqvec.runner.counters import Counters
 from zmqvec.runner.lanes import Lanes
+from zmqvec.runner.pictures import Photographer
 from zmqvec.runner.spin import Spinner
 from zmqvec.shm.mailboxes import BadMailboxesError, Inbox
 from zmqvec.transport.poller import Poller
@@ -43,7 +43,7 @@ class Runner:
         self._worker, self._limits, self._counters = worker, limits, counters
         self._count = counters.writer(slot)
         self._busy_since = counters.busy_since(slot)
-        self._camera: Camera | None = None
+        self._photographer: Photographer | None = None
         self._client: UnixConnection | None = None
         self._session = Session(limits, Access())
         self._batch: Batch | None = None
@@ -202,11 +202,11 @@ class Runner:
             case "attach":
                 self._attach(socket.socket(fileno=self._worker.fds.popleft()))
             case "pictures" if self._batch and not (self._lanes and self._lanes.busy):
-                self._camera = self._camera or Camera(self._batch, self._worker.control)
-                self._camera.take(order["count"], order["size"])
+                self._photographer = self._photographer or Photographer(self._batch, self._worker.control)
+                self._photographer.take(order["count"], order["size"])
             case "release":
                 self._detach()
-                self._camera = None
+                self._photographer = None
                 spoilt = self._session.executor.changed or self._session.replies.last_failure is not None
                 self._worker.control({"op": "released", "reusable": not spoilt})
             case "records":

@@ -80,7 +80,9 @@ class Arena:
     def overdrawn(self) -> bool:
         """So much is on loan that results should be copied out."""
         loans = [*self._loans]
-        return len(loans) > MOST_LOANS and sum(len(each.memory) for each in loans) > MOST_LOANS * self._largest
+        return (
+            len(loans) > MOST_LOANS and sum(len(each.memory) for each in loans) > MOST_LOANS * self._largest
+        )
 
     def retire(self, region: Region) -> None:
         """Never hand out a region again, since a runner that was given up may still use it."""

@@ -138,7 +138,9 @@ class RunnerGroup:
             self._outboxes = map_shared(self._file, HEAD_BYTES, size, grow=True)
         self._cells.ordered[:, number] = self._cells.answered[:, number] = 0
         with contextlib.suppress(EOFError):  # Reading from it reports that.
-            connection.control({"op": "mailboxes", "number": number}, [self._file, self._arena.fd, *self._bells])
+            connection.control(
+                {"op": "mailboxes", "number": number}, [self._file, self._arena.fd, *self._bells]
+            )
         self._connections[number], self._numbers = connection, self._numbers | 1 << number
         self._width = max(self._width, number + 1)
         self._rows = [tuple(cells[depth, : self._width] for cells in self._cells) for depth in range(DEPTH)]
@@ -173,7 +175,9 @@ class RunnerGroup:
         self._numbers &= ~(1 << runner)
         self._cells.ordered[:, runner] = self._cells.answered[:, runner] = 0
 
-    def send(self, key: Any, message: Any, route: Route, widths: Sequence[int], patience: float, now: float) -> None:
+    def send(
+        self, key: Any, message: Any, route: Route, widths: Sequence[int], patience: float, now: float
+    ) -> None:
         """Post a request. If this raises OSError or MemoryError, no runner has seen it.
 
         Args:
@@ -190,7 +194,10 @@ class RunnerGroup:
         region = self._arena.take(end)
         region.memory[ENVELOPE.size : end] = message
         self._ticket = ticket = self._ticket + 1
-        oldest, awaits = self._posted[0].ticket if self._posted else ticket, len(route.runners) if patience else 1
+        oldest, awaits = (
+            self._posted[0].ticket if self._posted else ticket,
+            len(route.runners) if patience else 1,
+        )
         place = block.place if block else 0
         ENVELOPE.pack_into(region.memory, 0, awaits, self._width, len(message), place, oldest, patience)
         until = now + patience if awaits > 1 else -math.inf
@@ -262,7 +269,9 @@ class RunnerGroup:
             in_cells = posted.in_cells
             for depth in range(DEPTH):
                 ready = in_cells[depth] & done[depth] & ~behind
-                if ready and (ready == in_cells[depth] or posted.patient_until == -math.inf or ready & urgent):
+                if ready and (
+                    ready == in_cells[depth] or posted.patient_until == -math.inf or ready & urgent
+                ):
                     if ready != in_cells[depth]:
                         self._lose_patience(posted)
                     self._collect(posted, depth, ready, replies)
@@ -294,7 +303,9 @@ class RunnerGroup:
             route.seen[depth] = given, *self._find_parts(route, depth, table)
         _, sound, records, tails, skipped = route.seen[depth]
         block = self._block(posted.columns, route.row_numbers) if posted.columns else ()
-        reply = Reply(route.rows, sound, times[route.index].tobytes(), b"".join(records), b"".join(tails), block)
+        reply = Reply(
+            route.rows, sound, times[route.index].tobytes(), b"".join(records), b"".join(tails), block
+        )
         if skipped:  # Rows that a part holds itself are left out of the block.
             replies += [(posted.key, each) for each in reply.split(skipped)]
         else:
@@ -338,12 +349,17 @@ class RunnerGroup:
             rows = [*own]  # A runner that cannot read a request does not know its rows.
         block = self._block(posted.columns, rows)
         block = [column[: 0 if skipped >> n & 1 else None] for n, column in enumerate(block)]
-        sizes, times = SIZES.pack(len(rows), len(frames[1]), len(frames[2]), skipped), head[:start][-TIMES.itemsize :]
+        sizes, times = (
+            SIZES.pack(len(rows), len(frames[1]), len(frames[2]), skipped),
+            head[:start][-TIMES.itemsize :],
+        )
         numbers = None if rows == [*range(posted.route.total)] else np.array(rows, np.int32).tobytes()
         if last:
             posted.by_socket ^= 1 << runner
             self._end_if_answered(posted)
-        return [(posted.key, Reply(numbers, sizes, times, bytes(frames[1]), bytes(frames[2]), block, frames[3:]))]
+        return [
+            (posted.key, Reply(numbers, sizes, times, bytes(frames[1]), bytes(frames[2]), block, frames[3:]))
+        ]
 
     def tick(self, now: float) -> Replies:
         """Return the parts that have waited long enough for the others of their request."""
@@ -353,5 +369,7 @@ class RunnerGroup:
         for posted in self._posted:
             if now >= posted.patient_until:
                 self._lose_patience(posted)
-        self.due = min((each.patient_until for each in self._posted if each.patient_until > now), default=math.inf)
+        self.due = min(
+            (each.patient_until for each in self._posted if each.patient_until > now), default=math.inf
+        )
         return self.receive()

@@ -39,7 +39,10 @@ PART_HEAD = struct.Struct("<q?")  # Over the socket: the ticket, and whether thi
 _NO_BLOCK = memoryview(b"")
 
 HAS_BELLS = hasattr(os, "eventfd") and hasattr(select, "epoll")  # Other systems ring over the sockets.
-WEAKLY_ORDERED = platform.machine().lower() not in ("x86_64", "amd64")  # Those keep writes, and reads, in order.
+WEAKLY_ORDERED = platform.machine().lower() not in (
+    "x86_64",
+    "amd64",
+)  # Those keep writes, and reads, in order.
 
 
 def memory_fence() -> None:
@@ -104,11 +107,14 @@ class Inbox:
             self.close()
             raise BadMailboxesError(str(error)) from error
         os.close(self._fds.pop(0))
-        self._arena, (self.bell, self._owners_bell) = ArenaView(fds[1]), fds[2:] or (None, None)
+        bells: Sequence[int | None] = fds[2:] or (None, None)
+        self._arena, (self.bell, self._owners_bell) = ArenaView(fds[1]), bells
         self._outboxes = [outboxes[at * OUTBOX_BYTES : (at + 1) * OUTBOX_BYTES] for at in range(DEPTH)]
         self._ordered, self._places = cells.ordered[:, number].data, cells.places[:, number].data
         self._answered = [row.data for row in cells.answered]
-        self._sizes, self._times = ([row[number:][:1].view(np.uint8).data for row in each] for each in cells[3:])
+        self._sizes, self._times = (
+            [row[number:][:1].view(np.uint8).data for row in each] for each in cells[3:]
+        )
         self._taken = self._last_by_socket = 0  # Tickets rise.
 
     def take(self) -> Order | None:

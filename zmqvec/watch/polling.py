@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from zmqvec.client.lookups import Lookups
+from zmqvec.pool.lookups import Lookups
 from zmqvec.transport.addresses import Address, resolve
 from zmqvec.transport.keys import ClientKeys
 from zmqvec.transport.survey import ask_status, unresolved

@@ -97,7 +97,9 @@ class Peer:
             self._stored_bytes -= stored.popleft()[2]
         route, largest = self._routes.get(names) or self._find_route(incoming, names, find)
         if not 0 <= patience <= _MOST_PATIENCE or (widths and sum(widths) * largest > self._limit):
-            raise ProtocolError(f"`patience` must be from 0 to {_MOST_PATIENCE:g}, and a batch's rows must fit a message")
+            raise ProtocolError(
+                f"`patience` must be from 0 to {_MOST_PATIENCE:g}, and a batch's rows must fit a message"
+            )
         if stored and (incoming.route != contact.route or (request_id <= self._last_id and not after)):
             for _, frames, _ in stored:
                 self._transmit(incoming.route, frames)
@@ -110,7 +112,8 @@ class Peer:
         size = len(message) + sum(widths) * route.total
         if (
             len(stored) + group.unanswered >= _REQUESTS + _REQUESTS_PER_ENV * self._envs
-            or self._stored_bytes + group.bytes_held + size > _MESSAGES_PER_BATCH * len(self.batches) * self._limit
+            or self._stored_bytes + group.bytes_held + size
+            > _MESSAGES_PER_BATCH * len(self.batches) * self._limit
         ):
             self._refuse_all(names, "busy", "its client has too much unanswered or unacknowledged")
             return
@@ -136,7 +139,9 @@ class Peer:
             if batch is None or batch.ending or batch.refusal:
                 # One that is ending may yet answer earlier requests, and says this when it has ended.
                 if not (batch and self.group and batch.ending and self.group.owes(self._numbers.get(batch))):
-                    self._listener.send(incoming.route, _refusal(batch_id, why_absent(find(batch_id), self.key)))
+                    self._listener.send(
+                        incoming.route, _refusal(batch_id, why_absent(find(batch_id), self.key))
+                    )
             else:
                 try:
                     number = self.give_mailboxes(batch)
@@ -207,7 +212,9 @@ class Peers:
         due: When `tick` next has something to do.
     """
 
-    def __init__(self, poller: Poller, listener: Listener, find: Callable[[bytes], HostedBatch | None]) -> None:
+    def __init__(
+        self, poller: Poller, listener: Listener, find: Callable[[bytes], HostedBatch | None]
+    ) -> None:
         self._poller, self._listener, self._find = poller, listener, find
         self._by_group: dict[object, Peer] = {}
         self._by_token: dict[bytes, Peer] = {}
@@ -237,7 +244,10 @@ class Peers:
         if peer := self._of_batch.pop(batch, None):
             peer.remove(batch, error)
             if not peer.batches:
-                del self._by_token[peer.token], self._by_group[batch.owner, batch.group, batch.max_message_bytes]
+                del (
+                    self._by_token[peer.token],
+                    self._by_group[batch.owner, batch.group, batch.max_message_bytes],
+                )
                 peer.close()
 
     def on_message(self, batch: HostedBatch, tag: int, frames: Any) -> None:
@@ -246,7 +256,8 @@ class Peers:
 
     def run(self, incoming: Incoming, request_id: int, request: Fields) -> None:
         """Raises ProtocolError."""
-        values, widths = [*map(request.get, _FIELDS)], request.get("widths")
+        values: list[Any] = [*map(request.get, _FIELDS)]
+        widths = request.get("widths")
         if (*map(type, values),) != _TYPES:
             values = [field(request, name, kind) for name, kind in _FIELDS.items()]
         if widths != [] and not (
@@ -257,7 +268,9 @@ class Peers:
         peer = self._by_token.get(values[0])
         if peer is None or peer.key != incoming.key:
             for batch_id, _ in read_names(values[3]):
-                self._listener.send(incoming.route, _refusal(batch_id, why_absent(self._find(batch_id), incoming.key)))
+                self._listener.send(
+                    incoming.route, _refusal(batch_id, why_absent(self._find(batch_id), incoming.key))
+                )
             return
         peer.run(incoming, request_id, values, widths, self._find)
         if peer.group and peer.group.due < self.due:
@@ -279,15 +292,21 @@ class Peers:
 def read_names(names: bytes) -> list[tuple[bytes, int]]:
     """Return each batch's id and rows, from the field `batches`."""
     named = [] if len(names) % NAMED_BATCH.size else [*NAMED_BATCH.iter_unpack(names)]
-    if not 0 < len(named) == len(dict(named)) <= MOST_RUNNERS or not all(0 < n <= MAX_BATCH_ENVS for _, n in named):
-        raise ProtocolError(f"`batches` must have {NAMED_BATCH.size} bytes for each of some distinct batches with rows")
+    if not 0 < len(named) == len(dict(named)) <= MOST_RUNNERS or not all(
+        0 < n <= MAX_BATCH_ENVS for _, n in named
+    ):
+        raise ProtocolError(
+            f"`batches` must have {NAMED_BATCH.size} bytes for each of some distinct batches with rows"
+        )
     return named
 
 
 def why_absent(batch: HostedBatch | None, key: bytes | None) -> Fields:
     if batch is None or batch.owner != key:
         return UNKNOWN_BATCH
-    return batch.ending or batch.refusal or {"code": "bad_request", "message": "the batch is not in this group"}
+    return (
+        batch.ending or batch.refusal or {"code": "bad_request", "message": "the batch is not in this group"}
+    )
 
 
 def _refusal(batch_id: bytes, error: Fields) -> list[Any]:

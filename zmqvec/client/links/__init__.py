@@ -1,1 +1,1 @@
-"""The ways to reach a batch. Each is a `Link`, and the router picks one for each batch."""
+"""The ways to reach a batch. Each is a `Link`, and `Links` picks one for each batch."""

@@ -6,9 +6,9 @@ from typing import Any
 
 from zmqvec.conformance import spaces
 from zmqvec.conformance.connection import Reply
-from zmqvec.conformance.probe import JOURNAL, SEEDS, Batch, Probe, Row, check, expect_rows
+from zmqvec.conformance.probe import SEEDS, Batch, Probe, Row, check, expect_rows
 from zmqvec.conformance.values import pack, same
-from zmqvec.conformance.verdicts import Skip, expect, is_array, is_list
+from zmqvec.conformance.verdicts import expect
 
 
 def _expect_stored(again: Reply, first: Reply) -> None:
@@ -119,5 +119,3 @@ def restore_refuses_bad_fields(probe: Probe) -> None:
     batch.refuses("restore", "states", ["asleep"] * batch.n, [], **good)
     batch.refuses("restore", "seeds", [-1] * batch.n, **good)
     batch.refuses("restore", "obs", None, **good)
-
-

@@ -8,7 +8,7 @@ from typing import Any
 
 from zmqvec.conformance import spaces
 from zmqvec.conformance.connection import Reply
-from zmqvec.conformance.probe import EPISODE_STEPS, JOURNAL, Batch, Probe, check, expect_rows
+from zmqvec.conformance.probe import EPISODE_STEPS, Batch, Probe, check, expect_rows
 from zmqvec.conformance.values import same
 from zmqvec.conformance.verdicts import Skip, expect, is_list
 
@@ -136,5 +136,3 @@ def load_refuses_bad_fields(probe: Probe) -> None:
     batch.refuses("load", "snapshots", None, rows[1:], [None] * batch.n, [{}] * batch.n, incomplete, **saved)
     batch.refuses("load", "seeds", [-1] * batch.n, [], **saved)
     batch.follow(probe.reference(), "what it gives when no `load` was refused")
-
-

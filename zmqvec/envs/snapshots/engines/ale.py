@@ -274,13 +274,13 @@ class _Interface(Codec):
         _generator_span(mark.state)  # Refuses a version of ALE whose states could not be restored.
         if mark.held is None:
             raise Unfit("has sticky actions, and was stepped before zmqvec saw it. Reset the env first")
-        drew = any(call[0] in ("act", "reset_game") for call in calls)
+        has_frame = any(call[0] in ("act", "reset_game") for call in calls)
         return {
             **saved,
             "state": mark.state,
             "held": mark.held,
             "calls": [[*map(_plain, call)] for call in calls],
-            "outputs": _outputs(value) if drew else None,
+            "outputs": _outputs(value) if has_frame else None,
             "seed": value.getInt("random_seed"),  # For the next `loadROM`.
         }
 

@@ -11,32 +11,39 @@ from functools import partial
 from typing import Any
 
 from zmqvec.client import seeds
-from zmqvec.client.arguments import Arguments
-from zmqvec.client.discovery import Discovery
-from zmqvec.client.env_states import EnvStates
-from zmqvec.client.links.router import Router
+from zmqvec.client.batches import Batch, Origin, State
+from zmqvec.client.budget import Budget
+from zmqvec.client.client import Client
 from zmqvec.client.options import Options, kwargs_per_env
-from zmqvec.client.placement import Share
-from zmqvec.client.rebalancer import Rebalancer
-from zmqvec.client.scheduler import Scheduler, SomeDidNotOpenError
 from zmqvec.client.spec import Spec
 from zmqvec.client.vector_env import ZmqVectorEnv
 from zmqvec.client.worker_info import AloneError, WorkerInfo
+from zmqvec.client.workers import Workers
+from zmqvec.pool.directory import Directory
+from zmqvec.pool.discovery import Discovery
+from zmqvec.pool.placement import Share
+from zmqvec.pool.workers import PoolWorkers
 from zmqvec.protocol.limits import Limits
 from zmqvec.protocol.messages import Draft
-from zmqvec.table.spans import Partition
 from zmqvec.transport.addresses import Address
 
 logger = logging.getLogger("zmqvec")
 
 
-def assemble(
+class SomeDidNotOpenError(Exception):
+    """Under `min_workers`, the errors of the batches that did not open, while all the others did."""
+
+    def __init__(self, errors: list[Exception]) -> None:
+        self.errors = errors
+
+
+def open_vector(
     groups: Sequence[Sequence[Share]],
     options: Options,
     discovery: Discovery | None,
     *,
     reserve: Callable[[], bytes | None] = lambda: None,
-    prepare: Callable[[Spec], None] = lambda spec: None,
+    prepare: Callable[[Directory], None] = lambda directory: None,
     factories: Callable[[range], dict[str, Any]] | None = None,
     watch: Sequence[tuple[int, Callable[[], None]]] = (),
     on_close: Callable[[], None] = lambda: None,
@@ -46,7 +53,7 @@ def assemble(
     Args:
         discovery: None runs the envs in this process.
         reserve: Makes sure of room on the workers, and returns the ticket for it.
-        prepare: Tells the spec what is known of the workers, before any batch opens.
+        prepare: Tells the directory what is known of the workers, before any batch opens.
         factories: For a private worker: returns the fields of `open` that build the envs with these ids.
         watch: Descriptors to read while waiting for the envs, each with its callback.
         on_close: Called when the vector env is closed.
@@ -56,14 +63,16 @@ def assemble(
     while True:
         # Only a runner can tell how its envs may be placed. Each round that it objects to changes the plan.
         try:
-            scheduler = _open(groups, options, discovery, reserve, prepare, factories, watch, closing.close)
+            client, first_seeds = _open(
+                groups, options, discovery, reserve, prepare, factories, watch, closing.close
+            )
         except (AloneError, SomeDidNotOpenError) as failure:
             if not _set_apart(shares, getattr(failure, "errors", [failure]), options):
                 raise
             continue
-        if scheduler.spec.seeds_each or not _put_together(shares, options):
+        if client.spec.seeds_each or not _put_together(shares, options):
             break
-        scheduler.close()
+        client.close()
     try:
         for share in shares:
             if share.entry.alone and len(share.batch_sizes(options)) > share.batches_wanted(options):
@@ -73,12 +82,10 @@ def assemble(
                     share.entry.alone.cause,
                 )
                 break
-        rebalancer = Rebalancer(scheduler, discovery, _processes(groups, options)) if discovery else None
-        scheduler.watcher = rebalancer
         closing.callback(on_close)
-        return ZmqVectorEnv(scheduler, rebalancer)
+        return ZmqVectorEnv(client, first_seeds)
     except BaseException:
-        scheduler.close()
+        client.close()
         raise
 
 
@@ -110,18 +117,17 @@ def _open(
     options: Options,
     discovery: Discovery | None,
     reserve: Callable[[], bytes | None],
-    prepare: Callable[[Spec], None],
+    prepare: Callable[[Directory], None],
     factories: Callable[[range], dict[str, Any]] | None,
     watch: Sequence[tuple[int, Callable[[], None]]],
     on_close: Callable[[], None],
-) -> Scheduler:
+) -> tuple[Client, list[int | None]]:
     workers = [share.worker for group in groups for share in group if share.num_envs]
     for worker in workers:
         worker.require(options.features())
     features = frozenset.intersection(*(worker.features for worker in workers))
     limits = Limits(*map(min, zip(*(astuple(worker.limits) for worker in workers), strict=True)))
     spec = Spec(options, features, limits, private=factories is not None)
-    prepare(spec)
     total = sum(share.num_envs for group in groups for share in group)
     first_seeds = seeds.expand(options.seed, range(total), big="big_seeds" in features)
     rendering = {} if options.render_mode is None else {"render_mode": options.render_mode}
@@ -138,32 +144,52 @@ def _open(
     planned = [(share, size) for group in groups for share in group for size in share.batch_sizes(options)]
     if not options.share and any(share.entry.alone for share, _ in planned):
         spec.max_batch_envs = 1
-    partition = Partition([size for _, size in planned])
-    timeouts = [options.timeouts(share.remote) for share, _ in planned]
-    envs = EnvStates(spec, partition, timeouts)
-    make_router = partial(Router, spec, partition, discovery)
-    scheduler = Scheduler(spec, envs, Arguments(spec, partition, first_seeds), make_router, on_close)
     shared: dict[str, Any] = {"client": discovery.client if discovery else None}
+    batches, first, spec.num_batches = list[Batch](), 0, len(planned)
+    for number, (share, size) in enumerate(planned):
+        ids, name = range(first, first := first + size), share.entry.name
+        # The factories come first, as they prepare for the others' pickles.
+        fields = {**(factories(ids) if factories else {}), "env": name, "share": bool(options.share)}
+        origin = Origin(
+            number, name, options.timeouts(share.remote), partial(_opening, spec, shared, fields, kwargs)
+        )
+        origin.opening(ids, share.worker, None)  # What cannot be sent raises now, before any batch is open.
+        batches.append(
+            Batch(origin, ids, share.worker, spec.simulator(name, ids), Budget(options.max_restarts))
+        )
+    pool = discovery and PoolWorkers(Directory(discovery, spec), _processes(groups, options))
+    client = Client(spec, batches, pool or Workers(), on_close)
     try:
+        if pool:
+            prepare(pool.directory)
+            pool.serve(client)
         for fd, callback in watch:
-            scheduler.router.watch(fd, callback)
-        for number, (share, _) in enumerate(planned):
-            ids = partition.envs_of(number)
-            fields = {
-                **(factories(ids) if factories else {}),  # First, as they prepare for the others' pickles.
-                "env": share.entry.name,
-                "share": bool(options.share),
-            }
-            opening = partial(_opening, spec, shared, fields, kwargs)
-            opening(ids, share.worker, None)  # What cannot be sent raises now, before any batch is open.
-            scheduler.add_batch(share.entry.name, share.worker, timeouts[number], opening)
+            client.links.poller.add(fd, callback)
         shared["ticket"] = reserve()
-        scheduler.open()
+        _open_batches(client, patient=options.min_workers is not None)
         shared["ticket"] = None
-        return scheduler
+        if pool:
+            pool.start_watching()
+        return client, first_seeds
     except BaseException:
-        scheduler.close()
+        client.close()
         raise
+
+
+def _open_batches(client: Client, *, patient: bool) -> None:
+    """If `patient`, wait for all even if one fails, since `connect` may go on without it."""
+    batches = client.batches
+
+    def ended() -> bool:
+        failed = not patient and any(batch.error for batch in batches)
+        return failed or all(batch.state is State.READY or batch.error for batch in batches)
+
+    with client.interrupts:
+        for batch in batches:
+            client.lifecycle.open(batch, batch.worker)
+        client.run(ended)
+    if errors := [batch.error for batch in batches if batch.error]:
+        raise SomeDidNotOpenError(errors) if patient else errors[0]
 
 
 def _compact(kwargs: list[dict[str, Any]]) -> Any:
@@ -189,7 +215,7 @@ def _opening(
         purpose: "restart" or "move", which the worker tells its operator; None for a vector's first batches.
     """
     fields = {"num_envs": len(ids), "kwargs": _compact(kwargs[ids.start : ids.stop]), "first_env": ids.start}
-    return spec.open_request(own | fields | shared | ({purpose: True} if purpose else {}), worker, ids.start)
+    return spec.open_request(own | fields | shared | ({purpose: True} if purpose else {}), worker)
 
 
 def _processes(groups: Sequence[Sequence[Share]], options: Options) -> Callable[[Address], int | None]:

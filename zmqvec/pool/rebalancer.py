@@ -10,18 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from zmqvec.client.batch_state import BatchState, State
-from zmqvec.client.discovery import Discovery, Found
-from zmqvec.client.errand import Errand
-from zmqvec.client.mixes import reads_snapshots_of
-from zmqvec.client.moves import Mover, Transfer, describe
-from zmqvec.client.policy import BatchLoad, Memory, Move, Offer, plan, slow_workers
-from zmqvec.client.recycler import Recycler
-from zmqvec.client.scheduler import Scheduler
-from zmqvec.client.search import obstacle
-from zmqvec.client.tally import IN_ENVS, STEPS
+from zmqvec.client.batches import Batch, State
+from zmqvec.client.client import Client
+from zmqvec.client.stats import IN_ENVS, STEPS
 from zmqvec.client.worker_info import WorkerInfo
 from zmqvec.errors import WorkerLostError
+from zmqvec.pool.directory import Directory
+from zmqvec.pool.discovery import Found
+from zmqvec.pool.errand import Errand
+from zmqvec.pool.moves import Mover, Transfer, describe
+from zmqvec.pool.policy import BatchLoad, Memory, Move, Offer, plan, slow_workers
+from zmqvec.pool.recycler import Recycler
+from zmqvec.pool.revisions import reads_snapshots_of
 from zmqvec.transport.addresses import Address
 
 _ROUND_SECONDS = 1.0
@@ -43,12 +43,14 @@ class Rebalancer:
     """
 
     def __init__(
-        self, scheduler: Scheduler, discovery: Discovery, processes: Callable[[Address], int | None]
+        self, client: Client, directory: Directory, processes: Callable[[Address], int | None]
     ) -> None:
-        self._scheduler, self._batches, self._spec = scheduler, scheduler.batches, scheduler.spec
-        self._discovery, self._processes = discovery, processes
-        self.mover, limit = Mover(scheduler), scheduler.spec.options.recycle_mb
-        self._recycler = Recycler(limit, self._batches, self.mover, discovery.keys) if limit else None
+        self._client, self._batches, self._spec = client, client.batches, client.spec
+        self._directory, self._processes = directory, processes
+        self.mover, limit = Mover(client, directory), client.spec.options.recycle_mb
+        self._recycler = (
+            Recycler(limit, self._batches, self.mover, directory.discovery.keys) if limit else None
+        )
         self._errand = Errand[tuple[Found, set[Address], object]]("zmqvec-lookout")
         self._workers: dict[Address, WorkerInfo] = {}
         self._surveyed: object = None  # The `_layout` for which `_workers` tells the free room.
@@ -58,10 +60,8 @@ class Rebalancer:
         self._sums, self._slow_sums = dict[bytes | None, np.ndarray](), dict[bytes | None, np.ndarray]()
         self._slow_rounds, self._by_hand, self._handing_over = 0, False, False
 
-    def tick(self, now: float, was_away: bool) -> None:
-        if self.mover.transfers:
-            self.mover.tick(now, was_away=was_away)
-        if self._scheduler.switching or self._by_hand:
+    def tick(self, now: float) -> None:
+        if self._by_hand:
             return
         if self._recycler:
             self._recycler.tick(now)
@@ -95,7 +95,9 @@ class Rebalancer:
             self._next_round = now + _ROUND_SECONDS
             if not self._round(now):
                 for batch in leaving:  # Nothing can take it now, so its worker need not wait.
-                    batch.fail(WorkerLostError("the worker is shutting down"), now, planned=True)
+                    self._client.lifecycle.fail(
+                        batch, WorkerLostError("the worker is shutting down"), planned=True
+                    )
 
     def _start_survey(self, layout: object, now: float) -> None:
         homes = {batch.worker.address for batch in self._batches}
@@ -114,12 +116,12 @@ class Rebalancer:
             hurried = self._handing_over and time.monotonic() >= hurry_at and expected <= found.keys()
             return hurried or self._errand.cancelled.is_set()
 
-        return self._discovery.survey(homes, _ANSWER_SECONDS, enough, skipped)
+        return self._directory.discovery.survey(homes, _ANSWER_SECONDS, enough, skipped)
 
     def _note(self, found: Found, skipped: set[Address], layout: object) -> None:
         answered = {address: worker for address, worker in found.items() if isinstance(worker, WorkerInfo)}
         for worker in answered.values():
-            self._spec.snapshot_keys.see(worker)
+            self._directory.snapshot_keys.see(worker)
         self._workers = {
             address: self._workers[address] for address in skipped & self._workers.keys()
         } | answered
@@ -127,38 +129,38 @@ class Rebalancer:
 
     def _loads(self, last: dict[bytes | None, np.ndarray], *, force: bool = False) -> list[BatchLoad]:
         """Measure the batches since the figures `last`, and bring those up to date."""
-        sums, loads = self._scheduler.envs.tally.sums()[[STEPS, IN_ENVS]].T, []
+        sums, loads = self._client.stats.sums(self._batches)[[STEPS, IN_ENVS]].T, []
         before = last.copy()
         last.clear()
-        last.update({batch.id: sums[batch.number] for batch in self._batches})
-        for batch in self._batches:
+        last.update({batch.id: own for batch, own in zip(self._batches, sums, strict=True)})
+        for batch, own in zip(self._batches, sums, strict=True):
             # A batch that is new since the last round has its forerunners' counts, so it is not measured yet.
-            steps, seconds = sums[batch.number] - (before.get(batch.id, sums[batch.number]) if before else 0)
+            steps, seconds = own - (before.get(batch.id, own) if before else 0)
             measured = steps > 0 and 0 < seconds < math.inf
             loads.append(
                 BatchLoad(
                     batch.env_ids,
                     batch.address,
                     float(seconds / steps * len(batch.env_ids)) if measured else None,
-                    batch.origin,
+                    batch.origin.number,
                     movable=batch.state is State.READY and (self.mover.is_exact(batch) or force),
                     divisible=self.mover.is_divisible(batch),
                 )
             )
         return loads
 
-    def _takers(self, batch: BatchState, workers: list[WorkerInfo], now: float) -> set[Address]:
+    def _takers(self, batch: Batch, workers: list[WorkerInfo], now: float) -> set[Address]:
         """Return the workers that can take a batch. Another revision is only for one that must leave."""
-        spec, exact = self._spec, self.mover.is_exact(batch)
+        directory, exact = self._directory, self.mover.is_exact(batch)
         able = [
             worker
             for worker in workers
             if "handover" in worker.features
-            and not obstacle(spec, worker, batch.simulator, 1, (1, 1))
+            and not directory.obstacle(worker, batch.simulator, 1, (1, 1))
             and (not exact or reads_snapshots_of(worker, batch.worker))
         ]
-        same = [worker for worker in able if not spec.revisions.differs(worker, batch.simulator)]
-        if batch.leaving and not any(all(w.free) and not spec.health.avoids(w, now) for w in same):
+        same = [worker for worker in able if not directory.revisions.differs(worker, batch.simulator)]
+        if batch.leaving and not any(all(w.free) and not directory.health.avoids(w, now) for w in same):
             same = able
         return {worker.address for worker in same}
 
@@ -166,12 +168,15 @@ class Rebalancer:
         spec, homes = self._spec, {batch.worker.address for batch in self._batches}
         leaving = {batch.worker.address for batch in self._batches if batch.leaving}
         # What decides where a batch can go, with the origins that have it.
-        kinds: dict[object, tuple[BatchState, set[int]]] = {}
+        kinds: dict[object, tuple[Batch, set[int]]] = {}
         for batch in self._batches:
             kind = batch.simulator, batch.worker.snapshot_keys[:1], self.mover.is_exact(batch), batch.leaving
-            kinds.setdefault(kind, (batch, set()))[1].add(batch.origin)
+            kinds.setdefault(kind, (batch, set()))[1].add(batch.origin.number)
         staying = [each for address, each in workers.items() if not (each.draining or address in leaving)]
-        able = [(self._takers(batch, staying, now), batch.env, origins) for batch, origins in kinds.values()]
+        able = [
+            (self._takers(batch, staying, now), batch.origin.env, origins)
+            for batch, origins in kinds.values()
+        ]
         offers, seen, shared = [], set(), dict[frozenset[int], frozenset[int]]()
         for address, worker in sorted(workers.items(), key=lambda item: item[0] not in homes):
             if worker.worker_id in seen:  # One worker under two addresses.
@@ -182,8 +187,8 @@ class Rebalancer:
                 (takes if address in takers else refuses).update(origins)
                 sizes += [entry.max_batch_envs for entry in worker.catalog if entry.name == env]
             takes -= refuses | (set() if force else self.mover.misfits_on(worker))
-            own = frozenset(() if spec.health.avoids(worker, now) else takes)
-            free_envs, free_batches = (0, 0) if spec.health.is_full(worker, now) else worker.free
+            own = frozenset(() if self._directory.health.avoids(worker, now) else takes)
+            free_envs, free_batches = (0, 0) if self._directory.health.is_full(worker, now) else worker.free
             offers.append(
                 Offer(
                     str(address),
@@ -202,46 +207,37 @@ class Rebalancer:
 
     def _round(self, now: float, *, eager: bool = False, force: bool = False) -> list[Transfer]:
         for batch in self._batches:
-            if (refusal := self._scheduler.rebuilder.checkpoints[batch.number].refusal) and not force:
+            if (refusal := batch.schedule.refusal) and not force:
                 self.mover.warn_of_staying(batch, refusal)
         loads, offers = self._loads(self._sums, force=force), self._offers(self._workers, now, force=force)
         moves, self._memory = plan(loads, offers, self._memory, now, eager=eager)
         return [*map(self._begin, moves)]
 
     def _begin(self, move: Move) -> Transfer:
-        batch_of = self._scheduler.envs.partition.batch_of
         workers = {str(address): worker for address, worker in self._workers.items()}
-        old = [self._batches[batch_of[envs.start]] for envs in move.old]
+        old = [self._client.dispatcher.batch_of(envs.start) for envs in move.old]
         new = [(envs, workers[address]) for envs, address in move.new]
-        fits = all(self.mover.fits(old[0].origin, worker) for _, worker in new)
+        fits = all(self.mover.fits(old[0].origin.number, worker) for _, worker in new)
         return self.mover.begin(old, new, move.reason, exact=fits and all(map(self.mover.is_exact, old)))
 
     def rebalance(self, *, force: bool) -> list[dict[str, Any]]:
         """Do one round now, and wait for its moves."""
-        scheduler, self._by_hand = self._scheduler, True
+        client, mover, self._by_hand = self._client, self.mover, True
         try:
-            self._finish_moves()
             # A new vector env's first checkpoints may still be on their way.
-            scheduler.run(lambda: not any(batch.takes_checkpoint for batch in self._batches))
-            self._note(
-                self._survey({batch.worker.address for batch in self._batches}, set()), set(), self._layout()
+            client.run(
+                lambda: not (mover.transfers or any(batch.takes_checkpoint for batch in self._batches))
             )
+            homes = {batch.worker.address for batch in self._batches}
+            self._note(self._survey(homes, set()), set(), self._layout())
             transfers = self._round(time.monotonic(), eager=True, force=force)
-            self._finish_moves()
+            # After a forced move, the new batches still have to recover.
+            client.run(
+                lambda: not mover.transfers and all(b.state is State.READY or b.error for b in self._batches)
+            )
         finally:
             self._by_hand = False
         return [each for transfer in transfers if transfer.done for each in describe(transfer)]
-
-    def _finish_moves(self) -> None:
-        mover = self.mover
-        while mover.transfers:
-            self._scheduler.run(lambda: mover.due or not mover.transfers)
-            if any(batch.error for batch in self._batches):
-                mover.close()
-            mover.switch()
-            mover.due = False
-        # New batches still make their direct links, or recover.
-        self._scheduler.run(lambda: all(each.state is State.READY or each.error for each in self._batches))
 
     def _warn_of_slow_workers(self, now: float) -> None:
         workers = {batch.worker.address: batch.worker for batch in self._batches}

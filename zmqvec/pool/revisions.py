@@ -2,30 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
-from zmqvec.client.worker_info import WorkerInfo
-from zmqvec.errors import RefusedError, printable
+from zmqvec.client.worker_info import OtherRevisionError, Simulator, WorkerInfo
+from zmqvec.errors import printable
 from zmqvec.protocol.messages import field
 from zmqvec.transport.addresses import Address
 
 _MOST_KEYS = 64
-
-
-class DiffersError(RefusedError):
-    """A batch is not like the first that opened. Which of the two is the odd one, the error cannot say."""
-
-
-class OtherRevisionError(DiffersError):
-    """A worker's simulator is not the one that a batch should have."""
-
-
-class Simulator(NamedTuple):
-    """What a batch runs. An env may import other code for other arguments, and then has another revision."""
-
-    env: str
-    arguments: frozenset[bytes]  # A digest for each distinct set of arguments among its envs.
-    revision: str | None = None  # The latest that a worker told for it.
 
 
 class Revisions:

@@ -6,10 +6,10 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from zmqvec.client.batch_state import BatchState, State
-from zmqvec.client.errand import Errand
-from zmqvec.client.moves import Mover
+from zmqvec.client.batches import Batch, State
 from zmqvec.client.worker_info import name_envs
+from zmqvec.pool.errand import Errand
+from zmqvec.pool.moves import Mover
 from zmqvec.protocol.limits import MIB
 from zmqvec.transport.addresses import Address
 from zmqvec.transport.exchange import exchange
@@ -23,7 +23,7 @@ logger = logging.getLogger("zmqvec")
 
 
 class Recycler:
-    def __init__(self, limit_mb: float, batches: Sequence[BatchState], mover: Mover, keys: ClientKeys | None):
+    def __init__(self, limit_mb: float, batches: Sequence[Batch], mover: Mover, keys: ClientKeys | None):
         self._limit, self._batches, self._mover, self._keys = limit_mb * MIB, batches, mover, keys
         self._errand = Errand[dict[bytes, int]]("zmqvec-memory")
         self._next = 0.0
@@ -59,7 +59,7 @@ class Recycler:
                 memory.update({key: size for key, size in pairs if type(size) is int})
         return memory
 
-    def _judge(self, batch: BatchState, key: bytes, size: int) -> None:
+    def _judge(self, batch: Batch, key: bytes, size: int) -> None:
         first, looks = self._first.get(key, (size, 0))
         self._first[key] = first, looks + 1
         if size <= self._limit:

@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
-from zmqvec.client.lookups import Lookup, Lookups
 from zmqvec.client.worker_info import WorkerInfo
 from zmqvec.errors import WorkerLostError, ZmqVecError
+from zmqvec.pool.lookups import Lookup, Lookups
 from zmqvec.transport import addresses
 from zmqvec.transport.addresses import Address
 from zmqvec.transport.exchange import Answer, exchange
@@ -39,7 +39,7 @@ class Pool(Protocol):
     def addresses(self) -> list[str]: ...
 
 
-class Roll:
+class Hellos:
     """The answers so far to one round of `hello`.
 
     Attributes:
@@ -113,9 +113,9 @@ class Discovery:
             return Lookup(addresses.resolve(named) if named.path else [named], asked_at=math.inf)
         return self._lookups.get(name, partial(addresses.resolve, named, both_families=True), since)
 
-    def _refresh(self, roll: Roll, names: Sequence[str], since: float) -> None:
-        known = roll.lookups
-        roll.lookups = {
+    def _refresh(self, hellos: Hellos, names: Sequence[str], since: float) -> None:
+        known = hellos.lookups
+        hellos.lookups = {
             name: known[name]
             if name in known and known[name].asked_at >= since
             else self._look_up(name, since)
@@ -123,9 +123,13 @@ class Discovery:
         }
 
     def _ask(
-        self, roll: Roll, wanted: Callable[[], Iterable[Address]], timeout: float, enough: Callable[[], bool]
+        self,
+        hellos: Hellos,
+        wanted: Callable[[], Iterable[Address]],
+        timeout: float,
+        enough: Callable[[], bool],
     ) -> None:
-        """Greet each address that `wanted` gives, as often as it is missing from `roll.found`."""
+        """Greet each address that `wanted` gives, as often as it is missing from `hellos.found`."""
         pending: set[Address] = set()
         hello = {"op": "hello", "client": self.client}
 
@@ -133,53 +137,53 @@ class Discovery:
             for address in pending & answers.keys():
                 pending.remove(address)
                 try:
-                    roll.found[address] = WorkerInfo.read(address, answers[address])
+                    hellos.found[address] = WorkerInfo.read(address, answers[address])
                 except ZmqVecError as error:
-                    roll.found[address] = error
+                    hellos.found[address] = error
 
         def done(answers: dict[Address, Answer]) -> bool:
             read(answers)
             return enough()
 
         def more() -> dict[Address, dict[str, Any]]:
-            new = {each: hello for each in wanted() if each not in pending and each not in roll.found}
+            new = {each: hello for each in wanted() if each not in pending and each not in hellos.found}
             pending.update(new)
             return new
 
         read(exchange(more(), self.keys, timeout, done, more))
 
-    def call_roll(
-        self, names: Callable[[], Sequence[str]], timeout: float, enough: Callable[[Roll], bool]
-    ) -> Roll:
+    def greet(
+        self, names: Callable[[], Sequence[str]], timeout: float, enough: Callable[[Hellos], bool]
+    ) -> Hellos:
         """Ask all names together until `enough` or the timeout, and look them up afresh meanwhile.
 
         `names` is called often and must not block. A worker that is shutting down is asked again, for its
         successor.
         """
-        roll, since = Roll(), time.monotonic()
+        hellos, since = Hellos(), time.monotonic()
 
         def wanted() -> list[Address]:
             nonlocal since
             now, listed = time.monotonic(), names()
             if now - since > max(_RETRY_SECONDS, len(listed) / _LOOKUPS_PER_SECOND):
                 since = now
-                for address, worker in [*roll.found.items()]:
+                for address, worker in [*hellos.found.items()]:
                     if isinstance(worker, WorkerInfo) and worker.draining:
-                        del roll.found[address]
-            self._refresh(roll, listed, since)
-            return [address for lookup in roll.lookups.values() for address in lookup.value or ()]
+                        del hellos.found[address]
+            self._refresh(hellos, listed, since)
+            return [address for lookup in hellos.lookups.values() for address in lookup.value or ()]
 
-        self._ask(roll, wanted, max(timeout, _RETRY_SECONDS), lambda: enough(roll))
-        met = (each.address for name in roll.lookups for each in roll.workers(name))
+        self._ask(hellos, wanted, max(timeout, _RETRY_SECONDS), lambda: enough(hellos))
+        met = (each.address for name in hellos.lookups for each in hellos.workers(name))
         self._on_ipv6.update(address for address in met if address.ipv6)
-        return roll
+        return hellos
 
     def meet(self, name: str, timeout: float) -> list[WorkerInfo]:
         """Return the worker at each address of a name. Raises unless all of them answer."""
-        roll = self.call_roll(lambda: [name], timeout, lambda r: r.is_complete(name) or r.is_refused(name))
-        if not roll.is_complete(name):
-            raise roll.errors(name)[0]
-        return roll.workers(name)
+        hellos = self.greet(lambda: [name], timeout, lambda r: r.is_complete(name) or r.is_refused(name))
+        if not hellos.is_complete(name):
+            raise hellos.errors(name)[0]
+        return hellos.workers(name)
 
     def survey(
         self,
@@ -192,19 +196,21 @@ class Discovery:
 
         It waits for up to `timeout`, so it is for a thread that does not step.
         """
-        roll, names, started = Roll(), self.names(), time.monotonic()
+        hellos, names, started = Hellos(), self.names(), time.monotonic()
         candidates: set[Address] = set()
         settled = False  # Every look-up has ended.
 
         def wanted() -> list[Address]:
             nonlocal settled
             if not settled:
-                self._refresh(roll, names, started)
-                fresh = [each for each in roll.lookups.values() if each.asked_at >= started]
-                settled = len(fresh) == len(roll.lookups)
+                self._refresh(hellos, names, started)
+                fresh = [each for each in hellos.lookups.values() if each.asked_at >= started]
+                settled = len(fresh) == len(hellos.lookups)
                 patient = not settled and time.monotonic() < started + _LOOKUP_PATIENCE
                 candidates.clear()
-                for resolved in (each.value or [] for each in (fresh if patient else roll.lookups.values())):
+                for resolved in (
+                    each.value or [] for each in (fresh if patient else hellos.lookups.values())
+                ):
                     candidates.update(
                         each for each in resolved if each.ipv6 == resolved[0].ipv6 or each in self._on_ipv6
                     )
@@ -213,13 +219,13 @@ class Discovery:
             return [*candidates]
 
         def answers() -> Found:
-            return {address: roll.found[address] for address in candidates if address in roll.found}
+            return {address: hellos.found[address] for address in candidates if address in hellos.found}
 
         def done() -> bool:
             found = answers()
             return (settled and len(found) == len(candidates)) or enough(found)
 
-        self._ask(roll, wanted, timeout, done)
+        self._ask(hellos, wanted, timeout, done)
         return dict(sorted(answers().items(), key=lambda item: str(item[0])))
 
 

@@ -10,17 +10,15 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from zmqvec.client.assembly import assemble
-from zmqvec.client.discovery import Discovery, Pool
-from zmqvec.client.mixes import DiffersError, OtherRevisionError
 from zmqvec.client.options import Options, Remote, Tasks, own_num_envs, read_tasks, seconds, wait_advice
-from zmqvec.client.placement import Share, divide, divide_among, fixed_counts
-from zmqvec.client.roll_call import Present, RollCall, list_absent, read_remotes
-from zmqvec.client.scheduler import SomeDidNotOpenError
-from zmqvec.client.spec import Spec
 from zmqvec.client.vector_env import ZmqVectorEnv
-from zmqvec.client.worker_info import WorkerInfo, checked
+from zmqvec.client.worker_info import DiffersError, OtherRevisionError, WorkerInfo, checked, first_line
 from zmqvec.errors import RefusedError, WorkerLostError, ZmqVecError
+from zmqvec.pool.directory import Directory
+from zmqvec.pool.discovery import Discovery, Pool
+from zmqvec.pool.opening import SomeDidNotOpenError, open_vector
+from zmqvec.pool.placement import Share, divide, divide_among, fixed_counts
+from zmqvec.pool.starting import Present, Starters, list_absent, read_remotes
 from zmqvec.protocol.messages import ID_BYTES
 from zmqvec.transport.exchange import exchange
 from zmqvec.transport.keys import client_keys
@@ -61,7 +59,7 @@ def connect(
     tasks = read_tasks(env, remotes or [], settings)
     if (settings.min_workers or isinstance(tasks, tuple)) and remotes != []:
         fixed_counts(remotes or [], own_num_envs(settings))  # A mistake raises before any wait.
-    start = _Start(RollCall(discovery, remotes, settings, tasks), discovery, settings, tasks)
+    start = _Start(Starters(discovery, remotes, settings, tasks), discovery, settings, tasks)
     with explained(ZmqVecError, "cannot connect"):
         envs = start.with_at_least(settings.min_workers) if settings.min_workers else start.with_everyone()
     try:
@@ -80,13 +78,13 @@ class _Start:
         warnings: Those of the vector env that was opened, and not yet shown.
     """
 
-    def __init__(self, roll_call: RollCall, discovery: Discovery, options: Options, env: Tasks) -> None:
-        self._roll_call, self._discovery, self._options, self._env = roll_call, discovery, options, env
+    def __init__(self, starters: Starters, discovery: Discovery, options: Options, env: Tasks) -> None:
+        self._starters, self._discovery, self._options, self._env = starters, discovery, options, env
         self._failed: list[tuple[WorkerInfo, ZmqVecError]] = []  # They answered, but opened no batch.
         self.warnings: set[str] = set()
 
     def with_everyone(self) -> ZmqVectorEnv:
-        present = self._roll_call.everyone()
+        present = self._starters.everyone()
         env, total = self._env, own_num_envs(self._options)
         if isinstance(env, tuple):
             groups = divide_among(present.workers, total, env, stand_ins=False)
@@ -123,28 +121,28 @@ class _Start:
     def _find_room(self, count: int) -> tuple[Present, list[list[Share]]]:
         """Wait for that many workers, and for more while those could never hold the envs."""
         left_out = {str(worker.address): error for worker, error in self._failed}
-        present = self._roll_call.at_least(count, left_out)
+        present = self._starters.at_least(count, left_out)
         while True:
             try:
                 return present, divide_among(present.workers, own_num_envs(self._options), self._env)
             except RefusedError as no_room:
                 no_room.args = (f"{no_room}{list_absent(present.absent)}",)
                 try:
-                    present = self._roll_call.at_least(len(present.distinct) + 1, left_out)
+                    present = self._starters.at_least(len(present.distinct) + 1, left_out)
                 except ZmqVecError:
                     raise no_room from None
 
     def _open(self, groups: list[list[Share]], present: Present) -> ZmqVectorEnv:
-        def prepare(spec: Spec) -> None:
-            self.warnings = spec.warnings
+        def prepare(directory: Directory) -> None:
+            self.warnings = directory.spec.warnings
             for worker in present.distinct:
-                spec.snapshot_keys.see(worker)
+                directory.snapshot_keys.see(worker)
             for worker, error in self._failed:
-                spec.health.failed(worker, str(error).partition("\n")[0], time.monotonic(), at_open=True)
+                directory.health.failed(worker, first_line(error), time.monotonic(), at_open=True)
 
         shares = [share for group in groups for share in group if share.num_envs]
         reserve = partial(_reserve, os.urandom(ID_BYTES), shares, self._options, self._discovery)
-        return assemble(groups, self._options, self._discovery, reserve=reserve, prepare=prepare)
+        return open_vector(groups, self._options, self._discovery, reserve=reserve, prepare=prepare)
 
 
 def _to_leave_out(

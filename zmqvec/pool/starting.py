@@ -7,11 +7,11 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from zmqvec.client.discovery import Discovery, Roll
-from zmqvec.client.lookups import Lookups
 from zmqvec.client.options import Options, Remote, Tasks
 from zmqvec.client.worker_info import WorkerInfo
 from zmqvec.errors import RefusedError, WorkerLostError, ZmqVecError, printable
+from zmqvec.pool.discovery import Discovery, Hellos
+from zmqvec.pool.lookups import Lookups
 from zmqvec.transport import addresses
 
 _STRAGGLER_SECONDS = 1.0  # For the others, once `min_workers` have answered.
@@ -35,7 +35,7 @@ class Present(NamedTuple):
         return [*{worker.worker_id: worker for _, own in self.workers for worker in own}.values()]
 
 
-class RollCall:
+class Starters:
     """Asks the named workers for their `hello`, and waits until enough have answered.
 
     Args:
@@ -75,24 +75,24 @@ class RollCall:
         """Wait for all the workers. Raises the error of the first that refuses, or is late."""
         started, longest = time.monotonic(), self._timeout()
 
-        def enough(roll: Roll) -> bool:
-            missing = [remote for remote in self._remotes if not roll.is_complete(remote.address)]
+        def enough(hellos: Hellos) -> bool:
+            missing = [remote for remote in self._remotes if not hellos.is_complete(remote.address)]
             waited = time.monotonic() - started
             return not missing or any(
-                roll.is_refused(remote.address)
+                hellos.is_refused(remote.address)
                 or self._options.timeouts(remote).connect < min(waited, longest)
                 for remote in missing
             )
 
-        roll = self._discovery.call_roll(self._names, self._timeout(), enough)
+        hellos = self._discovery.greet(self._names, self._timeout(), enough)
         remotes = sorted(self._remotes, key=lambda remote: self._options.timeouts(remote).connect)
-        if errors := [error for remote in remotes for error in roll.errors(remote.address)]:
+        if errors := [error for remote in remotes for error in hellos.errors(remote.address)]:
             first = min(errors, key=lambda error: isinstance(error, WorkerLostError))
-            if isinstance(first, WorkerLostError) and any(map(roll.workers, roll.lookups)):
+            if isinstance(first, WorkerLostError) and any(map(hellos.workers, hellos.lookups)):
                 others = list_absent([error for error in errors if error is not first])
                 first.args = (f"{first}{others}\nTo start with the workers that answer, pass min_workers=",)
             raise first
-        workers = [(remote, _distinct(roll.workers(remote.address))) for remote in self._remotes]
+        workers = [(remote, _distinct(hellos.workers(remote.address))) for remote in self._remotes]
         # A name may list a worker that is on its way out.
         return Present([(remote, [w for w in own if not w.draining] or own) for remote, own in workers], [])
 
@@ -100,30 +100,30 @@ class RollCall:
         """Wait for that many workers that can serve us. `left_out` has, by address, why some cannot."""
         reached_at = math.inf
 
-        def enough(roll: Roll) -> bool:
+        def enough(hellos: Hellos) -> bool:
             nonlocal reached_at
             usable = {
                 worker.worker_id
-                for name in roll.lookups
-                for worker in roll.workers(name)
+                for name in hellos.lookups
+                for worker in hellos.workers(name)
                 if not self._objection(worker, left_out)
             }
-            all_spoke = bool(roll.lookups) and all(map(roll.has_spoken, roll.lookups))
+            all_spoke = bool(hellos.lookups) and all(map(hellos.has_spoken, hellos.lookups))
             if len(usable) >= count:
                 reached_at = min(reached_at, time.monotonic())
                 return all_spoke or time.monotonic() > reached_at + _STRAGGLER_SECONDS
             # A name or a pool may yet gain workers, but if all so far turn us away, the cause lies with us.
-            leaving = any(isinstance(each, WorkerInfo) and each.draining for each in roll.found.values())
+            leaving = any(isinstance(each, WorkerInfo) and each.draining for each in hellos.found.values())
             return all_spoke and not leaving and (not usable or not self._can_grow)
 
-        roll = self._discovery.call_roll(self._names, self._timeout(), enough)
+        hellos = self._discovery.greet(self._names, self._timeout(), enough)
         present = Present([], [])
         for remote in self._remotes:
-            answered = _distinct(roll.workers(remote.address))
+            answered = _distinct(hellos.workers(remote.address))
             objections = [self._objection(worker, left_out) for worker in answered]
             usable = [worker for worker, error in zip(answered, objections, strict=True) if not error]
             present.workers.append((remote, usable))
-            present.absent.extend([*filter(None, objections), *roll.errors(remote.address)])
+            present.absent.extend([*filter(None, objections), *hellos.errors(remote.address)])
         if (found := len(present.distinct)) < count:
             raise _too_few(found, count, present.absent, self._timeout())
         return present

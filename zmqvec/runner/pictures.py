@@ -27,7 +27,7 @@ _COPY_SHARE = 0.1  # Of one core. A copy takes only idle time, but that still co
 _NO_IMAGE = "its observations are no images"
 
 
-class Camera:
+class Photographer:
     """Args:
     report: Sends a control message to the worker.
     """

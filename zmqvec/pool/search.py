@@ -6,60 +6,35 @@ import contextlib
 import socket
 import time
 from collections import Counter
-from collections.abc import Sequence
 
-from zmqvec.client.batch_state import BatchState, State
-from zmqvec.client.discovery import Discovery, Found
-from zmqvec.client.errand import Errand
-from zmqvec.client.mixes import Simulator, reads_snapshots_of
+from zmqvec.client.batches import Batch, State
+from zmqvec.client.client import Client
 from zmqvec.client.options import wait_advice
-from zmqvec.client.spec import Spec
 from zmqvec.client.worker_info import WorkerInfo
 from zmqvec.errors import printable
+from zmqvec.pool.directory import FULL, Directory
+from zmqvec.pool.discovery import Found
+from zmqvec.pool.errand import Errand
+from zmqvec.pool.revisions import reads_snapshots_of
 from zmqvec.transport.addresses import Address
-from zmqvec.transport.poller import Poller
 from zmqvec.transport.shortage import SYSTEM_ERRORS, explain
 
 _ROUND_SECONDS = 2.0  # Then names are resolved again.
 _HOME_PATIENCE = 0.25  # For a batch's own worker to answer, when another could take it.
 _PAUSE_SECONDS = 0.1
-_FULL = "is full"
-
-
-def obstacle(
-    spec: Spec, worker: WorkerInfo, simulator: Simulator, size: int, free: tuple[int, int] | None = None
-) -> str | None:
-    """Return what keeps a worker from taking a batch of `size` envs, in words that follow its address.
-
-    `free` is the envs and batches that it has room for, if not as its `hello` said. A worker that is only
-    avoided can take a batch: see `Health.avoids`.
-    """
-    free, env = free or worker.free, simulator.env
-    if worker.draining:
-        return "is shutting down"
-    if not any(entry.name == env and entry.max_batch_envs >= size for entry in worker.catalog):
-        return f"does not serve {env} in batches of {size}"
-    if missing := spec.required - worker.features:
-        return f"lacks the features {', '.join(sorted(missing))}"
-    if other_revision := spec.revisions.obstacle(worker, simulator):
-        return other_revision
-    if free[0] < size or free[1] < 1:
-        return _FULL
-    return None
 
 
 class Search:
-    def __init__(
-        self, discovery: Discovery, spec: Spec, batches: Sequence[BatchState], poller: Poller
-    ) -> None:
-        self._discovery, self._spec, self._batches, self._poller = discovery, spec, batches, poller
+    def __init__(self, client: Client, directory: Directory) -> None:
+        self._directory, self._lifecycle, self._batches = directory, client.lifecycle, client.batches
+        self._options, self._poller = client.spec.options, client.links.poller
         self._waker, self._woken = socket.socketpair()
-        poller.add(self._woken.fileno(), self._on_result)
+        self._poller.add(self._woken.fileno(), self._on_result)
         self._errand = Errand[None]("zmqvec-finder")
-        self._seekers: list[BatchState] = []  # Those that the round under way is for.
+        self._seekers: list[Batch] = []  # Those that the round under way is for.
         self._found: Found = {}
         self._problem = ""
-        self._restores = spec.options.takes_snapshots
+        self._restores = self._options.takes_snapshots
 
     def search(self, pause: float = 0.0) -> None:
         """Start a round for the batches that are placing, unless one is under way."""
@@ -72,7 +47,7 @@ class Search:
     def _survey(self, pause: float) -> None:
         self._found, self._problem = {}, "no worker's name resolves"
         homes = {batch.worker.address for batch in self._seekers}
-        started, health, closed = time.monotonic() + pause, self._spec.health, self._errand.cancelled
+        started, health, closed = time.monotonic() + pause, self._directory.health, self._errand.cancelled
 
         def enough(found: Found) -> bool:
             now = time.monotonic()
@@ -90,7 +65,7 @@ class Search:
 
         try:
             if not closed.wait(pause):
-                self._found = self._discovery.survey(homes, _ROUND_SECONDS, enough)
+                self._found = self._directory.discovery.survey(homes, _ROUND_SECONDS, enough)
         except SYSTEM_ERRORS as error:
             self._problem = f"the workers could not be listed: {explain(error)}"
         except Exception as error:  # A pool's `addresses` is someone else's code.
@@ -106,13 +81,13 @@ class Search:
         }
         for worker in self._found.values():
             if isinstance(worker, WorkerInfo):
-                self._spec.snapshot_keys.see(worker)
+                self._directory.snapshot_keys.see(worker)
         for batch in seekers:
             if batch.state is State.PLACING:
                 self._place(batch, free)
         self.search(_PAUSE_SECONDS if any(batch.state is State.PLACING for batch in seekers) else 0)
 
-    def _place(self, batch: BatchState, free: dict[Address, tuple[int, int]]) -> None:
+    def _place(self, batch: Batch, free: dict[Address, tuple[int, int]]) -> None:
         usable, obstacles, now = [], [], time.monotonic()
         for address, worker in self._found.items():
             if not isinstance(worker, WorkerInfo):
@@ -122,16 +97,16 @@ class Search:
             else:
                 usable.append(worker)
         if not usable:
-            full = any(each.endswith(_FULL) for each in obstacles)
-            advice = f". {wait_advice(self._spec.options.wait)}" if full else ""
-            batch.not_placed((printable("; ".join(obstacles)) or self._problem) + advice)
+            full = any(each.endswith(FULL) for each in obstacles)
+            advice = f". {wait_advice(self._options.wait)}" if full else ""
+            batch.obstacle = (printable("; ".join(obstacles)) or self._problem) + advice
             return
         best = self._best(batch, usable, now)
         free[best.address] = (free[best.address][0] - len(batch.env_ids), free[best.address][1] - 1)
-        batch.open(best, now)
+        self._lifecycle.open(batch, best)
 
-    def _best(self, batch: BatchState, usable: list[WorkerInfo], now: float) -> WorkerInfo:
-        health, ours, working = self._spec.health, Counter[Address](), set()
+    def _best(self, batch: Batch, usable: list[WorkerInfo], now: float) -> WorkerInfo:
+        health, ours, working = self._directory.health, Counter[Address](), set()
         for each in self._batches:
             ours[each.worker.address] += len(each.env_ids) if each.id else 0
             if each.state is State.READY and not health.strikes(each.worker):
@@ -145,7 +120,7 @@ class Search:
                 *self._risks(batch, worker),
                 health.is_crowded(worker, now),
                 worker.address != batch.worker.address or flees,
-                self._spec.snapshot_keys.unreadable(worker) if self._restores else 0,
+                self._directory.snapshot_keys.unreadable(worker) if self._restores else 0,
                 flees and worker.address not in working,  # It has been through enough to try an unknown one.
                 strikes if flees else 0,
                 ours[worker.address] / worker.cores,
@@ -153,16 +128,14 @@ class Search:
 
         return min(usable, key=rank)
 
-    def _risks(self, batch: BatchState, worker: WorkerInfo) -> tuple[bool, bool]:
+    def _risks(self, batch: Batch, worker: WorkerInfo) -> tuple[bool, bool]:
         """Tell whether a worker has another revision, and whether it cannot read the batch's snapshots."""
-        differs = bool(self._spec.revisions.differs(worker, batch.simulator))
+        differs = bool(self._directory.revisions.differs(worker, batch.simulator))
         return differs, self._restores and not reads_snapshots_of(worker, batch.worker)
 
-    def _obstacle(
-        self, batch: BatchState, worker: WorkerInfo, free: tuple[int, int], now: float
-    ) -> str | None:
-        room = (0, 0) if self._spec.health.is_full(worker, now) else free
-        return obstacle(self._spec, worker, batch.simulator, len(batch.env_ids), room)
+    def _obstacle(self, batch: Batch, worker: WorkerInfo, free: tuple[int, int], now: float) -> str | None:
+        room = (0, 0) if self._directory.health.is_full(worker, now) else free
+        return self._directory.obstacle(worker, batch.simulator, len(batch.env_ids), room)
 
     def close(self) -> None:
         self._errand.close()

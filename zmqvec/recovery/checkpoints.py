@@ -1,15 +1,10 @@
-"""The automatic snapshots of `on_failure="restore"`: when a batch takes one, and which it keeps. No I/O."""
+"""When a batch takes the automatic snapshots of `on_failure="restore"`."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
-from typing import NamedTuple
-
-import numpy as np
-
-from zmqvec.protocol.seals import Sealed
-from zmqvec.table.spans import BatchSet
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 _STEPPING_PER_SNAPSHOT = 100  # The envs step for this many times what their last snapshot took.
 _MOST_FAILURES = 3  # In a row, of snapshots in which the runner was lost. Then the batch takes no more.
@@ -17,21 +12,14 @@ _HANG = 2  # A hang costs a whole timeout, so it counts as this many. One alone 
 _RETRY_SECONDS = 1.0  # Of stepping, after a refusal. This doubles with each.
 
 
-class Checkpoint(NamedTuple):
-    position: int  # In the journal's log: the first entry that came after it.
-    rows: list[Sealed]
-
-
 @dataclass(eq=False)
-class Checkpoints:
-    """One batch's.
+class Schedule:
+    """One batch's. The snapshots themselves are in the journal.
 
     Attributes:
-        kept: The latest two. Recovery starts from the older, so that digests check a whole interval.
         refusal: Why it has none, if it cannot take them.
     """
 
-    kept: list[Checkpoint] = field(default_factory=list)
     refusal: str | None = None
     taken_at: float = 0.0  # The seconds that the batch had spent in its envs by then.
     interval: float = 0.0  # The next is due after so many more.
@@ -47,18 +35,14 @@ class Checkpoints:
         """The latest try lost its runner. The next follows at once, so that two mishaps do not add up."""
         return self._failures > 0
 
-    def add(self, checkpoint: Checkpoint, *, seconds: float) -> None:
-        """Keep a snapshot that took `seconds`."""
-        self.kept = [*self.kept[-1:], checkpoint]
+    def took(self, seconds: float) -> None:
+        """Note a snapshot that took so long."""
         self.refusal, self._failures = None, 0
         self.interval = _STEPPING_PER_SNAPSHOT * seconds if 0 <= seconds < 1e6 else 0.0
 
     def refuse(self, why: str, *, for_good: bool = False) -> None:
-        """Note that a snapshot could not be had. The older ones go too, and with them the log since.
-
-        The envs may by now have state outside themselves, which playing the log would change a second time.
-        """
-        self.kept, self.refusal = [], why
+        """Note that a snapshot could not be had."""
+        self.refusal = why
         self.interval = math.inf if for_good else max(2 * self.interval, _RETRY_SECONDS)
 
     def fail(self, *, hung: bool) -> None:
@@ -66,8 +50,10 @@ class Checkpoints:
         self._failures += _HANG if hung else 1
 
 
-def due(batches: list[Checkpoints], seconds: np.ndarray, logged: float, most_bytes: float) -> BatchSet:
-    """Return the batches that should take a snapshot now.
+def due(
+    schedules: Sequence[Schedule], seconds: Sequence[float], logged: float, most_bytes: float
+) -> list[int]:
+    """Return the positions of the batches that should take a snapshot now.
 
     A step waits for its slowest batch, so once one is due, all that are half way there go with it.
 
@@ -80,8 +66,8 @@ def due(batches: list[Checkpoints], seconds: np.ndarray, logged: float, most_byt
         max(
             0.0,  # First, so that it wins over a NaN, which a worker's seconds may be.
             (spent - own.taken_at) / max(own.interval, 1e-9),
-            (logged - own.logged) / max(most_bytes, 1) if own.kept else 0,
+            0 if own.refusal else (logged - own.logged) / max(most_bytes, 1),
         )
-        for own, spent in zip(batches, seconds.tolist(), strict=True)
+        for own, spent in zip(schedules, seconds, strict=True)
     ]
-    return sum(1 << batch for batch, share in enumerate(shares) if share >= 0.5) if max(shares) >= 1 else 0
+    return [at for at, share in enumerate(shares) if share >= 0.5] if max(shares) >= 1 else []

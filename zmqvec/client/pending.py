@@ -1,0 +1,46 @@
+"""A request that was submitted, and what has come of it so far."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from zmqvec.protocol.request import EnvSet, Request
+from zmqvec.protocol.result import Result
+
+
+@dataclass(slots=True, eq=False)
+class Pending:
+    """Each env is answered once, by a result or by an error.
+
+    Attributes:
+        waiting: The envs that have neither yet.
+        eager: Its envs' results are wanted as they finish, and not all at once.
+        own: The client made it, for a checkpoint or to rebuild a batch.
+        replaces: It is a reset or a load after a failure, and may replace a lost batch of these envs.
+        errors: Each with the envs that it left without a result.
+        stall: The error for a deadline that has passed, though the request may still be answered.
+        rest: If its steps do not fit one message, the requests that follow this one.
+        earlier: The results of those that went before.
+        name: The method that it came from, as in the `*_wait` that can resume it.
+    """
+
+    request: Request
+    waiting: EnvSet
+    eager: bool = False
+    own: bool = False
+    replaces: EnvSet = 0
+    results: list[Result] = field(default_factory=list)
+    errors: list[tuple[Exception, EnvSet]] = field(default_factory=list)
+    stall: Exception | None = None
+    rest: Iterator[Request] | None = None
+    earlier: tuple[list[Result], ...] = ()
+    name: str = ""
+
+    @property
+    def is_checkpoint(self) -> bool:
+        return self.own and self.request.op == "snapshot"
+
+    def fail(self, error: Exception, envs: EnvSet) -> None:
+        self.waiting &= ~envs
+        self.errors.append((error, envs))
