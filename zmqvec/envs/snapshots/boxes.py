@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
+from gymnasium import Space, spaces
 
-from zmqvec.envs.snapshots import arrays
+from zmqvec.envs.snapshots import arrays, generators, object_nodes
+from zmqvec.envs.snapshots.errors import Unfit
+from zmqvec.envs.snapshots.reader import Reader
+from zmqvec.envs.snapshots.writer import Node, Writer
+from zmqvec.isolation.objects import MISSING
 
 _ARRAYS = ("low", "high", "bounded_below", "bounded_above")
 _PLAIN = {
@@ -51,3 +56,45 @@ def _pack(array: np.ndarray) -> list[Any]:
         memoryview(content)[size:]
     )  # As a picture's bounds are.
     return [array.dtype.str, content[:size] if alike else content]
+
+
+# Nodes.
+
+
+def write_box(writer: Writer, space: Space) -> Node:
+    if (described := describe(space)) is None:
+        return object_nodes.write_object(writer, space)
+    writer.find_twin()
+    writer.boxes.append(writer.at)
+    return ["box", described, writer.hold(vars(space).get("_np_random"), "_np_random")]
+
+
+def write_shared_boxes(writer: Writer) -> None:
+    """Write in full each Box whose bounds the env also holds itself, and so may change."""
+    for number in writer.boxes:
+        own = vars(writer.objects[number])
+        if "low" in own and (id(own["low"]) in writer.numbers or id(own["high"]) in writer.numbers):
+            writer.at = number
+            writer.nodes[number] = object_nodes.write_object(writer, writer.objects[number])
+    writer.walk()
+
+
+def read_box(reader: Reader, _: str, described: list[Any], rng: Any) -> Any:
+    space = reader.claim(lambda each: describe(each) == described)
+    if space is MISSING:
+        space = build(*described)
+        space._np_random = reader.value(rng)
+    else:
+        reader.changes.append(partial(vars(space).__setitem__, "_np_random", reader.value(rng)))
+    return space
+
+
+def read_space(reader: Reader, _: str, shape: Any, saved: list[Any]) -> Any:
+    """Read format 1's node for an env's space, which has only the generators."""
+    twin = reader.twin(reader.at)
+    found = generators.subspaces(twin) if isinstance(twin, Space) else []
+    if len(found) != len(saved) or twin.shape != (shape if shape is None else tuple(shape)):
+        raise Unfit(f"had another structure or shape ({shape}), and is {twin} here. Build the env as it was")
+    for space, rng in zip(found, reader.values(saved), strict=True):
+        reader.changes.append(partial(vars(space).__setitem__, "_np_random", rng))
+    return twin

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import random
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 
 from zmqvec.envs.snapshots.errors import Unfit
+from zmqvec.envs.snapshots.paths import UNKNOWN
+from zmqvec.envs.snapshots.reader import Reader
+from zmqvec.envs.snapshots.writer import Node, Writer
 from zmqvec.isolation.generators import NUMPY, PYTHON, torch_generator
 
 BIT_GENERATORS = {
@@ -72,3 +76,50 @@ def subspaces(space: Space) -> list[Space]:
 def is_global(rng: Any) -> bool:
     """Tell whether this is a generator of the whole process, or the source of its bits."""
     return any(rng is each for each in (PYTHON, NUMPY, NUMPY._bit_generator, torch_generator() or NUMPY))
+
+
+# Nodes.
+
+
+def write_generator(writer: Writer, value: np.random.Generator) -> Node:
+    return ["generator", writer.value(value.bit_generator, UNKNOWN, ".bit_generator")]
+
+
+def write_bits(writer: Writer, value: Any) -> Node:
+    return ["bits", *save_bits(value)]
+
+
+def write_sequence(writer: Writer, value: np.random.SeedSequence) -> Node:
+    return ["seed sequence", *save_sequence(value)]
+
+
+def write_random_state(writer: Writer, value: Any) -> Node:
+    if value is GLOBALS["numpy"]:
+        return ["global generator", "numpy"]
+    state = value.get_state(legacy=False)
+    return ["random state", writer.value(value._bit_generator), state["has_gauss"], state["gauss"]]
+
+
+def read_random_state(reader: Reader, _: str, saved: Any, has_gauss: int, gauss: float) -> Any:
+    bits = bits_of(reader, saved)
+    rng = np.random.RandomState(bits)
+    rng.set_state({**bits.state, "has_gauss": has_gauss, "gauss": gauss})
+    return rng
+
+
+def bits_of(reader: Reader, saved: Any) -> Any:
+    if not isinstance(bits := reader.value(saved), np.random.BitGenerator):
+        raise ValueError("a generator has no source of bits")
+    return bits
+
+
+def write_random(writer: Writer, value: random.Random) -> Node:
+    if value is GLOBALS["random"]:
+        return ["global generator", "random"]
+    return ["random", *value.getstate()]
+
+
+def read_random(reader: Reader, _: str, version: int, words: list[int], gauss: float | None) -> Any:
+    rng = random.Random(0)
+    rng.setstate((version, tuple(words), gauss))
+    return rng

@@ -25,6 +25,9 @@ import numpy as np
 from zmqvec.envs.snapshots.classes import own_dict
 from zmqvec.envs.snapshots.errors import ADVICE, Unfit
 from zmqvec.envs.snapshots.names import loaded, module_of, name_of
+from zmqvec.envs.snapshots.paths import UNKNOWN
+from zmqvec.envs.snapshots.reader import Reader
+from zmqvec.envs.snapshots.writer import Node, Writer
 from zmqvec.isolation.imports import after_import
 
 _MAX_BYTES = 4 << 20  # About 150,000 calls, which take a second or two to make again.
@@ -254,3 +257,33 @@ def _called_by_pymunk() -> bool:
     while frame.f_code.co_name == "__setattr__":
         frame = frame.f_back
     return str(frame.f_globals.get("__name__")).startswith("pymunk.")
+
+
+# Nodes.
+
+
+def write_member(writer: Writer, member: Any) -> Node:
+    world, number = place_of(member)
+    saved = writer.attributes(attributes_of(member))
+    return ["pymunk", writer.value(world, UNKNOWN, ""), number, saved]
+
+
+def read_member(reader: Reader, _: str, world: Any, number: int, saved: dict[str, Any]) -> Any:
+    member = reader.value(world)[number]
+    if HANDLERS in saved:
+        reader.last.append(functools.partial(set_handlers, member))
+    return reader.with_attributes(member, saved)
+
+
+def write_world(writer: Writer, world: World) -> Node:
+    members = [*world.members.items()]
+    found = [
+        [number, writer.class_name(type(each)), writer.value(each, UNKNOWN, "[...]")]
+        for number, each in members
+    ]
+    return ["pymunk world", bytes(world.record), found]
+
+
+def read_world(reader: Reader, _: str, record: bytes, members: list[Any]) -> Any:
+    reader.unfilled[reader.at] = functools.partial(reader.values, [each[2] for each in members])
+    return replay(record, {number: reader.finder.find_class(name) for number, name, _ in members})

@@ -16,7 +16,7 @@ import msgpack
 from gymnasium.wrappers import RecordEpisodeStatistics
 
 from zmqvec.envs.shortcuts import add_shortcuts, wrappers
-from zmqvec.envs.snapshots import holdings, pymunk_calls
+from zmqvec.envs.snapshots import holdings, kinds, pymunk_calls
 from zmqvec.envs.snapshots.classes import own_dict
 from zmqvec.envs.snapshots.engines import watch_engines
 from zmqvec.envs.snapshots.errors import ADVICE, SnapshotError
@@ -98,8 +98,8 @@ def capture(
     """
     layers = _layers(env)
     built = as_built(layers, kwargs)
-    writer = Writer(layers, extra, held, built)
-    state = {"env": identify(layers, built), "gymnasium": gymnasium.__version__, **writer.run()}
+    writer = Writer(layers, extra, held, built, kinds.writer_for)
+    state = {"env": identify(layers, built), "gymnasium": gymnasium.__version__, **kinds.write_state(writer)}
     if cause := outside_state(env):
         raise SnapshotError(
             f"cannot take a snapshot: the env {cause}, so it has state outside itself. {ADVICE}"
@@ -120,7 +120,7 @@ def _try_reading(
     """Build a state once, since only that shows whether a class's own pickling works."""
     state = _unpack(captured.data)
     state["held"] = {number: number for number in state["held"]}
-    reader = Reader(layers, state, captured.parts, (), writer.object_at, extra, built)
+    reader = Reader(layers, state, captured.parts, (), writer.object_at, extra, built, kinds.READERS)
     try:
         reader.run()
     except Exception as error:
@@ -163,7 +163,8 @@ def prepare(
         same = state["gymnasium"] == gymnasium.__version__
         check_identity(state["env"], own, same_gymnasium=same)
         newer = () if same else ("gymnasium.",)
-        return Prepared(layers, Reader(layers, state, captured.parts, newer, find, twin, built))
+        reader = Reader(layers, state, captured.parts, newer, find, twin, built, kinds.READERS)
+        return Prepared(layers, reader)
     except SnapshotError:
         raise
     except Exception as error:  # Wrong data can fail in any step of building a value.

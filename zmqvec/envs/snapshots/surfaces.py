@@ -5,12 +5,18 @@ from __future__ import annotations
 import ctypes
 import dis
 import sys
+from functools import partial
 from types import FunctionType
 from typing import Any
 
 import numpy as np
 
+from zmqvec.envs.snapshots.classes import own_dict
 from zmqvec.envs.snapshots.generators import subspaces
+from zmqvec.envs.snapshots.paths import ATTRIBUTE, UNKNOWN
+from zmqvec.envs.snapshots.reader import Reader
+from zmqvec.envs.snapshots.writer import PART_BYTES, Node, Writer
+from zmqvec.isolation.objects import MISSING
 from zmqvec.isolation.per_class import per_class
 
 
@@ -133,3 +139,62 @@ def event_from(kind: int, attributes: dict[str, Any]) -> Any:
     import pygame
 
     return pygame.event.Event(kind, attributes)
+
+
+# Nodes.
+
+
+def write_surface(writer: Writer, surface: Any) -> Node:
+    writer.find_twin()
+    if (parent := surface.get_parent()) is not None:
+        content = writer.value(parent, UNKNOWN, ".get_parent()")
+    else:
+        writer.regions.append((writer.at, None, memory := pixels(surface)))
+        content = memory.tobytes() if memory.size < PART_BYTES // 16 else writer.add_part(memory.data)
+    saved = save(surface) | {"human": is_shown(writer.layers)}
+    return ["surface", writer.class_name(type(surface)), saved, content, writer.attributes(own_dict(surface))]
+
+
+def read_surface(
+    reader: Reader, _: str, name: str, saved: dict[str, Any], content: Any, attributes: Any
+) -> Any:
+    twin = reader.twin(reader.at)
+    if twin is MISSING and _is_left_to_render(reader, saved):
+        return None
+    content = reader.part(content) if type(content) is str else reader.value(content)
+    if content is None:  # It is a part of one that was left to `render`.
+        return None
+    surface = load(reader.class_at(name), saved, content)
+    if is_window(twin) or (saved["window"] and not saved["human"]):
+        shown = window(saved["size"])
+        reader.changes.append(partial(shown.blit, surface, (0, 0)))
+        return shown
+    return reader.with_attributes(surface, attributes)
+
+
+def _is_left_to_render(reader: Reader, saved: dict[str, Any]) -> bool:
+    """Tell whether an env that lacks this surface must make it itself, along with a window or a font."""
+    holder, kind, _ = reader.places[reader.at][0]
+    if kind != ATTRIBUTE or reader.twin(holder) is MISSING or reader.nodes[holder][0] != "object":
+        return False
+    lazy = reader.candidates(reader.at) == [None]
+    if (saved["window"] and saved["human"]) or (lazy and is_shown(reader.layers)):
+        return True
+    beside = [each[0] for each in reader.nodes[holder][2].values() if type(each) is list]
+    fonts = [
+        each for each in beside if type(each) is int and reader.nodes[each][:2] == ["left out", "pygame"]
+    ]
+    return any(reader.twin(each) is MISSING for each in fonts) and not is_made_in_play(reader)
+
+
+def is_made_in_play(reader: Reader) -> bool:
+    holder, _, name = reader.places[reader.at][0]
+    return name in set_in_play(type(reader.twin(holder)))
+
+
+def write_mask(writer: Writer, mask: Any) -> Node:
+    return ["mask", *mask.get_size(), memoryview(mask).tobytes() if all(mask.get_size()) else b""]
+
+
+def write_event(writer: Writer, event: Any) -> Node:
+    return ["event", event.type, writer.value(event.dict, UNKNOWN, "")]
