@@ -6,6 +6,7 @@ import ctypes
 import os
 import random
 import sys
+import threading
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -14,12 +15,13 @@ import numpy as np
 from zmqvec.isolation import generators
 from zmqvec.isolation.bytecode import Path, uses_of
 from zmqvec.isolation.objects import MISSING, Kind, is_atom, kind_of
-from zmqvec.isolation.packages import is_engine, is_library, may_draw, package_of
+from zmqvec.isolation.packages import is_engine, is_library, is_trusted, may_draw, package_of
 
 Place = tuple[int | None, str]  # The `id` of a module's dict or None for any class, and a variable's name.
 
 _GENERATORS = (generators.PYTHON, generators.NUMPY, random, np.random, np.random.seed, np.random.sample)
 _TORCH_DRAWS = ("rand", "normal", "multinomial", "bernoulli", "poisson", "dropout", "distributions", "seed")
+_THREAD_STARTERS = ("ThreadPoolExecutor", "ThreadPool")
 # Each of these uses something that a process has one of, and that cannot be exchanged.
 _UNEXCHANGEABLE = {"numpy.set_bit_generator", "posix.putenv", "tensorflow.set_seed"}
 _UNEXCHANGEABLE |= {"cv2.setRNGSeed", "cv2.randu", "cv2.randn", "cv2.randShuffle"}
@@ -96,6 +98,26 @@ class Findings:
             self.hide(f"calls {name} in {where}")
         elif package_of(type(value).__module__) == "numba" and "random" in _names_in(value):
             self.hide(f"draws from Numba's own global generator in {where}")
+
+    def beyond_turns(self, has_own: bool, threads_before: set[threading.Thread]) -> str | None:
+        """Return what a constructor has set up that goes on between its env's turns.
+
+        Args:
+            has_own: Some variable is already each env's own.
+            threads_before: Those that ran before any env was built.
+        """
+        if (pygame := sys.modules.get("pygame")) and pygame.display.get_surface() is not None:
+            return "opens pygame's display, of which a process has one"
+        if has_own or self.writes or self.draws:
+            if "atexit.register" in self.uses and self.writes:
+                return "changes variables, and registers a function to run at exit"
+            if starter := next((name for name in _THREAD_STARTERS if name in self.names), None):
+                return f"uses global generators or variables, and starts the threads of a {starter}"
+            for thread in {*threading.enumerate()} - threads_before:
+                code = getattr(thread, "_target", None) or type(thread)
+                if not is_trusted(str(getattr(code, "__module__", "builtins"))):
+                    return f"uses global generators or variables, and starts the thread {thread.name}"
+        return None
 
     # Writes.
 

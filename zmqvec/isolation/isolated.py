@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import importlib
 import secrets
-import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
@@ -17,7 +16,7 @@ from zmqvec.isolation import generators
 from zmqvec.isolation.caches import Cache
 from zmqvec.isolation.callers import CallersValues
 from zmqvec.isolation.copying import Copier, Memo, UncopyableError, refill
-from zmqvec.isolation.generators import PYTHON, SeedsGiven, seeded_torch_state
+from zmqvec.isolation.generators import PYTHON, SeedsGiven
 from zmqvec.isolation.imports import ImportWatcher
 from zmqvec.isolation.memory import available_bytes
 from zmqvec.isolation.objects import Graph, graph_of, is_atom, items_of
@@ -31,6 +30,7 @@ from zmqvec.isolation.saving import (
     reset_variables,
     saved_variables,
 )
+from zmqvec.isolation.seeds import EnvSeeds
 from zmqvec.isolation.settings import setting_of, settings_used
 from zmqvec.isolation.sharing import DRAWS_DIFFER, Job, Loading, Recipe, Saving, SharedGenerators
 from zmqvec.isolation.swapping import switch_memory, unchanged
@@ -38,9 +38,7 @@ from zmqvec.isolation.variables import Scope, Variable, can_watch
 from zmqvec.isolation.walked import Walked
 from zmqvec.protocol.pickles import C_CACHE
 
-_THREAD_STARTERS = ("ThreadPoolExecutor", "ThreadPool")
 _BYTES_AN_ITEM = 40  # In a copy of a large container, roughly.
-_LARGEST_CHOSEN_SEED = 1 << 48  # PyTorch's own seed has 64 random bits.
 
 
 class Isolated(Walked):
@@ -61,9 +59,7 @@ class Isolated(Walked):
             self._found.add_doubt("runs where the global generators cannot be copied")
         self._states = [tuple(memoryview(bytearray(part)) for part in self._memory) for _ in recipes]
         self._gaussians: list[float | None] = [None] * self.size
-        # Each env's last seed and the digest that it gave. Until it draws, the seed stands for the state.
-        self._seeded: list[tuple[int, int] | None] = [None] * self.size
-        self._torch: Variable | None = None
+        self._env_seeds = EnvSeeds(self.size, self._variables, self._found)
         self._settings: set[str] = set()
         self._caches: dict[int, tuple[Any, Cache]] = {}
         self._unplaced: list[dict[str, Any]] = [{} for _ in recipes]  # Restored before the walk found them.
@@ -252,12 +248,7 @@ class Isolated(Walked):
             if (setting := setting_of(name)).name not in self._settings:
                 self._settings.add(setting.name)
                 variables.make_own(setting)
-        if self._torch is None and "torch" in walk.found.uses and (rng := generators.torch_generator()):
-            self._torch = Variable("PyTorch's generator", self._torch_state, rng.set_state)
-            states, chosen = variables.make_own(self._torch), rng.initial_seed() < _LARGEST_CHOSEN_SEED
-            for env, seeded in enumerate(self._seeded):
-                if seeded or not chosen:
-                    states[env] = seeded_torch_state(seeded[0] if seeded else secrets.randbits(64))
+        self._env_seeds.follow_torch()
         for env, unplaced in enumerate(self._unplaced):
             if unplaced:
                 place_variables(variables, walk.scopes, env, unplaced)
@@ -314,7 +305,7 @@ class Isolated(Walked):
                 yield recipe
             if generators.globals_digest() == digest and not self._seeds_given.any:
                 # A snapshot then needs only the seed.
-                self._seed_python_and_numpy(env, secrets.randbits(128))
+                self._env_seeds.seed_python_and_numpy(env, secrets.randbits(128))
 
     def discard(self, env: int) -> None:
         with self._turn(env):
@@ -326,24 +317,11 @@ class Isolated(Walked):
         self.size = 1
 
     def check(self) -> None:
-        if self._building and self.size > 1 and (doubt := self._beyond_turns()):
-            self._found.add_doubt(doubt)
+        if self._building and self.size > 1:
+            doubt = self._found.beyond_turns(bool(self._variables.own), self._threads_before)
+            if doubt:
+                self._found.add_doubt(doubt)
         super().check()
-
-    def _beyond_turns(self) -> str | None:
-        """Return what a constructor has set up that goes on between its env's turns."""
-        if (pygame := sys.modules.get("pygame")) and pygame.display.get_surface() is not None:
-            return "opens pygame's display, of which a process has one"
-        if self._variables.own or self._found.writes or self._found.draws:
-            if "atexit.register" in self._found.uses and self._found.writes:
-                return "changes variables, and registers a function to run at exit"
-            if starter := next((name for name in _THREAD_STARTERS if name in self._found.names), None):
-                return f"uses global generators or variables, and starts the threads of a {starter}"
-            for thread in {*threading.enumerate()} - self._threads_before:
-                code = getattr(thread, "_target", None) or type(thread)
-                if not is_trusted(str(getattr(code, "__module__", "builtins"))):
-                    return f"uses global generators or variables, and starts the thread {thread.name}"
-        return None
 
     def begin(self) -> None:
         for env in range(self.size) if self._has_served else ():
@@ -354,20 +332,7 @@ class Isolated(Walked):
     # Generators.
 
     def seed(self, env: int, seed: int) -> None:
-        self._seed_python_and_numpy(env, seed)
-        if self._torch:
-            self._torch.put(seeded_torch_state(seed))
-
-    def _torch_state(self) -> Any:
-        """Return the state on the CPU, as each turn starts and ends. That on a GPU stays the process's."""
-        torch = sys.modules["torch"]
-        if self._found.torch_draws and torch.cuda.is_initialized():
-            self._found.add_doubt("draws from PyTorch's global generators and uses a GPU")
-        return torch.default_generator.get_state()
-
-    def _seed_python_and_numpy(self, env: int, seed: int) -> None:
-        generators.seed_globals(seed)
-        self._seeded[env] = seed, generators.globals_digest()
+        self._env_seeds.seed(env, seed)
 
     def generators_in_variables(self, env: int) -> dict[str, Any]:
         named = self._named(env)
@@ -390,10 +355,7 @@ class Isolated(Walked):
 
     def save(self, env: int) -> Saving:
         values, held = saved_variables(self._variables, self._named(env), env)
-        seed, digest = self._seeded[env] or (None, None)
-        own: Any = seed
-        if self._torch or generators.globals_digest() != digest:
-            own = [generators.save_globals(), *(generators.save_torch() if self._torch else [None])]
+        own = self._env_seeds.save(env)
         return Saving({"variables": self._unplaced[env] | values, "generators": own}, held, None)
 
     def loading(self, env: int) -> Loading:
@@ -413,7 +375,7 @@ class Isolated(Walked):
             if values.get("variables") is not None:
                 self._reset_variables(env, memo, values["variables"])
             self._meet_env(env, [restore(), values.get("variables")], passing=True)
-            self._load_generators(env, values.get("generators"), shared)
+            self._env_seeds.load(env, values.get("generators"), shared)
 
         return Loading(apply, find, {"variables": {name: each.get() for name, each in named.items()}})
 
@@ -423,18 +385,6 @@ class Isolated(Walked):
             self._unplaced[env] = dict(values)
             if values:
                 self._walked()
-
-    def _load_generators(self, env: int, own: Any, shared: SharedGenerators | None) -> None:
-        if type(own) is int:
-            self.seed(env, own)
-        elif own is not None:
-            generators.load_globals(own[0])
-            if own[1] and importlib.import_module("torch") and self._torch:
-                generators.load_torch(own[1:])
-        elif shared and shared.size == 1:
-            generators.load_globals(shared.state)
-        elif shared:
-            self.seed(env, shared.own_seed())
 
     def loaded(self, rows: Mapping[int, tuple[dict[str, Any], SharedGenerators | None]]) -> list[str]:
         return [DRAWS_DIFFER] * any(
