@@ -6,7 +6,6 @@ so it is no part of their state, and an env that moves uses its new worker's.
 
 import contextlib
 import fcntl
-import functools
 import os
 import threading
 import time
@@ -62,10 +61,15 @@ def total(envs, key):
     return sum(row[key] for row in envs.stats())
 
 
-@functools.cache
+@contextlib.contextmanager
 def _locks(folder):
-    cores = [os.open(path, os.O_RDONLY) for path in Path(folder).glob("core*")]
-    return os.open(folder, os.O_RDONLY), cores
+    """Yield descriptors of the queue and of the cores. If they were kept, snapshots would take them along."""
+    opened = [os.open(path, os.O_RDONLY) for path in (folder, *Path(folder).glob("core*"))]
+    try:
+        yield opened[0], opened[1:]
+    finally:
+        for descriptor in opened:
+            os.close(descriptor)
 
 
 def _take(cores):
@@ -91,12 +95,12 @@ class Busy(Walk):
     def step(self, action):
         if self._seconds and (folder := os.environ.get("SIMULATED_MACHINE")):
             seconds = self._seconds * float(Path(folder, "slowness").read_text())
-            queue, cores = _locks(folder)
-            fcntl.flock(queue, fcntl.LOCK_EX)  # Only the first in the queue looks for a free core.
-            core = _take(cores)
-            fcntl.flock(queue, fcntl.LOCK_UN)
-            time.sleep(seconds)
-            fcntl.flock(core, fcntl.LOCK_UN)
+            with _locks(folder) as (queue, cores):
+                fcntl.flock(queue, fcntl.LOCK_EX)  # Only the first in the queue looks for a free core.
+                core = _take(cores)
+                fcntl.flock(queue, fcntl.LOCK_UN)
+                time.sleep(seconds)
+                fcntl.flock(core, fcntl.LOCK_UN)
         return super().step(action)
 
 
