@@ -25,13 +25,14 @@ from benchmarks.workloads import WORKLOADS
 from tests.support import release
 
 SUITES = {
-    "core": "four workloads against the release, Gymnasium's vector envs, the limit and the barrier",
+    "core": "each kind of call against the release; `step` against Gymnasium, the limit and the barrier",
     "isolation": "what keeping envs apart costs a small env and MiniGrid; seeded resets; start time",
     "wide": "the client's and the worker's CPU per step with 2, 16 and 64 runners",
     "peers": "against Stable-Baselines3, EnvPool and Ray, which it needs; draws docs/benchmark.png",
     "agents": "simple_spread against SuperSuit, which it needs, and the limit",
     "footprint": "start time, memory and idle CPU",
     "ready": "send/recv against step, when some steps are slow",
+    "raw": "a third party's client on our worker and on the release's",
     "recovery": "noticing and replacing a dead runner; the cost of replay",
     "snapshots": "the CPU time of automatic snapshots and of clones; recovery late in an episode",
     "sharing": "32 clients on a worker; status while runners hang; the cost of CURVE",
@@ -59,16 +60,19 @@ def parse() -> tuple[list[str], Settings, Path | None]:
         default="",
         metavar="WORDS",
         help="parts of a workload's name, such as pong; in core and wide also 'camera replay', "
-        "'cartpole default' or '64 plain'; in pool grow, slow, rolling, leak, busy or even",
+        "'cartpole default', 'every other' or '64 plain'; in pool grow, slow, rolling, leak, busy or even; "
+        "commas separate choices, as in text,reset",
     )
     add("--contenders", default="", metavar="A,B", help="column names, such as direct,release-direct")
+    add("--vs-release", action="store_true", help="run only what has a twin in the release, and that twin")
     add("--json", type=Path, metavar="FILE", help="also write every sample to this file")
     given = parser.parse_args()
     if unknown := [name for name in given.suites if name not in (*SUITES, "all")]:
         parser.error(f"no suite is named {unknown[0]!r}; choose from {', '.join(SUITES)} or all")
     if any(value is not None and value <= 0 for value in (given.rounds, given.seconds)):
         parser.error("--rounds and --seconds must be positive")
-    settings = Settings(given.rounds, given.seconds, given.only, re.findall(r"[^,\s]+", given.contenders))
+    contenders = re.findall(r"[^,\s]+", given.contenders)
+    settings = Settings(given.rounds, given.seconds, given.only, contenders, given.vs_release)
     # These suites have rows that are not named for a workload alone.
     if set(given.suites) - {"core", "isolation", "wide", "pool"} and not Report(settings).workloads():
         parser.error(f"no workload matches {given.only!r}; there are {', '.join(w.name for w in WORKLOADS)}")

@@ -1,5 +1,6 @@
 """Envs that each isolate one cost."""
 
+import os
 import time
 from typing import Any
 
@@ -23,6 +24,34 @@ class Camera(gym.Env):
 
     def step(self, action: Any) -> Step:
         return self._picture, 0.0, False, False, {}
+
+
+class Text(gym.Env):
+    """Repeats its action, as its observation and in its info, so all the time goes to moving strings."""
+
+    observation_space = action_space = gym.spaces.Text(9)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[str, dict[str, Any]]:
+        return "start", {}
+
+    def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
+        return action, 0.0, False, False, {"said": action}
+
+
+class _Mark:
+    def __snapshot__(self) -> None:
+        with open(os.environ["SNAPSHOT_MARKS"], "ab") as marks:
+            marks.write(b".")
+
+    def __restore__(self, state: None) -> None:
+        pass
+
+
+def marked() -> gym.Env:
+    """Build the env that MARKED_ENV names. Each snapshot of it adds a byte to the file SNAPSHOT_MARKS."""
+    env = gym.make(os.environ["MARKED_ENV"])
+    env.unwrapped.mark = _Mark()
+    return env
 
 
 MOVES = ((0, 1), (1, 0), (0, -1), (-1, 0))

@@ -10,10 +10,10 @@ import numpy as np
 Run = Callable[[float], float]  # Steps for about that many seconds, and returns env steps per second.
 
 
-def stepping(step: Callable[[Any], Any], actions: np.ndarray, env_steps: int | None = None) -> Run:
+def stepping(step: Callable[[Any], Any], actions: Any, env_steps: int | None = None) -> Run:
     """Call `step` with each row of `actions`. A call makes `env_steps` steps, by default one for each env."""
     rows = itertools.cycle(list(actions))
-    per_call = env_steps or actions.shape[1]
+    per_call = env_steps or len(actions[0])
 
     def run(seconds: float) -> float:
         calls, start = 0, time.perf_counter()

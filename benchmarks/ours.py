@@ -16,7 +16,7 @@ from typing import Any
 
 import zmqvec
 from benchmarks.loops import Run, first_ready, stepping
-from benchmarks.workloads import Workload, draw_actions
+from benchmarks.workloads import ACTION_STEPS, Workload, draw_actions
 from tests.support.proxy import proxy_process
 
 START_SECONDS = 120
@@ -92,6 +92,20 @@ def require_no_restarts(envs: Any) -> None:
 
 def step(envs: Any) -> Run:
     return stepping(envs.step, draw_actions(envs.single_action_space, envs.num_envs))
+
+
+def step_text(envs: Any) -> Run:
+    envs.action_space.seed(0)
+    return stepping(envs.step, [envs.action_space.sample() for _ in range(ACTION_STEPS)])
+
+
+def step_every_other(envs: Any) -> Run:
+    ids = range(0, envs.num_envs, 2)
+    return stepping(lambda row: envs.step(row, env_ids=ids), draw_actions(envs.single_action_space, len(ids)))
+
+
+def reset(envs: Any) -> Run:
+    return stepping(lambda _: envs.reset(), [None], envs.num_envs)
 
 
 def send_recv(envs: Any) -> Run:

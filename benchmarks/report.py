@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from benchmarks import released
 from benchmarks.hosts import Opener, hosted
 from benchmarks.workloads import WORKLOADS, Workload
 
@@ -25,6 +26,7 @@ class Settings(NamedTuple):
     seconds: float | None
     only: str
     contenders: list[str]
+    vs_release: bool
 
 
 @dataclasses.dataclass
@@ -46,14 +48,20 @@ class Report:
     notes: list[str] = dataclasses.field(default_factory=list)
 
     def wants(self, row: str) -> bool:
-        """Tell whether `row` has every word of --only."""
-        return all(word in row.lower() for word in self.settings.only.lower().split())
+        """Tell whether `row` has every word of --only, or of one of its parts between commas."""
+        choices = [part.split() for part in self.settings.only.lower().split(",") if part.strip()]
+        return any(all(word in row.lower() for word in words) for words in choices or [[]])
 
     def workloads(self, among: Sequence[Workload] = WORKLOADS) -> list[Workload]:
         return [each for each in among if self.wants(each.name)]
 
     def contenders(self, names: Iterable[str]) -> list[str]:
-        return [name for name in names if name in (self.settings.contenders or [name])]
+        offered = list(names)
+        chosen = [name for name in offered if name in (self.settings.contenders or offered)]
+        if not self.settings.vs_release:
+            return chosen
+        pairs = [(name, released.name_of(name)) for name in chosen]
+        return [name for pair in pairs if pair[1] in offered for name in pair]
 
     def rounds(self, default: int = 5) -> range:
         return range(self.settings.rounds or default)

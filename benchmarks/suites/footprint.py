@@ -1,4 +1,4 @@
-"""What 64 CartPoles cost when they are not being stepped: start time, memory and idle CPU.
+"""What 64 CartPoles cost apart from stepping: start time, memory and idle CPU; and the memory of cameras.
 
 AsyncVectorEnv's process imports this module, so zmqvec is imported only inside the functions that use it.
 """
@@ -15,10 +15,13 @@ import gymnasium as gym
 from benchmarks import released
 from benchmarks.hosts import hosted, together
 from benchmarks.report import Report, Samples
-from benchmarks.workloads import CARTPOLE, Workload, draw_actions
+from benchmarks.workloads import CAMERA, CARTPOLE, Workload, draw_actions
 from tests.support import release
 
 START_ROUNDS = 10
+MEMORY_ROUNDS = 3
+MEMORY_CALLS = 2_000  # Of `step`: enough to have touched every buffer that is used in turn.
+MOST_OF_RELEASE = 1.1
 IDLE_SECONDS = 5
 WARM_UP_STEPS = 100_000
 LONG_RUN_STEPS = 1_000_000
@@ -46,16 +49,23 @@ def _starter(name: str, workload: Workload) -> Iterator[Callable[[], float]]:
 
 
 @contextlib.contextmanager
-def _stepper(path: str) -> Iterator[Callable[[int], None]]:
+def _stepper(path: str, workload: Workload = CARTPOLE) -> Iterator[Callable[[int], None]]:
     from benchmarks import ours
 
     def step(env_steps: int) -> None:
         for number in range(env_steps // envs.num_envs):
             envs.step(actions[number % len(actions)])
 
-    with ours.open_envs(path, CARTPOLE) as envs:
+    with ours.open_envs(path, workload) as envs:
         actions = draw_actions(envs.single_action_space, envs.num_envs)
         yield step
+
+
+def _compile_both() -> None:
+    """A package with no cached bytecode starts later and takes more memory, so both get it, as from pip."""
+    release.unpack()
+    for folder in (release.ROOT, release.FOLDER):
+        compileall.compile_dir(folder / "zmqvec", quiet=1)
 
 
 def starts(report: Report, workload: Workload, *, with_async: bool) -> tuple[Samples, Samples]:
@@ -65,10 +75,7 @@ def starts(report: Report, workload: Workload, *, with_async: bool) -> tuple[Sam
         openers["async"] = partial(_starter, "async", workload)
     names, twin = report.contenders(openers), released.name_of("direct")
     if twin in names:
-        release.unpack()
-        # A package with no cached bytecode starts later and takes more memory, so both get it, as from pip.
-        for folder in (release.ROOT, release.FOLDER):
-            compileall.compile_dir(folder / "zmqvec", quiet=1)
+        _compile_both()
     seconds: Samples = {name: [] for name in names}
     memory: Samples = {name: [] for name in names}
     for _ in report.rounds(START_ROUNDS):
@@ -90,11 +97,26 @@ def _start(report: Report) -> None:
             report.add(f"{what}: {name}", values, unit)
         report.ratio(f"{what}: direct / async", samples, "direct", "async", target)
     # The suite `isolation` compares the start with the release's.
-    report.ratio("PSS: direct, today / release", memory, "direct", twin, ("<=", 1.1))
+    report.ratio("PSS: direct, today / release", memory, "direct", twin, ("<=", MOST_OF_RELEASE))
+
+
+def _in_use(report: Report, workload: Workload, path: str) -> None:
+    openers = released.with_twins({path: partial(_stepper, path, workload)})
+    memory: Samples = {name: [] for name in report.contenders(openers)}
+    for _ in report.rounds(MEMORY_ROUNDS):
+        for name, values in memory.items():
+            with hosted([openers[name]]) as (host,):  # Alone, or they would share their libraries' pages.
+                host(MEMORY_CALLS * workload.num_envs)
+                values.append(host.pss())
+    what = f"PSS in use, {workload}"
+    for name, values in memory.items():
+        report.add(f"{what}: {name}", values, "MiB")
+    report.ratio(f"{what}: {path} / release", memory, path, released.name_of(path), ("<=", MOST_OF_RELEASE))
 
 
 def _long_run(report: Report) -> None:
-    paths = report.contenders(["direct", "tcp"])
+    if not (paths := report.contenders(["direct", "tcp"])):
+        return
     with hosted(partial(_stepper, path) for path in paths) as hosts:
         for path, host in zip(paths, hosts, strict=True):
             host(WARM_UP_STEPS)
@@ -112,9 +134,14 @@ def _long_run(report: Report) -> None:
 
 def run(report: Report) -> None:
     _start(report)
+    _compile_both()
+    for workload in report.workloads([CARTPOLE, CAMERA]):
+        for path in ("direct", "tcp"):
+            _in_use(report, workload, path)
     _long_run(report)
     report.notes += [
-        f"{CARTPOLE}. Memory and CPU are those of all processes: the caller, the worker and the runners.",
+        f"{CARTPOLE}, unless a row names another. Memory and CPU are those of all processes: the caller, the "
+        f"worker and the runners. Memory in use is that after {MEMORY_CALLS:,} calls of `step`.",
         "A start runs from the constructor to the end of the first reset, in a new interpreter that has "
         "imported the library.",
         f"Growth is that of anonymous and shared memory, counted after {WARM_UP_STEPS:,} env steps.",

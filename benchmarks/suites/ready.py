@@ -18,5 +18,5 @@ def run(report: Report) -> None:
     for path in ("direct", "tcp"):
         name, what = f"{path}-ready", f"{path}: `send` and `recv`"
         report.ratio(f"{what} / `step`", rates, name, path, (">=", 4))
-        report.ratio(f"{what}, today / release", rates, name, released.name_of(name), (">=", 0.9))
+        report.ratio(f"{what}, today / release", rates, name, released.name_of(name), (">=", 0.95))
     report.notes.append("A step waits 1 ms, and 50 ms one time in twenty.")

@@ -7,6 +7,7 @@ import os
 import re
 import signal
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -21,7 +22,7 @@ import zmqvec
 from benchmarks import ours
 from benchmarks.hosts import cpu_seconds, hosted
 from benchmarks.report import Report
-from benchmarks.workloads import CHEETAH, PONG, Workload, draw_actions
+from benchmarks.workloads import CHEETAH, OWN, PONG, Workload, draw_actions
 
 INTERVALS = 4
 MARGIN_STEPS = 2  # On each side of a snapshot, since the CPU clock of a running process lags.
@@ -37,25 +38,23 @@ def _cpu_clock() -> Callable[[], float]:
     return lambda: sum(map(cpu_seconds, pids))
 
 
-def _snapshot_marks(envs: Any) -> tuple[bool, int]:
-    """Tell whether a snapshot is under way, and where the first batch's latest is. No public name does."""
-    scheduler = envs._scheduler
-    taking = any(batch.takes_checkpoint for batch in scheduler.batches)
-    return taking, sum(own.kept[-1].position for own in scheduler.rebuilder.checkpoints if own.kept)
+def _snapshot_marks() -> int:
+    """Return how many snapshots of single envs have begun."""
+    return os.path.getsize(os.environ["SNAPSHOT_MARKS"])
 
 
 def _snapshot_shares(envs: Any, actions: np.ndarray, intervals: int) -> list[float]:
     """Return for each interval the percentage of its CPU time that its snapshot added to the steps nearby."""
     clock, rows = _cpu_clock(), itertools.cycle(actions)
-    times, near, ends, (_, latest) = [clock()], set[int](), list[int](), _snapshot_marks(envs)
+    times, near, ends, latest = [clock()], set[int](), list[int](), _snapshot_marks()
     # The first interval follows a snapshot that had imports to make, so it is too long to count.
     while len(ends) <= intervals:
         envs.step(next(rows))
         times.append(clock())
-        step, (taking, position) = len(times) - 2, _snapshot_marks(envs)
-        if taking or position != latest:
+        step, marks = len(times) - 2, _snapshot_marks()
+        if marks != latest:
             near.update(range(step - MARGIN_STEPS, step + MARGIN_STEPS + 1))
-            latest = position
+            latest = marks
         elif step - 1 in near and step not in near:
             ends.append(step)
     ours.require_no_restarts(envs)
@@ -81,10 +80,18 @@ def _clone_costs(envs: Any, actions: np.ndarray, targets: range, seed: int | Non
 
 
 @contextlib.contextmanager
-def _measurer(path: str, workload: Workload, **options: Any) -> Iterator[Callable[..., list[float]]]:
-    with ours.open_envs(path, workload, **options) as envs:
+def _measurer(path: str, workload: Workload) -> Iterator[Callable[..., list[float]]]:
+    with ours.open_envs(path, workload, on_failure="restore") as envs:
         actions = draw_actions(envs.single_action_space, envs.num_envs)
         yield lambda measure, *arguments: measure(envs, actions, *arguments)
+
+
+@contextlib.contextmanager
+def _marked_measurer(path: str, workload: Workload) -> Iterator[Callable[..., list[float]]]:
+    with tempfile.NamedTemporaryFile() as marks:
+        os.environ.update(MARKED_ENV=workload.env, SNAPSHOT_MARKS=marks.name)
+        with _measurer(path, workload._replace(env=OWN + "marked")) as measurer:
+            yield measurer
 
 
 @contextlib.contextmanager
@@ -120,10 +127,11 @@ def _killer() -> Iterator[Callable[[int, int], tuple[list[float], float]]]:
 
 
 def _costs(report: Report, workload: Workload, path: str) -> None:
-    with hosted([partial(_measurer, path, workload, on_failure="restore")]) as (host,):
+    name = f"{workload}, {path}"
+    with hosted([partial(_marked_measurer, path, workload)]) as (host,):
         shares = host(_snapshot_shares, len(report.rounds(INTERVALS)))
-        name = f"{workload}, {path}"
         report.add(f"{name}: automatic snapshots", shares, "% of CPU time", ("<", 3), statistics.mean)
+    with hosted([partial(_measurer, path, workload)]) as (host,):
         for what, targets, seed in (
             ("into all others, each", range(1, workload.num_envs), None),
             ("into all others with seeds, each", range(1, workload.num_envs), 0),

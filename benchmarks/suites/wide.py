@@ -19,7 +19,7 @@ RUNNERS = (2, 16, 64)
 ENVS_PER_RUNNER = 2
 MODES = {"plain": "raise", "replay": "replay"}  # Each with its `on_failure`.
 # For the most runners: the largest share of the release's CPU time, by path and process.
-SHARES_OF_RELEASE = {("direct", "client"): 1.1, ("tcp", "client"): 1.1, ("tcp", "worker"): 1.1}
+SHARES_OF_RELEASE = {("direct", "client"): 1.3, ("tcp", "client"): 1.0, ("tcp", "worker"): 1.0}
 
 
 @contextlib.contextmanager
