@@ -331,9 +331,9 @@ class PoolChanges:
 
         No public name tells of a move under way.
         """
-        for transfer in self._envs._rebalancer.mover.transfers[:]:
+        for transfer in self._envs._client.workers.rebalancer.mover.transfers[:]:
             opened = all(batch.pid for batch in transfer.new)
-            phases = {"opening": True, "loading": opened, "switching": self._envs._scheduler.switching}
+            phases = {"opening": True, "loading": opened, "switching": transfer.old[0].paused}
             if phases[self._phase]:
                 batch = getattr(transfer, self._side)[0]
                 return next(host for host in self._hosts if host.proxy.address == batch.address), batch.pid

@@ -7,10 +7,10 @@ from gymnasium.wrappers import RecordEpisodeStatistics
 
 import zmqvec
 from tests.support.games import Arena
+from tests.support.link_envs import Medley, NativeObjectives, Objectives
 from tests.support.links import kill_runner
 from tests.support.operating import report
 from tests.support.reference import MODES
-from tests.support.table_envs import Medley, NativeObjectives, Objectives
 from tests.support.workers import Worker
 
 
@@ -87,7 +87,7 @@ def test_steps_that_are_played_again_count_once(begin, counted, on_failure):
 
 
 def test_a_snapshot_keeps_the_return_so_far_and_subsets_count(open_by, counted):
-    envs = open_by("table", Medley, 2, 1, autoreset_mode="freeze")
+    envs = open_by("remote", Medley, 2, 1, autoreset_mode="freeze")
     envs.reset(seed=0)
     action = {"move": np.ones(1, int), "force": np.zeros((1, 2), np.float32)}
     _, (earned,), terminated, truncated, _ = envs.step(action, env_ids=[0])

@@ -4,9 +4,9 @@ import random
 
 import pytest
 
+from tests.support.link_envs import Medley
 from tests.support.links import LINKS, kill_runner
 from tests.support.mirror import WAYS, Mirror
-from tests.support.table_envs import Medley
 
 MODES = ["next_step", "same_step", "disabled", "freeze"]
 ON_FAILURE = ["raise", "restart", "replay", "restore"]

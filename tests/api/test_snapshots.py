@@ -11,10 +11,10 @@ import pytest
 from gymnasium.error import AlreadyPendingCallError, ResetNeeded
 
 import zmqvec
+from tests.support.link_envs import Medley
 from tests.support.links import LINKS, kill_runner
 from tests.support.reference import assert_same, sync
 from tests.support.stateful_envs import Climber, Opaque
-from tests.support.table_envs import Medley
 from tests.support.workers import Worker
 
 MODES = ["next_step", "same_step", "disabled", "freeze"]

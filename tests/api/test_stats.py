@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 import zmqvec
+from tests.support.link_envs import NativeTrail, Steady
 from tests.support.links import LINKS
 from tests.support.proxy import Proxy
 from tests.support.slow_envs import SlowToStart
-from tests.support.table_envs import NativeTrail, Steady
 from tests.support.worker_programs import QUICK_MINIMAL_WORKER, listening
 from tests.support.workers import wait_until
 
@@ -88,7 +88,7 @@ def test_the_time_after_a_batch_has_answered_is_waiting(open_by, link, tmp_path)
         assert max(row["env_seconds"], row["transport_seconds"]) <= beyond and parts(row) >= SLEEP
 
 
-@pytest.mark.parametrize("link", ["direct", "table", "per_batch"])
+@pytest.mark.parametrize("link", ["direct", "remote", "v1"])
 def test_no_batch_waits_for_another_after_send(open_by, link):
     stats = warmed_up(envs := open_by(link, Steady, 6, 3, env_kwargs=one_sleeps(3)))
     envs.send(ZEROS)
@@ -97,7 +97,7 @@ def test_no_batch_waits_for_another_after_send(open_by, link):
     assert all(row["transport_seconds"] > 0 for row in stats()) and stats()[1]["slowest_env"] == 3
 
 
-@pytest.mark.parametrize("link", ["direct", "table", "inline"])
+@pytest.mark.parametrize("link", ["direct", "remote", "inline"])
 def test_the_callers_own_work_is_not_transport(open_by, link):
     stats = warmed_up(envs := open_by(link, Steady, 6, 1))
     started = time.monotonic()
@@ -110,7 +110,7 @@ def test_the_callers_own_work_is_not_transport(open_by, link):
 
 
 def test_chunks_subsets_and_threads_name_the_slowest_env(open_by):
-    envs = open_by("table", Steady, 6, 2, env_kwargs=one_sleeps(4), threads=2)
+    envs = open_by("remote", Steady, 6, 2, env_kwargs=one_sleeps(4), threads=2)
     envs.reset(seed=0)
     assert [row["slowest_env"] for row in envs.stats()] == [None, None]
     started = time.monotonic()

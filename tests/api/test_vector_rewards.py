@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import zmqvec
+from tests.support.link_envs import NativeObjectives, Objectives, summed
 from tests.support.links import LINKS, kill_runner
 from tests.support.mirror import WAYS
 from tests.support.operating import Raw
 from tests.support.reference import assert_same
-from tests.support.table_envs import NativeObjectives, Objectives, summed
 
 every_link = pytest.mark.parametrize("link", LINKS)
 ACTIONS, ZEROS = np.arange(1, 6), np.zeros(5, int)
@@ -51,7 +51,7 @@ def test_every_way_of_stepping_gives_a_row_for_each_env(open_by, link, mode):
     assert_same(envs.step(ZEROS[:0], env_ids=[])[1], UNPAID[:0])
 
 
-@pytest.mark.parametrize("link", ["direct", "table", "inline"])
+@pytest.mark.parametrize("link", ["direct", "remote", "inline"])
 @pytest.mark.parametrize(
     ("shape", "declared", "expected"),
     [((2, 3), None, (2, 3)), ((2,), (2,), (2,)), ((1,), (1,), (1,)), ((1,), None, ()), ((1, 1), None, ())],
@@ -75,7 +75,7 @@ def test_a_declared_shape_holds_before_the_first_step(open_by):
 
 @pytest.mark.parametrize(
     ("link", "wrapper"),
-    [("direct", "gymnasium"), ("table", "own"), *((link, "forwarding") for link in LINKS)],
+    [("direct", "gymnasium"), ("remote", "own"), *((link, "forwarding") for link in LINKS)],
 )
 def test_a_wrapper_may_turn_a_declared_vector_into_a_number(open_by, link, wrapper):
     envs = open_by(link, summed, env_kwargs={"wrapper": wrapper})
@@ -85,7 +85,7 @@ def test_a_wrapper_may_turn_a_declared_vector_into_a_number(open_by, link, wrapp
             assert_same(rewards_by(way, envs, actions), paid * ACTIONS, way)
 
 
-@pytest.mark.parametrize("link", ["direct", "table", "per_batch"])
+@pytest.mark.parametrize("link", ["direct", "remote", "v1"])
 @pytest.mark.parametrize("on_failure", ["replay", "restart"])
 @pytest.mark.parametrize("declared", [None, [2]], ids=["undeclared", "declared"])
 def test_the_shape_outlives_every_runner(open_by, link, on_failure, declared):
@@ -114,7 +114,7 @@ def test_a_native_vector_env_may_pay_arrays(open_by, link, shape, paid):
         assert_same(envs.step(ACTIONS)[1], expected)
 
 
-@pytest.mark.parametrize("link", ["direct", "table", "per_batch"])
+@pytest.mark.parametrize("link", ["direct", "remote", "v1"])
 @pytest.mark.parametrize(("way", "other"), [("step", ()), ("send_recv", ()), ("step_many", (3,))], ids=str)
 def test_batches_that_disagree_are_refused(open_by, link, way, other):
     envs = open_by(link, Objectives, 5, 2, env_kwargs=[{"shape": (2,)}] * 3 + [{"shape": other}] * 2)
@@ -123,7 +123,7 @@ def test_batches_that_disagree_are_refused(open_by, link, way, other):
         rewards_by(way, envs)
 
 
-@pytest.mark.parametrize("link", ["direct", "table", "per_batch"])
+@pytest.mark.parametrize("link", ["direct", "remote", "v1"])
 def test_batches_that_disagree_are_refused_though_they_never_step_together(open_by, link):
     envs = open_by(link, Objectives, 2, 2, env_kwargs=[{"shape": (2,)}, {"shape": (3,)}])
     envs.reset()

@@ -5,10 +5,10 @@ import collections
 import numpy as np
 import pytest
 
+from tests.support.link_envs import BigEndian, Keyed, Medley, NativeTrail, Steady, Trail, phases
 from tests.support.links import LINKS, kill_runner
 from tests.support.mirror import WAYS, Mirror, info_of
 from tests.support.reference import assert_same
-from tests.support.table_envs import BigEndian, Keyed, Medley, NativeTrail, Steady, Trail, phases
 
 every_link = pytest.mark.parametrize("link", LINKS[:4])
 ZEROS = np.zeros(5, int)

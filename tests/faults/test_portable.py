@@ -1,6 +1,5 @@
 """The code for other systems, run on Linux with its own calls switched off; and failures to get memory."""
 
-import mmap
 import os
 import signal
 import subprocess
@@ -15,8 +14,7 @@ from tests.support.noise import open_files
 from tests.support.platform_client import replayed_rollout
 from tests.support.reference import sync
 from tests.support.workers import ROOT, Worker, wait_until
-from zmqvec.table.layout import Layout
-from zmqvec.table.table import Table
+from zmqvec.shm import group
 
 LIKE_MACOS = {"PYTHONPATH": f"{ROOT / 'tests' / 'support' / 'like_macos'}:{ROOT}"}
 
@@ -64,16 +62,16 @@ def test_a_worker_serves_a_linux_client_through_a_killed_runner():
         replayed_rollout(envs, sync("Camera", 4), lambda: victim.send_signal(signal.SIGKILL))
 
 
-@pytest.mark.parametrize(("module", "call"), [(os, "ftruncate"), (mmap, "mmap")])
-def test_a_table_that_gets_no_memory_leaks_no_descriptor(module, call, monkeypatch):
+@pytest.mark.parametrize(("module", "call"), [(os, "ftruncate"), (group, "map_shared"), (os, "eventfd")])
+def test_mailboxes_that_cannot_be_made_leak_no_descriptor(module, call, monkeypatch):
     def fail(*_):
         raise OSError("no memory")
 
-    def tables():
+    def files():
         return {fd for fd, name in open_files().items() if name.startswith("/memfd:zmqvec")}
 
-    before = tables()
+    before = files()
     monkeypatch.setattr(module, call, fail)
     with pytest.raises(OSError, match="no memory"):
-        Table(Layout(()), 1, 1)
-    assert tables() <= before
+        group.RunnerGroup()
+    assert files() <= before

@@ -23,7 +23,7 @@ from tests.support.workers import Worker, wait_until
 from zmqvec import EnvError, WorkerLostError, WorkerTimeoutError
 from zmqvec.client.links.remote import RemoteLink
 from zmqvec.client.results import ResultBuilder
-from zmqvec.transport.table_owner import TableOwner
+from zmqvec.shm.group import RunnerGroup
 
 FLAGS = ("--allow-kwarg", "all", "--allow-attr", "all")
 ONES = np.ones(4, np.int64)
@@ -113,7 +113,7 @@ def stepping(request, worker, walks):
     return stepping
 
 
-def test_a_step_in_a_table_may_be_slow(stepping, trap):
+def test_a_step_may_be_slow(stepping, trap):
     envs, reference = stepping(timeout=1)
     trap.set("wait", step=4)
     with pytest.raises(WorkerTimeoutError) as caught:
@@ -126,7 +126,7 @@ def test_a_step_in_a_table_may_be_slow(stepping, trap):
 
 
 @pytest.mark.parametrize("fault", ["raise", "abort", 0, 1])
-def test_a_step_in_a_table_is_replayed(stepping, trap, fault):
+def test_a_step_is_replayed(stepping, trap, fault):
     envs, reference = stepping(on_failure="replay")
     agree(envs, reference)
     if isinstance(fault, int):
@@ -147,14 +147,14 @@ def test_a_step_returns_although_a_batch_that_answered_it_is_gone(walks, stack, 
     def drain():
         wait_until(lambda: column(envs, "steps")[0] == 8)
         worker.process.terminate()
-        wait_until(lambda: envs._scheduler.batches[0].error and envs._scheduler.router.all_closed())
+        wait_until(lambda: envs._client.batches[0].error and envs._client.links.all_closed())
         trap.release()
 
     with meanwhile(trap.sprung, drain):
         agree(envs, reference, steps=1)
 
 
-def test_a_restart_after_steps_in_a_table_repeats_the_last_observation(stepping):
+def test_a_restart_after_steps_repeats_the_last_observation(stepping):
     envs, _ = stepping(on_failure="restart")
     obs = envs.step(ONES)[0]
     last, obs[:] = obs.copy(), 0
@@ -165,7 +165,7 @@ def test_a_restart_after_steps_in_a_table_repeats_the_last_observation(stepping)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGUSR1])
-def test_a_step_in_a_table_resumes_after_a_signal(stepping, trap, stack, number):
+def test_a_step_resumes_after_a_signal(stepping, trap, stack, number):
     def give_up(*_):
         raise TimeoutError
 
@@ -190,14 +190,14 @@ def test_an_alarm_just_after_the_runners_were_rung_takes_the_step_once(stepping,
 
     envs, reference = stepping()
     with monkeypatch.context() as patch, pytest.raises(TimeoutError):
-        patch.setattr(TableOwner, "start", then_alarm(TableOwner.start))
-        patch.setattr(RemoteLink, "start_step", then_alarm(RemoteLink.start_step))
+        patch.setattr(RunnerGroup, "send", then_alarm(RunnerGroup.send))
+        patch.setattr(RemoteLink, "send", then_alarm(RemoteLink.send))
         envs.step(ONES)
     np.testing.assert_equal(envs.step_wait(), reference.step(ONES))
     agree(envs, reference)
 
 
-def test_a_step_in_a_table_meets_its_deadline_under_a_stream_of_signals(stepping, trap, stack):
+def test_a_step_meets_its_deadline_under_a_stream_of_signals(stepping, trap, stack):
     envs, _ = stepping(timeout=1)
     stack.callback(signal.signal, signal.SIGUSR1, signal.signal(signal.SIGUSR1, lambda *_: None))
     stop, main = threading.Event(), threading.main_thread().ident
@@ -214,7 +214,7 @@ def test_a_step_in_a_table_meets_its_deadline_under_a_stream_of_signals(stepping
     trap.release()
 
 
-def test_ctrl_c_at_the_very_end_of_a_step_in_a_table_loses_nothing(stepping, ctrl_c, monkeypatch):
+def test_ctrl_c_at_the_very_end_of_a_step_loses_nothing(stepping, ctrl_c, monkeypatch):
     (envs, reference), results_of = stepping(), ResultBuilder.of
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(
@@ -225,13 +225,13 @@ def test_ctrl_c_at_the_very_end_of_a_step_in_a_table_loses_nothing(stepping, ctr
     agree(envs, reference)
 
 
-def test_steps_in_a_table_never_change_what_the_caller_keeps(stepping):
+def test_steps_never_change_what_the_caller_keeps(stepping):
     envs, reference = stepping()
     kept = [envs.step(ONES) for _ in range(30)]
     np.testing.assert_equal(kept, [reference.step(ONES) for _ in range(30)])
 
 
-def test_other_calls_keep_their_order_among_steps_in_a_table(stepping):
+def test_other_calls_keep_their_order_among_steps(stepping):
     envs, reference = stepping()
     envs.step_async(ONES)
     with pytest.raises(AlreadyPendingCallError):
@@ -243,7 +243,7 @@ def test_other_calls_keep_their_order_among_steps_in_a_table(stepping):
         envs.step(ONES)
 
 
-def test_a_forked_child_cannot_take_a_step_in_a_table(stepping):
+def test_a_forked_child_cannot_take_a_step(stepping):
     envs, reference = stepping()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # About forking with threads.

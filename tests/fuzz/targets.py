@@ -21,15 +21,19 @@ import msgpack
 import numpy as np
 from gymnasium import spaces
 from gymnasium.error import ResetNeeded
+from zmqvec.client.batch_state import State
+from zmqvec.client.requests import Call
+from zmqvec.protocol.step_batches import read_batches, write_batches
+from zmqvec.table.layout import Layout, read_layout, schema_of, table_leaves
+from zmqvec.table.reader import Reader
+from zmqvec.table.table import DONE_WITH_EXTRAS, ORDERED
+from zmqvec.transport.doorbell import Doorbell
 
 from tests.support import in_process
 from tests.support.envs import SPACES
 from tests.support.in_process import Worker, batch_id
 from tests.support.simulated import Vector
-from zmqvec.client.batch_state import State
 from zmqvec.client.options import Options
-from zmqvec.pool.placement import Share, divide
-from zmqvec.client.requests import Call
 from zmqvec.client.results import ResultBuilder
 from zmqvec.client.snapshot import Snapshot, rows_of
 from zmqvec.client.worker_info import WorkerInfo
@@ -37,20 +41,16 @@ from zmqvec.conformance.probe import JOURNAL
 from zmqvec.envs.attributes import Access
 from zmqvec.envs.session import Session
 from zmqvec.errors import ProtocolError, WorkerLostError, WorkerTimeoutError, ZmqVecError
+from zmqvec.pool.placement import Share, divide
 from zmqvec.protocol.decode import Decoder
 from zmqvec.protocol.encode import Encoder, NumpyMapEncoder
+from zmqvec.protocol.leaves import FlatSpace
 from zmqvec.protocol.limits import MIB, Limits
 from zmqvec.protocol.messages import envelope, field, list_field, pack, peek
 from zmqvec.protocol.seals import Sealed, read_sealed, write_sealed
 from zmqvec.protocol.spaces import describe
-from zmqvec.protocol.step_batches import read_batches, write_batches
 from zmqvec.shm.files import shared_file
-from zmqvec.table.layout import Layout, read_layout, schema_of, table_leaves
-from zmqvec.protocol.leaves import FlatSpace
-from zmqvec.table.reader import Reader
-from zmqvec.table.table import DONE_WITH_EXTRAS, ORDERED
 from zmqvec.transport.addresses import Address
-from zmqvec.transport.doorbell import Doorbell
 from zmqvec.transport.unix_connection import CONTROL, REPLY_FOR_ROWS, RING, UnixConnection
 from zmqvec.worker.settings import Served, Settings
 

@@ -231,7 +231,7 @@ def test_a_worker_does_not_count_its_own_absence(worker, keys):
 
 
 def test_old_batches_are_closed_when_a_frozen_worker_wakes(monkeypatch):
-    monkeypatch.setattr("zmqvec.client.links.per_batch.CLOSE_SECONDS", 0.2)
+    monkeypatch.setattr("zmqvec.client.links.v1.CLOSE_SECONDS", 0.2)
     options = {"on_failure": "replay", "direct": False, "timeout": 0.6, "reset_timeout": 20}
     with Worker(WALK, "--max-envs", 1) as full, zmqvec.connect(full.address, 1, **options) as envs:
         envs.reset()

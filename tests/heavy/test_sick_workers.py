@@ -211,7 +211,7 @@ def test_another_revision_costs_no_restart_and_is_looked_at_again_after_its_own(
     proxy.cut()
 
     def restart_with_the_first():
-        wait_until(lambda: wards[0].built and not envs._scheduler.batches[0].id)
+        wait_until(lambda: wards[0].built and not envs._client.batches[0].id)
         accepted = proxy.accepted
         wait_until(lambda: proxy.accepted > accepted + 3)
         proxy.target = other.address

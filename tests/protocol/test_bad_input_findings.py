@@ -5,13 +5,13 @@ import struct
 import msgpack
 import numpy as np
 import pytest
+from zmqvec.table.table import DONE_WITH_EXTRAS
 
 from tests.fuzz import targets
 from tests.fuzz.targets import ADDRESS, LIMITS, TARGETS, Client, ask_worker, check_reply, encode, split
 from zmqvec import EnvError, ProtocolError
 from zmqvec.client.worker_info import WorkerInfo, exception
 from zmqvec.protocol.decode import Decoder
-from zmqvec.table.table import DONE_WITH_EXTRAS
 
 PAIR = np.arange(2)  # Comparing it, or asking for its truth, raises ValueError.
 

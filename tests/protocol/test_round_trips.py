@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as nps
 
 from tests.support.reference import assert_same
+from zmqvec.protocol import infos as info_forms
 from zmqvec.protocol.decode import Decoder
 from zmqvec.protocol.encode import Encoder
 from zmqvec.protocol.limits import Limits
-from zmqvec.protocol import infos as info_forms
 
 quick = settings(
     max_examples=80, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

@@ -1,7 +1,7 @@
 """The `zmqvec` command, for a worker that these variables alter.
 
-WORKER_LACKS: Features to leave out of its hello, separated by spaces; or `doorbell`, as on macOS.
-WORKER_CALLS: A file that gets a line of JSON at each `step_batches`: the calls made since the one before.
+WORKER_LACKS: Features to leave out of its hello, separated by spaces; or `bells`, as on macOS.
+WORKER_CALLS: A file that gets a line of JSON at each `run`: the calls made since the one before.
 """
 
 import json
@@ -11,21 +11,21 @@ import sys
 from tests.support.calls import CallCounter
 from zmqvec.cli.app import main
 from zmqvec.protocol import features
-from zmqvec.transport import table_owner
-from zmqvec.worker.relay import Relay
+from zmqvec.shm import mailboxes
+from zmqvec.worker.peers import Peers
 
 
 def leave_out(lacking):
     of_worker = features.of_worker
     features.of_worker = lambda **options: [each for each in of_worker(**options) if each not in lacking]
-    table_owner.HAS_DOORBELL &= "doorbell" not in lacking
+    mailboxes.HAS_BELLS &= "bells" not in lacking
 
 
 def log_calls(path):
     counter = CallCounter()
 
     def profile(frame, event, argument):
-        if event == "call" and frame.f_code is Relay.step.__code__:
+        if event == "call" and frame.f_code is Peers.run.__code__:
             with open(path, "a") as file:
                 print(json.dumps(counter.take()), file=file)
         counter(frame, event, argument)

@@ -8,9 +8,9 @@ from types import SimpleNamespace
 from unittest import mock
 
 from zmqvec.client import batch_state
-from zmqvec.pool.opening import assemble
 from zmqvec.client.links import per_batch, remote, router
 from zmqvec.client.options import Remote
+from zmqvec.pool.opening import assemble
 from zmqvec.pool.placement import Share
 from zmqvec.runner.counters import Counts
 from zmqvec.runner.main import Runner

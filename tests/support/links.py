@@ -7,28 +7,28 @@ from concurrent.futures import ThreadPoolExecutor
 
 import zmqvec
 from tests.support.faulty_envs import ended
-from tests.support.table_envs import SERVED
+from tests.support.link_envs import SERVED
 from tests.support.workers import SNAPSHOT_KEY, Worker, wait_until
 
-LINKS = ["direct", "table", "per_batch", "inline", "mixed"]
+LINKS = ["direct", "remote", "v1", "inline", "mixed"]
 
 _WORKERS = {
     "full": {},
-    "plain": {"WORKER_LACKS": "direct doorbell", "ZMQVEC_LOOP": "python"},
-    "per_batch": {"WORKER_LACKS": "direct step_batches"},
+    "plain": {"WORKER_LACKS": "direct bells", "ZMQVEC_LOOP": "python"},
+    "v1": {"WORKER_LACKS": "direct run"},
 }
 # For each link, its workers with the path of each.
 _ROUTES = {
     "direct": [("full", "direct")],
-    "table": [("full", "tcp")],
+    "remote": [("full", "tcp")],
     "plain": [("plain", "tcp")],
-    "per_batch": [("per_batch", "tcp")],
-    "mixed": [("full", "direct"), ("plain", "tcp"), ("per_batch", "tcp")],
+    "v1": [("v1", "tcp")],
+    "mixed": [("full", "direct"), ("plain", "tcp"), ("v1", "tcp")],
 }
 
 
 def altered_worker(**variables):
-    """Start a worker for the envs of table_envs.py; altered_worker.py explains the variables."""
+    """Start a worker for the envs of link_envs.py; altered_worker.py explains the variables."""
     names = [f"{env.__name__}={env.__module__}:{env.__name__}" for env in SERVED]
     flags = ["--allow-kwarg", "all", "--allow-attr", "all", "--cores", 2]
     flags += ["--allow-snapshots", "--snapshot-key", SNAPSHOT_KEY]
@@ -59,7 +59,7 @@ def connect(workers, link, env, num_envs, batches, **options):
         )
         for number, (name, _) in enumerate(routes)
     ]
-    envs = zmqvec.connect(remotes, env=env.__name__, direct=link != "table", **options)
+    envs = zmqvec.connect(remotes, env=env.__name__, direct=link != "remote", **options)
     assert {(row["worker"], row["path"]) for row in envs.stats()} == {
         (workers[name].address, path) for name, path in routes
     }

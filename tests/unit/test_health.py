@@ -8,11 +8,11 @@ import pytest
 
 from zmqvec import Remote
 from zmqvec.client.budget import Budget
-from zmqvec.pool.health import Health
-from zmqvec.pool.revisions import SnapshotKeys
 from zmqvec.client.options import Options
-from zmqvec.pool.placement import divide_among
 from zmqvec.client.worker_info import Entry, WorkerInfo
+from zmqvec.pool.health import Health
+from zmqvec.pool.placement import divide_among
+from zmqvec.pool.revisions import SnapshotKeys
 from zmqvec.protocol.limits import Limits
 from zmqvec.transport.addresses import Address
 

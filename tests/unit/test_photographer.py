@@ -15,7 +15,7 @@ from zmqvec.envs.batch import Rules
 from zmqvec.envs.building import build_batch
 from zmqvec.isolation.sharing import Sharing
 from zmqvec.runner import render_copy
-from zmqvec.runner.pictures import Camera
+from zmqvec.runner.pictures import Photographer
 
 
 def watched(deed):
@@ -28,7 +28,7 @@ def watched(deed):
     batch, pictures = build_batch([Doer], [{"render_mode": "rgb_array"}], Sharing), []
     batch.begin(Rules(seed_globals=False))
     batch.reset([0], [0], [None], None, batch.blank(1))
-    camera = Camera(batch, lambda report: pictures.extend(report["pictures"]))
+    camera = Photographer(batch, lambda report: pictures.extend(report["pictures"]))
     return lambda: camera.take(1, 64) or pictures
 
 

@@ -1,4 +1,4 @@
-"""The table at its limits: full messages and layouts, changes under way, and what must not pile up."""
+"""The links at their limits: full messages and formats, changes under way, and what must not pile up."""
 
 import gc
 
@@ -8,16 +8,16 @@ import psutil
 import pytest
 
 import zmqvec
+from tests.support.link_envs import Medley, Steady
 from tests.support.links import kill_runner
 from tests.support.mirror import WAYS, Mirror, info_of
 from tests.support.noise import assert_keeps_less, open_files
 from tests.support.operating import report
-from tests.support.table_envs import Medley, Steady
 from tests.support.workers import wait_until
-from zmqvec.table.buffers import BUFFERS
-from zmqvec.transport import table_owner
+from zmqvec.shm import mailboxes
+from zmqvec.shm.arena import MOST_LOANS
 
-both_tables = pytest.mark.parametrize("link", ["direct", "table"])
+both_links = pytest.mark.parametrize("link", ["direct", "remote"])
 LARGE = 1 << 15
 
 
@@ -38,18 +38,18 @@ def ones(count):
         {"size": 20_000, "infos": "text"},
         {"size": 52_100, "noise": True},
     ],
-    ids=["observations", "compressed", "info_columns", "extras", "no_room_for_a_table_s_fields"],
+    ids=["observations", "compressed", "info_columns", "tails", "nearly_full"],
 )
 def test_replies_are_split_to_fit_the_message_limit(open_by, kwargs):
     """A batch of two envs fits into a message, and no two batches do."""
-    envs = open_by("table", Steady, 9, 5, env_kwargs=tagged(9, **kwargs), max_message_mb=0.1)
+    envs = open_by("remote", Steady, 9, 5, env_kwargs=tagged(9, **kwargs), max_message_mb=0.1)
     mirror = Mirror(envs, Steady, tagged(9, **kwargs))
     for way in ("step", "step", "step", "subsets", "send_recv"):
         getattr(mirror, way)()
     mirror.check_kept()
 
 
-@pytest.mark.parametrize("link", ["direct", "table", "plain"])
+@pytest.mark.parametrize("link", ["direct", "remote", "plain"])
 @pytest.mark.parametrize("first_ready", [True, False], ids=["send", "step"])
 def test_a_hung_runner_hides_no_neighbour(open_by, tmp_path, link, first_ready):
     gate = tmp_path / "gate"
@@ -74,7 +74,9 @@ def test_a_hung_runner_hides_no_neighbour(open_by, tmp_path, link, first_ready):
 def test_only_the_hung_batch_is_replaced(open_by, tmp_path):
     gate = tmp_path / "gate"
     kwargs = [{}, {"gate": str(gate)}, {}]
-    envs = open_by("table", Steady, 3, 3, env_kwargs=kwargs, on_failure="replay", timeout=1, reset_timeout=30)
+    envs = open_by(
+        "remote", Steady, 3, 3, env_kwargs=kwargs, on_failure="replay", timeout=1, reset_timeout=30
+    )
     envs.reset()
     hung = envs.stats()[1]["pid"]
     gate.touch()
@@ -86,8 +88,8 @@ def test_only_the_hung_batch_is_replaced(open_by, tmp_path):
     assert [row["restarts"] for row in envs.stats()] == [0, 1, 0]
 
 
-@both_tables
-def test_more_schemas_than_a_layout_takes(open_by, link):
+@both_links
+def test_more_schemas_than_a_format_takes(open_by, link):
     kwargs = tagged(5, infos="by_action")
     mirror = Mirror(open_by(link, Steady, env_kwargs=kwargs), Steady, kwargs)
     for way in WAYS * 8:  # Each of the 100 actions has a schema of its own.
@@ -95,8 +97,8 @@ def test_more_schemas_than_a_layout_takes(open_by, link):
     mirror.check_kept()
 
 
-@both_tables
-def test_more_action_dtypes_than_a_layout_takes(open_by, link):
+@both_links
+def test_actions_of_many_dtypes_are_replayed_in_their_own(open_by, link):
     envs = open_by(link, Steady, env_kwargs={"infos": "dtype"}, on_failure="replay")
     envs.reset()
     dtypes = [np.dtype(code) for code in "?bBhHiIlLefd" * 2]
@@ -108,9 +110,9 @@ def test_more_action_dtypes_than_a_layout_takes(open_by, link):
         assert infos["dtype"].tolist() == [dtype.name] * 5
 
 
-@pytest.mark.parametrize("link", ["direct", "table", "plain"])
+@pytest.mark.parametrize("link", ["direct", "remote", "plain"])
 @pytest.mark.parametrize("change", ["schema", "action_dtype", "death"])
-def test_a_step_under_way_finishes_in_its_old_table(open_by, tmp_path, link, change):
+def test_a_step_under_way_is_untouched_by_later_changes(open_by, tmp_path, link, change):
     gate = tmp_path / "gate"
     kwargs = tagged(3, size=LARGE, infos="by_action")
     kwargs[1]["gate"] = str(gate)
@@ -144,14 +146,14 @@ def test_a_step_under_way_finishes_in_its_old_table(open_by, tmp_path, link, cha
     assert envs.stats()[1]["restarts"] == 0
 
 
-@both_tables
+@both_links
 @pytest.mark.parametrize("on_failure", ["raise", "restart"])
 def test_first_ready_results_of_many_batches_may_be_kept(open_by, link, on_failure):
-    count, rng = BUFFERS + 2, np.random.default_rng(0)
+    count, rng = MOST_LOANS + 2, np.random.default_rng(0)
     envs = open_by(link, Steady, count, count, env_kwargs=tagged(count, size=LARGE), on_failure=on_failure)
     totals, kept, turns = np.arange(count), [], np.zeros(count, int)
     envs.send_reset()
-    while turns.min() < 2 * BUFFERS:
+    while turns.min() < 2 * MOST_LOANS:
         obs, *_, ids = envs.recv(int(rng.integers(1, 4)))
         kept.append((obs, totals[ids] % 256))
         if rng.random() < 0.3:
@@ -188,7 +190,7 @@ class Spoiler(gym.Wrapper):
 
 
 @pytest.mark.parametrize("direct", [True, False], ids=["direct", "zeromq"])
-def test_extras_that_cannot_be_read_cost_only_their_own_batch(direct):
+def test_tails_that_cannot_be_read_cost_only_their_own_batch(direct):
     options = {"env_kwargs": tagged(4, size=LARGE), "on_failure": "restart", "direct": direct}
     with zmqvec.make_vec(Spoiler, processes=4, **options) as envs:
         envs.reset()
@@ -214,12 +216,11 @@ def test_the_journal_stays_small_beside_envs_that_never_step(open_by, idle):
 
     assert_keeps_less(80_000, play)  # To keep every step would take over twice as much.
     kill_runner(envs, 0)
-    # An env that shares its batch holds its neighbours' steps in the log, until they pass the cap.
-    assert envs.step(ones(4))[3][0] == (idle == [0])
+    assert not envs.step(ones(4))[3][0]
 
 
-@both_tables
-def test_new_tables_leave_no_descriptors_behind(open_by, unlike_workers, link):
+@both_links
+def test_new_runners_leave_no_descriptors_behind(open_by, unlike_workers, link):
     options = {
         "env_kwargs": {"size": LARGE, "infos": "by_action"},
         "on_failure": "replay",
@@ -240,12 +241,12 @@ def test_new_tables_leave_no_descriptors_behind(open_by, unlike_workers, link):
         envs.step(np.full(2, action))
         if action % 2:
             kill_runner(envs, 1)
-    wait_until(lambda: (descriptors() <= before + 2).all(), "the old tables to be closed")
+    wait_until(lambda: (descriptors() <= before + 2).all(), "the old runners' descriptors to be closed")
 
 
 @pytest.mark.parametrize("link", ["direct", "plain"])
-def test_a_table_works_without_a_doorbell(open_by, monkeypatch, link):
-    monkeypatch.setattr(table_owner, "HAS_DOORBELL", False)
+def test_mailboxes_work_without_bells(open_by, monkeypatch, link):
+    monkeypatch.setattr(mailboxes, "HAS_BELLS", False)
     envs = open_by(link, Medley, env_kwargs=tagged(5), on_failure="replay")
     mirror = Mirror(envs, Medley, tagged(5))
     for turn, way in enumerate(WAYS * 3):
