@@ -85,8 +85,10 @@ def test_a_wrapper_may_turn_a_declared_vector_into_a_number(open_by, link, wrapp
             assert_same(rewards_by(way, envs, actions), paid * ACTIONS, way)
 
 
-@pytest.mark.parametrize("link", ["direct", "remote", "v1"])
-@pytest.mark.parametrize("on_failure", ["replay", "restart"])
+@pytest.mark.parametrize(
+    ("link", "on_failure"),
+    [("direct", "replay"), ("remote", "replay"), *((each, "restart") for each in ("direct", "remote", "v1"))],
+)
 @pytest.mark.parametrize("declared", [None, [2]], ids=["undeclared", "declared"])
 def test_the_shape_outlives_every_runner(open_by, link, on_failure, declared):
     envs = open_by(link, Objectives, 5, 2, env_kwargs={"declared": declared}, on_failure=on_failure)

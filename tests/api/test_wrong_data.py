@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support.link_envs import BigEndian, Keyed, Medley, NativeTrail, Steady, Trail, phases
-from tests.support.links import LINKS, kill_runner
+from tests.support.links import LINKS, kill_runner, recovery_by
 from tests.support.mirror import WAYS, Mirror, info_of
 from tests.support.reference import assert_same
 
@@ -18,11 +18,11 @@ ZEROS = np.zeros(5, int)
 @pytest.mark.parametrize("size", [1, 1 << 12], ids=["small", "large"])
 def test_envs_may_list_their_keys_in_different_orders(open_by, link, size):
     kwargs = [{"order": order, "size": size} for order in ("xy", "yx", "yx", "xy", "yx")]
-    envs = open_by(link, Keyed, env_kwargs=kwargs, autoreset_mode="same_step", on_failure="replay")
+    envs = open_by(link, Keyed, env_kwargs=kwargs, autoreset_mode="same_step", on_failure=recovery_by(link))
     mirror = Mirror(envs, Keyed, kwargs, "same_step")
     for way in WAYS:
         getattr(mirror, way)()
-    if link != "inline":
+    if link != "inline" and recovery_by(link) == "replay":
         kill_runner(envs, 1)
     for way in WAYS:
         getattr(mirror, way)()
@@ -33,12 +33,12 @@ def test_envs_may_list_their_keys_in_different_orders(open_by, link, size):
 @pytest.mark.parametrize(("size", "dtype"), [(1, "<u2"), (1 << 14, ">u2")], ids=["small", "large"])
 def test_big_endian_values_keep_their_meaning(open_by, link, size, dtype):
     envs = open_by(
-        link, BigEndian, env_kwargs={"size": size}, autoreset_mode="same_step", on_failure="replay"
+        link, BigEndian, env_kwargs={"size": size}, autoreset_mode="same_step", on_failure=recovery_by(link)
     )
     assert (envs.reset(seed=0)[0] == 1).all()
     actions = np.arange(1, 6, dtype=dtype)[:, None]
     for step in range(1, 4):
-        if step == 3 and link != "inline":
+        if step == 3 and link != "inline" and recovery_by(link) == "replay":
             kill_runner(envs, 0)
         obs, rewards, _, truncations, infos = envs.step(actions)
         assert obs.dtype == envs.single_observation_space.dtype
@@ -91,7 +91,9 @@ def test_an_env_or_a_checker_may_get_a_new_step(open_by, link, depth):
 @pytest.mark.parametrize("link", LINKS)
 @pytest.mark.parametrize(("on_failure", "form"), [("raise", "dict"), ("replay", "list")])
 def test_a_call_for_no_envs_gives_empty_results(open_by, link, on_failure, form):
-    envs = open_by(link, Medley, env_kwargs={"text": True}, on_failure=on_failure, infos=form)
+    envs = open_by(
+        link, Medley, env_kwargs={"text": True}, on_failure=recovery_by(link, on_failure), infos=form
+    )
     actions = envs.action_space.sample()
     none = {key: column[:0] for key, column in actions.items()}
     picture, depth = np.zeros((0, 64, 64, 3), np.uint8), np.zeros((0, 5000), np.float32)

@@ -66,6 +66,11 @@ def connect(workers, link, env, num_envs, batches, **options):
     return envs
 
 
+def recovery_by(link, wanted="replay"):
+    """Return `wanted` as `on_failure`, or the nearest that a link has: protocol 1 cannot replay."""
+    return "restart" if link in ("v1", "mixed") and wanted in ("replay", "restore") else wanted
+
+
 def kill_runner(envs, batch):
     """Kill the runner of a batch, and return its env ids."""
     row = envs.stats()[batch]

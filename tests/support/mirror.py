@@ -62,7 +62,7 @@ class Mirror:
 
     def __init__(self, envs, make, env_kwargs, mode="next_step", seed=0):
         self.envs, self.mode, self.everyone = envs, mode, [*range(envs.num_envs)]
-        self.episodes = 0
+        self.episodes, self.spoils_images = 0, True
         self._random, self._kept, self._done = random.Random(seed), [], set()
         self._keeping = random.Random(seed)  # Drawn from as often as `recv` returns.
         self._references = [
@@ -178,7 +178,7 @@ class Mirror:
         if self._keeping.random() < 0.5:
             self._kept.append((got, expected))
         else:
-            _spoil(tuple(got))
+            _spoil(tuple(got), images=self.spoils_images)
 
     def _compare(self, got, expected):
         assert_same([result_of(got, row) for row in range(len(expected))], expected)
@@ -198,9 +198,9 @@ def _turn_of(value, turn):
     return value[turn]
 
 
-def _spoil(value):
+def _spoil(value, *, images):
     if isinstance(value, dict | tuple):
         for each in value.values() if isinstance(value, dict) else value:
-            _spoil(each)
-    elif isinstance(value, np.ndarray):
+            _spoil(each, images=images)
+    elif isinstance(value, np.ndarray) and (images or value.ndim < 3):
         value[...] = 1

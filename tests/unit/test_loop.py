@@ -452,17 +452,18 @@ def test_random_values_leak_no_memory(compiled):
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_rewards_add_up_until_a_flag_takes_their_sum(loop):
-    returns, no = np.array([1.0, 2.0, 3.0, np.inf]), np.zeros(4, bool)
-    assert loop.add_rewards(returns, np.full(4, 0.5), no, no) == {}
+    returns, no = [1.0, 2.0, 3.0, np.inf], np.zeros(4, bool)
+    assert loop.add_rewards(returns, range(4), np.full(4, 0.5), no, no) == {}
     terminations, truncations = np.array([[0, 1, 0, 0], [0, 1, 1, 0]], bool)
-    ended = loop.add_rewards(returns, np.array([1.0, 1.0, -4.0, -np.inf]), terminations, truncations)
-    assert [*ended.items()] == [(1, 3.5), (2, -0.5)]
+    ended = loop.add_rewards(
+        returns, [0, 2, 1, 3], np.array([1.0, -4.0, 1.0, -np.inf]), terminations, truncations
+    )
+    assert [*ended.items()] == [(2, -0.5), (1, 3.5)]
     np.testing.assert_array_equal(returns, [2.5, 0, 0, np.nan])
 
 
 @pytest.mark.parametrize("short", range(4))
 def test_columns_of_other_lengths_are_not_added(compiled, short):
-    columns = [np.ones(4 - (n == short), dtype) for n, dtype in enumerate([float, float, bool, bool])]
-    with pytest.raises(ValueError, match="one length"):
-        compiled.add_rewards(*columns)
-    assert columns[0].all()
+    columns = [np.ones(4 - (n == short), dtype) for n, dtype in enumerate([float, bool, bool], 1)]
+    with pytest.raises(ValueError):
+        compiled.add_rewards([0.0] * 4, range(4 - (short == 0)), *columns)

@@ -123,6 +123,10 @@ class BatchFailure(Exception):
         self.error, self.culprits, self.code = error, culprits, code
 
 
+class UnsentError(Exception):
+    """A link cannot take a request, for the reason that this gives."""
+
+
 @dataclass(slots=True, eq=False)
 class Leg:
     """Those envs of a selection that one link reaches, with each batch's side by side."""
@@ -160,7 +164,7 @@ class Link(Protocol):
     path: str
 
     def send(self, flight: Flight) -> None:
-        """Have each env run this after its earlier requests. Raises OSError or MemoryError if none will."""
+        """Have each env run this after its earlier requests. Raises UnsentError if none will."""
 
     def abandon(self, batch: Batch, *, force: bool) -> None:
         """Let go of a batch, whose envs have been withdrawn from their flights."""

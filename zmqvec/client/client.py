@@ -31,7 +31,6 @@ from zmqvec.protocol.limits import too_large
 from zmqvec.protocol.reply import Reply
 from zmqvec.protocol.request import EnvSet, Request, Selections, members
 from zmqvec.protocol.result import Result, UnlikePartsError
-from zmqvec.transport.shortage import explain
 
 TICK_SECONDS = 0.05
 _AWAY_SECONDS = 0.5
@@ -149,7 +148,7 @@ class Client:
             self._tick(now)
         while self.dispatcher.unsent:
             flight, error = self.dispatcher.unsent.pop()
-            self._fail(flight, flight.waiting, ZmqVecError(f"in this process, {explain(error)}"))
+            self._fail(flight, flight.waiting, ZmqVecError(str(error)))
         self._has_work = bool(self.lifecycle.tasks) and self.lifecycle.tasks.advance()
         if self.interrupts.pending:
             self.interrupts.deliver()
@@ -214,6 +213,7 @@ class Client:
         if not (request := next(pending.rest or iter(()), None)):
             return False
         pending.earlier, pending.results = (*pending.earlier, pending.results), []
+        pending.earlier_steps += pending.request.steps
         pending.request, pending.waiting = request, request.env_ids.bits
         self.dispatcher.send(pending, request)
         return True

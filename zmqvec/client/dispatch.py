@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from zmqvec.client.batches import Batch, Flight, Leg, State
+from zmqvec.client.batches import Batch, Flight, Leg, State, UnsentError
 from zmqvec.client.pending import Pending
 from zmqvec.errors import ProtocolError
 from zmqvec.protocol.request import EnvSet, Request, Selection, Selections
@@ -28,7 +28,7 @@ class Dispatcher:
         self.selections, self._most_bytes = selections, most_bytes
         self.batches: list[Batch] = []
         self.flights: dict[int, Flight] = {}
-        self.unsent: list[tuple[Flight, BaseException]] = []
+        self.unsent: list[tuple[Flight, UnsentError]] = []
         self._batch_of = np.zeros(0, np.intp)  # By env, its batch's place in `batches`.
         self._legs: dict[Selection, list[Leg]] = {}
         self._last_id = 0
@@ -76,7 +76,7 @@ class Dispatcher:
             self.flights[flight_id] = flight = Flight(flight_id, pending, own, leg, env_ids.bits, now)
             try:
                 leg.link.send(flight)
-            except (OSError, MemoryError) as error:
+            except UnsentError as error:
                 self.unsent.append((flight, error))
                 for batch in leg.rows_of:  # No later request may run in its place.
                     batch.paused = True

@@ -21,7 +21,7 @@ class Pending:
         errors: Each with the envs that it left without a result.
         stall: The error for a deadline that has passed, though the request may still be answered.
         rest: If its steps do not fit one message, the requests that follow this one.
-        earlier: The results of those that went before.
+        earlier, earlier_steps: The results of those that went before, and how many steps they took.
         name: The method that it came from, as in the `*_wait` that can resume it.
     """
 
@@ -35,6 +35,7 @@ class Pending:
     stall: Exception | None = None
     rest: Iterator[Request] | None = None
     earlier: tuple[list[Result], ...] = ()
+    earlier_steps: int = 0
     name: str = ""
 
     @property

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,16 @@ class ResultBuilder:
         """Return the results of a call that all its envs have answered."""
         env_ids = pending.request.env_ids
         if pending.rest:
-            return self._stacked(env_ids, (*pending.earlier, pending.results))
+            pieces = [
+                zip(*[(*each.earlier, each) for each in own], strict=True)
+                for own in (*pending.earlier, pending.results)
+            ]
+            return self._stacked(
+                env_ids,
+                itertools.chain(*pieces)
+                if env_ids.count
+                else [()] * (pending.earlier_steps + pending.request.steps),
+            )
         if pending.request.op in OPS_WITH_ROWS:
             return self.steps(env_ids, pending.results)
         values: list[Any] = [None] * env_ids.count
@@ -78,12 +88,8 @@ class ResultBuilder:
             for n, leaf in enumerate(leaves)
         ]
 
-    def _stacked(self, env_ids: Selection, pieces: Sequence[list[Result]]) -> tuple[Any, ...]:
-        each_step = [
-            self.steps(env_ids, parts)
-            for results in pieces
-            for parts in zip(*[(*result.earlier, result) for result in results], strict=True)
-        ]
+    def _stacked(self, env_ids: Selection, parts_by_step: Iterable[Sequence[Result]]) -> tuple[Any, ...]:
+        each_step = [self.steps(env_ids, parts) for parts in parts_by_step]
         obs, rewards, terminations, truncations, infos = zip(*each_step, strict=True)
         stacked = [
             (tuple if leaf.dtype is None else _stack)([*map(leaf.pick, obs)] if leaf.path else obs)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -27,7 +26,7 @@ from zmqvec.protocol.encode import Encoder
 from zmqvec.protocol.features import DISPENSABLE, HAS_DIRECT
 from zmqvec.protocol.leaves import Column, FlatSpace
 from zmqvec.protocol.limits import LimitError, Limits, too_large
-from zmqvec.protocol.messages import ID_BYTES, Draft, field, list_field
+from zmqvec.protocol.messages import Draft, field, list_field
 from zmqvec.protocol.request import unpack_each
 from zmqvec.protocol.result import Result, ResultReader
 
@@ -69,7 +68,6 @@ class Spec:
         )
         self.most_values, self.num_batches = limits.max_values, 1  # The number at the start.
         self._digests: dict[int, bytes] = {}  # Of the values in `env_kwargs`, by id. Most are shared.
-        self._group = os.urandom(ID_BYTES)
         self.reward_shape: tuple[int, ...] = ()
         self._declared_rewards: tuple[int, ...] = ()
         self.rewards_settled = False
@@ -147,7 +145,7 @@ class Spec:
             "vector_rewards": {"vector_rewards": True},
             "handover": {"handover": bool(options.rebalance)},
             "notify": {"notify": True},
-            "run": {"group": self._group, "journal": options.replays, "direct": direct},
+            "run": {"journal": options.replays, "direct": direct},
         }
         for feature in worker.features.intersection(by_feature):
             fields = fields | by_feature[feature]

@@ -46,6 +46,9 @@ class Draft:
     def of(cls, frames: list[Any]) -> Draft:
         return cls(*open_map(frames[0]), frames[1:])
 
+    def with_field(self, name: str, value: Any) -> Draft:
+        return Draft(self._count + 1, self._entries + msgpack.packb(name) + msgpack.packb(value), self._raw)
+
     def seal(self, batch: bytes, request_id: int) -> list[Any]:
         start = _STAMP.pack(0xDE, self._count + 3, _STAMP_START, batch, b"\xa2id\xcf", request_id)
         return [start + self._entries, *self._raw]

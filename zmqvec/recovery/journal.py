@@ -40,8 +40,8 @@ class Checkpoint(NamedTuple):
     snapshot: Sealed
 
 
-class _Large:
-    """A result's large observations. They are not copied, so they show the caller's own edits."""
+class _Images:
+    """A result's images. To copy them would slow every step, so they show the caller's own edits."""
 
     __slots__ = ("columns", "env_ids")
 
@@ -69,9 +69,9 @@ class Journal:
         self, num_envs: int, space: FlatSpace, metadata: dict[str, Any], cap: int | None, *, episodes: bool
     ) -> None:
         self._space, self._cap, self.episodes = space, cap, episodes
-        self._large = large_leaves(space, num_envs)
-        self._obs = {n: leaf.empty(num_envs) for n, leaf in enumerate(space.leaves) if n not in self._large}
-        self._latest_large = np.full(num_envs, None)
+        self._images = [n for n in large_leaves(space, num_envs) if len(space.leaves[n].shape) > 1]
+        self._obs = {n: leaf.empty(num_envs) for n, leaf in enumerate(space.leaves) if n not in self._images}
+        self._latest_images = np.full(num_envs, None)
         masks = blank_masks(metadata, num_envs)
         self.agents = {name: mask for name, mask in masks.items() if name in (ACTIVE, PRESENT)}
         self.log: list[Entry] = []
@@ -127,8 +127,8 @@ class Journal:
             own = column if {*map(type, column)} == {str} else deepcopy(column)
             for env, value in zip(env_ids.ids.tolist(), own, strict=True):
                 kept[env] = value
-        if self._large:
-            self._latest_large[env_ids.index] = _Large(env_ids, [result.obs[n] for n in self._large])
+        if self._images:
+            self._latest_images[env_ids.index] = _Images(env_ids, [result.obs[n] for n in self._images])
         for name, kept in self.agents.items():
             for step in (*result.earlier, result):
                 for rows, masks in arrays_named(step.infos, name):
@@ -137,11 +137,11 @@ class Journal:
 
     def last_observations(self, envs: range) -> list[Column]:
         columns = {number: kept[envs.start : envs.stop] for number, kept in self._obs.items()}
-        for at, number in enumerate(self._large):
+        for at, number in enumerate(self._images):
             columns[number] = self._space.leaves[number].empty(len(envs))
             for row, env in enumerate(envs):
-                if large := self._latest_large[env]:
-                    columns[number][row] = large.columns[at][large.env_ids.ids == env][0]
+                if images := self._latest_images[env]:
+                    columns[number][row] = images.columns[at][images.env_ids.ids == env][0]
         return [column for _, column in sorted(columns.items())]
 
     def add_checkpoints(self, env_ids: Selection, snapshots: Sequence[Sealed], digests: list[int]) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from zmqvec.client.batches import PATIENCE_SECONDS, Batch, Flight, Receiver
+from zmqvec.client.batches import PATIENCE_SECONDS, Batch, Flight, Receiver, UnsentError
 from zmqvec.client.spec import Spec
 from zmqvec.errors import ProtocolError, ZmqVecError
 from zmqvec.protocol.messages import is_id
@@ -55,7 +55,10 @@ class DirectLink:
             request.encode(flight.large, reader.schemas),
             0.0 if flight.pending.eager else PATIENCE_SECONDS,
         )
-        self._group.send(flight, message, leg.address, widths, patience, flight.sent_at)
+        try:
+            self._group.send(flight, message, leg.address, widths, patience, flight.sent_at)
+        except (OSError, MemoryError) as error:
+            raise UnsentError(_shortage(error)) from error
 
     def _on_bell(self) -> None:
         for flight, reply in self._group.receive() if self._group else ():
@@ -97,12 +100,8 @@ class DirectLink:
         except EOFError:
             self._on_end(batch, connection)
         except (ProtocolError, MemoryError, OSError) as error:
+            own = error if isinstance(error, ProtocolError) else ZmqVecError(_shortage(error))
             if self._connections.get(batch) is connection:
-                own = (
-                    error
-                    if isinstance(error, ProtocolError)
-                    else ZmqVecError(f"in this process, {explain(error)}")
-                )
                 self._receiver.on_lost(batch, own)
             self._parting.pop(
                 connection, None
@@ -167,3 +166,9 @@ class DirectLink:
             if group.bell is not None:
                 self._poller.remove(group.bell)
             group.close()
+
+
+def _shortage(error: BaseException) -> str:
+    if isinstance(error, OSError) and error.errno is None:
+        raise error  # It is not the system's, but a signal handler's TimeoutError.
+    return f"in this process, {explain(error)}"

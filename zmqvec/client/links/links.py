@@ -47,7 +47,6 @@ class Links:
         self._inline = InlineLink(spec, receiver) if inline else None
         self._direct = DirectLink(spec, receiver, self.poller, self._on_attach, self._on_severed)
         self._workers: dict[Address, V1Link] = {}
-        self._remotes: dict[tuple[Address, bytes], RemoteLink] = {}  # By the token of their group.
         self._tokens: dict[Batch, bytes] = {}  # Of the batches that are attaching.
         self.polled: list[Any] = [self._inline] if self._inline else []
 
@@ -72,17 +71,13 @@ class Links:
             self._on_attach(batch, False)
 
     def _on_attach(self, batch: Batch, direct: bool) -> None:
-        key, home = (batch.worker.address, self._tokens.pop(batch)), self._workers[batch.worker.address]
+        token, home = self._tokens.pop(batch), self._workers[batch.worker.address]
         if direct:
             batch.link = self._direct
         else:
-            if key not in self._remotes:
-                self._remotes[key] = RemoteLink(
-                    self._spec, self._receiver, home.connection, key[1], home.path
-                )
-                home.runs[key[1]] = self._remotes[key]
-            batch.link = self._remotes[key]
-            self._remotes[key].add(batch)
+            if token not in home.runs:
+                home.runs[token] = RemoteLink(self._spec, self._receiver, home.connection, token, home.path)
+            batch.link = home.runs[token]
         self._receiver.on_attach(batch)
 
     def _on_severed(self, batch: Batch, owes: bool) -> None:
@@ -96,8 +91,6 @@ class Links:
         self._direct.abandon(batch, force=force)
         if isinstance(link, RemoteLink):
             link.abandon(batch, force=force)
-            if not link.batches and isinstance(home, V1Link):
-                del self._remotes[batch.worker.address, link.token], home.runs[link.token]
         home.abandon(batch, force=force)
 
     def tick(self, now: float) -> None:

@@ -29,35 +29,30 @@ class RemoteLink:
         self, spec: Spec, receiver: Receiver, connection: ZmqConnection, token: bytes, path: str
     ) -> None:
         self._spec, self._receiver, self._connection = spec, receiver, connection
-        self.token, self.path = token, path
-        self.batches: set[Batch] = set()
+        self._token, self.path = token, path
         self._flights: dict[int, Flight] = {}
-        self._seen, self._timeout = 0, float("inf")
+        self._seen = 0
         self._pack = msgpack.Packer().pack
-
-    def add(self, batch: Batch) -> None:
-        self.batches.add(batch)
-        self._timeout = min(self._timeout, batch.origin.timeouts.request)
 
     def send(self, flight: Flight) -> None:
         leg, request, reader = flight.leg, flight.request, self._spec.reader
         if leg.address is None:
-            leg.address = b"".join(
-                [NAMED_BATCH.pack(batch.id, len(rows)) for batch, rows in leg.rows_of.items()]
-            )
+            names = b"".join([NAMED_BATCH.pack(batch.id, len(rows)) for batch, rows in leg.rows_of.items()])
+            leg.address = names, min([batch.origin.timeouts.request for batch in leg.rows_of])
+        names, timeout = leg.address
         flight.large, widths = reader.block(request)
         fields = {
             "v": VERSION,
             "op": "run",
             "id": flight.id,
-            "token": self.token,
-            "batches": leg.address,
+            "token": self._token,
+            "batches": names,
             "widths": widths,
             "patience": 0.0 if flight.pending.eager else PATIENCE_SECONDS,
             "request": request.encode(flight.large, reader.schemas),
         }
         self._flights[flight.id] = flight
-        self._connection.send(flight.id, partial(self._message, fields), flight.sent_at, self._timeout)
+        self._connection.send(flight.id, partial(self._message, fields), flight.sent_at, timeout)
 
     def _message(self, fields: dict[str, Any]) -> list[Any]:
         """Return a request's frames, each time that it is sent."""
@@ -94,7 +89,6 @@ class RemoteLink:
         return [*{batch: None for each in flights for batch in each.leg.rows_of if each.waiting & batch.envs}]
 
     def abandon(self, batch: Batch, *, force: bool) -> None:
-        self.batches.discard(batch)
         for flight in [each for each in self._flights.values() if not each.waiting]:
             del self._flights[flight.id]
             self._connection.settle(flight.id)

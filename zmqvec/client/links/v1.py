@@ -6,19 +6,20 @@ It also opens and closes the batches whose requests go another way, and hears th
 from __future__ import annotations
 
 import contextlib
+import os
 import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
-from zmqvec.client.batches import Batch, Flight, Receiver, State
+from zmqvec.client.batches import Batch, Flight, Receiver, State, UnsentError
 from zmqvec.client.closing import Closings
 from zmqvec.client.spec import Spec
 from zmqvec.client.worker_info import failure
 from zmqvec.errors import ProtocolError, RefusedError, WorkerLostError, ZmqVecError
 from zmqvec.protocol import v1
-from zmqvec.protocol.messages import VERSION, Draft, is_id, pack, peek
+from zmqvec.protocol.messages import ID_BYTES, VERSION, Draft, is_id, pack, peek
 from zmqvec.protocol.request import Request
 from zmqvec.transport.keys import ClientKeys
 from zmqvec.transport.poller import Poller
@@ -30,14 +31,6 @@ _FROZEN_SECONDS = 3600.0  # How long a `close` is kept for a worker that is conn
 _REACH_SECONDS = 2.0  # How long closing the vector env tries to reach a worker.
 # How long a broken connection has to come back. Replay loses nothing by moving, so it waits less.
 _GRACE_SECONDS, _REPLAY_GRACE_SECONDS = 3.0, 1.0
-
-
-class Run(Protocol):
-    """A link that shares this one's connection."""
-
-    def on_message(self, message: dict[str, Any], frames: list[Any]) -> None: ...
-
-    def waiting(self) -> list[Batch]: ...
 
 
 @dataclass(slots=True)
@@ -60,7 +53,7 @@ class V1Link:
         catch_up: Called with a batch before it is given word from its worker.
 
     Attributes:
-        runs: The links that send `run` over this connection, by their tokens.
+        runs: Each `RemoteLink` that sends over this connection, by its token.
     """
 
     def __init__(
@@ -87,12 +80,18 @@ class V1Link:
             on_message=self._on_message,
             on_lost=self._on_lost,
         )
-        self.runs: dict[bytes, Run] = {}
+        self.runs: dict[bytes, Any] = {}
+        self._group = b""
         self._hosted: dict[bytes | None, _Hosted] = {}  # By id.
         self._closing: dict[bytes, float] = {}  # When each unanswered `close` was sent.
         self._close_seconds = min(max(worker.lease or 0, CLOSE_SECONDS), _FROZEN_SECONDS)
 
     def open(self, batch: Batch, draft: Draft) -> None:
+        if not self._hosted:  # The worker may still have the old group, whose replies we no longer count.
+            self._group = os.urandom(ID_BYTES)
+            self.runs.clear()
+        if "run" in batch.worker.features:
+            draft = draft.with_field("group", self._group)
         hosted = self._hosted[batch.id] = _Hosted(batch)
         self.connection.expect_back(time.monotonic())  # Its worker has just answered a hello.
         self._ask(hosted, draft, batch.origin.timeouts.open)
@@ -110,7 +109,7 @@ class V1Link:
             fields = [v1.fields(each, spec.actions, spec.observations, spec.decoder) for each in shares]
             drafts = [spec.draft(own | envs) for own, (_, envs) in zip(fields, leg.address, strict=True)]
         except (ValueError, ProtocolError) as error:  # It is only just within the limits in its own form.
-            raise OSError(str(error)) from error
+            raise UnsentError(str(error)) from error
         for batch, request, draft in zip(leg.rows_of, shares, drafts, strict=True):
             hosted = self._hosted[batch.id]
             if hosted.severed:
