@@ -5,7 +5,6 @@ import json
 import re
 import threading
 
-import msgpack
 import pytest
 import typer
 import zmq
@@ -13,8 +12,7 @@ from typer.testing import CliRunner
 
 from tests.support.broken_workers import (
     FAULTS,
-    SNAPSHOT_FAULTS,
-    TABLE_FAULTS,
+    FEATURE_FAULTS,
     Silence,
     Tampered,
     replied,
@@ -26,13 +24,15 @@ from zmqvec.cli.check import check
 from zmqvec.conformance import run_checks
 from zmqvec.conformance.connection import Connection
 from zmqvec.conformance.probe import CHECKS
+from zmqvec.protocol import features
 from zmqvec.transport import keys
 
 EVERY_SPACE = "tests.support.protocol_envs:every_space"
-MIXED, VECTORS = "tests.support.protocol_envs:Mixed", "tests.support.protocol_envs:mixed_vectors"
+VECTORS = "tests.support.protocol_envs:mixed_vectors"
 SNAPSHOTS = ["--allow-snapshots", "--snapshot-key", ROOT / "tests/support/snapshot.key"]
 PROTOCOL = (ROOT / "docs" / "protocol.md").read_text()
-FEATURES = re.findall(r"`(\w+)`", " ".join(re.findall(r"^### 7\.\d+ (.*)", PROTOCOL, re.MULTILINE)))
+NAMED = set(re.findall(r"`(\w+)`", " ".join(re.findall(r"^### 7\.\d+ (.*)", PROTOCOL, re.MULTILINE))))
+FEATURES = NAMED - {"run", "direct"}  # Those two are between zmqvec's own ends, and test_run.py has them.
 
 
 def outcomes(address, **options):
@@ -46,8 +46,12 @@ def command(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)))
 
 
+def test_the_protocol_names_the_features_that_the_worker_lists():
+    assert {*features.of_worker(private=False, snapshots=True, pictures=True), "direct"} == NAMED
+
+
 def test_every_feature_has_a_check_and_every_check_cites_a_section():
-    assert {name for check in CHECKS for name in check.features} == set(FEATURES)
+    assert {name for check in CHECKS for name in check.features} == FEATURES
     assert {check.section for check in CHECKS} <= set(
         re.findall(r"^#+ (\d+(?:\.\d+)?)", PROTOCOL, re.MULTILINE)
     )
@@ -79,7 +83,7 @@ def test_python_worker_passes_the_checks_of_every_feature(python_worker):
     passed = {result.name for result in results["passed"]}
     assert "unknown_key_fails_the_handshake" in passed
     tested = {name for check in CHECKS if check.name in passed for name in check.features}
-    assert tested == set(FEATURES)
+    assert tested == FEATURES
 
 
 def test_python_worker_passes_with_every_kind_of_space(python_worker):
@@ -88,9 +92,8 @@ def test_python_worker_passes_with_every_kind_of_space(python_worker):
         "same_step_*",
         "lz4_in_replies_*",
         "msgpack_numpy_*",
-        "replay_*",
+        "restore_truncates_*",
         "load_goes_on_*",
-        "load_plays_*",
         "render_gives_*",
     ]
     results = python_worker(env=EVERY_SPACE, only=only)
@@ -98,41 +101,22 @@ def test_python_worker_passes_with_every_kind_of_space(python_worker):
 
 
 @pytest.fixture(scope="module")
-def table_worker():
+def keyless_worker():
     with listening(
-        *ZMQVEC, "serve", MIXED, VECTORS, "CartPole-v1", "--max-envs", "8", "--allow-watch", *SNAPSHOTS
+        *ZMQVEC, "serve", VECTORS, "CartPole-v1", "--max-envs", "8", "--allow-watch", *SNAPSHOTS
     ) as address:
         yield address
 
 
-@pytest.mark.parametrize("env", [MIXED, VECTORS])
-def test_python_worker_passes_with_every_part_of_a_table(table_worker, env):
-    seen = set()
-
-    def after(reply, frames):
-        if "rows" in reply:
-            seen.update(reply, msgpack.unpackb(reply["layout"]))
-
-    with tampering(table_worker, after=after) as address:
-        results = outcomes(address, env=env, only=["step_batches_*", "vector_rewards_*"])
+def test_python_worker_passes_with_rewards_that_are_vectors(keyless_worker):
+    results = outcomes(keyless_worker, env=VECTORS, only=["step_gives_*", "step_many_*", "vector_rewards_*"])
     assert results["failed"] == results["skipped"] == []
-    assert seen >= {"small", "large", "blocks", "schemas", "digests", "extras"}
-    assert ("reward_shape" in seen) == (env == VECTORS)
 
 
-@pytest.mark.parametrize("case", TABLE_FAULTS)
-def test_fault_in_a_table_is_caught_by_its_check(table_worker, case):
-    (name, fault), silent = TABLE_FAULTS[case], case == "only the first"
-    with tampering(table_worker, **fault) as address:
-        failed = outcomes(address, env=MIXED, only=[name], timeout=3 if silent else 30)["failed"]
-    assert [result.name for result in failed] == [name]
-    assert failed[0].received.startswith("nothing in") == silent
-
-
-@pytest.mark.parametrize("case", SNAPSHOT_FAULTS)
-def test_fault_in_snapshots_is_caught_by_its_check(table_worker, case):
-    name, fault = SNAPSHOT_FAULTS[case]
-    with tampering(table_worker, **fault) as address:
+@pytest.mark.parametrize("case", FEATURE_FAULTS)
+def test_fault_in_a_feature_is_caught_by_its_check(keyless_worker, case):
+    name, fault = FEATURE_FAULTS[case]
+    with tampering(keyless_worker, **fault) as address:
         failed = outcomes(address, env="CartPole-v1", only=[name])["failed"]
     assert [result.name for result in failed] == [name]
     assert not failed[0].received.startswith(("nothing in", "TypeError", "KeyError"))
@@ -153,16 +137,16 @@ def test_fault_in_snapshots_is_caught_by_its_check(table_worker, case):
         ("status_counts_episodes", lambda reply: reply.get("status", {}).update(episodes=0)),
     ],
 )
-def test_fault_in_what_a_watcher_sees_is_caught_by_its_check(table_worker, name, change):
-    assert outcomes(table_worker, env="CartPole-v1", only=[name])["failed"] == []
-    with tampering(table_worker, after=lambda reply, _: change(reply)) as address:
+def test_fault_in_what_a_watcher_sees_is_caught_by_its_check(keyless_worker, name, change):
+    assert outcomes(keyless_worker, env="CartPole-v1", only=[name])["failed"] == []
+    with tampering(keyless_worker, after=lambda reply, _: change(reply)) as address:
         failed = outcomes(address, env="CartPole-v1", only=[name])["failed"]
     assert [result.name for result in failed] == [name]
 
 
 @pytest.mark.parametrize("forced", [True, False])
-def test_worker_that_ignores_the_field_vector_rewards_is_caught(table_worker, forced):
-    with tampering(table_worker, lambda request: request.update(vector_rewards=forced)) as address:
+def test_worker_that_ignores_the_field_vector_rewards_is_caught(keyless_worker, forced):
+    with tampering(keyless_worker, lambda request: request.update(vector_rewards=forced)) as address:
         failed = outcomes(address, env=VECTORS, only=["vector_rewards_*"])["failed"]
     assert [result.name for result in failed] == ["vector_rewards_come_only_when_asked_for"]
 
@@ -193,11 +177,10 @@ def test_fault_is_caught_by_its_check(name, section, fault):
 
 # Ignoring `notify` shows only at shutdown, `native` only in speed, and `vector_rewards` only with an
 # env that has them.
-@pytest.mark.parametrize("feature", sorted(set(FEATURES) - {"notify", "native", "vector_rewards"}))
+@pytest.mark.parametrize("feature", sorted(FEATURES - {"notify", "native", "vector_rewards"}))
 def test_feature_that_is_listed_but_missing_is_caught(feature):
     own = [check for check in CHECKS if check.features[-1:] == (feature,)]
-    env = MIXED if feature == "step_batches" else "tests.support.protocol_envs:nested"
-    with serving(Tampered(features=own[0].features, env=env)) as address:
+    with serving(Tampered(features=own[0].features, env="tests.support.protocol_envs:nested")) as address:
         assert outcomes(address, only=[check.name for check in own], timeout=10)["failed"]
 
 

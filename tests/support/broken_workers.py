@@ -1,7 +1,6 @@
 """The minimal worker in a thread, and ways to break it."""
 
 import contextlib
-import itertools
 import os
 import threading
 
@@ -290,7 +289,7 @@ FAULTS = [
 ]
 
 
-def _sent(op="step_batches", /, **changes):
+def _sent(op, /, **changes):
     """As `asked`, for `tampering`."""
     return {"before": lambda request: asked(op, **changes)["before"](None, request)}
 
@@ -298,101 +297,6 @@ def _sent(op="step_batches", /, **changes):
 def _answered(op, /, **changes):
     """As `replied`, for `tampering`."""
     return {"after": lambda reply, _: replied(op, **changes)["after"](reply)}
-
-
-def _rows(name, change):
-    """Change one field of each reply that has rows and that field."""
-
-    def after(reply, frames):
-        if "rows" in reply and name in reply:
-            reply[name] = change(reply[name])
-
-    return {"after": after}
-
-
-def _without(name):
-    """Drop a field from each batch's extras."""
-
-    def change(header):
-        return msgpack.packb(msgpack.unpackb(header, strict_map_key=False) | {name: None})
-
-    return _rows("extras", lambda extras: [[at, change(header), *rest] for at, header, *rest in extras])
-
-
-def _renumbered():
-    """Give each step a new id on its way in, so that the worker takes a repeat for another step."""
-    ids, originals = itertools.count(1000), {}
-
-    def before(request):
-        if request["op"] == "step_batches":
-            new = next(ids)
-            originals[new], request["id"] = request["id"], new
-
-    def after(reply, frames):
-        if reply["op"] == "step_batches":
-            reply["id"] = originals[reply["id"]]
-
-    return {"before": before, "after": after}
-
-
-def _swaps_batches(reply, frames):
-    if "rows" in reply:
-        reply["batches"] = reply["batches"][20:] + reply["batches"][:20]
-
-
-def _spoils_frames(reply, frames):
-    if "rows" in reply:
-        frames[:] = [frame[:-1] + bytes([frame[-1] ^ 1]) for frame in frames]
-
-
-def _halves_as_integers(layout):
-    return layout.replace(b"\xa7float32", b"\xa5int32")
-
-
-def _fails_all(reply, frames):
-    if reply["op"] == "step_batches" and "error" in reply:
-        reply["batch"] = None
-
-
-def _steps_only_those_awaited(request):
-    if request.get("awaits") == 1:
-        request["batches"], actions = request["batches"][:20], request["actions"]
-        request["actions"] = actions[:8] + actions[24:32]  # The first row of each of two leaves.
-
-
-_EQUALS, _INFOS = "step_batches_equals_single_steps", "step_batches_carries_infos"
-# A check, and a fault that it must catch, for `tampering` with the Python worker as it serves `Mixed`.
-TABLE_FAULTS = {
-    "no actions": (_EQUALS, _sent(actions=lambda old: bytes(len(old)))),
-    "batches swapped": (_EQUALS, {"after": _swaps_batches}),
-    "rows too long": (_EQUALS, _rows("rows", lambda old: old + b"\0")),
-    "no seconds": (_EQUALS, _rows("seconds", lambda old: b"")),
-    "a wrong pixel": (_EQUALS, {"after": _spoils_frames}),
-    "no text": (_EQUALS, _without("obs")),
-    "no starts": (_EQUALS, _without("starts")),
-    "blocks unasked": (_EQUALS, _sent("open", compression=lambda _: "lz4")),
-    "no odd infos": (_INFOS, _without("infos")),
-    "wrong columns of infos": (_INFOS, _rows("layout", _halves_as_integers)),
-    "blocks swapped": (
-        "step_batches_in_lz4_blocks_loses_nothing",
-        _rows("blocks", lambda old: [each[4:] + each[:4] for each in old]),
-    ),
-    "only the first": ("step_batches_answers_all_whatever_it_awaits", {"before": _steps_only_those_awaited}),
-    "a repeat runs": ("step_batches_never_runs_a_repeat", _renumbered()),
-    "a stale id runs": ("step_batches_refuses_a_stale_id", _renumbered()),
-    "one fails all": ("step_batches_goes_on_beside_an_unknown_batch", {"after": _fails_all}),
-    "any patience": ("step_batches_that_is_malformed_changes_nothing", _sent(patience=lambda _: None)),
-    "places of 16 bits": (
-        "step_batches_goes_on_beside_a_batch_in_the_same_place",
-        _sent("open", place=lambda old: old and old % 65536),
-    ),
-    "no load in hello": ("handover_hello_gives_the_load", _answered("hello", runners=lambda _: 0)),
-    "memory out of order": (
-        "handover_renewal_gives_memory",
-        _answered("renew", memory=lambda old: old[::-1]),
-    ),
-    "any digest": ("xxh3_is_the_only_digest", _sent("open", digest=lambda _: "xxh3")),
-}
 
 
 def _resets_for_a_snapshot():
@@ -425,14 +329,14 @@ def _mends_seals():
     return {"before": before, "after": after}
 
 
-def _plays_no_log(request):
-    if request.get("log"):
-        request.update(log=[], digests=[None] * 3)
-
-
 _SEALED, _GOES_ON = "snapshot_is_sealed_with_the_first_key_in_hello", "load_goes_on_in_a_new_batch"
-# As TABLE_FAULTS, for a worker that serves CartPole.
-SNAPSHOT_FAULTS = {
+# A check, and a fault that it must catch, for `tampering` with the Python worker as it serves CartPole.
+FEATURE_FAULTS = {
+    "no load in hello": ("handover_hello_gives_the_load", _answered("hello", runners=lambda _: 0)),
+    "memory out of order": (
+        "handover_renewal_gives_memory",
+        _answered("renew", memory=lambda old: old[::-1]),
+    ),
     "another key": (_SEALED, _answered("hello", snapshot_keys=lambda old: ["0" * 16, *old])),
     "parts left out": (
         _SEALED,
@@ -450,6 +354,4 @@ SNAPSHOT_FAULTS = {
     "check loads": ("load_with_check_changes_nothing", _sent("load", check=lambda _: None)),
     "any seal": ("load_refuses_what_it_did_not_seal_and_changes_nothing", _mends_seals()),
     "any seeds": ("load_refuses_bad_fields", _sent("load", seeds=lambda _: None)),
-    "any log": ("load_checks_its_whole_log_first", _sent("load", log=lambda old: old[:1])),
-    "no log": ("load_plays_a_log_and_compares_digests", {"before": _plays_no_log}),
 }

@@ -60,7 +60,7 @@ def every_space(render_mode=None):
 
 
 class Mixed(gym.Env):
-    """Fills every part of a table: small, large and text leaves, three kinds of info, and vector rewards."""
+    """Has small, large and text leaves, three kinds of info, and vector rewards."""
 
     action_space = spaces.Dict(pair=spaces.Tuple([spaces.Discrete(3), spaces.Box(-1, 1, (2,))]))
 

@@ -19,7 +19,6 @@ from zmqvec.transport.keys import ClientKeys
 
 _AGENT_MASKS = ("agent_active", "agent_terminated", "agent_truncated", "agent_present")
 SEEDS = [11, 22, 33]
-JOURNAL: dict[str, Any] = {"journal": True, "digest": "xxh3"}  # The fields of `open` for `replay`.
 EPISODE_STEPS = 3
 ROLLOUT_STEPS = 9  # Crosses two autoresets.
 
@@ -47,7 +46,6 @@ class Row(NamedTuple):
     terminated: bool
     truncated: bool
     info: dict[Any, Any]
-    journal: tuple[int, bool] | None = None  # Of a step: its digest, and whether it has a start.
 
     @property
     def done(self) -> bool:
@@ -257,7 +255,7 @@ class Batch:
 
     def rows(self, step: dict[str, Any], n: int) -> list[Row]:
         """Check the fields of a step's reply, and return its rows."""
-        vectors, starts = self._asked.get("vector_rewards"), dict(step.get("starts") or ())
+        vectors = self._asked.get("vector_rewards")
         for name, dtype in {"rewards": "float64", "terminations": "bool", "truncations": "bool"}.items():
             column: Any = step.get(name)
             shape = [n, *np.shape(column)[1:]] if name == "rewards" and vectors else [n]
@@ -265,10 +263,8 @@ class Batch:
         obs = spaces.split(self.observation_space, step.get("obs"), n)
         infos = self._infos(step.get("infos"), n)
         rewards = [each.tolist() if each.any() else 0.0 for each in step["rewards"]]  # Zeros have any shape.
-        digests = [0] * n if step.get("digests") is None else step["digests"].tolist()
-        journal = [(digests[row], row in starts) for row in range(n)]
         flags = step["terminations"].tolist(), step["truncations"].tolist()
-        return [*map(Row, obs, rewards, *flags, infos, journal)]
+        return [*map(Row, obs, rewards, *flags, infos)]
 
     def follow(self, reference: list[list[Row]], why: str, steps: int = EPISODE_STEPS + 2) -> None:
         """Step on, and expect what the reference rollout gave."""

@@ -1,4 +1,4 @@
-"""Features that change how a batch steps (7.3, 7.11)."""
+"""Features that change how a batch steps (7.3, 7.11, 7.17)."""
 
 from __future__ import annotations
 
@@ -88,3 +88,17 @@ def native_batch_steps_and_repeats(probe: Probe) -> None:
     expect_rows(batch.reset() + batch.step(), first, "what that seed gave before")
     if "subsets" in (without or ()) and batch.n > 1:
         batch.ask("step", envs=[0], actions=batch.actions([0])).refused("unsupported", to="`envs`")
+
+
+@check("7.17", "vector_rewards")
+def vector_rewards_come_only_when_asked_for(probe: Probe) -> None:
+    batch = probe.start(vector_rewards=True)
+    rows = batch.step()
+    shape, rewards = batch.opened["reward_shape"], batch.last_reply["rewards"]
+    expect(shape is None or is_list(shape, int), "`reward_shape` as a list of sizes", shape)
+    batch.close()
+    plain = probe.start(vector_rewards=None)
+    if rewards[0].size > 1:
+        plain.ask("step", actions=plain.actions()).refused("env_error", to="a vector that was not asked for")
+    elif rewards.ndim == 1:
+        expect_rows(plain.step(), rows, "what it gives with `vector_rewards`")

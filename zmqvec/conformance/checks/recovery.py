@@ -1,8 +1,6 @@
-"""Features that let a client outlive a lost message or a lost batch (7.2, 7.9, 7.16)."""
+"""Features that let a client outlive a lost message or a lost batch (7.2, 7.9)."""
 
 from __future__ import annotations
-
-from typing import Any
 
 from zmqvec.conformance import spaces
 from zmqvec.conformance.connection import Reply
@@ -63,9 +61,9 @@ def resend_of_open_after_close_is_refused(probe: Probe) -> None:
     batch.link.ask(opening).refused("unknown_batch", to="a late copy of `open`")
 
 
-def _restore(batch: Batch, state: str, old: list[Row], **fields: Any) -> Reply:
+def _restore(batch: Batch, state: str, old: list[Row]) -> None:
     obs = spaces.stack(batch.observation_space, [row.obs for row in old])
-    return batch.ask("restore", states=[state] * batch.n, seeds=SEEDS[: batch.n], obs=obs, **fields).ok()
+    batch.ask("restore", states=[state] * batch.n, seeds=SEEDS[: batch.n], obs=obs).ok()
 
 
 def _expect_lost(batch: Batch, old: list[Row]) -> None:

@@ -1,4 +1,4 @@
-"""Features of a worker that several clients share (7.8, 7.10, 7.12, 7.13, 7.18)."""
+"""Features of a worker that several clients share (7.8, 7.10, 7.12, 7.18)."""
 
 from __future__ import annotations
 
@@ -65,15 +65,6 @@ def status_is_a_map_without_batch_ids(probe: Probe) -> None:
     expect(isinstance(status, dict), "`status` as a map", status)
     shown = batch.id.hex() in repr(status) or repr(batch.id) in repr(status)
     expect(not shown, "no batch id, as whoever knows one can use the batch", status, "4.1")
-
-
-@check("7.13", "direct")
-def direct_offer_may_be_left_unused(probe: Probe) -> None:
-    batch = probe.start(direct=True)
-    offer = batch.opened["direct"]
-    fits = isinstance(offer, dict) and None not in map(offer.get, ("link", "socket", "token"))
-    expect(fits, "`direct` as a map with `link`, `socket` and `token`", offer)
-    batch.step()
 
 
 @check("7.18", "handover")

@@ -25,9 +25,9 @@ def _snapshot(batch: Batch, **fields: Any) -> dict[str, Any]:
     return {"snapshots": rows, "parts": reply["parts"] or []}
 
 
-def _saved_after(probe: Probe, steps: int, **fields: Any) -> dict[str, Any]:
+def _saved_after(probe: Probe, steps: int) -> dict[str, Any]:
     """Return a snapshot of the reference rollout, from a batch that is closed again."""
-    reference, batch = probe.reference(), probe.start(**fields)
+    reference, batch = probe.reference(), probe.start()
     batch.follow(reference, _UNDISTURBED, steps)
     saved = _snapshot(batch)
     batch.close()
