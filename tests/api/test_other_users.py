@@ -85,17 +85,7 @@ def test_every_request_of_another_user_is_refused(worker, dial):
             stranger = dial()
             with pytest.raises(RefusedError, match=r"--keys.*--insecure"):
                 zmqvec.connect(worker.address)
-        for op in (
-            "hello",
-            "status",
-            "pictures",
-            "open",
-            "close",
-            "renew",
-            "reserve",
-            "step_batches",
-            "step",
-        ):
+        for op in ("hello", "status", "pictures", "open", "close", "renew", "reserve", "run", "step"):
             assert code(stranger, op, batch=bytes(16), num_envs=1) == "unauthorized"
         assert code(dial(), "hello") is None  # While the stranger is still connected.
         assert_works(envs)
@@ -154,7 +144,7 @@ def test_the_direct_path_and_the_metrics_are_closed_too(worker):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     opener.open(url, timeout=30).close()
     with Raw(worker) as raw:
-        offer = raw.ask("open", num_envs=1, direct=True)["direct"]
+        offer = raw.ask("open", num_envs=1, group=bytes(16), direct=True)["direct"]
         with another_user(), socket.socket(socket.AF_UNIX) as visitor:
             visitor.settimeout(4)  # The worker's own user would have 5 s to show a token.
             visitor.connect("\0" + offer["socket"])

@@ -1,5 +1,6 @@
 """A real worker under a cap on memory refuses whatever passes a limit, in words, and carries on."""
 
+import itertools
 import os
 import pickle
 import resource
@@ -15,6 +16,7 @@ import zmq
 from msgpack import ExtType
 
 import zmqvec
+from tests.support.raw_run import encode, named
 from tests.support.workers import Worker
 from zmqvec.protocol.limits import MIB
 
@@ -212,117 +214,44 @@ def test_arguments_that_all_envs_share_are_checked_once(caller):
     assert error["code"] == "not_allowed"
 
 
-def actions_as(dtype="int64", shape=(), path=()):
-    return msgpack.packb({"actions": [[[path, dtype, shape]]]})
+@pytest.fixture(scope="module")
+def run(caller):
+    """Return a function that resets one env by `run`, with these arguments of `Caller.ask`."""
+    batch, ids = os.urandom(16), itertools.count(1)
+    token = caller.ask("open", batch=batch, num_envs=1, group=bytes(16))["token"]
+    fields = {"batch": None, "token": token, "after": 0, "seen": 1 << 62, "batches": named((batch, 1))}
+    fields |= {"widths": [], "patience": 0.0}
+
+    def run(*args, request=None):
+        return caller.ask("run", *args, id=next(ids), request=request or encode("reset", [0]), **fields)
+
+    return run
 
 
-class Stepper:
-    """Has two batches of one env in a table, and a third that is in none."""
-
-    def __init__(self, caller):
-        self.caller, self.id, table = caller, 0, os.urandom(16)
-        self.first, self.second, self.loner = (os.urandom(16) for _ in range(3))
-        for place, batch in enumerate((self.first, self.second, self.loner)):
-            caller.ask("open", batch=batch, id=0, num_envs=1, table=table if place < 2 else None, place=place)
-            caller.ask("reset", batch=batch, id=1)
-
-    def step(self, *args, **fields):
-        """Return the first reply to a step of both batches, with these fields changed."""
-        self.id += 1
-        good = {"id": self.id, "batches": named(self.first, self.second), "layout": actions_as()}
-        return self.caller.ask("step_batches", *args, batch=None, **good | {"actions": bytes(16)} | fields)
-
-    def next_reply(self):
-        assert self.caller.socket.poll(PATIENCE_MS)
-        return msgpack.unpackb(self.caller.socket.recv())
-
-
-def named(*batches, size=1):
-    return b"".join(batch + struct.pack("<I", size) for batch in batches)
-
-
-@pytest.fixture
-def stepper(caller):
-    yield (stepper := Stepper(caller))
-    for batch in (stepper.first, stepper.second, stepper.loner):
-        caller.ask("close", batch=batch, force=True)
-
-
-def test_a_bad_step_batches_is_refused_in_words_and_changes_nothing(stepper):
-    first, second, last = stepper.first, stepper.second, stepper.step()
-    cases = [
-        ({"batches": None}, "`batches` must be of type binary"),
-        ({"batches": b""}, "one or more batches"),
-        ({"batches": named(first)[:-1]}, "20 bytes for each"),
-        ({"batches": named(first) * 65537}, "20 bytes for each"),
-        ({"batches": named(second, first)}, "order of `place`"),
-        ({"batches": named(first, first)}, "order of `place`"),
-        ({"batches": named(first, size=(1 << 32) - 1)}, "must have 34359738360 bytes"),
-        ({"actions": bytes(15)}, "must have 16 bytes"),
-        ({"actions": bytes(17)}, "must have 16 bytes"),
-        ({"actions": [0, 0]}, "`actions` must be of type binary"),
-        ({"layout": b"\xc1"}, "malformed"),
-        ({"layout": b"\x80"}, "one form of `actions`"),
-        ({"layout": b"\x81\xa1x" + nested(64)}, DEPTH),
-        ({"layout": msgpack.packb({"x": bytes(MIB)})}, "limit of 1,048,576"),
-        ({"layout": actions_as("object")}, "cannot travel"),
-        ({"layout": actions_as(shape=[1 << 31, 1 << 31])}, "too wide"),
-        ({"layout": actions_as(shape=[-1])}, "a shape is"),
-        ({"layout": actions_as(path=[None])}, "a path in a layout"),
-        ({"awaits": 1.0}, "`awaits` must be"),
-        ({"patience": -1}, "must not be negative"),
-        ({"patience": float("nan")}, "must not be negative"),
-    ]
-    for fields, words in cases:
-        error = stepper.step(**fields)["error"]
-        assert (error["code"], words in error["message"]) == ("bad_request", True), (words, error)
-        assert stepper.step(id=last["id"]) == last
-    assert "rows" in stepper.step(id=last["id"] + 1)
+def error_in_part(reply):
+    return msgpack.unpackb(reply["parts"][4])[-1].get("error")
 
 
 @pytest.mark.parametrize("case", PAST_A_LIMIT)
-def test_a_step_batches_past_a_limit_is_refused_in_words(stepper, case):
+def test_a_run_past_a_limit_is_refused_in_words(run, case):
     make, words = PAST_A_LIMIT[case]
-    assert words in stepper.step(*make())["error"]["message"]
-    assert "rows" in stepper.step()
+    assert words in run(*make())["error"]["message"]
+    assert error_in_part(run()) is None
 
 
-@pytest.mark.parametrize("case", ["unknown", "in no table", "of another size"])
-def test_a_batch_that_cannot_step_gets_its_own_error_beside_the_rows_of_others(stepper, case):
-    batch, size, code = {
-        "unknown": (os.urandom(16), 1, "unknown_batch"),
-        "in no table": (stepper.loner, 1, "bad_request"),
-        "of another size": (stepper.second, 2, "bad_request"),
-    }[case]
-    refused = stepper.step(
-        batches=named(stepper.first) + named(batch, size=size), actions=bytes(8 + 8 * size)
-    )
-    assert (refused["batch"], refused["error"]["code"]) == (batch, code)
-    assert stepper.next_reply()["batches"] == named(stepper.first)
-
-
-def test_a_form_of_actions_too_many_leaves_the_latest_step_stored(stepper):
-    for size in range(8):
-        last = stepper.step(layout=actions_as(shape=[size]), actions=bytes(16 * size))
-    assert "at most 8 forms" in stepper.step()["error"]["message"]
-    seven = {"layout": actions_as(shape=[7]), "actions": bytes(16 * 7)}
-    assert stepper.step(id=last["id"], **seven) == last
-    assert stepper.step(id=last["id"] - 1, **seven)["error"]["code"] == "bad_id"
-
-
-def test_actions_that_lack_a_leaf_of_their_space_are_refused_by_each_batch(stepper):
-    replies = [stepper.step(layout=actions_as(path=["other"])), stepper.next_reply()]
-    assert {reply["batch"] for reply in replies} == {stepper.first, stepper.second}
-    assert all("parts of their space" in reply["error"]["message"] for reply in replies)
-    assert "rows" in stepper.step()
-
-
+@pytest.mark.parametrize("place", ["columns", "args"])
 @pytest.mark.parametrize(
-    "fields", [{"table": b"short"}, {"place": -1}, {"place": 1 << 63}, {"encoding": "msgpack-numpy"}]
+    "case",
+    [*[*PAST_A_LIMIT][4:], *[*PAST_A_LIMIT_INSIDE][4:]],  # The first four of each are about frames.
 )
-def test_a_bad_place_in_a_table_is_refused(caller, fields):
-    reply = caller.ask("open", batch=os.urandom(16), num_envs=1, **{"table": bytes(16)} | fields)
-    assert reply["error"]["code"] == "bad_request"
+def test_a_value_past_a_limit_inside_a_run_is_refused_in_words(run, case, place):
+    make, words = (PAST_A_LIMIT | PAST_A_LIMIT_INSIDE)[case]
+    value = make()[0]
+    request = encode("reset", [0], **{place: {"extra": [value] if place == "columns" else value}})
+    error = error_in_part(run(request=request))
+    assert error["code"] == "bad_request"
+    assert words in error["message"]
+    assert error_in_part(run()) is None
 
 
 class Maker:
@@ -336,7 +265,7 @@ class Maker:
 
 
 @pytest.mark.parametrize("form", ["extension", "msgpack-numpy"])
-def test_a_pickle_is_refused_and_never_loaded(caller, tmp_path, form):
+def test_a_pickle_is_refused_and_never_loaded(caller, run, tmp_path, form):
     data = pickle.dumps(Maker(tmp_path / "unpickled"))
     value, words = ExtType(100, data), "extension 100 is not accepted"
     if form == "msgpack-numpy":
@@ -345,6 +274,7 @@ def test_a_pickle_is_refused_and_never_loaded(caller, tmp_path, form):
     for reply in (
         caller.ask("reset", options=[{"a": value}]),
         caller.ask("open", batch=os.urandom(16), num_envs=1, kwargs={"size": value}),
+        {"error": error_in_part(run(request=encode("reset", [0], args={"a": msgpack.packb(value)})))},
     ):
         assert reply["error"]["code"] == "bad_request"
         assert words in reply["error"]["message"]
@@ -380,10 +310,6 @@ def test_observations_just_under_the_limit_are_exact(open_wide, limit, options):
 @LIMITS
 @pytest.mark.parametrize("excess", [1, -16], ids=["alone", "with the header"])
 def test_observations_just_over_the_limit_say_how_to_raise_it(open_wide, limit, options, excess):
-    if open_wide.path == "direct" and excess < 0:  # They are in shared memory, and so in no message.
-        with open_wide(limit + excess, **options) as envs:
-            assert envs.reset()[0].shape == (1, limit + excess)
-        return
     advice = f"limit of {limit:,}; raise max_message_mb in the client and --max-message-mb on the worker"
     with pytest.raises(zmqvec.ZmqVecError, match=advice), open_wide(limit + excess, **options) as envs:
         envs.reset()
