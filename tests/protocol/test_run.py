@@ -515,12 +515,15 @@ def test_the_offer_of_a_direct_link_may_be_left_unused(group):
     assert "direct" not in group.open(direct=True, group=None).opened
 
 
-def test_a_client_goes_on_in_a_group_that_the_worker_has_kept_for_an_abandoned_batch(worker, trap):
-    ops = []
+def test_a_client_recovers_on_a_worker_that_still_has_the_batch_that_it_gave_up(worker, trap):
+    opened, used = set(), set()
 
     def before(request):
-        ops.append(request["op"])
-        if request["op"] == "close" and ops.count("run") <= 3:  # It is lost until the new batch is in use.
+        if request["op"] == "open":
+            opened.add(request["batch"])
+        elif request["op"] == "run":
+            used.add(request["batches"])
+        elif request["op"] == "close" and len(used) < 2:  # It is lost until the new batch is in use.
             request["op"] = "hello"
 
     options = {
@@ -534,7 +537,7 @@ def test_a_client_goes_on_in_a_group_that_the_worker_has_kept_for_an_abandoned_b
         envs.step(np.array([0]))
         trap.set("raise", step=2)
         assert envs.step(np.array([0]))[4]["worker_failure"].all()
-        assert ops.count("open") == 2
+        assert len(opened) == 2
 
 
 @pytest.mark.parametrize("version", [RUN_VERSION + 1, None])
