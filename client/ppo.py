@@ -228,7 +228,7 @@ def open_envs(args: argparse.Namespace) -> zmqvec.ZmqVectorEnv:
     try:
         return zmqvec.connect(args.workers, env=args.env, **options)
     except zmqvec.RefusedError as error:
-        if args.on_failure or "`replay`" not in str(error):
+        if args.on_failure or "`run`" not in str(error):
             raise
         print(f"{error}. Using --on-failure restart", file=sys.stderr)  # As with the C++ worker.
         return zmqvec.connect(args.workers, env=args.env, **options | {"on_failure": "restart"})
