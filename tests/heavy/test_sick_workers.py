@@ -363,7 +363,7 @@ def test_look_ups_that_hang_hold_up_neither_the_start_nor_a_recovery(wards, star
     ],
 )
 def test_a_mistake_raises_before_any_worker_is_asked(workers, options, message, monkeypatch):
-    monkeypatch.delattr("zmqvec.pool.discovery.exchange")
+    monkeypatch.delattr("zmqvec.pool.discovery.ask_all")
     with pytest.raises(ValueError, match=message):
         zmqvec.connect(workers, **options)
 

@@ -54,8 +54,7 @@ def connect(
         remotes, discovery = None, Discovery(workers.addresses, client_keys(settings.keys or workers.keys))
     else:
         remotes = read_remotes(os.environ.get("ZMQVEC_WORKERS", "") if workers is None else workers)
-        names = [remote.address for remote in remotes]
-        discovery = Discovery(lambda: names, client_keys(settings.keys))
+        discovery = Discovery([remote.address for remote in remotes], client_keys(settings.keys))
     tasks = read_tasks(env, remotes or [], settings)
     if (settings.min_workers or isinstance(tasks, tuple)) and remotes != []:
         fixed_counts(remotes or [], own_num_envs(settings))  # A mistake raises before any wait.

@@ -17,13 +17,14 @@ from zmqvec.errors import WorkerLostError, ZmqVecError
 from zmqvec.pool.lookups import Lookup, Lookups
 from zmqvec.transport import addresses
 from zmqvec.transport.addresses import Address
-from zmqvec.transport.exchange import Answer, exchange
+from zmqvec.transport.exchange import Answer, Job, ask_all, finish
 from zmqvec.transport.keys import ClientKeys
 from zmqvec.transport.shortage import own_trouble
 
 _RETRY_SECONDS = 0.25  # Between two look-ups of a name, or two questions to a worker that is shutting down.
 _LOOKUPS_PER_SECOND = 200
 _LOOKUP_PATIENCE = 0.25  # Then a search goes by what the name stood for before.
+_LISTING_POLL_SECONDS = 0.01
 _client_numbers = itertools.count(1)
 
 Found = dict[Address, WorkerInfo | ZmqVecError]
@@ -98,14 +99,30 @@ class Discovery:
     """Any thread may use it.
 
     Args:
-        names: Returns the workers' addresses as the user gave them. It is called again for each search.
+        names: The workers' addresses as the user gave them, or a pool's function that lists them. That may
+            block, and is called again for each search.
     """
 
-    def __init__(self, names: Callable[[], Sequence[str]], keys: ClientKeys | None) -> None:
-        self.names, self.keys = names, keys
+    def __init__(self, names: Sequence[str] | Callable[[], Sequence[str]], keys: ClientKeys | None) -> None:
+        self._names, self.keys = names, keys
         self.client = f"{_user()}@{socket.gethostname()}:{os.getpid()}#{next(_client_numbers)}"
-        self._lookups = Lookups[list[Address]]()
+        self._lookups, self._listings = Lookups[list[Address]](), Lookups[Sequence[str]]()
         self._on_ipv6: set[Address] = set()  # Workers that answered there, though their name has IPv4 too.
+
+    def names(self) -> Sequence[str]:
+        return self._names() if callable(self._names) else self._names
+
+    def _list_names(self) -> Job[Sequence[str]]:
+        since = time.monotonic()
+        while callable(self._names):
+            if (listing := self._listings.get("", self._names, since)).asked_at >= since:
+                if listing.error:
+                    raise listing.error
+                return listing.value or []
+            if not listing.running:
+                break  # No thread can be had, so the other jobs must wait.
+            yield [], time.monotonic() + _LISTING_POLL_SECONDS
+        return self.names()
 
     def _look_up(self, name: str, since: float) -> Lookup[list[Address]]:
         named = addresses.parse(name)
@@ -128,7 +145,7 @@ class Discovery:
         wanted: Callable[[], Iterable[Address]],
         timeout: float,
         enough: Callable[[], bool],
-    ) -> None:
+    ) -> Job[None]:
         """Greet each address that `wanted` gives, as often as it is missing from `hellos.found`."""
         pending: set[Address] = set()
         hello = {"op": "hello", "client": self.client}
@@ -150,7 +167,7 @@ class Discovery:
             pending.update(new)
             return new
 
-        read(exchange(more(), self.keys, timeout, done, more))
+        read((yield from ask_all(more(), self.keys, timeout, done, more)))
 
     def greet(
         self, names: Callable[[], Sequence[str]], timeout: float, enough: Callable[[Hellos], bool]
@@ -173,7 +190,7 @@ class Discovery:
             self._refresh(hellos, listed, since)
             return [address for lookup in hellos.lookups.values() for address in lookup.value or ()]
 
-        self._ask(hellos, wanted, max(timeout, _RETRY_SECONDS), lambda: enough(hellos))
+        finish(self._ask(hellos, wanted, max(timeout, _RETRY_SECONDS), lambda: enough(hellos)))
         met = (each.address for name in hellos.lookups for each in hellos.workers(name))
         self._on_ipv6.update(address for address in met if address.ipv6)
         return hellos
@@ -191,12 +208,13 @@ class Discovery:
         timeout: float,
         enough: Callable[[Found], bool],
         skipped: Iterable[Address] = (),
-    ) -> Found:
+    ) -> Job[Found]:
         """Ask every worker that the names stand for now but the `skipped`, and `homes` if no name can say.
 
-        It waits for up to `timeout`, so it is for a thread that does not step.
+        The `timeout` starts once a pool has listed its workers, and what the pool raises is raised.
         """
-        hellos, names, started = Hellos(), self.names(), time.monotonic()
+        names = yield from self._list_names()
+        hellos, started = Hellos(), time.monotonic()
         candidates: set[Address] = set()
         settled = False  # Every look-up has ended.
 
@@ -225,7 +243,7 @@ class Discovery:
             found = answers()
             return (settled and len(found) == len(candidates)) or enough(found)
 
-        self._ask(hellos, wanted, timeout, done)
+        yield from self._ask(hellos, wanted, timeout, done)
         return dict(sorted(answers().items(), key=lambda item: str(item[0])))
 
 

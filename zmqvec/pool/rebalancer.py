@@ -6,6 +6,7 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -15,14 +16,15 @@ from zmqvec.client.client import Client
 from zmqvec.client.stats import IN_ENVS, STEPS
 from zmqvec.client.worker_info import WorkerInfo
 from zmqvec.errors import WorkerLostError
+from zmqvec.pool.background import Background
 from zmqvec.pool.directory import Directory
 from zmqvec.pool.discovery import Found
-from zmqvec.pool.errand import Errand
 from zmqvec.pool.moves import Mover, Transfer, describe
 from zmqvec.pool.policy import BatchLoad, Memory, Move, Offer, plan, slow_workers
 from zmqvec.pool.recycler import Recycler
 from zmqvec.pool.revisions import reads_snapshots_of
 from zmqvec.transport.addresses import Address
+from zmqvec.transport.exchange import Job, finish
 
 _ROUND_SECONDS = 1.0
 # A `hello` costs a new connection, so workers in use, whose steps tell most, are asked seldom.
@@ -31,6 +33,9 @@ _HURRIED_SECONDS = 0.2  # While a worker is shutting down, for those that did no
 _WORKERS_PER_SECOND = 20  # A large pool is asked less often.
 _SLOW_ROUND_SECONDS, _SLOW_ROUNDS = 2.0, 2  # For the warning of a slow worker.
 _GIVE_WAY_SECONDS = 2.0  # Then a move that is not ready makes way for a worker that is shutting down.
+
+# What the workers said, which were not asked, and the layout at the time.
+_Survey = tuple[Found, set[Address], object]
 
 logger = logging.getLogger("zmqvec")
 
@@ -43,15 +48,21 @@ class Rebalancer:
     """
 
     def __init__(
-        self, client: Client, directory: Directory, processes: Callable[[Address], int | None]
+        self,
+        client: Client,
+        directory: Directory,
+        background: Background,
+        processes: Callable[[Address], int | None],
     ) -> None:
         self._client, self._batches, self._spec = client, client.batches, client.spec
-        self._directory, self._processes = directory, processes
+        self._directory, self._background, self._processes = directory, background, processes
         self.mover, limit = Mover(client, directory), client.spec.options.recycle_mb
         self._recycler = (
-            Recycler(limit, self._batches, self.mover, directory.discovery.keys) if limit else None
+            Recycler(limit, self._batches, self.mover, background, directory.discovery.keys)
+            if limit
+            else None
         )
-        self._errand = Errand[tuple[Found, set[Address], object]]("zmqvec-lookout")
+        self._lookout: Future[_Survey | None] | None = None
         self._workers: dict[Address, WorkerInfo] = {}
         self._surveyed: object = None  # The `_layout` for which `_workers` tells the free room.
         self._memory, now = Memory(), time.monotonic()
@@ -78,8 +89,10 @@ class Rebalancer:
     def _look_out(self, now: float) -> None:
         leaving = [batch for batch in self._batches if batch.leaving]
         self._handing_over = bool(leaving)
-        if surveyed := self._errand.take():
-            self._note(*surveyed)
+        if self._lookout and self._lookout.done():
+            surveyed, self._lookout = self._lookout.result(), None
+            if surveyed:
+                self._note(*surveyed)
         if not leaving and now < self._next_round:
             return
         if transfers := self.mover.transfers:
@@ -89,7 +102,7 @@ class Rebalancer:
                         self.mover.drop(each, "a worker is shutting down")
             return
         layout = self._layout()
-        if not self._errand.busy and (layout != self._surveyed or now >= self._next_lookout):
+        if not self._lookout and (layout != self._surveyed or now >= self._next_lookout):
             self._start_survey(layout, now)
         if layout == self._surveyed and (leaving or all(each.state is State.READY for each in self._batches)):
             self._next_round = now + _ROUND_SECONDS
@@ -107,16 +120,16 @@ class Rebalancer:
         self._next_lookout = now + max(_LOOKOUT_SECONDS, pause)
         if whole:
             self._next_refresh = now + max(_REFRESH_SECONDS, 10 * pause)
-        self._errand.start(lambda: (self._survey(homes, skipped), skipped, layout))
+        self._lookout = self._background.start(self._survey(homes, skipped, layout))
 
-    def _survey(self, homes: set[Address], skipped: set[Address]) -> Found:
+    def _survey(self, homes: set[Address], skipped: set[Address], layout: object) -> Job[_Survey]:
         hurry_at, expected = time.monotonic() + _HURRIED_SECONDS, self._workers.keys() - skipped
 
         def enough(found: Found) -> bool:
-            hurried = self._handing_over and time.monotonic() >= hurry_at and expected <= found.keys()
-            return hurried or self._errand.cancelled.is_set()
+            return self._handing_over and time.monotonic() >= hurry_at and expected <= found.keys()
 
-        return self._directory.discovery.survey(homes, _ANSWER_SECONDS, enough, skipped)
+        found = yield from self._directory.discovery.survey(homes, _ANSWER_SECONDS, enough, skipped)
+        return found, skipped, layout
 
     def _note(self, found: Found, skipped: set[Address], layout: object) -> None:
         answered = {address: worker for address, worker in found.items() if isinstance(worker, WorkerInfo)}
@@ -229,7 +242,7 @@ class Rebalancer:
                 lambda: not (mover.transfers or any(batch.takes_checkpoint for batch in self._batches))
             )
             homes = {batch.worker.address for batch in self._batches}
-            self._note(self._survey(homes, set()), set(), self._layout())
+            self._note(*finish(self._survey(homes, set(), self._layout())))
             transfers = self._round(time.monotonic(), eager=True, force=force)
             # After a forced move, the new batches still have to recover.
             client.run(
@@ -252,9 +265,3 @@ class Rebalancer:
                 'on_failure="restore" and rebalance=True, its envs would move to them',
                 *(address, factor),
             )
-
-    def close(self) -> None:
-        self.mover.close()
-        self._errand.close()
-        if self._recycler:
-            self._recycler.close()

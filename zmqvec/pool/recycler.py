@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import Any
 
 from zmqvec.client.batches import Batch, State
 from zmqvec.client.worker_info import name_envs
-from zmqvec.pool.errand import Errand
+from zmqvec.pool.background import Background
 from zmqvec.pool.moves import Mover
 from zmqvec.protocol.limits import MIB
 from zmqvec.transport.addresses import Address
-from zmqvec.transport.exchange import exchange
+from zmqvec.transport.exchange import Job, ask_all
 from zmqvec.transport.keys import ClientKeys
 
 _PERIOD_SECONDS, _ANSWER_SECONDS = 0.25, 2.0
@@ -23,24 +24,32 @@ logger = logging.getLogger("zmqvec")
 
 
 class Recycler:
-    def __init__(self, limit_mb: float, batches: Sequence[Batch], mover: Mover, keys: ClientKeys | None):
+    def __init__(
+        self,
+        limit_mb: float,
+        batches: Sequence[Batch],
+        mover: Mover,
+        background: Background,
+        keys: ClientKeys | None,
+    ) -> None:
         self._limit, self._batches, self._mover, self._keys = limit_mb * MIB, batches, mover, keys
-        self._errand = Errand[dict[bytes, int]]("zmqvec-memory")
-        self._next = 0.0
+        self._background, self._next = background, 0.0
+        self._asking: Future[dict[bytes, int] | None] | None = None
         # By batch id: its memory at first, and the looks since.
         self._first: dict[bytes, tuple[int, int]] = {}
         self._tried: set[bytes] = set()
         self._warned = False
 
     def tick(self, now: float) -> None:
-        if memory := self._errand.take():
+        if self._asking and self._asking.done():
+            memory, self._asking = self._asking.result() or {}, None
             ids = {batch.id for batch in self._batches}
             self._first = {key: each for key, each in self._first.items() if key in ids}
             self._tried &= ids
             for batch in self._batches:
                 if batch.id and batch.id in memory and batch.state is State.READY:
                     self._judge(batch, batch.id, memory[batch.id])
-        if now >= self._next and not self._errand.busy:
+        if now >= self._next and not self._asking:
             self._next, requests = now + _PERIOD_SECONDS, dict[Address, dict[str, Any]]()
             for batch in self._batches:
                 if "handover" not in batch.worker.features:
@@ -48,11 +57,11 @@ class Recycler:
                 elif batch.state is State.READY:
                     request = {"op": "renew", "memory": True, "batches": []}
                     requests.setdefault(batch.worker.address, request)["batches"].append(batch.id)
-            self._errand.start(lambda: self._ask(requests))
+            self._asking = self._background.start(self._ask(requests))
 
-    def _ask(self, requests: dict[Address, dict[str, Any]]) -> dict[bytes, int]:
+    def _ask(self, requests: dict[Address, dict[str, Any]]) -> Job[dict[bytes, int]]:
         memory = {}
-        answers = exchange(requests, self._keys, _ANSWER_SECONDS, lambda _: self._errand.cancelled.is_set())
+        answers = yield from ask_all(requests, self._keys, _ANSWER_SECONDS)
         for address, answer in answers.items():
             if isinstance(answer, dict) and type(sizes := answer.get("memory")) is list:
                 pairs = zip(requests[address]["batches"], sizes, strict=False)
@@ -82,6 +91,3 @@ class Recycler:
         if not self._warned:
             self._warned = True
             logger.warning("recycle_mb=%g cannot be kept: %s", self._limit / MIB, why)
-
-    def close(self) -> None:
-        self._errand.close()

@@ -1,4 +1,4 @@
-"""Finding new homes for lost batches. The search runs in a thread, so the other batches keep stepping."""
+"""Finding new homes for lost batches. That is done in the background, so the other batches keep stepping."""
 
 from __future__ import annotations
 
@@ -12,11 +12,12 @@ from zmqvec.client.client import Client
 from zmqvec.client.options import wait_advice
 from zmqvec.client.worker_info import WorkerInfo
 from zmqvec.errors import printable
+from zmqvec.pool.background import Background
 from zmqvec.pool.directory import FULL, Directory
 from zmqvec.pool.discovery import Found
-from zmqvec.pool.errand import Errand
 from zmqvec.pool.revisions import reads_snapshots_of
 from zmqvec.transport.addresses import Address
+from zmqvec.transport.exchange import Job
 from zmqvec.transport.shortage import SYSTEM_ERRORS, explain
 
 _ROUND_SECONDS = 2.0  # Then names are resolved again.
@@ -25,12 +26,12 @@ _PAUSE_SECONDS = 0.1
 
 
 class Search:
-    def __init__(self, client: Client, directory: Directory) -> None:
+    def __init__(self, client: Client, directory: Directory, background: Background) -> None:
         self._directory, self._lifecycle, self._batches = directory, client.lifecycle, client.batches
         self._options, self._poller = client.spec.options, client.links.poller
         self._waker, self._woken = socket.socketpair()
         self._poller.add(self._woken.fileno(), self._on_result)
-        self._errand = Errand[None]("zmqvec-finder")
+        self._background = background
         self._seekers: list[Batch] = []  # Those that the round under way is for.
         self._found: Found = {}
         self._problem = ""
@@ -41,13 +42,13 @@ class Search:
         if self._seekers:
             return
         self._seekers = [batch for batch in self._batches if batch.state is State.PLACING]
-        if self._seekers and not self._errand.start(lambda: self._survey(pause)):
-            self._survey(pause)  # With no thread, the other batches must wait for this round.
+        if self._seekers:
+            self._background.start(self._survey(time.monotonic() + pause))
 
-    def _survey(self, pause: float) -> None:
+    def _survey(self, started: float) -> Job[None]:
         self._found, self._problem = {}, "no worker's name resolves"
         homes = {batch.worker.address for batch in self._seekers}
-        started, health, closed = time.monotonic() + pause, self._directory.health, self._errand.cancelled
+        health = self._directory.health
 
         def enough(found: Found) -> bool:
             now = time.monotonic()
@@ -61,11 +62,12 @@ class Search:
                     for batch in self._seekers
                 )
             }
-            return closed.is_set() or homes <= good or (bool(good) and now > started + _HOME_PATIENCE)
+            return homes <= good or (bool(good) and now > started + _HOME_PATIENCE)
 
         try:
-            if not closed.wait(pause):
-                self._found = self._directory.discovery.survey(homes, _ROUND_SECONDS, enough)
+            while time.monotonic() < started:
+                yield [], started
+            self._found = yield from self._directory.discovery.survey(homes, _ROUND_SECONDS, enough)
         except SYSTEM_ERRORS as error:
             self._problem = f"the workers could not be listed: {explain(error)}"
         except Exception as error:  # A pool's `addresses` is someone else's code.
@@ -138,7 +140,6 @@ class Search:
         return self._directory.obstacle(worker, batch.simulator, len(batch.env_ids), room)
 
     def close(self) -> None:
-        self._errand.close()
         self._poller.remove(self._woken.fileno())
         self._waker.close()
         self._woken.close()

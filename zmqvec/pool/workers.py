@@ -1,4 +1,4 @@
-"""The pool as a client uses it: finding a batch's worker, keeping its lease, and learning from its failures."""
+"""The pool as a client uses it: finding workers for batches, keeping leases, and learning from failures."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from zmqvec.client.client import Client
 from zmqvec.client.worker_info import OtherRevisionError, Simulator, WorkerInfo
 from zmqvec.client.workers import Workers
 from zmqvec.errors import WorkerLostError
+from zmqvec.pool.background import Background
 from zmqvec.pool.directory import Directory
 from zmqvec.pool.leases import Leases
 from zmqvec.pool.rebalancer import Rebalancer
@@ -29,17 +30,18 @@ class PoolWorkers(Workers):
 
     def __init__(self, directory: Directory, processes: Callable[[Address], int | None]) -> None:
         self.directory, self.keys, self._processes = directory, directory.discovery.keys, processes
-        self._leases = Leases(self.keys)
+        self._background = Background()
+        self._leases = Leases(self._background, self.keys)
         self._search: Search | None = None
         self.rebalancer: Rebalancer | None = None
         self._checked: Simulator | None = None  # What the batch that is opening runs, if it is accepted.
 
     def serve(self, client: Client) -> None:
-        self._client, self._search = client, Search(client, self.directory)
+        self._client, self._search = client, Search(client, self.directory, self._background)
 
     def start_watching(self) -> None:
         """All batches have opened, so they may be measured and moved."""
-        self.rebalancer = Rebalancer(self._client, self.directory, self._processes)
+        self.rebalancer = Rebalancer(self._client, self.directory, self._background, self._processes)
 
     def find(self, batch: Batch) -> None:
         if self._search:
@@ -87,7 +89,7 @@ class PoolWorkers(Workers):
             )
 
     def tick(self, now: float) -> None:
-        self._leases.start()
+        self._background.tick()
         if self.rebalancer:
             self.rebalancer.tick(now)
 
@@ -101,9 +103,9 @@ class PoolWorkers(Workers):
     def stop_moving(self) -> None:
         if rebalancer := self.rebalancer:
             self.rebalancer = None
-            rebalancer.close()
+            rebalancer.mover.close()
 
     def close(self) -> None:
+        self._background.close()
         if self._search:
             self._search.close()
-        self._leases.close()
