@@ -203,8 +203,8 @@ class Mover:
     def _load_one(self, batch: Batch, *, newest: bool) -> Task[None]:
         rebuilder = self._lifecycle.rebuilder
         try:
-            if not newest:
-                yield from rebuilder.set_attributes(batch)
+            # Each time, as the caller may set more meanwhile, which an env's own snapshot may leave out.
+            yield from rebuilder.set_attributes(batch)
             exact = yield from rebuilder.replay(batch, newest=newest)
         except BatchFailure as failed:
             raise _MisfitError(batch, first_line(failed.error)) from failed
