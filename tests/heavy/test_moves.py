@@ -1,8 +1,12 @@
 """Moving envs between real workers: rebalancing, hand-over and recycling."""
 
 import logging
+import os
+import signal
 import tempfile
+import threading
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +17,7 @@ import zmqvec
 from tests.support.mirror import Mirror
 from tests.support.operating import report
 from tests.support.pool_envs import Busy, Dice, Leaky, Machine, machines, shares, total
+from tests.support.proxy import Proxy
 from tests.support.reference import MODES, assert_same
 from tests.support.workers import wait_until
 
@@ -242,6 +247,20 @@ def test_envs_without_snapshots_move_only_by_force(pair, connect, stack, logged)
     assert (total(envs, "restarts"), total(envs, "truncated")) == (0, 2)
 
 
+@pytest.mark.parametrize("mode", ["replay", "restart"])
+def test_a_forced_move_is_a_recovery_that_costs_no_restart(pair, connect, stack, mode):
+    envs = connect(pair, (2, 2), env_kwargs={"seconds": 0.002, "length": 1000}, on_failure=mode)
+    twin = Twin(envs, partial(Busy, length=1000))
+    pair[1].slow_down(100)
+    stack.callback(pair[1].slow_down, 1)
+    twin.until(lambda: envs.rebalance(force=True) and shares(envs, pair) == [4, 0], "the moves")
+    if mode == "replay":
+        twin.step(3)
+    else:
+        assert envs.step(np.ones(4, int))[4]["worker_failure"].tolist() == [False, False, True, True]
+    assert total(envs, "restarts") == 0
+
+
 def test_without_rebalance_a_far_slower_worker_gets_one_warning(pair, connect, stack, logged):
     envs = connect(pair, (2, 2), env_kwargs={"seconds": 0.002}, on_failure="raise")
     twin = Twin(envs)
@@ -277,3 +296,38 @@ def test_a_leaking_runner_is_recycled_at_no_cost_to_the_budget(pair, connect, st
     twin.until(lambda: runners.update(pids(envs)) or len(runners) > 2, "two recyclings")
     twin.step(10)
     assert total(envs, "restarts") == total(envs, "truncated") == 0
+
+
+def test_leases_rebalancing_recycling_and_a_search_share_one_thread(pair, stack):
+    def new_threads():
+        """Those of look-ups end with their answer."""
+        names = [each.name for each in threading.enumerate() if each not in before]
+        return [name for name in names if name.startswith("zmqvec") and name != "zmqvec-lookup"]
+
+    before, listed, silent = (
+        threading.enumerate(),
+        [pair[0].address],
+        stack.enter_context(Proxy(pair[1].address)),
+    )
+    silent.refuse()
+    listings = []
+    pool = SimpleNamespace(keys=None, addresses=lambda: listings.append(1) or listed[:])
+    options = PATIENT | {"rebalance": True, "recycle_mb": 10_000, "processes": 2}
+    with zmqvec.connect(pool, 2, env=name_of(Busy), **options) as envs:
+        envs.reset(seed=0)
+        listed[:], listings[:] = [silent.address], []
+        os.kill(envs.stats()[0]["pid"], signal.SIGKILL)
+        envs.send([1], [0])
+        while len(listings) < 4:
+            assert not len(envs.recv(timeout=0.05)[-1])
+            assert new_threads() == ["zmqvec-pool"]
+        listed.append(pair[0].address)
+        assert envs.recv()[-1].tolist() == [0]
+    assert new_threads() == []
+
+
+def test_make_vec_starts_no_background_thread_until_it_needs_one():
+    before = threading.enumerate()
+    with zmqvec.make_vec(name_of(Busy), 1, on_failure="restore") as envs:
+        Twin(envs).step(3)
+        assert "zmqvec-pool" not in [each.name for each in threading.enumerate() if each not in before]

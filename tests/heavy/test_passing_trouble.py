@@ -22,6 +22,7 @@ from tests.support.operating import Raw, report
 from tests.support.shortages import descriptors_taken, limited, little_memory, no_descriptors
 from tests.support.workers import Worker, wait_until
 from zmqvec import RefusedError, WorkerLostError, ZmqVecError
+from zmqvec.recovery import replay
 from zmqvec.transport import keys as key_folders
 from zmqvec.worker import allowed_keys
 
@@ -253,40 +254,71 @@ def test_a_reply_that_the_worker_has_no_memory_for_fails_only_its_batch(worker, 
         step(envs)
 
 
-def test_a_table_that_cannot_be_mapped_costs_no_descriptor(worker, connect):
-    with connect(direct=False, env_kwargs={"size": 1 << 19}) as envs:
-        envs.reset()
-        with little_memory(worker.pid, 30):
+def test_a_request_that_gets_no_shared_memory_fails_only_its_batch_and_costs_no_descriptor(worker, connect):
+    large = {"env_kwargs": {"size": 1 << 22}, "compression": None}
+    with connect(direct=False) as other, connect(direct=False, **large) as envs:
+        other.reset()
+        with little_memory(worker.pid, 24):
             before = psutil.Process(worker.pid).num_fds()
-            for _ in range(12):
-                step(envs)
-            assert psutil.Process(worker.pid).num_fds() < before + 6
-
-
-def test_a_client_that_can_start_no_thread_still_recovers(connect):
-    refusal = RuntimeError("can't start new thread")
-    with (
-        mock.patch.object(threading.Thread, "start", side_effect=refusal),
-        connect(on_failure="replay") as envs,
-    ):
+            for _ in range(8):
+                with pytest.raises(ZmqVecError, match="memory ran out"):
+                    envs.reset()
+                step(other)
+            wait_until(lambda: psutil.Process(worker.pid).num_fds() < before + 6, "descriptors to be freed")
         envs.reset()
-        kill_runner(envs)
         step(envs)
-        assert envs.stats()[0]["replayed"] == 1
+
+
+def test_a_direct_step_that_gets_no_shared_memory_fails_with_the_cause(connect):
+    with connect(env_kwargs={"size": 1 << 16}) as envs:
+        kept = [envs.reset()]  # Each holds its block, so a step soon needs a new one.
+        with (
+            mock.patch("zmqvec.shm.arena.map_shared", side_effect=MemoryError),
+            pytest.raises(ZmqVecError, match="memory ran out"),
+        ):
+            kept.extend(step(envs) for _ in range(4))
+        envs.reset()
+        step(envs)
+
+
+@pytest.fixture
+def no_threads():
+    return mock.patch.object(threading.Thread, "start", side_effect=RuntimeError("can't start new thread"))
+
+
+def test_a_client_that_can_start_no_thread_still_recovers_and_warns_once(
+    worker, keys, connect, no_threads, caplog
+):
+    with contextlib.ExitStack() as stack:
+        with no_threads:
+            envs = stack.enter_context(connect(on_failure="replay", env_kwargs={"length": 10**6}))
+            envs.reset()
+            kill_runner(envs)
+            step_for(envs, LEASE)
+            assert envs.stats()[0]["replayed"] == 1
+            wait_until(lambda: states(worker, keys) == ["expired"], "the lease to run out")
+        wait_until(lambda: step(envs) and "zmqvec-pool" in [each.name for each in threading.enumerate()])
+    assert caplog.text.count("ulimit -u") == 1
+
+
+def test_make_vec_restarts_its_worker_though_it_can_start_no_thread(no_threads):
+    with zmqvec.make_vec([partial(Walk, length=1000)], on_failure="replay") as envs, no_threads:
+        envs.reset()
+        psutil.Process(envs.stats()[0]["pid"]).parent().parent().kill()
+        wait_until(lambda: step(envs) and envs.stats()[0]["replayed"], "the recovery")
 
 
 def test_ctrl_c_is_prompt_while_a_long_replay_is_prepared(monkeypatch):
-    journal = zmqvec.client.journal
-    runs, slices = journal.log.runs, []
+    played, slices = replay.Replay._played, []
 
-    def slow_runs(*arguments):
+    def play_slowly(*arguments):
         slices.append(time.sleep(0.06))
         if len(slices) == 2:
             signal.raise_signal(signal.SIGINT)
-        return runs(*arguments)
+        return played(*arguments)
 
-    monkeypatch.setattr(journal, "_STEPS_AT_ONCE", 10)
-    monkeypatch.setattr(journal.log, "runs", slow_runs)
+    monkeypatch.setattr(replay, "_MOST_STEPS", 10)
+    monkeypatch.setattr(replay.Replay, "_played", play_slowly)
     twin = SyncVectorEnv([partial(Walk, length=1000)])
     with zmqvec.make_vec([partial(Walk, length=1000)], on_failure="replay") as envs:
         for each in (envs, twin):

@@ -20,6 +20,10 @@ from tests.support.proxy import Proxy
 from tests.support.sick_envs import Ward
 from tests.support.workers import wait_until
 from zmqvec.client.worker_info import WorkerInfo
+from zmqvec.pool.background import Background
+from zmqvec.pool.discovery import Discovery
+from zmqvec.transport import addresses
+from zmqvec.transport.exchange import ask_all
 
 
 @pytest.fixture(scope="module")
@@ -168,6 +172,18 @@ def test_a_recovery_waits_for_room_at_no_cost_or_says_how_to(wards, start, stack
         pool.submit(lambda: (wait_until(lambda: len(hellos) > 12), holder.close()))
         agree(patient, reference)
     assert small.built == 2
+
+
+def test_a_silent_worker_and_a_pool_that_hangs_hold_up_no_other_job(wards, late, stack):
+    stack.callback((release := threading.Event()).set)
+    background = stack.enter_context(contextlib.closing(Background()))
+    held_up = [
+        background.start(Discovery(names, None).survey(set(), 600, lambda found: False))
+        for names in ([late.address], lambda: release.wait(600) and [])
+    ]
+    good = addresses.parse(wards[0].address)
+    assert "error" not in background.start(ask_all({good: {"op": "hello"}}, None, 600)).result(60)[good]
+    assert not any(each.done() for each in held_up)
 
 
 # Workers that differ.
