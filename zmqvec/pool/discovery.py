@@ -24,7 +24,7 @@ from zmqvec.transport.shortage import own_trouble
 _RETRY_SECONDS = 0.25  # Between two look-ups of a name, or two questions to a worker that is shutting down.
 _LOOKUPS_PER_SECOND = 200
 _LOOKUP_PATIENCE = 0.25  # Then a search goes by what the name stood for before.
-_LISTING_POLL_SECONDS = 0.01
+_LISTING_POLL_SECONDS = 0.05  # At most. Most listings are quick, and a recovery waits for one.
 _client_numbers = itertools.count(1)
 
 Found = dict[Address, WorkerInfo | ZmqVecError]
@@ -121,7 +121,7 @@ class Discovery:
                 return listing.value or []
             if not listing.running:
                 break  # No thread can be had, so the other jobs must wait.
-            yield [], time.monotonic() + _LISTING_POLL_SECONDS
+            yield [], (now := time.monotonic()) + min(now - since, _LISTING_POLL_SECONDS)
         return self.names()
 
     def _look_up(self, name: str, since: float) -> Lookup[list[Address]]:
