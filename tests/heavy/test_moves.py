@@ -1,5 +1,6 @@
 """Moving envs between real workers: rebalancing, hand-over and recycling."""
 
+import itertools
 import logging
 import os
 import signal
@@ -16,12 +17,12 @@ from gymnasium.wrappers.vector import RecordEpisodeStatistics
 import zmqvec
 from tests.support.mirror import Mirror
 from tests.support.operating import report
-from tests.support.pool_envs import Busy, Dice, Leaky, Machine, machines, shares, total
+from tests.support.pool_envs import Busy, Dice, Forgetful, Leaky, Machine, machines, shares, total
 from tests.support.proxy import Proxy
 from tests.support.reference import MODES, assert_same
 from tests.support.workers import wait_until
 
-ENVS = ("Busy", "Leaky", "Dice")
+ENVS = ("Busy", "Leaky", "Dice", "Forgetful")
 PATIENT = {"on_failure": "restore", "reset_timeout": 60, "connect_timeout": 60}
 
 without_snapshots = pytest.mark.filterwarnings("ignore:.*cannot take a snapshot")
@@ -160,6 +161,19 @@ def test_envs_move_in_the_background_while_some_are_always_busy(pair, connect, d
     for _ in range(30):
         turn()
     assert total(envs, "restarts") == 0
+
+
+def test_an_attribute_that_is_set_during_a_move_goes_along(pair, connect):
+    envs, gains = connect(pair, (12, 4), Forgetful, rebalance=True), itertools.count(2)
+    envs.reset(seed=0)
+
+    def turn():
+        envs.set_attr("gain", gain := next(gains))
+        for _ in range(3):
+            assert envs.get_attr("gain") == (gain,) * 16
+        envs.step(np.ones(16, int))
+
+    wait_until(lambda: turn() or total(envs, "moves") >= 2, "two moves", 60)
 
 
 def test_a_far_slower_worker_is_left(pair, connect, stack):

@@ -119,6 +119,16 @@ class Leaky(Busy):
         return super().reset(seed=seed, options=options)
 
 
+class Forgetful(Walk):
+    """Its own snapshot leaves out `gain`."""
+
+    def __snapshot__(self):
+        return {name: getattr(self, name, None) for name in ("_steps", "_end", "_position")}
+
+    def __restore__(self, state):
+        vars(self).update(state)
+
+
 class Dice(Walk):
     """Draws from NumPy's global generator, which its reset seeds."""
 
