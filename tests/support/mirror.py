@@ -98,7 +98,7 @@ class Mirror:
     def step_async(self):
         self.envs.step_async(actions := self._actions(self.everyone))
         expected = self._expected(actions, self.everyone)
-        _spoil(actions)
+        _spoil(actions, images=True)
         self._check(self.envs.step_wait(), expected)
 
     def send_recv(self):
