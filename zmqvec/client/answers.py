@@ -29,7 +29,7 @@ class Answers:
         self._rebuilder, self._checkpointer = rebuilder, checkpointer
 
     def take(self, flight: Flight, result: Result) -> None:
-        """Give a result or an error to its Pending. Raises BatchFailure or ProtocolError, and then has not."""
+        """Give a result or an error to its Pending, or else raise BatchFailure or ProtocolError."""
         request, fields = flight.request, result.fields
         if fields.get("error") is not None:
             self._take_error(flight, _one_batch(flight, result), result)

@@ -186,8 +186,8 @@ def _check_memory(size: int) -> None:
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
         if 2 * size > memory:  # Its pieces, and then their stack.
             raise ValueError(
-                f"step_many's results would need {2 * size // MIB:,} MiB, and this machine has {memory // MIB:,}; "
-                "take fewer steps in each call"
+                f"step_many's results would need {2 * size // MIB:,} MiB, and this machine has "
+                f"{memory // MIB:,}; take fewer steps in each call"
             )
 
 

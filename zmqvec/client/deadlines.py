@@ -87,7 +87,7 @@ class Deadlines:
                 )
 
     def resume(self, envs: EnvSet, now: float) -> None:
-        """Give the requests that have missed their deadline their time again, as the caller goes on waiting."""
+        """Give overdue requests their time again, since the caller goes on waiting."""
         self.any_overdue = any(flight.waits for flight in self._flights.values())
         for flight, batch, wait, _ in self._of_caller(envs):
             if wait.overdue and math.isinf(wait.deadline):
@@ -115,7 +115,7 @@ class Deadlines:
         return found
 
     def missed(self, now: float, *, was_away: bool) -> dict[Batch, WorkerTimeoutError]:
-        """Return the batches that are lost to a deadline, and tell the caller's requests of the other ones."""
+        """Return the batches that are lost to a deadline. The caller's other late requests get a `stall`."""
         lost: dict[Batch, WorkerTimeoutError] = {}
         if not any(each.waits or now - each.sent_at > self._shortest for each in self._flights.values()):
             return lost

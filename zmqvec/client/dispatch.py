@@ -117,7 +117,7 @@ class Dispatcher:
         ]
 
     def withdraw(self, batch: Batch, error: Exception) -> None:
-        """Take a batch out of all flights. The caller's requests return to its queue, and ours get `error`."""
+        """Take a batch out of all flights. The caller's requests return to its queue; ours get `error`."""
         for flight in reversed(self.flights_of(batch)):
             own = flight.waiting & batch.envs
             flight.waiting ^= own

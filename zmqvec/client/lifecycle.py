@@ -200,9 +200,7 @@ class Lifecycle:
             self._break(batch, error)
         elif isinstance(error, OtherRevisionError):
             batch.obstacle = str(error)
-            self._look_for_worker(
-                batch
-            )  # At no cost to the budget, since each such worker is found out once.
+            self._look_for_worker(batch)  # At no cost to the budget: each such worker is found out once.
         elif batch.state is State.OPENING and code == "full":
             batch.obstacle = str(error)
             self._look_for_worker(batch, batch.search)  # The same search goes on, at no cost to the budget.
@@ -251,7 +249,8 @@ class Lifecycle:
                 pending.replaces ^= own
                 self.replace(batch)
                 return
-            told |= self._reject_next(batch, error)
+            self._reject_next(batch, error)
+            told = True
         self._break(batch, error)
 
     def _break(self, batch: Batch, error: Exception) -> None:
@@ -260,11 +259,10 @@ class Lifecycle:
         while batch.queue:
             self._reject_next(batch, error)
 
-    def _reject_next(self, batch: Batch, error: Exception) -> bool:
+    def _reject_next(self, batch: Batch, error: Exception) -> None:
         pending, request = batch.queue.popleft()
         pending.fail(error, request.env_ids.bits)
         batch.recovery.told = True
-        return True
 
     def replace(self, batch: Batch) -> None:
         """Start over with a new batch, whose envs all need a reset."""

@@ -88,7 +88,7 @@ class Spec:
         except LimitError as error:
             raise ValueError(f"the request cannot be sent: {error}") from None
 
-    def pack(self, values: Sequence[Any], steps: int = 1) -> list[bytes]:
+    def pack(self, values: list[Any], steps: int = 1) -> list[bytes]:
         """Encode each of some values for a Request. Raises as `draft` does."""
         try:
             return self._packer.pack_each(values, self.num_batches * steps)

@@ -130,22 +130,21 @@ class Stats:
         ]
         timed = np.frombuffer(b"".join(data), TIMES)
         firsts, rows = np.frombuffer(b"".join(parts), np.int64).reshape(-1, 2).T
-        reply = np.repeat(
-            np.arange(len(recent)), np.fromiter(map(len, parts), np.intp) // 16
-        )  # Of each part.
+        counts = np.fromiter(map(len, parts), np.intp) // 16
+        reply = np.repeat(np.arange(len(recent)), counts)  # Of each part.
         stepping, fresh = all_.steps > 0, reply >= counted
         # The replies of a call that waits for all its envs follow each other, up to the one that ends it.
         ends = (all_.ends_call > 0) & (all_.eager == 0)
         call = ends.cumsum() - ends
         unfinished = stepping & (all_.eager == 0) & (call == ends.sum())
         with np.errstate(all="ignore"):  # A worker measured the seconds in the envs.
-            seconds = np.fmax(timed["seconds"], 0)
+            seconds, is_last = np.fmax(timed["seconds"], 0), ~np.isnan(timed["seconds"])
             transport, rest = self._outside_envs(all_, call, np.maximum.reduceat(seconds, _starts(reply)))
-            ended = (stepping & ~unfinished)[reply]
+            ended = (stepping & ~unfinished)[reply] & is_last
             for figure, chosen, values in (
                 (STEPS, fresh, all_.steps[reply] * rows),
                 (IN_ENVS, fresh, seconds),
-                (IN_ALL, fresh, (all_.came_at - all_.sent_at)[reply]),
+                (IN_ALL, fresh & is_last, (all_.came_at - all_.sent_at)[reply]),
                 (TRANSPORT, ended, transport[reply]),
                 (WAITING, ended, np.fmax(rest[reply] - seconds, 0)),
             ):

@@ -34,7 +34,7 @@ logger = logging.getLogger("zmqvec")
 
 
 class Executor:
-    """Runs one client's requests on its batch. Each is checked whole before any env changes.
+    """Runs one client's requests on its batch. Each but `replay` is checked whole before any env changes.
 
     Args:
         kwargs: The arguments that the client gave each env.

@@ -37,5 +37,5 @@ class Places(NamedTuple):
     rewards: Place | None  # Of float64, with one number a row; None if rewards are not known to be numbers.
     schemas: tuple[tuple[Place, ...], ...] | None  # The infos that have columns; None to drop all infos.
     schema_numbers: memoryview  # A byte for each row: which of `schemas` holds its info, counted from 1.
-    # Each row's terminated and truncated, if the loop is to end episodes and reset their envs in the next step.
+    # Each row's terminated and truncated, if the loop itself is to end episodes and reset their envs.
     flags: tuple[memoryview, memoryview] | None = None

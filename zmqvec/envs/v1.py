@@ -1,4 +1,4 @@
-"""A batch's requests in protocol 1's form: from a message's fields to `execute`, and from its rows to a reply."""
+"""A runner's edge of protocol 1: from a message's fields to `execute`, and from its rows to a reply."""
 
 from __future__ import annotations
 

@@ -247,7 +247,7 @@ class CallersValues:
             raise _refusal(scopes[keys[0][0]].label + keys[0][1], str(error)) from error
 
     def _another_import(self, keys: list[Key]) -> tuple[Marks, bool]:
-        """Import in a fork. Return the fingerprints, or none if that fails, and whether it used randomness."""
+        """Import in a fork. Return the fingerprints (none if that fails) and whether it used randomness."""
         if not (keys and self._may_fork):
             return {}, False
         ours, theirs = Pipe(duplex=False)

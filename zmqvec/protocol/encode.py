@@ -14,7 +14,7 @@ from zmqvec.protocol import extensions as ext
 from zmqvec.protocol import pickles
 from zmqvec.protocol.arrays import CODES, write_head
 from zmqvec.protocol.compression import LZ4, RAW, Compressor
-from zmqvec.protocol.limits import Limits, measure, surely_within, too_deep, too_large, too_many_values
+from zmqvec.protocol.limits import Limits, measure, surely_within, too_deep, too_large
 from zmqvec.protocol.spaces import describe
 
 _ENVELOPE_BYTES = 64  # Capacity for what `Draft.seal` adds.
@@ -71,23 +71,22 @@ class Encoder:
         finally:
             self._frames.clear()
             # Also after a failure, whose cause may be a value that is nested without end.
-            if not (header and surely_within(header, limits)) and measure(fields, limits) > limits.max_values:
-                raise too_many_values(limits)
+            if not (header and surely_within(header, limits)):
+                measure(fields, limits)
         size = len(header) + self._frame_bytes + _ENVELOPE_BYTES
         if size > limits.max_message_bytes:
             raise too_large(size, limits.max_message_bytes)
         return frames
 
-    def pack_each(self, values: Sequence[Any], messages: int = 1) -> list[bytes]:
-        """Return the bytes of each value, for that many messages without raw frames. Raises as `encode` does."""
+    def pack_each(self, values: list[Any], messages: int = 1) -> list[bytes]:
+        """Return each value's bytes, for that many messages without raw frames. Raises as `encode` does."""
         self._depth = 0
         try:
             return [*map(self._packer.pack, values)]
         except (ValueError, OverflowError, RecursionError, BufferError) as error:
             raise UnencodableError(f"a value cannot be sent: {error}") from error
         finally:
-            if measure(values, self.limits, 2) > messages * self.limits.max_values:
-                raise too_many_values(self.limits)
+            measure(values, self.limits, 2, messages)
 
     def _new_packer(self) -> Any:
         return msgpack.Packer(

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import msgpack
@@ -55,21 +57,20 @@ def surely_within(header: bytes, limits: Limits) -> bool:
     return short and len(header.translate(None, _NOT_CONTAINERS)) <= limits.max_depth
 
 
-def measure(container: Any, limits: Limits, depth: int = 1) -> int:
-    """Return the number of values in `container`, and raise LimitError if it is nested too deeply."""
-    if depth > limits.max_depth:
-        raise too_deep(limits)
-    items = container.values() if type(container) is dict else container
-    count = len(container)
-    if not _CONTAINERS.isdisjoint(map(type, items)):
-        for item in items:
-            if type(item) in _CONTAINERS:
-                count += measure(item, limits, depth + 1)
-    return count
+def measure(container: Any, limits: Limits, depth: int = 1, messages: int = 1) -> None:
+    """Raise LimitError if `container` is nested too deeply, or has too many values for that many messages."""
+    room, level = messages * limits.max_values, [container]
+    while level:  # A level at a time, so that no Python runs for each value.
+        if depth > limits.max_depth:
+            raise too_deep(limits)
+        if (room := room - sum(map(len, level))) < 0:
+            raise too_many_values(limits)
+        items, depth = gc.get_referents(*level), depth + 1
+        level = [*compress(items, map(_CONTAINERS.__contains__, map(type, items)))]
 
 
 def check_depth(value: Any, wrapped: dict[int, Any], limits: Limits, depth: int = 1) -> None:
-    """As `measure`, but slower, and also looks into objects: `wrapped` has their contents by their `id`."""
+    """Check the depth as `measure` does, and also inside objects: `wrapped` has their contents by `id`."""
     content = wrapped.get(id(value), value)
     if type(content) in _CONTAINERS:
         if depth > limits.max_depth:

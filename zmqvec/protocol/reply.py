@@ -20,6 +20,7 @@ RUN_VERSION = 1  # Raise this with any change to requests, replies, the mailboxe
 # columns that it holds itself, compressed.
 SIZES = struct.Struct("<4I")
 # For each part: the seconds in its envs, and its batch's slowest env with that one's share of the time.
+# If a batch answers in several parts, the last has the seconds of its slowest thread and the others have NaN.
 TIMES = np.dtype([("seconds", "<f8"), ("env", "<u4"), ("share", "<f4")])
 NAMED_BATCH = struct.Struct("<16sI")  # In `run`, a batch's id and how many rows it has.
 _COLUMN_ALIGNMENT = 64

@@ -180,7 +180,7 @@ class Request:
         return replace(self, leaves=[column[rows] for column in self.leaves], steps=stop - first)
 
     def forms(self) -> list[Any]:
-        """An env must get each action in the very type that it was given, so only like steps may be joined."""
+        """Return what steps must share to be joined, since each action must keep its very type."""
         return [None if type(column) is list else (column.dtype, column.shape[1:]) for column in self.leaves]
 
     @staticmethod

@@ -276,10 +276,8 @@ class ResultReader:
         except (LookupError, TypeError, ValueError) as error:
             raise ProtocolError(f"a part's tail names rows that it does not have: {error}") from error
         for result in results:
-            if len(result.infos) > 1:
-                result.infos.sort(
-                    key=lambda part: part[1][0]
-                )  # Gymnasium's keys are in the order of the envs.
+            if len(result.infos) > 1:  # Gymnasium's keys are in the order of the envs.
+                result.infos.sort(key=lambda part: part[1][0])
 
 
 def _by_step(slots: Any, items: Any, steps: int, position: Callable[[int], int]) -> list[Any]:
@@ -321,7 +319,7 @@ def shaped_rewards(rewards: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 def join(
     env_ids: Selection, parts: Sequence[Result], obs: list[Column], reward_shape: tuple[int, ...]
 ) -> Result:
-    """Return the results of `env_ids`, in that order and in the columns `obs`, from parts that hold each once."""
+    """Return the results of `env_ids`, in order and in the columns `obs`. The parts hold each env once."""
     joined = Result.blank(env_ids, obs)
     joined.rewards = shaped_rewards(joined.rewards, reward_shape)
     for part in parts:

@@ -1,4 +1,4 @@
-"""A client's edge of protocol 1: from one batch's share of a request to a message, and from its reply back."""
+"""A client's edge of protocol 1: from a batch's share of a request to a message, and from its reply back."""
 
 from __future__ import annotations
 

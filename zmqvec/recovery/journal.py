@@ -1,8 +1,8 @@
 """What a client remembers of its envs, so that new ones can take their place.
 
-For `on_failure="restart"` that is each env's last observation. For `"replay"` and `"restore"` it is also a log
-of the answered requests, and each env's digest and *base*: the start of its episode, or a snapshot. Noting a
-step takes the same few array operations, however many batches were in it.
+For `on_failure="restart"` that is each env's last observation. For `"replay"` and `"restore"` it is also a
+log of the answered requests, and each env's digest and *base*: the start of its episode, or a snapshot.
+Noting a step takes the same few array operations, however many batches were in it.
 """
 
 from __future__ import annotations

@@ -1,8 +1,9 @@
-"""Requests in a batch with threads. Each thread runs its own envs' shares in order, and waits for no other."""
+"""Requests in a batch with threads. Each thread runs its envs' shares in order, and waits for no other."""
 
 from __future__ import annotations
 
 import contextlib
+import math
 import socket
 import time
 from collections.abc import Callable
@@ -26,6 +27,7 @@ class _Running:
     order: Order
     shares: dict[futures.Future[None], Share]  # Those that are yet to be sent.
     since: float
+    seconds: float = 0.0  # The longest that a finished share has taken.
     deferred: bool = False  # Its cell is free, and each share goes as it finishes.
 
 
@@ -120,7 +122,11 @@ class Lanes:
             return
         self._defer(running)
         for share in shares:
-            last = not running.shares and share is shares[-1]
+            last, running.seconds = (
+                not running.shares and share is shares[-1],
+                max(running.seconds, share.seconds),
+            )
+            share.seconds = running.seconds if last else math.nan
             self._inbox.send(running.order, self._parts.encode(share), last=last)
 
     def finish(self) -> None:

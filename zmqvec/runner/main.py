@@ -44,6 +44,7 @@ class Runner:
         self._count = counters.writer(slot)
         self._busy_since = counters.busy_since(slot)
         self._photographer: Photographer | None = None
+        self._pictures_wanted: dict[str, Any] | None = None  # An order that waits for all envs to be at rest.
         self._client: UnixConnection | None = None
         self._session = Session(limits, Access())
         self._batch: Batch | None = None
@@ -63,6 +64,8 @@ class Runner:
                     busy_since[0] = self._lanes.busy_since()
                     ready = self._lanes.wait()
                 else:
+                    if self._pictures_wanted:
+                        self._take_pictures(self._pictures_wanted)
                     busy_since[0] = 0.0
                     ready = spinner.wait(may_spin=not self._counters.crowded)
                     busy_since[0] = spinner.woke_at
@@ -76,6 +79,12 @@ class Runner:
             if self._batch:
                 self._report_closed(None)
                 self._batch.close(self._report_closed)
+
+    def _take_pictures(self, order: dict[str, Any]) -> None:
+        self._pictures_wanted = None
+        if self._batch:
+            self._photographer = self._photographer or Photographer(self._batch, self._worker.control)
+            self._photographer.take(order["count"], order["size"])
 
     def _report_closed(self, env: int | None) -> None:
         """Tell the worker that an env has closed, or with None that the first is about to."""
@@ -201,12 +210,11 @@ class Runner:
                 )
             case "attach":
                 self._attach(socket.socket(fileno=self._worker.fds.popleft()))
-            case "pictures" if self._batch and not (self._lanes and self._lanes.busy):
-                self._photographer = self._photographer or Photographer(self._batch, self._worker.control)
-                self._photographer.take(order["count"], order["size"])
+            case "pictures":
+                self._pictures_wanted = order
             case "release":
                 self._detach()
-                self._photographer = None
+                self._photographer = self._pictures_wanted = None
                 spoilt = self._session.executor.changed or self._session.replies.last_failure is not None
                 self._worker.control({"op": "released", "reusable": not spoilt})
             case "records":

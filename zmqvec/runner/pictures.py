@@ -28,9 +28,7 @@ _NO_IMAGE = "its observations are no images"
 
 
 class Photographer:
-    """Args:
-    report: Sends a control message to the worker.
-    """
+    """Takes the pictures of one batch. `report` sends a control message to the worker."""
 
     def __init__(self, batch: Batch, report: Callable[[dict[str, Any]], None]) -> None:
         self._batch, self._report = batch, report

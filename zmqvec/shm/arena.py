@@ -99,7 +99,7 @@ class Arena:
                 region.idle = True
 
     def close(self) -> None:
-        """Hand out no more. A region lasts as long as any view of it, and the others give their memory back."""
+        """Hand out no more. A region lasts as long as any view of it; the others free their memory."""
         self.trim()
         self.trim()
         if self.fd >= 0:

@@ -210,7 +210,7 @@ class RunnerGroup:
         self._unposted |= posted.unposted
 
     def _post(self, posted: _Posted, blocked: RunnerSet) -> None:
-        """Put a request into the free cells of its runners, apart from those that have an earlier one waiting."""
+        """Put a request into the free cells of its runners. The `blocked` have an earlier one waiting."""
         busy, route, wanted = self._busy, posted.route, posted.unposted & ~blocked
         # It is cheapest to collect from one depth.
         for depth in (1, 0) if busy[0] & wanted and not busy[1] & wanted else (0, 1):
@@ -312,7 +312,7 @@ class RunnerGroup:
             replies.append((posted.key, reply))
 
     def _find_parts(self, route: Route, depth: int, table: np.ndarray) -> tuple[Any, ...]:
-        """Return sizes that fit the route and the outboxes, views of records and tails, and what is skipped."""
+        """Return sizes that fit the route and outboxes, views of records and tails, and what is skipped."""
         table[:, 0] = route.counts
         table[:, 1:3] *= (table[:, 1] + table[:, 2] <= OUTBOX_BYTES)[:, None]
         starts = (np.array(route.runners) * DEPTH + depth) * OUTBOX_BYTES
@@ -336,7 +336,7 @@ class RunnerGroup:
             posted.region.free.append(posted.region)
 
     def take_part(self, runner: int, frames: list[Any]) -> Replies:
-        """Take a part that came over a runner's socket, after `receive(1 << runner)`. Raises ProtocolError."""
+        """Take a part from a runner's socket, after `receive(1 << runner)`. Raises ProtocolError."""
         head, start = frames[0], PART_HEAD.size + SIZES.size + TIMES.itemsize
         if len(frames) < 3 or len(head) <= start or (len(head) - start) % 4:
             raise ProtocolError("a part needs a head, records and a tail")

@@ -176,7 +176,7 @@ class Inbox:
             memory_fence()
         answered[self._number] = ticket
         memory_fence()  # Without it, the last two runners could each see the other as still at work.
-        # The owner may have lost patience. If it has also taken the answer and reused the region, it is awake.
+        # The owner may have lost patience. If it has even reused the region, it is awake anyway.
         awaits, width = ENVELOPE.unpack_from(order.region)[:2]
         if awaits > 1 and answered[:width].tolist().count(ticket) < awaits:
             return

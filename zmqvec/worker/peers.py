@@ -37,7 +37,7 @@ _FIELDS = {"token": bytes, "after": int, "seen": int, "batches": bytes, "patienc
 _TYPES = tuple(_FIELDS.values())
 _MOST_PATIENCE = 3600.0
 _MOST_ROUTES = 256
-# What one client may have unanswered or unacknowledged: requests, and messages' worth of bytes for each batch.
+# What a client may have unanswered or unacknowledged: requests, and messages' worth of bytes for each batch.
 _REQUESTS, _REQUESTS_PER_ENV, _MESSAGES_PER_BATCH = 256, 4, 4
 
 Fields = dict[str, Any]

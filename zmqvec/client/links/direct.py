@@ -103,9 +103,8 @@ class DirectLink:
             own = error if isinstance(error, ProtocolError) else ZmqVecError(_shortage(error))
             if self._connections.get(batch) is connection:
                 self._receiver.on_lost(batch, own)
-            self._parting.pop(
-                connection, None
-            )  # Nothing more can be read, so its number is never free again.
+            # Nothing more can be read, so its number is never free again.
+            self._parting.pop(connection, None)
             connection.close()
 
     def _take(self, batch: Batch, connection: UnixConnection, tag: int, message: Any) -> None:

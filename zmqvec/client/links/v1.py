@@ -120,7 +120,7 @@ class V1Link:
                 self._ask(hosted, draft, batch.origin.timeouts.request)
 
     def take_severed(self, batch: Batch, *, owes: bool) -> None:
-        """Take a batch whose runner has hung up. Only its worker can say why, which it does to any request."""
+        """Take a batch whose runner has hung up. Only its worker knows why, and tells any request."""
         hosted = self._hosted[batch.id]
         hosted.severed = True
         if owes and not hosted.asked:
