@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 
@@ -139,7 +138,7 @@ class Rebuilder:
     def _restore_request(self, batch: Batch, exact: EnvSet) -> Request:
         """Return the request that ends the episodes of all but the `exact` envs."""
         spec, envs, journal = self._spec, batch.env_ids, self._journal
-        values: dict[str, Sequence[object]] = {
+        values: dict[str, list[object]] = {
             # A `restore` leaves "new" envs alone.
             "states": ["new" if exact >> env & 1 else self._envs.state_of(env) for env in envs],
             "seeds": [new_seed() for _ in envs],

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgpack
@@ -38,7 +38,7 @@ class Replay:
         selections: Selections,
         envs: range,
         unready: EnvSet,
-        pack: Callable[[Sequence[Any]], list[bytes]],
+        pack: Callable[[list[Any]], list[bytes]],
         *,
         newest: bool = False,
     ) -> None:
