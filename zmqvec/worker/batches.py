@@ -5,13 +5,11 @@ A batch stays in `live`, and keeps its slot and its room, until its runner has r
 
 from __future__ import annotations
 
-import logging
 import math
 import os
 import socket
 import time
 from collections import OrderedDict
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from zmqvec.envs.redaction import redact
@@ -24,14 +22,12 @@ from zmqvec.runner.output import Echo
 from zmqvec.runner.supervisor import Process, Supervisor
 from zmqvec.transport.poller import Poller
 from zmqvec.transport.shortage import explain, require_descriptors
-from zmqvec.transport.sockets import ZERO_COPY_BYTES
 from zmqvec.transport.unix_connection import CONTROL, PLAIN
 from zmqvec.worker.attach import AttachListener
 from zmqvec.worker.capacity import Capacity, Claim, left
-from zmqvec.worker.events import Event, Events, Kind
+from zmqvec.worker.events import Events, Kind
 from zmqvec.worker.hosted_batch import HostedBatch
 from zmqvec.worker.listener import Listener, Route
-from zmqvec.worker.logs import Throttle
 from zmqvec.worker.peers import Peers
 from zmqvec.worker.pictures import Pictures
 from zmqvec.worker.settings import Settings
@@ -42,12 +38,6 @@ _REMEMBERED = 4096
 _SPARE_DESCRIPTORS = 24  # Kept for connections: on ipc://, ZeroMQ aborts if it has none for one.
 _SHORTAGE_SECONDS = 5.0  # How long a new batch waits for the descriptors or the memory for its runner.
 _ORPHAN_CLOSE_SECONDS = 8.0  # For each env of a private worker whose caller was killed.
-_STEPPING_OPS = ("reset", "step", "step_many")
-_REFUSALS_OF_RUNNERS = ("not_allowed", "bad_snapshot")  # Those that an operator can do something about.
-_LOG_LEVELS = {"failed_open": logging.WARNING, "env_error": logging.WARNING, "crash": logging.ERROR}
-_PURPOSES = {"recovery": " in place of a batch that failed", "move": " for envs that are moving"}
-
-logger = logging.getLogger("zmqvec.worker")
 
 
 class Warm(NamedTuple):
@@ -57,24 +47,9 @@ class Warm(NamedTuple):
     until: float
 
 
-@dataclass
-class Failures:
-    """What has gone wrong with one env of the catalog since the worker started."""
-
-    failed_opens: int = 0
-    env_errors: int = 0  # Resets and steps in which an env raised.
-    last_error: Event | None = None
-
-
 def _gone(why: str, code: str = "unknown_batch") -> dict[str, Any]:
     """Return the error for requests to a batch that has ended."""
     return {"code": code, "message": why}
-
-
-def _event(batch: HostedBatch, kind: Kind, what: str) -> Event:
-    return Event(
-        kind, what, time.monotonic(), batch.owner, batch.client, batch.served.name, batch.slot, batch.size
-    )
 
 
 def _may_wait(batch: HostedBatch) -> bool:
@@ -99,17 +74,15 @@ class Batches:
         self.capacity = Capacity(settings)
         self.draining = False
         self.past = {served.name: Counts() for served in settings.envs}  # Of batches that have ended.
-        self.failures = {served.name: Failures() for served in settings.envs}
-        self.events = Events()
+        self.events = Events(served.name for served in settings.envs)
         self.unshareable = Unshareable()
-        self.opened = self.restarts = self.crashes = self.kills = 0
+        self.restarts = self.kills = 0
         self._settings, self._listener = settings, listener
         self.snapshot_keys = (
             find_keys(settings.snapshot_keys, settings.keys) if settings.allow_snapshots else ()
         )
         self._ticked = time.monotonic()
         self._handover_ends = math.inf
-        self._throttle = Throttle()
         self._orders = {
             served.name: served.order(private=settings.private, snapshot_keys=self.snapshot_keys)
             for served in settings.envs
@@ -257,21 +230,8 @@ class Batches:
             self.unshareable.learn(batch.served.name, alone)
 
     def _fail_open(self, batch: HostedBatch, error: dict[str, Any]) -> None:
-        failures = self.failures[batch.served.name]
-        failures.failed_opens += 1
-        failures.last_error = _event(batch, "failed_open", error["message"])
+        self.events.on_failed_open(batch, error["message"])
         self.end(batch, error, "failed_open")
-
-    def _on_failed_request(self, batch: HostedBatch, op: str, code: str, text: str) -> None:
-        repeats = batch.client, batch.served.name, code
-        if code == "env_error" and op in _STEPPING_OPS:
-            failures = self.failures[batch.served.name]
-            failures.env_errors += 1
-            failures.last_error = _event(batch, "env_error", f"an env raised in `{op}`: {text}")
-            if self._throttle.allows(repeats):
-                self._announce(batch, "env_error", failures.last_error.what)
-        elif code in _REFUSALS_OF_RUNNERS and self._throttle.allows(repeats):
-            self._log(batch, logging.WARNING, f"refused `{op}`: {text}")
 
     def _on_report(self, batch: HostedBatch, process: Process, report: dict[str, Any]) -> None:
         """Take one of the control messages that runner/main.py lists."""
@@ -279,17 +239,14 @@ class Batches:
             batch.opened, batch.contact.time = True, time.monotonic()
             batch.revision = report["revision"]
             self._learn(batch, report.get("alone"))
-            self.opened += 1
-            took = f"{time.monotonic() - batch.opened_at:.2f} s"
-            what = f"opened in {took} (pid {process.pid}){_PURPOSES.get(batch.purpose, '')}"
-            self._announce(batch, batch.purpose, f"{what}, revision {batch.revision}")
+            self.events.on_opened(batch, process.pid)
         elif report["op"] == "pictures":
             for picture in report["pictures"]:
                 if "reason" in picture:  # It may quote an error of `render`.
                     picture["reason"] = redact(picture["reason"], batch.served.secrets)
             self.pictures.on_report(batch, report, time.monotonic())
         elif report["op"] == "error":
-            self._on_failed_request(batch, report["request"], report["code"], report["text"])
+            self.events.on_failed_request(batch, report["request"], report["code"], report["text"])
         elif report["op"] == "closed":
             batch.closed.add(report["env"])
             self._renew_grace(batch)
@@ -327,7 +284,7 @@ class Batches:
             batch.ending = error
             self.peers.on_ending(batch)
         if first and kind:
-            self._announce(batch, kind, error["message"], in_log="closing: ")
+            self.events.announce(batch, kind, error["message"], in_log="closing: ")
         process = batch.process
         if process is None:
             self._finish(batch)
@@ -354,10 +311,7 @@ class Batches:
                 batch.process = None
                 return
             if not batch.ending:
-                self.crashes += 1
-                failures = self.failures[batch.served.name]
-                failures.failed_opens += not batch.opened
-                failures.last_error = self._announce(batch, "crash", f"its runner {how}")
+                self.events.on_crash(batch, how)
                 # On a line of its own, since a client's log keeps only an error's first line.
                 if not self._settings.private:
                     last_lines = redact(last_lines, batch.served.secrets)
@@ -365,7 +319,7 @@ class Batches:
                 batch.ending = _gone(f"the runner {how}{said}", "runner_died")
             elif batch.closed and (unclosed := batch.unclosed):
                 what = f"its runner {how} with {len(unclosed)} envs yet to close; --grace allows longer"
-                self._log(batch, logging.WARNING, what)
+                self.events.warn(batch, what)
             if batch.closer and batch.progress:
                 batch.closer[1]["unclosed"] = batch.unclosed
             self._finish(batch)
@@ -389,17 +343,7 @@ class Batches:
                 batch.contact.route,
                 pack({"v": VERSION, "op": "notice", "batch": batch.id, "error": batch.ending}),
             )
-        # A small last reply stays, for a client that lost it.
-        if (
-            batch.busy
-            or batch.closer
-            or not batch.reply
-            or len(batch.reply) > 1
-            or len(batch.reply[0]) > ZERO_COPY_BYTES // 4
-        ):
-            batch.reply = None
-        batch.process = batch.signature = None
-        batch.busy, batch.opening = False, []
+        batch.retire()
         self.ended[batch.id] = self.live.pop(batch.id)
         if len(self.ended) > _REMEMBERED:
             self.ended.popitem(last=False)
@@ -456,17 +400,6 @@ class Batches:
                 )
             elif self.draining:
                 self._see_off(batch, now)
-
-    def _announce(self, batch: HostedBatch, kind: Kind, what: str, *, in_log: str = "") -> Event:
-        """Put an event in `status`, and in the log after the words `in_log`."""
-        self._log(batch, _LOG_LEVELS.get(kind, logging.INFO), in_log + what)
-        self.events.add(event := _event(batch, kind, what))
-        return event
-
-    def _log(self, batch: HostedBatch, level: int, what: str) -> None:
-        slot, env, client = batch.slot, batch.served.name, batch.client
-        extra = {"slot": slot, "client": client, "env": env}
-        logger.log(level, "slot %s, %d x %s for %s: %s", slot, batch.size, env, client, what, extra=extra)
 
     def close_all(self) -> None:
         if self._attach_listener:

@@ -35,8 +35,7 @@ from zmqvec.runner.processes import resident_bytes
 from zmqvec.worker.batches import Batches
 from zmqvec.worker.capacity import Claim
 from zmqvec.worker.cores import count_cores
-from zmqvec.worker.events import Kind
-from zmqvec.worker.hosted_batch import Contact, HostedBatch
+from zmqvec.worker.hosted_batch import Contact, HostedBatch, Purpose
 from zmqvec.worker.listener import Incoming, Listener, Unsent
 from zmqvec.worker.logs import Throttle
 from zmqvec.worker.peers import UNKNOWN_BATCH
@@ -250,7 +249,9 @@ class Handlers:
         if not opening.share:
             self._batches.unshareable.check(served.name, len(opening.kwargs))
         replaces, now = field(request, "restart", bool, False), time.monotonic()
-        purpose: Kind = "move" if field(request, "move", bool, False) else "recovery" if replaces else "open"
+        purpose: Purpose = (
+            "move" if field(request, "move", bool, False) else "recovery" if replaces else "open"
+        )
         batch = HostedBatch(
             id=head["batch"],
             owner=incoming.key,

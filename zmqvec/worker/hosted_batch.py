@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from zmqvec.protocol.messages import Refusal
 from zmqvec.runner.supervisor import Process
+from zmqvec.transport.sockets import ZERO_COPY_BYTES
 from zmqvec.worker.capacity import Claim
-from zmqvec.worker.events import Kind
 from zmqvec.worker.listener import Route, Unsent
 from zmqvec.worker.settings import Served
+
+Purpose = Literal["open", "recovery", "move"]
 
 
 @dataclass(slots=True)
@@ -30,7 +32,7 @@ class HostedBatch:
     served: Served
     size: int
     first_env: int  # The client's number for its first env.
-    purpose: Kind  # The event that its opening is: "open", "recovery" or "move".
+    purpose: Purpose  # The event that its opening is.
     route: Route  # Of the latest request.
     request: dict[str, Any]  # The envelope of the latest request.
     opening: list[Any]  # The frames of `open`, until a runner has answered them.
@@ -80,6 +82,14 @@ class HostedBatch:
         if self.busy:
             raise Refusal("busy", f"request {latest} is still running; a batch takes one at a time")
         return False
+
+    def retire(self) -> None:
+        """Keep only what an ended batch needs. A small last reply stays, for a client that lost it."""
+        small = self.reply and len(self.reply) == 1 and len(self.reply[0]) <= ZERO_COPY_BYTES // 4
+        if self.busy or self.closer or not small:
+            self.reply = None
+        self.process = self.signature = None
+        self.busy, self.opening = False, []
 
     def share(self, contact: Contact) -> None:
         """From now on, word from the client about any batch that has this contact counts for this one too."""

@@ -71,11 +71,11 @@ class Status:
             "episodes": sum(int(total.episodes) for total in totals.values()),
             "return_sum": sum(total.returns for total in totals.values()),
             "memory_bytes": sum(resident_bytes(pid) or 0 for pid in pids),
-            "batches_opened": batches.opened,
-            "failed_opens": sum(each.failed_opens for each in batches.failures.values()),
-            "env_errors": sum(each.env_errors for each in batches.failures.values()),
+            "batches_opened": batches.events.opened,
+            "failed_opens": sum(each.failed_opens for each in batches.events.failures.values()),
+            "env_errors": sum(each.env_errors for each in batches.events.failures.values()),
             "restarts": batches.restarts,
-            "runner_crashes": batches.crashes,
+            "runner_crashes": batches.events.crashes,
             "runner_kills": batches.kills,
             "envs": [self._env(name, total, may_see) for name, total in totals.items()],
             "batches": rows,
@@ -83,7 +83,7 @@ class Status:
         }
 
     def _env(self, name: str, total: Counts, may_see: MaySee) -> dict[str, Any]:
-        failures = self._batches.failures[name]
+        failures = self._batches.events.failures[name]
         return {
             "name": name,
             "steps": int(total.steps),
