@@ -123,6 +123,25 @@ class Steady(gym.Env):
         return obs
 
 
+class Parrot(gym.Env):
+    """Never ends. It observes the start of its latest action, which is text, and reports `keys` numbers."""
+
+    observation_space = spaces.Text(10, charset="0123456789")
+    action_space = spaces.Text(1 << 20, charset="0123456789")
+
+    def __init__(self, keys=0):
+        self._keys = keys
+
+    def reset(self, *, seed=None, options=None):
+        self.steps = 0
+        return "0", {}
+
+    def step(self, action):
+        self.steps += 1
+        infos = {f"key {number}": self.steps / (number + 1) for number in range(self._keys)}
+        return action[:10], float(self.steps), False, False, infos
+
+
 class Keyed(gym.Env):
     """Its Dict spaces and its infos list their keys in `order`. It observes `size` of each action."""
 
@@ -280,6 +299,6 @@ class NativeObjectives(VectorEnv):
 
 
 SERVED = [
-    *(Medley, Steady, Keyed, BigEndian, Trail, NativeTrail),
+    *(Medley, Steady, Parrot, Keyed, BigEndian, Trail, NativeTrail),
     *(phases, Objectives, summed, NativeObjectives),
 ]
