@@ -13,10 +13,10 @@ from tests.support.workers import ROOT
 
 pytestmark = pytest.mark.timeout(900)
 
-F_GET_SEALS, SEAL_SHRINK_AND_GROW = 1034, 7  # The Python that runs this test may be conda-forge's too.
+F_GET_SEALS, SEAL_SHRINK_FOR_GOOD = 1034, 3  # The Python that runs this test may be conda-forge's too.
 
 
-def test_it_gets_sealed_memory_and_the_doorbell():
+def test_it_gets_sealed_memory_and_the_bells():
     folder = conda_python("native")
     with subprocess.Popen(
         [folder / "bin" / "python", "-m", "tests.support.platform_client", "private", "direct"],
@@ -35,13 +35,13 @@ def test_it_gets_sealed_memory_and_the_doorbell():
                 assert memory
                 for fd in memory:
                     with open(fd, "rb") as file:
-                        assert fcntl.fcntl(file, F_GET_SEALS) == SEAL_SHRINK_AND_GROW
+                        assert fcntl.fcntl(file, F_GET_SEALS) == SEAL_SHRINK_FOR_GOOD
                 shared = [
                     line for line in Path(f"/proc/{pid}/maps").read_text().splitlines() if "rw-s" in line
                 ]
                 assert all("/memfd:zmqvec" in line for line in shared)
                 if pid != client.pid:  # A runner has no ZeroMQ, which has eventfds of its own.
-                    assert [*files.values()].count("anon_inode:[eventfd]") == 3
+                    assert [*files.values()].count("anon_inode:[eventfd]") == 2
             client.communicate("\n", timeout=60)
         finally:
             client.kill()
