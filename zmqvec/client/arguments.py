@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,8 @@ ResetOptions = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
 
 # A `step_many` goes in pieces of at most so many env steps and bytes.
 _PIECE_ROWS, _PIECE_BYTES = 1 << 14, 32 * MIB
-_UNMEASURED_ROWS = 1024  # Before any step has shown how large the envs' infos are.
+# Before any step has shown how large the envs' infos are, a piece has few rows, with this room for each.
+_UNMEASURED_ROWS, _UNMEASURED_ROW_BYTES = 1024, MIB // 4
 _OUTCOME_BYTES, _INFOS_BYTES = 10, 64  # For each env's reward and flags, and for a step's empty dict.
 _MOST_KEPT = 1024
 
@@ -72,8 +73,12 @@ class Arguments:
         space, raw = self._spec.actions, "raw_actions" in self._spec.features
         return [_column(leaf, _pick(space, leaf, actions), count, raw) for leaf in space.leaves]
 
-    def step_many(self, actions: Any, env_ids: EnvIds) -> Iterator[Request]:
-        """Return the steps in pieces, each of which is made when the one before has been answered."""
+    def step_many(self, actions: Any, env_ids: EnvIds, check: Callable[[Request], None]) -> Iterator[Request]:
+        """Return the steps in pieces, each of which is made when the one before has been answered.
+
+        Args:
+            check: Raises if one step cannot be sent. That must show before any is.
+        """
         spec, space, selection = self._spec, self._spec.actions, self.select(env_ids)
         spec.require("step_many", "step_many")
         if spec.mode.refuses_done:
@@ -98,18 +103,23 @@ class Arguments:
                 flat = [leaf.copy().reshape(steps * count, *leaf.shape[2:]) for leaf in leaves]
                 return self._pieces([Request("step", selection, flat, steps)], obs_bytes)
         each_step = [self.step(space.nest(step), selection.ids) for step in zip(*leaves, strict=True)]
+        sizes = [step.size() for step in each_step]
+        for step in itertools.compress(each_step, map(spec.most_request_bytes.__lt__, sizes)):
+            check(step)
         alike = itertools.groupby(each_step, Request.forms)
-        return self._pieces([Request.joined([*run]) for _, run in alike], obs_bytes)
+        return self._pieces([Request.joined([*run]) for _, run in alike], obs_bytes, max(sizes))
 
-    def _pieces(self, runs: list[Request], obs_bytes: int) -> Iterator[Request]:
+    def _pieces(self, runs: list[Request], obs_bytes: int, largest_step: int = 0) -> Iterator[Request]:
         spec, reader, measured = self._spec, self._spec.reader, bool(self._spec.reader.row_bytes)
+        unmeasured_rows = min(_UNMEASURED_ROWS, spec.most_message_bytes // _UNMEASURED_ROW_BYTES)
         for run in runs:
             count, first = run.env_ids.count or 1, 0
+            action_bytes = max(run.size() // run.steps, largest_step) // count
             while first < run.steps:
-                size = obs_bytes + reader.row_bytes + reader.tail_bytes + run.size() // (run.steps * count)
+                size = obs_bytes + reader.row_bytes + reader.tail_bytes + action_bytes
                 most_bytes = min(spec.most_message_bytes // 4, _PIECE_BYTES)
                 rows = min(most_bytes // (size + 1), spec.most_values // (reader.tail_bytes + 1))
-                rows = min(rows, _PIECE_ROWS if measured else _UNMEASURED_ROWS)
+                rows = min(rows, _PIECE_ROWS if measured else unmeasured_rows)
                 stop, measured = min(first + max(rows // count, 1), run.steps), True
                 yield run.steps_between(first, stop)
                 first = stop

@@ -321,7 +321,7 @@ class ZmqVectorEnv(VectorEnv):
 
     def _submit_many(self, actions: Any, env_ids: EnvIds) -> Pending:
         self._check_free("step_many")
-        pieces = self._arguments.step_many(actions, env_ids)
+        pieces = self._arguments.step_many(actions, env_ids, partial(self._client.check, name="step"))
         pending = self._submit("step", "step", next(pieces))
         pending.rest = pieces
         return pending

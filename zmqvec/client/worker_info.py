@@ -153,8 +153,9 @@ class WorkerInfo:
         """Raise RefusedError unless it has these features. Each comes with the option that needs it."""
         for feature, option in features.items():
             if feature not in self.features:
+                hint = ", which takes the same version of zmqvec at both ends" * (feature == "run")
                 raise RefusedError(
-                    f"worker {self.address} cannot serve {option}: it lacks the feature `{feature}`",
+                    f"worker {self.address} cannot serve {option}: it lacks the feature `{feature}`{hint}",
                     worker=str(self.address),
                 )
 
