@@ -69,15 +69,20 @@ class Batch:
 
     def __init__(self, leaves=(((), "f4", (3,)),), schemas=((("x", float, "f8", ()),),), rewards=True):
         self.blocks, self.calls, self.errors, self.broken = [], [], [], ()
+        self.odd_infos, self.lists = {}, []
         self.envs, self.idle, self.last_obs = [Env() for _ in range(ROWS)], [0] * ROWS, [None] * ROWS
         self.places = Places(
-            leaves and tuple(Place.of(self._column(dtype, shape), path) for path, dtype, shape in leaves),
+            tuple(Place.of(self._column(dtype, shape), path) for path, dtype, shape in leaves),
             Place.of(self._column("f8", ())) if rewards else None,
             schemas and tuple(tuple(self._info_place(*entry) for entry in schema) for schema in schemas),
             self._column("u1", ()).data,
+            self.odd_infos,
         )
 
     def _column(self, dtype, shape):
+        if dtype is None:
+            self.lists.append([None] * ROWS)
+            return self.lists[-1]
         size = np.empty((ROWS, *shape), dtype).nbytes
         self.blocks.append(np.full(size + 2 * MARGIN, UNTOUCHED, np.uint8))
         return np.ndarray((ROWS, *shape), dtype, self.blocks[-1], MARGIN)
@@ -106,7 +111,8 @@ class Batch:
             assert (block[:MARGIN] == UNTOUCHED).all() and (block[-MARGIN:] == UNTOUCHED).all()
         for error, being_handled in self.errors:
             assert error is being_handled and error.__traceback__ is not None
-        return self.calls, described(self.last_obs), [block.tobytes() for block in self.blocks]
+        lists = [self.last_obs, self.odd_infos, *self.lists]
+        return self.calls, described(lists), [block.tobytes() for block in self.blocks]
 
 
 class Trap:
@@ -169,6 +175,14 @@ def test_plain_values_are_stored_without_a_hook(loop):
     assert (places.rewards.column[2], places.schema_numbers[2]) == (1.5, 2)
 
 
+def test_text_and_plain_infos_are_stored_without_a_hook(loop):
+    batch, info = Batch([((), None, ())]), {"said": "go", 7: None, "x": 1}
+    batch.step(loop, [(2, 1, ("seen", 0.0, False, False, info))])
+    info.clear()
+    assert batch.calls == [] and batch.places.obs[0].column == [None, None, "seen", None]
+    assert batch.places.odd_infos == {2: {"said": "go", 7: None, "x": 1}}
+
+
 def test_each_other_value_goes_to_its_hook_before_the_next_env_steps(loop):
     batch = Batch()
     batch.idle[1] = 1
@@ -177,7 +191,7 @@ def test_each_other_value_goes_to_its_hook_before_the_next_env_steps(loop):
         assert batch.hooks_called() == ["write_obs", "write_reward", "write_info", "step_idle"]
         return OBS, 1, False, True, {"x": 1.0}
 
-    batch.step(loop, [(0, 0, (np.zeros(3), [1.0], False, False, {"x": 1})), (1, 1, None), (2, 2, last)])
+    batch.step(loop, [(0, 0, (np.zeros(3), [1.0], False, False, {"x": [1]})), (1, 1, None), (2, 2, last)])
     assert batch.calls[4:] == [("end_episode", described((2, 2, False, True, {"x": 1.0})))]
 
 
@@ -271,14 +285,12 @@ class Draw:
         self.pick = self.random.choice
         self.oddness = self.pick([0, 0.03, 0.1, 0.3])
         paths = self.pick([[()], [()], [(0,), (1,)], [("a",), ("b", "c"), ("b", 0)]])
-        self.leaves = [(path, self.dtype(), self.pick(SHAPES)) for path in paths]
+        self.leaves = [(path, self.pick([None, *[self.dtype()] * 5]), self.pick(SHAPES)) for path in paths]
         self.schemas = [
             [self.entry(key) for key in self.random.sample(["x", "speed", "é", 1000], self.pick([1, 2, 4]))]
             for _ in range(self.pick([0, 1, 2, 3]))
         ]
-        self.batch = batch = Batch(
-            None if self.odd() else self.leaves, None if self.odd() else tuple(self.schemas), not self.odd()
-        )
+        self.batch = batch = Batch(self.leaves, None if self.odd() else tuple(self.schemas), not self.odd())
         hooks = [name for name in vars(python_loop.Hooks) if not name.startswith("_")]
         batch.broken = [hook for hook in hooks if self.odd()]
         batch.idle[:] = [self.flag() for _ in range(ROWS)]
@@ -313,6 +325,8 @@ class Draw:
     def value(self, dtype, shape, kind=None):
         if self.odd():
             return self.junk()
+        if dtype is None:
+            return self.pick(["text", "", "é", Text("text")])
         dtype, shape = self.dtype() if self.odd() else dtype, self.pick(SHAPES) if self.odd() else shape
         numbers = [self.random.randrange(120) for _ in range(math.prod(shape))]
         array = np.array(numbers, np.int64).astype(dtype).reshape(shape)

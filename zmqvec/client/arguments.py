@@ -125,7 +125,8 @@ class Arguments:
                 first = stop
 
     def reset(self, env_ids: EnvIds, seed: Seed, options: Any) -> Request:
-        selection, columns = self.select(env_ids), dict[str, list[Any]]()
+        selection = self.select(env_ids)
+        columns: dict[str, list[Any]] = {}
         if isinstance(options, Mapping) and "reset_mask" in options:
             self._spec.require("reset_mask", "options['reset_mask']")
             columns["mask"] = _checked_mask(options["reset_mask"], selection.count)

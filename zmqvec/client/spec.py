@@ -124,9 +124,8 @@ class Spec:
         Zeros of the declared shape say nothing: a batch gives those until it has seen a real reward.
         """
         for step in () if self.rewards_settled else (*result.earlier, result):
-            self.rewards_settled = bool(
-                step.rewards.tobytes().strip(b"\0")
-            )  # Several times faster than `any`.
+            data = step.rewards.tobytes()
+            self.rewards_settled = data != bytes(len(data))  # Several times faster than `any`.
             if self.rewards_settled or step.rewards.shape[1:] != self._declared_rewards:
                 self.reward_shape = step.rewards.shape[1:]
             if self.rewards_settled:

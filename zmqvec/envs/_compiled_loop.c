@@ -18,8 +18,26 @@
 #include <string.h>
 
 // The fields of the tuples in `zmqvec/envs/places.py`, of a job, and of what an env's `step` returns.
-enum { PLACE_KEY, PLACE_KIND, PLACE_DTYPE, PLACE_SHAPE, PLACE_COLUMN, PLACE_MEMORY, PLACE_STRIDE, PLACE_FIELDS };
-enum { PLACES_OBS, PLACES_REWARDS, PLACES_SCHEMAS, PLACES_SCHEMA_NUMBERS, PLACES_FLAGS, PLACES_FIELDS };
+enum {
+  PLACE_KEY,
+  PLACE_KIND,
+  PLACE_DTYPE,
+  PLACE_SHAPE,
+  PLACE_COLUMN,
+  PLACE_MEMORY,
+  PLACE_STRIDE,
+  PLACE_SIZE,
+  PLACE_FIELDS
+};
+enum {
+  PLACES_OBS,
+  PLACES_REWARDS,
+  PLACES_SCHEMAS,
+  PLACES_SCHEMA_NUMBERS,
+  PLACES_ODD_INFOS,
+  PLACES_FLAGS,
+  PLACES_FIELDS
+};
 enum { JOB_ROW, JOB_ENV, JOB_ACTION, JOB_FIELDS };
 enum { STEP_OBS, STEP_REWARD, STEP_TERMINATED, STEP_TRUNCATED, STEP_INFO, STEP_FIELDS };
 enum { RESET_OBS, RESET_INFO, RESET_FIELDS };
@@ -27,10 +45,24 @@ enum { RUNNING, DONE };  // As in `autoreset.py`.
 
 // These three are filled on import, and never freed.
 static struct {
-  PyObject *dtype, *type, *step, *reset, *reset_keywords, *step_idle, *write_obs, *write_reward, *write_info, *end_episode, *fail;
+  PyObject *dtype, *type, *step, *reset, *reset_keywords, *step_idle, *write_obs, *write_reward, *write_info,
+      *end_episode, *fail;
 } names;
 static struct { PyObject *ndarray, *float64, *float64_dtype, *int64_dtype, *bool_dtype; } numpy;
-static struct { PyObject *reward_types, *store_value, *store_info, *unpack_job, *unpack_reset, *unpack_step; } twin;
+static struct {
+  PyObject *plain_types, *reward_types, *store_value, *store_info, *unpack_job, *unpack_reset, *unpack_step;
+} twin;
+
+// How every `ndarray` begins. This is part of NumPy's binary interface, in versions 1 and 2 alike.
+typedef struct {
+  PyObject head;
+  char* data;
+  int ndim;
+  Py_ssize_t *shape, *strides;
+  PyObject *base, *dtype;
+  int flags;
+} Array;
+enum { C_CONTIGUOUS = 1 };
 
 // The arguments of `step_envs` that all jobs share.
 typedef struct {
@@ -135,25 +167,34 @@ static bool copy_number(PyObject* place, Py_ssize_t row, PyObject* dtype, const 
   return has_shape(place, 0, NULL) && has_dtype(place, dtype) && write_row(place, row, bytes, size);
 }
 
-// Copies an exact `ndarray` or a NumPy scalar.
-static bool copy_buffer(PyObject* place, Py_ssize_t row, PyObject* value) {
+// Asking an array for its buffer would cost several times as much as copying a small one.
+static bool copy_array(PyObject* place, Py_ssize_t row, const Array* array) {
+  if (!has_dtype(place, array->dtype) || !(array->flags & C_CONTIGUOUS)) return false;
+  return has_shape(place, array->ndim, array->shape) &&
+         write_row(place, row, array->data, plain_index(FIELD(place, PLACE_SIZE)));
+}
+
+static bool copy_scalar(PyObject* place, Py_ssize_t row, PyObject* value) {
   PyObject* dtype = PyObject_GetAttr(value, names.dtype);
   if (dtype == NULL) return give_up();
   bool same_dtype = has_dtype(place, dtype);
   Py_DECREF(dtype);
   if (!same_dtype) return false;
-  // Asking for the format would have NumPy spell it out for each array, which costs more than the copy.
   Py_buffer view;
   if (PyObject_GetBuffer(value, &view, PyBUF_STRIDES) < 0) return give_up();
-  bool copied = has_shape(place, view.ndim, view.shape) && PyBuffer_IsContiguous(&view, 'C') &&
-                write_row(place, row, view.buf, view.len);
+  bool copied = view.ndim == 0 && write_row(place, row, view.buf, view.len);
   PyBuffer_Release(&view);
   return copied;
 }
 
 static bool copy_value(PyObject* place, Py_ssize_t row, PyObject* value) {
   PyObject* kind = TYPE(value);
-  if (kind == numpy.ndarray) return copy_buffer(place, row, value);
+  PyObject* column = FIELD(place, PLACE_COLUMN);
+  if (PyList_CheckExact(column)) {
+    return PyUnicode_CheckExact(value) && is_in_list(column, row) &&
+           PyList_SetItem(column, row, Py_NewRef(value)) == 0;
+  }
+  if (kind == numpy.ndarray) return copy_array(place, row, (Array*)value);
   if (PyFloat_CheckExact(value) || kind == numpy.float64) {
     double number = PyFloat_AS_DOUBLE(value);
     return copy_number(place, row, numpy.float64_dtype, &number, sizeof number);
@@ -171,7 +212,7 @@ static bool copy_value(PyObject* place, Py_ssize_t row, PyObject* value) {
   if (scalar_type == NULL) return give_up();
   bool is_scalar = kind == scalar_type;
   Py_DECREF(scalar_type);
-  return is_scalar && has_shape(place, 0, NULL) && copy_buffer(place, row, value);
+  return is_scalar && has_shape(place, 0, NULL) && copy_scalar(place, row, value);
 }
 
 // Returns a new reference to the leaf of `obs` that `path` leads to.
@@ -188,7 +229,6 @@ static PyObject* find_leaf(PyObject* obs, PyObject* path) {
 
 // In the functions that store, `index` is `plain_index(row)`.
 static int store_obs(PyObject* places, PyObject* row, Py_ssize_t index, PyObject* obs) {
-  if (places == Py_None) return 0;
   if (!require_tuple(places, 0, "a tuple of Place")) return -1;
   for (Py_ssize_t leaf = 0; leaf < PyTuple_GET_SIZE(places); leaf++) {
     PyObject* place = FIELD(places, leaf);
@@ -262,7 +302,15 @@ static int store_info(PyObject* places, PyObject* row, Py_ssize_t index, PyObjec
       return status < 0 ? -1 : 1;
     }
   }
-  return 0;
+  PyObject* value = NULL;
+  for (Py_ssize_t position = 0; PyDict_Next(info, &position, NULL, &value);) {
+    int is_plain = PySet_Contains(twin.plain_types, TYPE(value));
+    if (is_plain <= 0) return is_plain;
+  }
+  PyObject* copy = PyDict_Copy(info);
+  int status = copy == NULL ? -1 : PyObject_SetItem(FIELD(places, PLACES_ODD_INFOS), row, copy);
+  Py_XDECREF(copy);
+  return status < 0 ? -1 : 1;
 }
 
 static int keep_obs(const Batch* batch, PyObject* row, PyObject* obs) {
@@ -303,8 +351,9 @@ static int store_step(const Batch* batch, PyObject* row, PyObject* env, PyObject
   if (ended && (flags == Py_None || !PyBool_Check(terminated) || !PyBool_Check(truncated))) {
     return CALL_HOOK(names.end_episode, hooks, row, env, terminated, truncated, info);
   }
-  if (ended && (!require_tuple(flags, 2, "two columns") || PyObject_SetItem(FIELD(flags, 0), row, terminated) < 0 ||
-                PyObject_SetItem(FIELD(flags, 1), row, truncated) < 0 || set_state(batch, env, DONE) < 0)) {
+  if (ended &&
+      (!require_tuple(flags, 2, "two columns") || PyObject_SetItem(FIELD(flags, 0), row, terminated) < 0 ||
+       PyObject_SetItem(FIELD(flags, 1), row, truncated) < 0 || set_state(batch, env, DONE) < 0)) {
     return -1;
   }
   return keep_info(batch, row, info);
@@ -451,7 +500,9 @@ static PyObject* module_add_rewards(PyObject* Py_UNUSED(module), PyObject* const
   PyObject *envs = PySequence_Tuple(args[1]), *ended = NULL;
   Py_buffer columns[OUTCOMES];
   int held = 0;
-  while (envs != NULL && held < OUTCOMES && PyObject_GetBuffer(args[2 + held], &columns[held], PyBUF_STRIDES) == 0) held++;
+  while (envs != NULL && held < OUTCOMES &&
+         PyObject_GetBuffer(args[2 + held], &columns[held], PyBUF_STRIDES) == 0)
+    held++;
   if (held == OUTCOMES) ended = add_rewards(args[0], envs, columns);
   while (held > 0) PyBuffer_Release(&columns[--held]);
   Py_XDECREF(envs);
@@ -649,10 +700,11 @@ static bool load_dtype(PyObject** target, PyObject* module, const char* name) {
 static bool load_names(void) {
   return load_name(&names.dtype, "dtype") && load_name(&names.type, "type") &&
          load_name(&names.step, "step") && load_name(&names.reset, "reset") &&
- (names.reset_keywords = Py_BuildValue("NN", PyUnicode_InternFromString("seed"), PyUnicode_InternFromString("options"))) != NULL && load_name(&names.step_idle, "step_idle") &&
-         load_name(&names.write_obs, "write_obs") && load_name(&names.write_reward, "write_reward") &&
-         load_name(&names.write_info, "write_info") && load_name(&names.end_episode, "end_episode") &&
-         load_name(&names.fail, "fail");
+         (names.reset_keywords = Py_BuildValue("NN", PyUnicode_InternFromString("seed"),
+                                               PyUnicode_InternFromString("options"))) != NULL &&
+         load_name(&names.step_idle, "step_idle") && load_name(&names.write_obs, "write_obs") &&
+         load_name(&names.write_reward, "write_reward") && load_name(&names.write_info, "write_info") &&
+         load_name(&names.end_episode, "end_episode") && load_name(&names.fail, "fail");
 }
 
 static bool load_numpy(void) {
@@ -668,7 +720,8 @@ static bool load_numpy(void) {
 
 static bool load_twin(void) {
   PyObject* module = PyImport_ImportModule("zmqvec.envs.python_loop");
-  bool loaded = module != NULL && load_attribute(&twin.reward_types, module, "REWARD_TYPES") &&
+  bool loaded = module != NULL && load_attribute(&twin.plain_types, module, "PLAIN_TYPES") &&
+                load_attribute(&twin.reward_types, module, "REWARD_TYPES") &&
                 load_attribute(&twin.store_value, module, "store_value") &&
                 load_attribute(&twin.store_info, module, "store_info") &&
                 load_attribute(&twin.unpack_job, module, "unpack_job") &&

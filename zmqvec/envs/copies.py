@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 
-_ATOMS = frozenset(
-    {int, float, bool, str, bytes, type(None), *(t for t in np.sctypeDict.values() if t is not np.void)}
-)
+PLAIN_TYPES = frozenset({int, float, bool, str, bytes, type(None)})  # msgpack has a form for each.
+_ATOMS = PLAIN_TYPES | {kind for kind in np.sctypeDict.values() if kind is not np.void}
 # What a shared worker can send, beside whatever has `__array__`.
 _DATA = (Mapping, Sequence, int, float, enum.Enum, Space, np.random.Generator)
 
@@ -39,11 +38,6 @@ def own_copy(value: Any) -> Any:
         if not isinstance(value, dict):
             return value
         return {key: item if isinstance(item, dict) else own_copy(item) for key, item in value.items()}
-
-
-def is_plain(info: Mapping[Any, Any]) -> bool:
-    """Tell whether an info holds only values that msgpack has a form for."""
-    return {int, float, bool, str, bytes, type(None)}.issuperset(map(type, info.values()))
 
 
 def own_info(info: Any, pickles: bool) -> dict[Any, Any]:

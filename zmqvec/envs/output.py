@@ -47,19 +47,19 @@ class Output:
         self.obs: list[Column] = [
             given[number] if number in given else leaf.empty(rows) for number, leaf in enumerate(space.leaves)
         ]
-        arrays = all(leaf.dtype is not None for leaf in space.leaves)
+        self.odd_infos: dict[int, dict[Any, Any]] = {}
         self.places = Places(
-            (*map(Place.of, self.obs, [leaf.path for leaf in space.leaves]),) if arrays else None,
+            (*map(Place.of, self.obs, [leaf.path for leaf in space.leaves]),),
             None if format.reward_shape else Place.of(self.rewards),
             tuple(
                 tuple(Place.of(column, info.key, info.kind) for info, column in zip(schema, own, strict=True))
                 for schema, own in zip(format.schemas, records.infos, strict=True)
             ),
             records.schema_numbers.data,
+            self.odd_infos,
         )
         self.places_with_flags = self.places._replace(flags=(self.terminations.data, self.truncations.data))
         self._zeros = bytes(len(records.memory))
-        self.odd_infos: dict[int, dict[Any, Any]] = {}
         self.odd_columns: Columns = {}
         self.odd_rewards: dict[int, np.ndarray] = {}
         self.failures: dict[int, BaseException] = {}
@@ -68,7 +68,8 @@ class Output:
     def clear(self) -> None:
         """Give every row reward 0, no flags and no info."""
         self.records.memory[:] = self._zeros
-        self.odd_infos, self.odd_columns, self.odd_rewards, self.failures, self.starts = {}, {}, {}, {}, []
+        self.odd_infos.clear()
+        self.odd_columns, self.odd_rewards, self.failures, self.starts = {}, {}, {}, []
 
     def write_columns(self, columns: Columns) -> None:
         """Store the infos of all rows at once."""
@@ -94,7 +95,10 @@ class Output:
         """Return an info that might be worth a schema."""
         if self.odd_columns:
             return to_list(self.odd_columns, len(self.rewards))[0]
-        return next((info for info in self.odd_infos.values() if "final_obs" not in info), None)
+        for info in self.odd_infos.values():
+            if "final_obs" not in info:
+                return info
+        return None
 
     def odd_info_columns(self) -> Columns:
         """Return the infos that fit no schema, as columns."""

@@ -6,12 +6,13 @@ import struct
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from zmqvec.envs.batch import EnvFailures
-from zmqvec.envs.copies import is_plain, own_copy
+from zmqvec.envs.copies import PLAIN_TYPES, own_copy
 from zmqvec.envs.execute import Executor, Fields
 from zmqvec.envs.output import Output
 from zmqvec.envs.replies import Replies
@@ -32,7 +33,7 @@ from zmqvec.protocol.records import (
     schema_of,
     sort_leaves,
 )
-from zmqvec.protocol.reply import Part, Tail, column_starts
+from zmqvec.protocol.reply import Part, Tail, column_starts, make
 from zmqvec.protocol.request import LENGTH, OPS_WITH_ROWS, Header
 
 _TIMES = struct.Struct("<d8s")
@@ -90,6 +91,7 @@ class PartMaker:
         self._on_error = on_error
         self.compressor: Compressor | None = None
         self._headers: dict[bytes, Header] = {}
+        self._latest: tuple[bytes, Any] = (b"", None)  # Comparing a header is quicker than hashing it.
         self._formats: dict[object, Format] = {}
         self._outputs: dict[object, tuple[Output, Format, Any]] = {}
         self._plain_tails: dict[int, tuple[Format, list[Any]]] = {}  # By the format's `id`.
@@ -111,9 +113,12 @@ class PartMaker:
 
     def read(self, message: memoryview, block: Any) -> Share:
         """Raises ProtocolError."""
-        data = message[LENGTH.size : LENGTH.size + int.from_bytes(message[: LENGTH.size], "little")].tobytes()
-        if (header := self._headers.get(data)) is None:
-            header = _keep(self._headers, data, self._read_header(data))
+        start, header = self._latest
+        if not header or message[: len(start)].tobytes() != start:
+            start = message[: LENGTH.size + int.from_bytes(message[: LENGTH.size], "little")].tobytes()
+            if (header := self._headers.get(start)) is None:
+                header = _keep(self._headers, start, self._read_header(start[LENGTH.size :]))
+            self._latest = start, header
         shape = self._batch.rewards.shape
         if self._wish or (format := self._formats.get((header.packed_schemas, shape))) is None:
             format = Format(self._batch.rewards.expected, header.schemas)
@@ -216,7 +221,8 @@ class PartMaker:
 
     def _run_step(self, share: Share, step: int, out: Output) -> None:
         out.clear()
-        leaves = [leaf[step] for leaf in share.leaves]
+        leaves = share.leaves
+        leaves = [leaves[0][step]] if len(leaves) == 1 else [leaf[step] for leaf in leaves]
         if fields := self._executor.execute(share.header.op, share.envs, share.fields, leaves, out):
             self._add_fields(share, fields)
         if out.odd_infos or out.listed or out.starts or out.failures or out.odd_rewards or out.odd_columns:
@@ -232,24 +238,25 @@ class PartMaker:
     def _add_odd(self, share: Share, step: int, out: Output) -> None:
         """Put into the tail what one step's records have no field for."""
         tail, rows, steps, infos = share.odd(), share.rows, share.header.steps, out.odd_infos
-        if out.listed:
-            tail.values.extend(
-                [value for own in zip(*[out.obs[n] for n in out.listed], strict=True) for value in own]
-            )
+        slots = rows if steps == 1 else [row * steps + step for row in rows]
+        if len(out.listed) == 1:
+            tail.values.extend(out.obs[out.listed[0]])
+        elif out.listed:
+            tail.values.extend(chain.from_iterable(zip(*map(out.obs.__getitem__, out.listed), strict=True)))
         if infos or out.odd_columns:
-            first = out.first_odd_info()
+            first: Any = out.first_odd_info()
             self._wish = schema_of(first) or self._wish
-            many = len(infos) >= _FEW_INFOS and type(rows) is range and first and not is_plain(first)
-            if many or out.odd_columns:
+            many = len(infos) >= _FEW_INFOS and type(rows) is range and first
+            if out.odd_columns or (many and not PLAIN_TYPES.issuperset(map(type, first.values()))):
                 columns = out.odd_info_columns()
                 own = own_copy(columns) if out.odd_columns and steps > 1 else columns
-                tail.info_columns.append([rows[0] * steps + step, len(rows), own])
+                tail.info_columns.append([slots[0], len(rows), own])
             else:
                 numbers = sorted(infos)
-                tail.info_slots.extend([rows[number] * steps + step for number in numbers])
+                tail.info_slots.extend(slots if len(infos) == len(rows) else map(slots.__getitem__, numbers))
                 tail.infos.extend(map(infos.get, numbers))
         for number, start in out.starts:
-            tail.start_slots.append(rows[number] * steps + step)
+            tail.start_slots.append(slots[number])
             tail.starts.append(start)
         if out.odd_rewards:
             tail.fields.setdefault("rewards", []).append(
@@ -301,7 +308,9 @@ class PartMaker:
                 records, skipped = b"", 0
             elif keep:
                 _keep(self._plain_tails, id(share.format), (share.format, frames))
-        return Part(share.rows, records, frames, _TIMES.pack(share.seconds, self._batch.slowest), skipped)
+        return make(
+            Part, (share.rows, records, frames, _TIMES.pack(share.seconds, self._batch.slowest), skipped)
+        )
 
     def _compress(self, share: Share, compressor: Compressor) -> int:
         """Move the columns that shrink from the block into the tail, and return a bit for each of those."""

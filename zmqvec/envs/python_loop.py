@@ -4,7 +4,7 @@ The loop stores only values that need no conversion and no judgement. It hands e
 once, before the next env steps, since envs may share a buffer or a dict.
 
 The compiled loop leaves its unusual cases to this module, and looks up by name what it needs for them:
-`REWARD_TYPES`, `store_info`, `store_value`, `unpack_job`, `unpack_reset` and `unpack_step`.
+`PLAIN_TYPES`, `REWARD_TYPES`, `store_info`, `store_value`, `unpack_job`, `unpack_reset` and `unpack_step`.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ import numpy as np
 from numpy import float64, ndarray  # Quicker to reach than through `np`.
 
 from zmqvec.envs.autoreset import DONE, RUNNING
+from zmqvec.envs.copies import PLAIN_TYPES
 from zmqvec.envs.places import Place, Places
 
 _FLOAT64 = np.dtype(float64)
@@ -53,7 +54,7 @@ def step_envs(
         idle: Each env's state. `hooks` must answer for one that is not RUNNING, unless the loop resets it.
         last_obs: Gets each env's observation as the env returned it.
     """
-    obs_places, rewards, schemas, _, flags = places
+    obs_places, rewards, schemas, _, _, flags = places
     for row, env, action in jobs:
         try:
             if idle[env]:
@@ -89,10 +90,8 @@ def step_envs(
             hooks.fail(env, error)
 
 
-def store_obs(places: tuple[Place, ...] | None, row: int, obs: Any) -> bool:
+def store_obs(places: tuple[Place, ...], row: int, obs: Any) -> bool:
     """Store an observation if each leaf has just its column's dtype and shape, and tell whether it did."""
-    if places is None:
-        return False
     for place in places:
         value = obs
         for key in place.key:
@@ -105,11 +104,14 @@ def store_obs(places: tuple[Place, ...] | None, row: int, obs: Any) -> bool:
 
 
 def store_info(places: Places, row: int, info: Any) -> bool:
-    """Store an info if a schema has its keys, in order, and its values' types, and tell whether it did."""
-    if type(info) is not dict:
+    """Store an info if a schema has its keys, in order, and its values' types, or else if it is plain.
+
+    Tell whether it did.
+    """
+    if type(info) is not dict or places.schemas is None:
         return False
     number = 0  # Counting by hand is quicker than `enumerate` and `zip`, and this runs for each env.
-    for schema in places.schemas or ():
+    for schema in places.schemas:
         number += 1
         if len(schema) != len(info):
             continue
@@ -126,13 +128,18 @@ def store_info(places: Places, row: int, info: Any) -> bool:
         else:
             places.schema_numbers[row] = number
             return True
-    return False
+    if is_plain := PLAIN_TYPES.issuperset(map(type, info.values())):
+        places.odd_infos[row] = info.copy()
+    return is_plain
 
 
 def store_value(place: Place, row: int, value: Any) -> bool:
     """Store a value if it has just the dtype and shape of a row, and tell whether it did."""
     kind, dtype = type(value), place.dtype
-    if kind is ndarray:
+    if dtype is None:
+        if kind is not str:
+            return False
+    elif kind is ndarray:
         if value.dtype != dtype or value.shape != place.shape:
             return False
     elif place.shape or not (

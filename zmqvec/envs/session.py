@@ -80,7 +80,8 @@ class Session:
 
     def handle(self, frames: Sequence[Any]) -> list[Any]:
         """Run one request of protocol 1, and return its reply."""
-        request, rows = dict[str, Any](), 0
+        request: dict[str, Any] = {}
+        rows = 0
         try:
             op = field(request := self._decoder.decode(frames), "op", str)
             if self.opened and op in BATCH_OPS:

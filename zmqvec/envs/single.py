@@ -93,7 +93,7 @@ class EnvBatch(Batch):
         if self.rewards.shape != ():
             places = places._replace(rewards=None)
         if rules.done_infos_only:
-            places = Places(places.obs, places.rewards, None, places.schema_numbers)
+            places = Places(places.obs, places.rewards, None, places.schema_numbers, places.odd_infos)
         writer, values = Writer(state, out), self.actions.values(actions, len(envs))
         loop = self._times.step_envs if (timed := self._times.is_due()) else step_envs
         self.threads.run(

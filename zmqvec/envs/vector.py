@@ -92,7 +92,7 @@ class NativeBatch(Batch):
         if rows:
             with self._blame(ids):
                 found = self._reset(ids[rows], [seeds[row] for row in rows], options[rows[0]])
-            out.odd_infos = dict(zip(rows, found, strict=True))
+            out.odd_infos.update(zip(rows, found, strict=True))
         self._copy_last(ids, out.obs)
 
     def _reset(self, ids: np.ndarray, seeds: Seeds, options: Any = None) -> list[dict[str, Any]]:

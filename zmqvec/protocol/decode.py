@@ -87,7 +87,7 @@ class Decoder:
             self._wrappers.clear()
         if type(fields) is not dict:
             raise ProtocolError(f"the header must be a map, got {type(fields).__name__}")
-        if not surely_within(header, limits):
+        if not surely_within(fields, header, limits):
             measure(fields, limits)
         return fields
 

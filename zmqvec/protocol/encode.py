@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import gc
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -71,7 +72,7 @@ class Encoder:
         finally:
             self._frames.clear()
             # Also after a failure, whose cause may be a value that is nested without end.
-            if not (header and surely_within(header, limits)):
+            if not (header and surely_within(fields, header, limits)):
                 measure(fields, limits)
         size = len(header) + self._frame_bytes + _ENVELOPE_BYTES
         if size > limits.max_message_bytes:
@@ -86,7 +87,10 @@ class Encoder:
         except (ValueError, OverflowError, RecursionError, BufferError) as error:
             raise UnencodableError(f"a value cannot be sent: {error}") from error
         finally:
-            measure(values, self.limits, 2, messages)
+            if (
+                gc.get_referents(*values) or len(values) > self.limits.max_values
+            ):  # Not just strings or arrays.
+                measure(values, self.limits, 2, messages)
 
     def _new_packer(self) -> Any:
         return msgpack.Packer(

@@ -6,9 +6,9 @@ dict is made, from all envs at once, so the result does not depend on how the en
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +19,6 @@ Columns = dict[Any, Any]
 
 _MAX_NESTING = 16  # Deeper dicts, and so those that hold themselves, stay whole.
 PYTHON_NUMBERS = {int: np.dtype(np.int64), float: np.dtype(float), bool: np.dtype(bool)}
-_VALUES = operator.methodcaller("values")
 _EXACT_INTEGERS = 1 << 53
 
 InfoParts = list[tuple[Columns, Sequence[int]]]  # Columns, each time with the positions of their rows.
@@ -36,9 +35,9 @@ def to_columns(infos: Sequence[Any], rows: Sequence[int] = (), total: int = 0, d
     rows, total = rows or range(len(infos)), total or len(infos)
     keys = list(infos[0])
     found: dict[Any, tuple[Any, Any]] = {}  # For each key, its rows and their values.
-    if list(map(list, infos)).count(keys) == len(infos):
-        for key, values in zip(keys, zip(*map(_VALUES, infos), strict=True), strict=True):
-            found[key] = rows, values
+    if [*chain.from_iterable(infos)] == keys * len(infos):  # A dict has no key twice, so each has just these.
+        for key in keys:
+            found[key] = rows, [*map(itemgetter(key), infos)]
     else:
         for row, info in zip(rows, infos, strict=True):
             for key, value in info.items():
@@ -47,7 +46,7 @@ def to_columns(infos: Sequence[Any], rows: Sequence[int] = (), total: int = 0, d
                 values.append(value)
     columns = {}
     for key, (own_rows, values) in found.items():
-        column = _column(key, list(values), depth)
+        column = _column(key, values, depth)
         if len(own_rows) < total:
             column = {"rows": list(own_rows), **(column if type(column) is dict else {"array": column})}
         columns[key] = column
@@ -64,7 +63,7 @@ def _column(key: Any, values: list[Any], depth: int) -> Any:
     elif isinstance(first, dict):
         if depth < _MAX_NESTING and all(isinstance(value, dict) for value in values):
             return {"columns": to_columns(values, depth=depth + 1)}
-    elif _stackable(values) and first.ndim and first.dtype.kind in "biufc":
+    elif type(first) is np.ndarray and first.ndim and first.dtype.kind in "biufc" and _stackable(values):
         return np.array(values)
     return {"values": values}
 
@@ -227,9 +226,14 @@ def _batch_uniform(parts: InfoParts, total: int) -> dict[Any, Any] | None:
         return None
     batched, everywhere = {}, np.frombuffer(b"\1" * total, bool)
     for key, column in first.items():
-        if (kind := type(column)) is not np.ndarray and kind is not PythonNumbers:
+        if (kind := type(column)) is PythonNumbers:
+            array = column.array
+        elif kind is np.ndarray:
+            array = column
+        elif not others and "rows" not in column and {*map(type, column.get("values") or ())} == {str}:
+            array = np.fromiter(column["values"], object, total)
+        else:
             return None
-        array = column.array if kind is PythonNumbers else column
         if others:
             found = [columns[key] for columns, _ in parts]
             if set(map(type, found)) != {kind}:

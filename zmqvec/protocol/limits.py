@@ -14,6 +14,8 @@ from zmqvec.errors import ProtocolError
 MIB = 1 << 20
 SMALL = 8192  # Data up to this size cannot make msgpack allocate much, whatever lengths it claims.
 
+_SHORT = 512  # Up to this size, it is quickest to count the bytes that could open a list or a map.
+
 _CONTAINERS = frozenset({list, dict, tuple})
 _LISTS = frozenset({*range(0x90, 0xA0), 0xDC, 0xDD})
 _MAPS = frozenset({*range(0x80, 0x90), 0xDE, 0xDF})
@@ -51,10 +53,18 @@ def too_deep(limits: Limits) -> LimitError:
     return LimitError(f"a value is nested deeper than the limit of {limits.max_depth} levels")
 
 
-def surely_within(header: bytes, limits: Limits) -> bool:
-    """Tell cheaply whether a short header has too few bytes that could open a list or map to pass a limit."""
-    short = len(header) <= SMALL and len(header) <= limits.max_values
-    return short and len(header.translate(None, _NOT_CONTAINERS)) <= limits.max_depth
+def surely_within(fields: Any, header: bytes, limits: Limits) -> bool:
+    """Tell cheaply whether some fields, which pack to `header`, can do without `measure`."""
+    if (size := len(header)) > limits.max_values:  # A value takes at least one byte.
+        return False
+    if size <= _SHORT and len(header.translate(None, _NOT_CONTAINERS)) <= limits.max_depth:
+        return True
+    level = [fields]
+    for _ in range(limits.max_depth):
+        # This also goes into other objects than containers, and through them to all of the program.
+        if not 0 < len(level := gc.get_referents(*level)) <= size:
+            break
+    return not level
 
 
 def measure(container: Any, limits: Limits, depth: int = 1, messages: int = 1) -> None:

@@ -91,7 +91,8 @@ class Records:
     def read_infos(self, rows: slice) -> InfoParts:
         """Return copies of the infos in some records. Raises ProtocolError."""
         numbers = self.schema_numbers[rows]
-        data, parts = numbers.tobytes(), list[Any]()
+        data = numbers.tobytes()
+        parts: InfoParts = []
         for number in dict.fromkeys(data.replace(b"\0", b"")):
             if number > len(self.infos):
                 raise ProtocolError(f"a record names schema {number}, but its format has {len(self.infos)}")

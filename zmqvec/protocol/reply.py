@@ -25,6 +25,8 @@ TIMES = np.dtype([("seconds", "<f8"), ("env", "<u4"), ("share", "<f4")])
 NAMED_BATCH = struct.Struct("<16sI")  # In `run`, a batch's id and how many rows it has.
 _COLUMN_ALIGNMENT = 64
 
+make = tuple.__new__  # Takes a NamedTuple's class and all its fields, and is thrice as fast as calling that.
+
 
 class Part(NamedTuple):
     """A runner's answer for some rows."""

@@ -148,9 +148,9 @@ class Request:
         """Return about how many bytes it has."""
         if self._size:
             return self._size
-        size = 8 * self.env_ids.count + sum(map(len, self.args.values()))
+        size = 8 * self.env_ids.count + (sum(map(len, self.args.values())) if self.args else 0)
         column: Column
-        for column in (*self.leaves, *self.columns.values()):
+        for column in (*self.leaves, *self.columns.values()) if self.columns else self.leaves:
             size += sum(map(len, column), 8 * len(column)) if type(column) is list else column.nbytes
         if self.snapshots:
             parts = {name: len(part) for row in self.snapshots for name, part in row.parts.items()}
@@ -211,16 +211,18 @@ class Request:
         forms: list[Any] = []
         chunks: list[Any] = [b""]
         column: Column
-        for column in (*self.leaves, *self.columns.values()):
+        for column in (*self.leaves, *self.columns.values()) if self.columns else self.leaves:
             if type(column) is list:
                 forms.append(None)
-                chunks.append(np.array([*itertools.accumulate(map(len, column))], np.int64))
+                chunks.append(struct.pack(f"<{len(column)}q", *itertools.accumulate(map(len, column))))
                 chunks += column
             else:
                 forms.append((column.dtype, column.shape[1:]))
                 chunks.append(column.tobytes())
-        chunks += self.args.values()
-        names = tuple(self.columns), tuple(self.args)
+        names: Any = ((), ())
+        if self.columns or self.args:
+            names = tuple(self.columns), tuple(self.args)
+            chunks += self.args.values()
         chunks[0] = _header(self.op, self.env_ids.packed, self.steps, large, schemas, names, *forms)
         return b"".join(chunks)
 
@@ -278,7 +280,8 @@ class Header:
 
     def read(self, message: memoryview, decoder: Decoder) -> tuple[list[Any], dict[str, Any]]:
         """Return the batch's own leaves, by step and env, and its own fields. They are copies."""
-        at, leaves, fields = self._start, list[Any](), {}
+        at, fields = self._start, {}
+        leaves: list[Any] = []
         try:
             for form in self._leaves:
                 if form is None:

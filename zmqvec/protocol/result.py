@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -111,7 +112,7 @@ class ResultReader:
         self._blocks: dict[int, tuple[tuple[int, ...], tuple[int, ...]]] = {}
         # Copying under views that exist is faster than making views. A tail without values repeats byte for
         # byte, so by those bytes and the rows, a reply's records are found without any parsing.
-        self._records: dict[object, tuple[Records, list[np.ndarray], list[int]]] = {}
+        self._records: dict[object, tuple[Records, list[np.ndarray], list[int], list[int]]] = {}
 
     def block(self, request: Request) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Return the leaves that go into the block of a request's reply, and each one's bytes for an env."""
@@ -129,7 +130,7 @@ class ResultReader:
         known = self._records.get((tails, env_ids.count, large)) if request.steps == 1 else None
         if known is None or len(data) != len(known[0].memory) or request.op not in OPS_WITH_ROWS:
             return self._parse(request, large, env_ids, reply)
-        records, columns, order = known
+        records, columns, order, _ = known
         records.memory[:] = data
         own = [*map(_copy, columns)]
         if large:
@@ -164,18 +165,17 @@ class ResultReader:
             fields["called"] = True
         if request.op not in OPS_WITH_ROWS or (not reply.records and fields):
             return Result.without_rows(env_ids, fields, values)
-        small, listed = sort_leaves(self._space, large)
-        known = self._records_for(tails.format[0], count * steps, large, small, len(reply.records))
-        records, columns, order = known
+        known = self._records_for(tails.format[0], count * steps, large, len(reply.records))
+        records, columns, order, listed = known
         records.memory[:] = reply.records
         if len(values) != len(listed) * count * steps:
             raise ProtocolError("a part lacks the observations that are not arrays")
-        block = self._large(large, count, steps, reply, tails.compressed)
+        block = self._large(large, count, steps, reply, tails.compressed) if large else []
         results = []
         for step in range(steps):
             rows = slice(step, None, steps)
             own = [*map(_copy, columns)] if steps == 1 else [column[rows].copy() for column in columns]
-            own += [column[:, step] for column in block]
+            own += [column[:, step] for column in block] if block else ()
             for at, number in enumerate(listed):
                 own.append(self._listed(number, values[step * len(listed) + at :: steps * len(listed)]))
             infos = records.read_infos(rows) if records.infos else []
@@ -198,10 +198,14 @@ class ResultReader:
             self._records.clear()
         self._records[key] = known
 
-    def _records_for(self, packed: bytes, count: int, large: Any, small: list[int], size: int) -> Any:
-        """Return records, their columns, and where each leaf is among those, the large and the listed."""
+    def _records_for(self, packed: bytes, count: int, large: Any, size: int) -> Any:
+        """Return records, their columns, the order of the leaves, and the numbers of those in the tail.
+
+        The order says where each leaf is among the columns, then the large leaves, and then those in the tail.
+        """
         if (known := self._records.get(key := (count, packed, large))) and len(known[0].memory) == size:
             return known
+        small, listed = sort_leaves(self._space, large)
         format, leaves = read_format(packed), [self._space.leaves[number] for number in small]
         if (needed := count * record_bytes(format, leaves, digests=self._digests)) != size:
             raise ProtocolError(f"{count} records of their format have {needed} bytes, got {size}")
@@ -210,8 +214,8 @@ class ResultReader:
         records = Records(format, leaves, count, digests=self._digests)
         columns = [records.rewards, records.terminations, records.truncations]
         columns += [] if records.digests is None else [records.digests]
-        numbers = [*small, *large, *sort_leaves(self._space, large)[1]]
-        known = records, columns + records.obs, (np.argsort(numbers) + len(columns)).tolist()
+        order = (np.argsort([*small, *large, *listed]) + len(columns)).tolist()
+        known = records, columns + records.obs, order, listed
         if size <= _MOST_KEPT_BYTES:
             self._keep(key, known)
         return known
@@ -245,23 +249,24 @@ class ResultReader:
         rows = np.frombuffer(reply.sizes, "<u4")[::4].astype(np.int64)
         if size > (limit := self._decoder.limits.max_message_bytes * reply.parts):
             raise too_large(size, limit)
-        blocks = [own[at] for own in packed if len(own) > at and type(own[at]) is bytes]
-        if len(blocks) != len(rows) or rows.sum() != count:
+        blocks = [*map(itemgetter(at), packed)] if min(map(len, packed), default=0) > at else []
+        if {*map(type, blocks)} != {bytes} or rows.sum() != count:
             raise ProtocolError("a part lacks a column that it has compressed")
         return decompress(b"".join(blocks), [*map(len, blocks)], (rows * (size // count)).tolist())
 
     def _add_values(self, results: list[Result], tails: Any, reply: Reply) -> None:
         count, steps = results[0].env_ids.count, len(results)
-        rows = range(count) if reply.rows is None else np.frombuffer(reply.rows, np.int32).tolist()
+        rows = [*range(count)] if reply.rows is None else memoryview(reply.rows).cast("i").tolist()
         position = (
-            rows.index if reply.rows is None else dict(zip(rows, range(count), strict=True)).__getitem__
+            range(count).index
+            if reply.rows is None
+            else dict(zip(rows, range(count), strict=True)).__getitem__
         )
         try:
-            for step, where, infos in _by_step(tails.info_slots, tails.infos, steps, position):
+            for step, where, infos in _by_step(tails.info_slots, tails.infos, steps, rows, position):
                 if {*map(type, infos)} != {dict}:
                     raise ProtocolError("each of a part's infos must be a map")
-                whole = where == [*range(count)]
-                results[step].infos.append((info_forms.to_columns(infos), range(count) if whole else where))
+                results[step].infos.append((info_forms.to_columns(infos), where))
             for slot, size, columns in _flatten(tails.info_columns):
                 first = position(slot // steps)
                 if type(size) is not int or not 0 < size <= count - first:
@@ -269,7 +274,7 @@ class ResultReader:
                 results[slot % steps].infos.append(
                     (info_forms.read(columns, size), range(first, first + size))
                 )
-            for step, where, starts in _by_step(tails.start_slots, tails.starts, steps, position):
+            for step, where, starts in _by_step(tails.start_slots, tails.starts, steps, rows, position):
                 results[step].starts = [*zip(where, starts, strict=True)]
             for step, rewards in tails.fields[0].get("rewards") or ():
                 results[step].rewards = read_rewards(rewards, count)
@@ -280,13 +285,19 @@ class ResultReader:
                 result.infos.sort(key=lambda part: part[1][0])
 
 
-def _by_step(slots: Any, items: Any, steps: int, position: Callable[[int], int]) -> list[Any]:
+def _by_step(
+    slots: Any, items: Any, steps: int, rows: list[int], position: Callable[[int], int]
+) -> list[Any]:
     """Return each step that has items, with their positions and the items."""
+    if not (any(slots) or any(items)):
+        return []
     slots, items = [*_flatten(slots)], [*_flatten(items)]
+    if steps == 1 and slots == rows and len(items) == len(rows):
+        return [(0, range(len(rows)), items)]
     if len(slots) != len(items) or {*map(type, slots)} - {int}:
         raise ValueError("each item needs a slot")
     if steps == 1:
-        return [(0, [*map(position, slots)], items)] if slots else []
+        return [(0, [*map(position, slots)], items)]
     found: dict[int, Any] = {}
     for slot, item in zip(slots, items, strict=True):
         _, where, own = found.setdefault(slot % steps, (slot % steps, [], []))

@@ -12,12 +12,13 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import add
 from typing import Any
 
 import numpy as np
 
 from zmqvec.errors import ProtocolError
-from zmqvec.protocol.reply import SIZES, TIMES, Reply, column_starts
+from zmqvec.protocol.reply import SIZES, TIMES, Reply, column_starts, make
 from zmqvec.protocol.request import members
 from zmqvec.shm import mailboxes
 from zmqvec.shm.arena import Arena, Region
@@ -42,6 +43,7 @@ Replies = list[tuple[Any, Reply]]  # Each with the key of its request.
 
 _TRIM_SECONDS = 5.0
 _MOST_SHARES = 64
+_DEPTHS = (0, 1)
 
 
 class Route:
@@ -58,11 +60,13 @@ class Route:
         first = self.runners[0] if self.runners else 0
         in_order = self.runners == [*range(first, first + len(self.runners))]
         self.index: Any = slice(first, first + len(self.runners)) if in_order else np.array(self.runners)
-        self.counts = np.array([*map(len, self.rows_of.values())], np.uint32)
+        self.counts = [*map(len, self.rows_of.values())]
+        self.outboxes = [[(n * DEPTH + depth) * OUTBOX_BYTES for n in self.runners] for depth in range(DEPTH)]
         # Their rows, unless those are all.
-        self.row_numbers = None if self.counts.sum() == total else [*itertools.chain(*self.rows_of.values())]
+        self.row_numbers = None if sum(self.counts) == total else [*itertools.chain(*self.rows_of.values())]
         self.rows = None if self.row_numbers is None else np.array(self.row_numbers, np.int32).tobytes()
-        # For each depth: the sizes that the runners last gave, the same made sound, and views of the parts.
+        # For each depth: the sizes that the runners last gave, the same made to fit the route and the outboxes,
+        # views of the records and of the tails, and what each part has skipped.
         self.seen: list[Any] = [(None,)] * DEPTH
         self._some: dict[RunnerSet, Route] = {}
 
@@ -201,7 +205,7 @@ class RunnerGroup:
         place = block.place if block else 0
         ENVELOPE.pack_into(region.memory, 0, awaits, self._width, len(message), place, oldest, patience)
         until = now + patience if awaits > 1 else -math.inf
-        posted = _Posted(key, ticket, route, region, block, columns, until, runners, [0] * DEPTH, size)
+        posted = _Posted(key, ticket, route, region, block, columns, until, runners, [0, 0], size)
         self._posted.append(posted)
         self.unanswered, self.bytes_held = self.unanswered + 1, self.bytes_held + size
         if awaits > 1 and until < self.due:
@@ -250,8 +254,9 @@ class RunnerGroup:
 
         Each runner's parts come in the order of its requests.
         """
-        busy, done, replies = self._busy, [0] * DEPTH, list[Any]()
-        for depth in range(DEPTH):
+        busy, done = self._busy, [0, 0]
+        replies: Replies = []
+        for depth in _DEPTHS:
             if busy[depth]:
                 _, ordered, answered, _, _ = self._rows[depth]
                 if ordered.tobytes() == answered.tobytes():
@@ -267,7 +272,7 @@ class RunnerGroup:
         behind = 0  # The runners that owe an earlier request.
         for posted in self._posted[:]:
             in_cells = posted.in_cells
-            for depth in range(DEPTH):
+            for depth in _DEPTHS:
                 ready = in_cells[depth] & done[depth] & ~behind
                 if ready and (
                     ready == in_cells[depth] or posted.patient_until == -math.inf or ready & urgent
@@ -293,34 +298,38 @@ class RunnerGroup:
         _, _, _, sizes, times = self._rows[depth]
         given = sizes[route.index].tobytes()
         if given != route.seen[depth][0]:
-            table = np.frombuffer(given, "<u4").reshape(-1, 4).astype(np.int64)
-            if BY_SOCKET in table[:, 0]:
-                deferred = sum(1 << n for n in itertools.compress(route.runners, table[:, 0] == BY_SOCKET))
+            table = memoryview(given).cast("I").tolist()
+            if table[::4] != route.counts and BY_SOCKET in table[::4]:
+                deferred = sum(
+                    1 << n for n, rows in zip(route.runners, table[::4], strict=True) if rows == BY_SOCKET
+                )
                 posted.by_socket |= deferred
                 if runners != deferred:
                     self._collect(posted, depth, runners ^ deferred, replies)
                 return
-            route.seen[depth] = given, *self._find_parts(route, depth, table)
+            route.seen[depth] = self._find_parts(route, depth, given, table)
         _, sound, records, tails, skipped = route.seen[depth]
         block = self._block(posted.columns, route.row_numbers) if posted.columns else ()
-        reply = Reply(
-            route.rows, sound, times[route.index].tobytes(), b"".join(records), b"".join(tails), block
-        )
+        timed = times[route.index].tobytes()
+        reply = make(Reply, (route.rows, sound, timed, b"".join(records), b"".join(tails), block, ()))
         if skipped:  # Rows that a part holds itself are left out of the block.
             replies += [(posted.key, each) for each in reply.split(skipped)]
         else:
             replies.append((posted.key, reply))
 
-    def _find_parts(self, route: Route, depth: int, table: np.ndarray) -> tuple[Any, ...]:
-        """Return sizes that fit the route and outboxes, views of records and tails, and what is skipped."""
-        table[:, 0] = route.counts
-        table[:, 1:3] *= (table[:, 1] + table[:, 2] <= OUTBOX_BYTES)[:, None]
-        starts = (np.array(route.runners) * DEPTH + depth) * OUTBOX_BYTES
-        middles = starts + table[:, 1]
-        view, skipped = self._outboxes.__getitem__, table[:, 3].tolist()
-        records = [*map(view, map(slice, starts.tolist(), middles.tolist()))]
-        tails = [*map(view, map(slice, middles.tolist(), (middles + table[:, 2]).tolist()))]
-        return table.astype("<u4").tobytes(), records, tails, skipped if any(skipped) else None
+    def _find_parts(self, route: Route, depth: int, given: bytes, table: list[int]) -> tuple[Any, ...]:
+        """Return an item of `Route.seen`. `table` has the numbers in `given`."""
+        sound, wholes = given, [*map(add, table[1::4], table[2::4])]
+        if table[::4] != route.counts or max(wholes) > OUTBOX_BYTES:
+            table[::4] = route.counts
+            for at in [4 * n for n, whole in enumerate(wholes) if whole > OUTBOX_BYTES]:
+                table[at + 1] = table[at + 2] = 0
+            sound = np.array(table, np.uint32).tobytes()
+        starts, view, skipped = route.outboxes[depth], self._outboxes.__getitem__, table[3::4]
+        middles = [*map(add, starts, table[1::4])]
+        records = [*map(view, map(slice, starts, middles))]
+        tails = [*map(view, map(slice, middles, map(add, middles, table[2::4])))]
+        return given, sound, records, tails, skipped if any(skipped) else None
 
     def _block(self, columns: list[np.ndarray], rows: list[int] | None) -> list[np.ndarray]:
         index: Any = slice(None)

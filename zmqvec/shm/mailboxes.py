@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zmqvec.protocol.reply import SIZES, TIMES, Part
+from zmqvec.protocol.reply import SIZES, TIMES, Part, make
 from zmqvec.shm.arena import ArenaView
 from zmqvec.shm.files import map_shared
 from zmqvec.transport.unix_connection import PART, UnixConnection
@@ -119,22 +119,22 @@ class Inbox:
 
     def take(self) -> Order | None:
         """Return the next request, if there is one."""
-        if max(self._ordered) <= self._taken:
+        ordered, taken = self._ordered, self._taken
+        if ordered[0] <= taken >= ordered[1]:
             return None
         if WEAKLY_ORDERED:
             memory_fence()
         # Read again, since the first look could have missed a ticket and seen the next.
-        tickets = self._ordered.tolist()
-        ticket = min(tickets)
-        self._taken = ticket = ticket if ticket > self._taken else max(tickets)
+        first, second = ordered[0], ordered[1]
+        depth, ticket = (1, second) if first <= taken or taken < second < first else (0, first)
         if WEAKLY_ORDERED:
             memory_fence()
-        place = self._places[depth := tickets.index(ticket)]
+        self._taken, place = ticket, self._places[depth]
         region = self._arena.mapped.get(place) or self._map(place)
         _, _, size, place, oldest, patience = ENVELOPE.unpack_from(region)
         block = (self._arena.mapped.get(place) or self._map(place)) if place else _NO_BLOCK
         message = region[ENVELOPE.size : ENVELOPE.size + size]
-        return Order(ticket, depth, region, message, block, patience, oldest)
+        return make(Order, (ticket, depth, region, message, block, patience, oldest))
 
     def _map(self, place: int) -> memoryview:
         try:

@@ -47,6 +47,8 @@ class Poller:
                 return []
             return [callbacks[key.fd] for key, _ in self._selector.select(timeout)]
         events: Any = self._epoll.poll(timeout, len(callbacks) or 1)
+        if len(events) == 1:
+            return [callbacks[events[0][0]]]
         return [callbacks[fd] for fd, _ in events] if events else events
 
     def fileno(self) -> int:

@@ -57,6 +57,10 @@ def _may_wait(batch: HostedBatch) -> bool:
     return not batch.opened and time.monotonic() - batch.opened_at < _SHORTAGE_SECONDS
 
 
+def _fits_beside(batch: HostedBatch, capacity: Capacity, processes: list[Process]) -> bool:
+    return min(left(capacity.total, [batch.claim, *(Claim("", each.size) for each in processes)])) >= 0
+
+
 class Batches:
     """All of a worker's batches. `Handlers` calls it for requests, and the `Supervisor` for runners."""
 
@@ -159,17 +163,12 @@ class Batches:
 
     def _fits(self, batch: HostedBatch) -> bool:
         """Tell whether a runner can start now. If warm ones are in the way, they are told to go."""
-
-        def fits_beside(processes: list[Process]) -> bool:
-            return (
-                min(left(self.capacity.total, [batch.claim, *(Claim("", each.size) for each in processes)]))
-                >= 0
-            )
-
         running = list(self.supervisor.processes.values())
-        while self.warm and not fits_beside([each for each in running if not each.leaving]):
+        while self.warm and not _fits_beside(
+            batch, self.capacity, [each for each in running if not each.leaving]
+        ):
             self._stop_warm(next(iter(self.warm)))
-        return fits_beside(running)
+        return _fits_beside(batch, self.capacity, running)
 
     def _stop_warm(self, process: Process) -> None:
         del self.warm[process]
@@ -219,7 +218,12 @@ class Batches:
                 self._fail_open(batch, gone)
         elif batch.group and not batch.ending:
             attaches = self._attach_listener if batch.wants_direct else None
-            token = self.peers.join(batch, likely_direct=bool(attaches) and self._settings.private)
+            try:
+                token = self.peers.join(batch, likely_direct=bool(attaches) and self._settings.private)
+            except (OSError, MemoryError) as error:
+                batch.busy, batch.reply = True, None  # Its end answers the `open`.
+                self._fail_open(batch, _gone(f"the worker has no shared memory: {explain(error)}", "full"))
+                return
             frames[0] = extend(frames[0], "token", token)
             if attaches:
                 batch.token = os.urandom(ID_BYTES)

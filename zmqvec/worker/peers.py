@@ -5,7 +5,6 @@ The worker only moves bytes between messages and mailboxes. It reads neither a r
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
 import time
@@ -222,7 +221,7 @@ class Peers:
         self.due = math.inf
 
     def join(self, batch: HostedBatch, *, likely_direct: bool) -> bytes:
-        """Add a batch that has opened, and return the token of its group."""
+        """Add a batch that has opened, and return the token of its group. Raises OSError or MemoryError."""
         key = batch.owner, batch.group, batch.max_message_bytes
         if (peer := self._by_group.get(key)) is None:
             peer = self._by_group[key] = Peer(batch, self._poller, self._listener)
@@ -230,8 +229,7 @@ class Peers:
         self._of_batch[batch] = peer
         peer.add(batch)
         if not likely_direct:
-            with contextlib.suppress(OSError, MemoryError):  # Its first request tries again.
-                peer.give_mailboxes(batch)
+            peer.give_mailboxes(batch)
         return peer.token
 
     def on_ending(self, batch: HostedBatch) -> None:

@@ -78,7 +78,8 @@ class InlineLink:
     def _run(self, session: Session, flight: Flight) -> Any:
         request, reader = flight.request, self._spec.reader
         flight.large, widths = reader.block(request)
-        count, memory, block = request.env_ids.count, b"", list[np.ndarray]()
+        count, memory = request.env_ids.count, b""
+        block: list[np.ndarray] = []
         if widths:
             starts = column_starts(widths, count)
             region, loan = self._arena.lend(starts[-1])

@@ -12,7 +12,7 @@ from zmqvec.client.batches import PATIENCE_SECONDS, Batch, Flight, Receiver
 from zmqvec.client.spec import Spec
 from zmqvec.errors import ProtocolError
 from zmqvec.protocol.messages import VERSION
-from zmqvec.protocol.reply import NAMED_BATCH, SIZES, Reply
+from zmqvec.protocol.reply import NAMED_BATCH, SIZES, Reply, make
 from zmqvec.transport.zmq_connection import ZmqConnection
 
 _PARTS = [bytes, bytes, bytes, bytes, int]  # After the rows.
@@ -77,7 +77,7 @@ class RemoteLink:
         if not sizes or len(sizes) % SIZES.size or len(times) != len(sizes):
             raise ProtocolError(f"a reply needs {SIZES.size} bytes of sizes and of times for each part")
         self._receiver.on_reply(
-            flight, Reply(rows, sizes, times, records, tails, frames[:columns], frames[columns:])
+            flight, make(Reply, (rows, sizes, times, records, tails, frames[:columns], frames[columns:]))
         )
         if not flight.waiting:
             self._flights.pop(flight_id, None)
