@@ -162,23 +162,26 @@ class PartMaker:
                 self._run_step(share, 0, out)
                 share.records = out.records.memory
             else:
-                self._run_apart(share)
+                self._run_apart(share, reuse=reuse)
         except (Refusal, ProtocolError, EnvFailures) as error:
             share.records, share.tail = b"", None
             self._add_fields(share, self._replies.error(error))
         share.seconds = time.perf_counter() - started
 
-    def _new_output(self, share: Share, large: dict[int, np.ndarray]) -> Output:
+    def _new_output(self, share: Share, large: dict[int, np.ndarray], key: object) -> Output:
+        """Unless `key` is None, keep it under that."""
         space, digests = self._batch.observations, self._batch.rules.digests
         small, listed = sort_leaves(space, share.header.large)
-        return Output(space, len(share.envs), share.format, small, large, listed, digests=digests)
+        out = Output(space, len(share.envs), share.format, small, large, listed, digests=digests)
+        if key and len(out.records.memory) * _MOST_KEPT <= _MOST_KEPT_BYTES:
+            _keep(self._outputs, key, (out, share.format, share.block))  # Their ids must stay theirs.
+        return out
 
     def _output_in_place(self, share: Share, key: object) -> Output:
         rows = slice(share.rows[0], share.rows[-1] + 1)
-        out = self._new_output(share, {n: column[rows, 0] for n, column in self._columns(share).items()})
-        if len(out.records.memory) * _MOST_KEPT <= _MOST_KEPT_BYTES:
-            _keep(self._outputs, key, (out, share.format, share.block))  # Their ids must stay theirs.
-        return out
+        return self._new_output(
+            share, {n: column[rows, 0] for n, column in self._columns(share).items()}, key
+        )
 
     def _columns(self, share: Share) -> dict[int, np.ndarray]:
         """Return the block's columns by their leaves' numbers, each by env and step."""
@@ -193,14 +196,11 @@ class PartMaker:
             for n, start in zip(header.large, starts, strict=True)
         }
 
-    def _run_apart(self, share: Share) -> None:
+    def _run_apart(self, share: Share, *, reuse: bool) -> None:
         """Run each step in rows of our own, and copy them to where they belong."""
-        out, columns, steps, rows = (
-            self._new_output(share, {}),
-            self._columns(share),
-            share.header.steps,
-            share.rows,
-        )
+        columns, steps, rows = self._columns(share), share.header.steps, share.rows
+        key = (len(rows), id(share.format)) if reuse and not columns else None
+        out = known[0] if (known := self._outputs.get(key)) else self._new_output(share, {}, key)
         records = np.frombuffer(out.records.memory, f"V{out.records.size}")
         kept, values = np.empty((len(rows), steps), records.dtype), []
         index = slice(rows.start, rows.stop) if type(rows) is range else rows

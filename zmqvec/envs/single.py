@@ -64,11 +64,18 @@ class EnvBatch(Batch):
     def reset(
         self, envs: Sequence[int], seeds: list[Any], options: list[Any], mask: list[bool] | None, out: Output
     ) -> None:
-        state, chosen = self._state, mask or [True] * len(envs)
+        state, writer = self._state, Writer(self._state, out)
+        nothing_given = mask is None and seeds.count(None) == options.count(None) == len(envs)
+        if nothing_given and state.plain_episodes and NEW not in state.states:
+            for env in envs:  # This is just an autoreset, which the loop does itself.
+                state.states[env] = DONE
+            shared = self._envs, state.states, state.last_obs, out.places_with_flags, writer
+            self.threads.run(step_envs, envs, seeds, *shared, stepping=True)
+            return
+        chosen = mask or [True] * len(envs)
         require_reset(
             state.states, [env for env, reset in zip(envs, chosen, strict=True) if not reset], (NEW,)
         )
-        writer = Writer(state, out)
 
         def work(jobs: Iterable[Job]) -> None:
             for row, env, reset in jobs:
