@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from gymnasium.error import ResetNeeded
 
 from zmqvec.client.answers import Answers
@@ -239,6 +240,8 @@ class Client:
             result = self.spec.reader.read(flight.request, flight.large, env_ids, reply)
         except ProtocolError as error:
             labels = error.labels if isinstance(error, UnlikePartsError) else range(reply.parts)
+            if reply.rows is None:  # Its sizes may claim any number.
+                reply = reply._replace(rows=np.arange(env_ids.count, dtype=np.int32).tobytes())
             try:  # So that a part that cannot be read fails only its own batch.
                 pieces = reply.split(labels) if reply.parts > 1 else []
             except ProtocolError:

@@ -142,6 +142,8 @@ class Dispatcher:
                 found = self.selections.of(leg.env_ids.ids[np.frombuffer(rows, "<u4")])
             except (IndexError, ValueError) as error:
                 raise ProtocolError("a reply's `rows` must be distinct rows of its request") from error
+            if not found.count:
+                raise ProtocolError("a reply's `rows` must not be empty")
             if len(leg.parts) < _MOST_KEPT // 16:
                 leg.parts[rows] = found
         return found

@@ -259,6 +259,8 @@ class Header:
         self.packed_schemas = typed_field(fields, "schemas", bytes)
         self.schemas: tuple[Schema, ...] = read_schemas(self.packed_schemas)
         self.columns, self._args = (list_field(fields, name, None, [str]) for name in ("columns", "args"))
+        if not {*self.columns}.isdisjoint(self._args):
+            raise ProtocolError("a request's field cannot be both a column and an argument")
         ids = np.frombuffer(packed, np.int64, len(packed) // 8) - first_env
         (rows,) = ((ids >= 0) & (ids < size)).nonzero()
         own = ids[rows].tolist()

@@ -125,7 +125,7 @@ class ArenaView:
         if (memory := self.mapped.get(place)) is None:
             if len(self.mapped) >= _MOST_MAPPED:
                 self.mapped.clear()
-            if place < 0 or place & _SIZE_BITS < _LEAST_BITS:
+            if place < 0 or not _LEAST_BITS <= place % (1 << _LEAST_BITS) <= _SIZE_BITS:
                 raise ValueError("there is no such region")
             memory = self.mapped[place] = map_shared(self.fd, place & ~_SIZE_BITS, 1 << (place & _SIZE_BITS))
         return memory

@@ -354,7 +354,7 @@ class RunnerGroup:
         if posted is None or not posted.by_socket >> runner & 1:
             raise ProtocolError("a part answers no request")
         own, rows = posted.route.rows_of[runner], np.frombuffer(head, np.int32, offset=start).tolist()
-        if not all(map(own.__contains__, rows)):
+        if len(rows) > len(own) or not all(map(own.__contains__, rows)):
             rows = [*own]  # A runner that cannot read a request does not know its rows.
         block = self._block(posted.columns, rows)
         block = [column[: 0 if skipped >> n & 1 else None] for n, column in enumerate(block)]
