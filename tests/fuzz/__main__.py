@@ -13,7 +13,7 @@ from pathlib import Path
 from tests.fuzz.targets import TARGETS
 from tests.support.workers import ROOT
 
-_LIBFUZZER = ["-max_len=2048", "-timeout=30", "-rss_limit_mb=1024", "-print_final_stats=1"]
+_LIBFUZZER = ["-timeout=30", "-rss_limit_mb=1024", "-print_final_stats=1"]
 
 
 def fuzz(name, runs, seed, findings):

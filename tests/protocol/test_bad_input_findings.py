@@ -5,18 +5,21 @@ import struct
 import msgpack
 import numpy as np
 import pytest
-from zmqvec.table.table import DONE_WITH_EXTRAS
 
-from tests.fuzz import targets
-from tests.fuzz.targets import ADDRESS, LIMITS, TARGETS, Client, ask_worker, check_reply, encode, split
+from tests.fuzz import codec, mailboxes, replies, running, serving
+from tests.fuzz.inputs import ADDRESS, LIMITS, check_reply, encode, join, split
+from tests.fuzz.serving import ask_worker
+from tests.fuzz.targets import TARGETS
+from tests.support.in_process import SilenceError, batch_id
 from zmqvec import EnvError, ProtocolError
 from zmqvec.client.worker_info import WorkerInfo, exception
 from zmqvec.protocol.decode import Decoder
+from zmqvec.protocol.messages import peek
 
 PAIR = np.arange(2)  # Comparing it, or asking for its truth, raises ValueError.
 
 
-@pytest.mark.filterwarnings("ignore:on_failure")
+@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("name", TARGETS)
 def test_a_target_takes_its_seeds(name):
     target, seeds, _ = TARGETS[name]
@@ -26,53 +29,48 @@ def test_a_target_takes_its_seeds(name):
 
 def test_the_workers_seeds_are_valid_requests():
     opening = encode(op="open", id=0, env="plain", num_envs=2)
-    for situation, frames in map(split, targets.worker_seeds()):
+    for situation, frames in map(split, serving.worker_seeds()):
         assert "error" not in check_reply(ask_worker(*[opening] * situation, frames)[-1])
 
 
-def test_the_clients_seeds_answer_its_requests():
-    for situation, frames in map(split, targets.client_seeds()):
-        client, reply = Client(situation), Decoder(LIMITS).decode(frames)
-        if not {"error", "observation_space"} & reply.keys():
-            assert client.take(reply) is None
-            assert not client.call.waiting
+@pytest.mark.parametrize("run", [False, True], ids=["protocol 1", "run"])
+def test_a_client_whose_forged_reply_is_the_real_one_gets_no_error(run):
+    assert {replies.fuzz_client(seed, run=run) for seed in replies.real_replies(run=run)} == {None}
+    ops = {peek(frames[0])["op"] for *_, frames in replies.situations(run=run)}
+    plain = {"reset", "step", "step_many", "render", "invoke", "snapshot", "load", "restore"}
+    assert ops >= ({"run"} if run else plain)
 
 
-def test_the_seeds_of_step_batches_step():
-    for situation, frames in map(split, targets.step_batches_seeds()):
-        with targets.worker_with_table() as worker:
-            assert targets.answered(worker.ask(frames)), situation
+def test_the_seeds_of_run_are_answered():
+    assert all(running.fuzz_run(seed)[running.RUN["id"]] for seed in running.run_seeds())
 
 
-def test_the_seeds_of_rows_answer_a_step_unless_they_are_errors():
-    for situation, frames in map(split, targets.rows_seeds()):
-        if "error" not in msgpack.unpackb(frames[0]):
-            assert targets.take_rows(situation, frames)[1].shape[0] == 3
+def test_the_seeds_of_request_are_valid():
+    assert {running.fuzz_request(seed) for seed in running.request_seeds()} == {None}
 
 
-def test_the_seeds_of_table_make_the_runner_step():
-    assert {targets.fuzz_table(seed)[0] for seed in targets.table_seeds()} == {DONE_WITH_EXTRAS}
+def test_the_seeds_of_parts_are_read():
+    assert all(map(replies.fuzz_reader, replies.reader_seeds()))
+    assert all(map(mailboxes.fuzz_parts, mailboxes.parts_seeds()))
+
+
+def test_the_seeds_of_orders_make_the_runner_answer():
+    assert {tuple(mailboxes.fuzz_orders(seed)) for seed in mailboxes.orders_seeds()} == {(1, 0), (2, 1)}
 
 
 def test_the_seeds_of_scribbles_spoil_some_steps_and_not_others():
-    outcomes = {type(targets.fuzz_scribbles(seed)) for seed in targets.scribbles_seeds()}
+    outcomes = {type(mailboxes.fuzz_scribbles(seed)) for seed in mailboxes.scribbles_seeds()}
     assert outcomes >= {tuple, ProtocolError}
 
 
 def test_the_seeds_of_snapshots_are_taken():
-    assert all(targets.fuzz_snapshot_file(seed) for seed in targets.snapshot_file_seeds())
-    for seed in targets.load_seeds():
-        assert len(seed) < 2048 and "error" not in targets.fuzz_load(seed)
-
-
-def test_the_client_that_gets_forged_snapshots_otherwise_recovers_from_real_ones():
-    (conversation := targets.Conversation()).run()
-    assert [reply["replayed"] for reply in conversation.replies if "replayed" in reply] == [[True, True]] * 2
-    assert len(conversation.replies) <= 8  # So that each of them can be forged.
+    assert all(codec.fuzz_snapshot_file(seed) for seed in codec.snapshot_file_seeds())
+    for seed in serving.load_seeds():
+        assert "error" not in serving.fuzz_load(seed)
 
 
 def test_a_snapshot_file_whose_body_is_no_msgpack_is_refused_with_a_cause():
-    assert targets.fuzz_snapshot_file(b"\0\xc1") is None
+    assert codec.fuzz_snapshot_file(b"\0\xc1") is None
 
 
 def test_a_hello_that_gets_a_batchs_error_is_a_protocol_error():
@@ -81,9 +79,7 @@ def test_a_hello_that_gets_a_batchs_error_is_a_protocol_error():
 
 
 def test_a_reply_with_an_array_for_its_op_and_no_id_is_passed_over():
-    client = Client(0)
-    assert client.take({"op": PAIR}) is None
-    assert client.vector.batch.flight.op == "open"
+    assert isinstance(replies.fuzz_client(join(0, encode(batch=batch_id(0), op=PAIR))), SilenceError)
 
 
 @pytest.mark.parametrize("name", ["type", "traceback", "message", "bases", "class"])

@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+import struct
 import threading
 from collections import defaultdict
 
@@ -12,11 +13,14 @@ import zmq
 from msgpack import ExtType
 
 import zmqvec
-from tests.fuzz.targets import TABLE_SETTINGS, Plain, ask_worker, new_session
+from tests.fuzz.inputs import Plain, new_session
+from tests.fuzz.running import RUN_SETTINGS
+from tests.fuzz.serving import ask_worker
 from tests.protocol.test_bad_input import Maker, extension, framed, list_of, nested, zeros
 from tests.support.in_process import Worker
 from zmqvec.protocol.limits import MIB
 from zmqvec.protocol.messages import envelope, pack
+from zmqvec.protocol.reply import SIZES, Tail
 
 TIMEOUT = 20  # A client that waits for a better reply raises WorkerTimeoutError, and fails the test.
 
@@ -135,7 +139,7 @@ CASES = WRONG | {
 }
 
 
-def test_large_observations_may_be_left_out_only_on_the_direct_path():
+def test_large_observations_may_not_be_left_out():
     def spoil(reply):
         return pack(
             reply | {"observation_space": binary(1 << 15)} if reply["op"] == "open" else reply | {"obs": None}
@@ -170,106 +174,110 @@ def test_a_pickle_in_a_reply_is_never_loaded(tmp_path, op):
     assert not list(tmp_path.iterdir())
 
 
-def step_in_a_table(spoil, **options):
-    """Step batches of two envs and of one, on a worker that sends `spoil(reply, raw_frames)` for rows."""
+def step_by_run(spoil):
+    """Step batches of two envs and of one, on a worker that sends `spoil(reply, raw_frames)` for that."""
 
     def answer(frames):
         for header, *raw in worker.ask(frames):
             reply = msgpack.unpackb(header)
-            yield spoil(reply, raw) if "rows" in reply else [header, *raw]
+            yield spoil(reply, raw) if stepping.is_set() and "parts" in reply else [header, *raw]
 
-    options |= dict.fromkeys(("timeout", "connect_timeout", "open_timeout"), TIMEOUT)
+    options, stepping = (
+        dict.fromkeys(("timeout", "connect_timeout", "open_timeout"), TIMEOUT),
+        threading.Event(),
+    )
     with (
-        contextlib.closing(Worker(TABLE_SETTINGS)) as worker,
+        contextlib.closing(Worker(RUN_SETTINGS)) as worker,
         answering(answer) as address,
-        zmqvec.connect(address, 3, direct=False, compression="lz4", **options) as envs,
+        zmqvec.connect(address, 3, env="Mixed", direct=False, compression=None, **options) as envs,
     ):
         envs.reset()
+        stepping.set()
         return envs.step(np.array([0, 1, 1]))
 
 
-def with_fields(**changes):
-    """Set fields of a reply to values, or to functions of their old values."""
+def updated(fields, changes):
+    """Set fields to values, or to functions of their old values."""
+    return fields | {name: each(fields[name]) if callable(each) else each for name, each in changes.items()}
 
+
+def with_fields(**changes):
+    return lambda reply, raw: [*pack(updated(reply, changes)), *raw]
+
+
+def with_parts(frames=lambda raw: raw, **changes):
     def spoil(reply, raw):
-        new = {name: each(reply.get(name)) if callable(each) else each for name, each in changes.items()}
-        return [*pack(reply | new), *raw]
+        parts = zip(("rows", "sizes", "times", "records", "tails", "columns"), reply["parts"], strict=True)
+        return [*pack(reply | {"parts": [*updated(dict(parts), changes).values()]}), *frames(raw)]
 
     return spoil
 
 
-def with_frames(change, **changes):
-    return lambda reply, raw: with_fields(**changes)(reply, change(raw))
+def in_tails(skipped=0, frames=lambda raw: raw, **changes):
+    """Change each part's tail, and keep its size right."""
+
+    def spoil(reply, raw):
+        sizes, tails, rest = b"", b"", reply["parts"][4]
+        for rows, records, size, _ in SIZES.iter_unpack(reply["parts"][1]):
+            tail, rest = Tail(*msgpack.unpackb(rest[:size])), rest[size:]
+            tails += (packed := msgpack.packb([*updated(tail._asdict(), changes).values()]))
+            sizes += SIZES.pack(rows, records, len(packed), skipped)
+        return with_parts(frames, sizes=sizes, tails=tails)(reply, raw)
+
+    return spoil
 
 
-def in_layout(**fields):
-    return lambda old: msgpack.packb(msgpack.unpackb(old) | fields)
+def in_format(**fields):
+    return in_tails(format=lambda old: msgpack.packb(msgpack.unpackb(old) | fields))
 
 
-def in_extras(**fields):
-    def change(extras):
-        return [[position, msgpack.packb(msgpack.unpackb(header) | fields)] for position, header in extras]
-
-    return with_fields(extras=change)
+def rows(*numbers):
+    return with_parts(rows=struct.pack(f"<{len(numbers)}i", *numbers))
 
 
-SCHEMA = [["a", "int64", [], "plain"]]
-BAD_ROWS = {
+SCHEMA = [["a", "int64", [], True]]
+BAD_PARTS = {
     "no msgpack": (lambda reply, raw: [b"\xc1"], "malformed"),
     "too many levels": (lambda reply, raw: added(nested(64), raw)(reply), "limit of 64 levels"),
-    "no batches": (with_fields(batches=b""), "one or more batches"),
-    "half a batch": (with_fields(batches=lambda old: old[:30]), "20 bytes for each"),
-    "a strange batch": (with_fields(batches=lambda old: bytes(16) + old[16:]), "not in its request"),
-    "another size": (with_fields(batches=lambda old: old[:-4] + b"\2\0\0\0"), "not in its request"),
-    "another order": (with_fields(batches=lambda old: old[20:] + old[:20]), "order of its request"),
-    "a batch twice": (with_fields(batches=lambda old: old[:20] * 2), "order of its request"),
-    "a short `batch`": (with_fields(batch=b"short"), "`batch` must be 16 bytes"),
-    "an error that is no map": (with_fields(error="no"), "`error` must be a map"),
-    "no layout": (with_fields(layout=None), "`layout` must be"),
-    "a layout that is no map": (with_fields(layout=b"\x90"), "must be a map"),
-    "a strange leaf": (with_fields(layout=in_layout(small=[[["x"], "int64", []]])), "space lacks"),
-    "another dtype": (with_fields(layout=in_layout(small=[[["n"], "float64", []]])), "space lacks"),
-    "rewards of 32 GB": (with_fields(layout=in_layout(reward_shape=[1 << 16] * 2)), "too wide"),
-    "too many schemas": (with_fields(layout=in_layout(schemas=[SCHEMA] * 17)), "too many columns"),
-    "an info of objects": (
-        with_fields(layout=in_layout(schemas=[[["a", "O", [], "typed"]]])),
-        "cannot travel",
-    ),
-    "a byte too few": (with_fields(rows=lambda old: old[:-1]), "`rows` must have"),
-    "a byte too many": (with_fields(rows=lambda old: old + b"\0"), "`rows` must have"),
-    "a schema that is not there": (
-        with_fields(layout=in_layout(schemas=[SCHEMA]), rows=lambda old: b"\2" + old[1:]),
-        "names schema 2",
-    ),
-    "seconds for one batch": (with_fields(seconds=bytes(8)), "`seconds` must hold 2"),
-    "no frame": (with_frames(lambda raw: []), "a frame for each"),
-    "a frame too many": (with_frames(lambda raw: raw * 2), "a frame for each"),
-    "a short frame": (with_frames(lambda raw: [bytes(35_999)], blocks=None), "needs 36000 bytes"),
-    "bytes after the blocks": (with_frames(lambda raw: [raw[0] + b"\0"]), "does not hold blocks"),
-    "blocks that are not LZ4": (with_frames(lambda raw: [b"\xff" * len(raw[0])]), "not an LZ4 block"),
-    "blocks for two leaves": (with_fields(blocks=lambda old: old * 2), "`blocks` must have 1"),
-    "a block for one batch": (with_fields(blocks=lambda old: [old[0][:4]]), "must hold 2 numbers"),
-    "blocks of 4 GB": (with_fields(blocks=[b"\xff" * 8]), "does not hold blocks"),
-    "no extras": (with_fields(extras=None), "sent no extras"),
-    "extras for no batch": (with_fields(extras=[[2, b"\x80"]]), "position of a batch"),
-    "extras twice": (with_fields(extras=lambda old: old[:1] * 2), "position of a batch"),
-    "extras with no header": (with_fields(extras=[[0], [1]]), "position of a batch"),
-    "extras that are no msgpack": (with_fields(extras=[[0, b"\xc1"], [1, b"\xc1"]]), "malformed"),
-    "no text": (in_extras(obs={"image": None, "n": None, "word": None}), "must be an array or a list"),
-    "an info for no env": (in_extras(infos={"a": {"rows": [2], "values": [1]}}), "not a column"),
-    "a start for no env": (in_extras(starts=[[2, None]]), "`starts`"),
-    "rewards that are a list": (in_extras(rewards=[1.0, 1.0]), "`rewards` must be"),
-    "a pickle": (in_extras(infos=ExtType(100, pickle.dumps(None))), "extension 100"),
+    "no token": (with_fields(token=None), "names no batch"),
+    "no number": (with_fields(number=None), "needs `id`, `number` and `parts`"),
+    "too few items": (with_fields(parts=lambda old: old[:5]), "`parts` must hold"),
+    "no parts": (with_parts(sizes=b"", times=b""), "of sizes and of times"),
+    "times for one part": (with_parts(times=lambda old: old[:16]), "of sizes and of times"),
+    "a strange row": (rows(0, 1, 3), "distinct rows of its request"),
+    "a negative row": (rows(0, 1, -1), "distinct rows of its request"),
+    "a row twice": (rows(0, 0, 2), "distinct rows of its request"),
+    "a byte too few": (with_parts(records=lambda old: old[:-1]), "records of their format have"),
+    "no format": (in_tails(format=b""), "malformed"),
+    "a format that is no map": (in_tails(format=b"\x90"), "must be a map"),
+    "rewards of 32 GB": (in_format(reward_shape=[1 << 16] * 2), "records of their format have"),
+    "too many schemas": (in_format(schemas=msgpack.packb([SCHEMA] * 17)), "up to 16 lists"),
+    "an info of objects": (in_format(schemas=msgpack.packb([[["a", "O", [], False]]])), "cannot travel"),
+    "no frame": (with_parts(lambda raw: []), "a column for each"),
+    "a frame too many": (with_parts(lambda raw: raw * 2, columns=2), "a column for each"),
+    "a short frame": (with_parts(lambda raw: [raw[0][:-1]]), "must have 24000 bytes"),
+    "no block": (in_tails(skipped=1), "lacks a column that it has compressed"),
+    "blocks that are not LZ4": (in_tails(skipped=1, compressed=[b"\xff" * 9]), "not an LZ4 block"),
+    "tails that are no msgpack": (with_parts(tails=lambda old: b"\xc1" * len(old)), "malformed"),
+    "a tail of the wrong types": (in_tails(called=None), "wrong type"),
+    "no text": (in_tails(values=[]), "lacks the observations"),
+    "an info for no env": (in_tails(info_slots=[3], infos=[{"a": 1}]), "rows that it does not have"),
+    "an info that is no map": (in_tails(infos=lambda old: [1] * len(old)), "must be a map"),
+    "columns for too many envs": (in_tails(info_columns=[[0, 4, {}]]), "pass the last row"),
+    "a start for no env": (in_tails(start_slots=[3], starts=[None]), "rows that it does not have"),
+    "rewards that are a list": (in_tails(fields={"rewards": [[0, [1.0, 1.0]]]}), "`rewards` must be"),
+    "an error that is no map": (in_tails(fields={"error": "no"}), "`error` must be a map"),
+    "a pickle": (in_tails(values=[ExtType(100, pickle.dumps(None))]), "extension 100"),
 }
 
 
-def test_the_worker_with_a_table_is_sound_until_it_is_spoilt():
-    obs, rewards, *_ = step_in_a_table(with_fields())
+def test_the_worker_with_run_is_sound_until_it_is_spoilt():
+    obs, rewards, *_ = step_by_run(in_tails())
     assert (obs["n"].tolist(), obs["word"], rewards.shape) == ([1, 1, 1], ("a",) * 3, (3, 2))
 
 
-@pytest.mark.parametrize("case", BAD_ROWS)
-def test_bad_rows_raise_protocol_error(case):
-    spoil, words = BAD_ROWS[case]
+@pytest.mark.parametrize("case", BAD_PARTS)
+def test_bad_parts_raise_protocol_error(case):
+    spoil, words = BAD_PARTS[case]
     with pytest.raises(zmqvec.ProtocolError, match=words):
-        step_in_a_table(spoil)
+        step_by_run(spoil)
