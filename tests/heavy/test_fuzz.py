@@ -13,7 +13,8 @@ need_module("atheris")
 
 @pytest.mark.timeout(1200)
 def test_a_short_round_finds_nothing(tmp_path):
-    command = [sys.executable, "-m", "tests.fuzz", "--runs", "50000", "--seed", "1", "--out", tmp_path]
+    command = [sys.executable, "-m", "tests.fuzz", "--runs", "50000", "--kills", "100", "--seed", "1"]
+    command += ["--out", tmp_path]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     count, _, result = done.stdout.splitlines()[-1].partition(" ")
