@@ -28,7 +28,7 @@ _TICKETS = struct.Struct(f"<{2 * DEPTH}q")  # For each depth a place, and then f
 
 
 def fuzz_orders(data):
-    """A direct client's frames: its `mailboxes` message, its cells, and a region. Returns what is answered."""
+    """The frames are a direct client's `mailboxes` message, cells and region. Returns what is answered."""
     situation, frames = split(data)
     header, words, region = (*frames, b"", b"")[:3]
     words = _TICKETS.unpack_from(words + bytes(_TICKETS.size))
@@ -56,11 +56,16 @@ def fuzz_orders(data):
         return cells.answered[:, 1].tolist()
 
 
-def orders_seeds():
+def order(situation=0, place=_REGION, tickets=(1, 0), awaits=1):
+    """Return an input that orders a step."""
     header = msgpack.packb({"op": "mailboxes", "number": 1})
+    region = ENVELOPE.pack(awaits, 2, len(STEP), _BLOCK, 1, 0.5) + STEP
+    return join(situation, [header, _TICKETS.pack(place, place, *tickets), region])
+
+
+def orders_seeds():
     for situation, tickets, awaits in itertools.product((0, 1), ((1, 0), (2, 1)), (1, 2)):
-        region = ENVELOPE.pack(awaits, 2, len(STEP), _BLOCK, 1, 0.5) + STEP
-        yield join(situation, [header, _TICKETS.pack(_REGION, _REGION, *tickets), region])
+        yield order(situation, _REGION, tickets, awaits)
 
 
 _OPTIONS = [
@@ -128,7 +133,7 @@ def scribbles_seeds():
 
 
 @contextlib.contextmanager
-def _deferred(reader):
+def deferred(reader):
     """Give a group whose one runner has the request's first two rows, and must answer over its socket."""
     request, (near, far) = reader.request, socket.socketpair()
     with contextlib.ExitStack() as stack:
@@ -151,17 +156,17 @@ def fuzz_parts(data):
     """The part comes twice. Returns what was read."""
     situation, frames = split(data)
     reader = Reader(REQUESTS[situation % len(REQUESTS)])
-    with _deferred(reader) as (group, *_), contextlib.suppress(ProtocolError):
+    with deferred(reader) as (group, *_), contextlib.suppress(ProtocolError):
         for _ in range(2):
-            for key, reply in group.take_part(0, [frames[0], *map(bytearray, frames[1:])]):
-                reader.on_reply(key, reply)
+            for _, reply in group.take_part(0, [frames[0], *map(bytearray, frames[1:])]):
+                reader.on_reply(reader, reply)
     return reader.results
 
 
 def parts_seeds():
     for situation, compression in itertools.product((0, 2, 3, 4), (None, "lz4")):
         session = opened(Mixed, vector_rewards=True, frames=True, compression=compression, **JOURNAL)
-        with _deferred(Reader(REQUESTS[situation])) as (_, inbox, order, owner):
+        with deferred(Reader(REQUESTS[situation])) as (_, inbox, order, owner):
             inbox.send(order, session.parts.answer(order.message, order.block), last=bool(compression))
             while not (parts := [frames for tag, frames in owner.receive() if tag == PART]):
                 pass

@@ -16,6 +16,8 @@ from tests.fuzz.serving import ask_worker
 from tests.support import in_process
 from tests.support.envs import SPACES
 from tests.support.in_process import TOKEN, SilenceError, Worker, batch_id
+from zmqvec.client.client import Client
+from zmqvec.client.dispatch import Dispatcher
 from zmqvec.client.links.remote import RemoteLink
 from zmqvec.client.options import Options
 from zmqvec.client.worker_info import WorkerInfo
@@ -26,7 +28,7 @@ from zmqvec.protocol.leaves import FlatSpace
 from zmqvec.protocol.limits import MIB
 from zmqvec.protocol.messages import envelope, pack, peek
 from zmqvec.protocol.request import Request, Selections
-from zmqvec.protocol.result import ResultReader, UnlikePartsError
+from zmqvec.protocol.result import ResultReader
 from zmqvec.protocol.spaces import describe
 
 CALLERS_ERRORS = (ZmqVecError, ResetNeeded, SilenceError)
@@ -74,6 +76,7 @@ def _steps(envs, _, **how):
 
 
 def _some(envs, _):
+    step(envs)
     envs.step_many(np.ones((3, 2), np.int64), env_ids=[2, 0])
     envs.reset(options={"reset_mask": np.array([True, False, True])})
     envs.send(ACTIONS)
@@ -125,6 +128,7 @@ def _talks(run):
             {"on_failure": exact, "autoreset_mode": "same_step", "infos": "list"},
         ),
         ("Mixed", 3, _some, {"observation_mode": "different"}),
+        ("Plain", 3, _some, {"on_failure": exact}),
         ("Plain", 1, _calls, {"render_mode": "rgb_array"}),
         ("Small", 1, _snapshots, {}),
         ("Small", 1, _recovery, {"on_failure": exact}),
@@ -248,32 +252,23 @@ REQUESTS = [
 
 
 class Reader:
-    """Reads the replies to one request as a client does. It raises nothing for a bad one."""
+    """As much of a client, and of its one flight, as reads the replies to a request."""
 
-    waiting = 1
+    on_reply, waiting = Client.on_reply, 0b111
 
     def __init__(self, request):
         self.request, self.reader, self.results = request, ResultReader(_SPACE, _DECODER, digests=True), []
         self.large, self.widths = self.reader.block(request)
+        self.spec, self.dispatcher = self, Dispatcher(_ENVS, 0)
+        self.leg = SimpleNamespace(env_ids=request.env_ids, parts={})
 
-    def on_reply(self, _, reply):
-        env_ids = self.request.env_ids
-        try:
-            if reply.rows is not None:
-                env_ids = _ENVS.of(env_ids.ids[np.frombuffer(reply.rows, "<u4")])
-        except (IndexError, ValueError):
-            return
-        try:
-            result = self.reader.read(self.request, self.large, env_ids, reply)
-        except ProtocolError as error:
-            labels = error.labels if isinstance(error, UnlikePartsError) else range(reply.parts)
-            with contextlib.suppress(ProtocolError):
-                for piece in reply.split(labels) if reply.parts > 1 else ():
-                    self.on_reply(None, piece)
-            return
+    def on_result(self, _, result):
         for each in (*result.earlier, result) if result.rewards is not None else ():
-            assert {*map(len, (*each.obs, each.rewards, each.terminations))} == {env_ids.count}
+            assert {*map(len, (*each.obs, each.rewards, each.terminations))} == {result.env_ids.count}
         self.results.append(result)
+
+    def _fail(self, *_):
+        pass
 
 
 def fuzz_reader(data):

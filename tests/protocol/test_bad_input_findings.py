@@ -1,20 +1,25 @@
 """What the fuzzer has found, and proof that its seeds reach the code that they are meant for."""
 
 import struct
+import tracemalloc
 
 import msgpack
 import numpy as np
 import pytest
 
 from tests.fuzz import codec, mailboxes, replies, running, serving
-from tests.fuzz.inputs import ADDRESS, LIMITS, check_reply, encode, join, split
+from tests.fuzz.inputs import ADDRESS, BATCH, LIMITS, check_reply, encode, join, split
 from tests.fuzz.serving import ask_worker
 from tests.fuzz.targets import TARGETS
+from tests.support import raw_run
 from tests.support.in_process import SilenceError, batch_id
 from zmqvec import EnvError, ProtocolError
 from zmqvec.client.worker_info import WorkerInfo, exception
 from zmqvec.protocol.decode import Decoder
-from zmqvec.protocol.messages import peek
+from zmqvec.protocol.limits import MIB
+from zmqvec.protocol.messages import pack, peek
+from zmqvec.protocol.reply import SIZES, TIMES
+from zmqvec.shm.mailboxes import PART_HEAD
 
 PAIR = np.arange(2)  # Comparing it, or asking for its truth, raises ValueError.
 
@@ -95,3 +100,48 @@ def test_an_empty_array_too_large_to_stack_is_refused():
     assert decode(0, 1 << 16, 1 << 16).shape == (0, 1 << 16, 1 << 16)
     with pytest.raises(ProtocolError, match="empty shape"):
         decode(0, (1 << 32) - 1, 1 << 30)
+
+
+def test_a_place_that_starts_inside_a_page_costs_a_client_its_link_and_crashes_no_runner():
+    assert mailboxes.fuzz_orders(mailboxes.order(place=64 | 16)) == [0, 0]
+
+
+def test_parts_that_claim_millions_of_rows_take_no_memory():
+    parts = [None, SIZES.pack(1 << 23, 0, 0, 0) * 2, bytes(2 * TIMES.itemsize), b"", b"", 0]
+    data = join(0, pack({"id": running.RUN["id"], "number": 1, "parts": parts}))
+    tracemalloc.start()
+    try:
+        assert replies.fuzz_reader(data) == []
+        assert tracemalloc.get_traced_memory()[1] < 8 * MIB
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_reply_for_no_rows_fails_its_batches():
+    situations = enumerate(replies.situations(run=True))
+    each = [
+        (n, msgpack.unpackb(frames[0]))
+        for n, (talk, *_, frames) in situations
+        if talk.env == "Small" and not talk.options.recovers
+    ]
+    number, reply = [(n, reply) for n, reply in each if "parts" in reply][-1]  # That to a step.
+    _, sizes, times, _, tails, columns = reply["parts"]
+    tail = msgpack.packb([msgpack.unpackb(tails)[0], *[[]] * 7, False, {}])
+    forged = pack(reply | {"parts": [b"", sizes, times, b"", tail, columns]})
+    assert isinstance(replies.fuzz_replies(join(number, forged)), ProtocolError)
+
+
+def test_a_part_that_repeats_a_row_gets_no_more_of_the_block_than_its_own():
+    rows = np.zeros(1000, np.int32).tobytes()
+    head = PART_HEAD.pack(1, True) + SIZES.pack(1000, 0, 0, 0) + bytes(TIMES.itemsize) + rows
+    with mailboxes.deferred(replies.Reader(replies.REQUESTS[0])) as (group, *_):
+        [(_, reply)] = group.take_part(0, [head, b"", b""])
+        assert sum(map(len, reply.block)) <= 2 * running.IMAGE_BYTES
+
+
+def test_a_field_that_is_both_a_column_and_an_argument_is_refused_by_a_batch_with_threads():
+    request = raw_run.encode("reset", [0, 1], columns={"seeds": [b"\1"] * 2}, args={"seeds": b"\1"})
+    fields = {"request": request, "widths": [], "batches": raw_run.named((BATCH, 2))}
+    with running.worker_with_group(threads=2) as worker:
+        [[reply]] = worker.ask(pack(running.RUN | fields))
+    assert [part.fields["error"]["code"] for part in raw_run.split(msgpack.unpackb(reply))] == ["bad_request"]
