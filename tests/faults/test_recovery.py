@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import socket
+import sys
 import threading
 import time
 import warnings
@@ -21,9 +22,7 @@ from tests.support.faulty_envs import WALK, Trap, Walk, ended
 from tests.support.proxy import Proxy
 from tests.support.workers import Worker, wait_until
 from zmqvec import EnvError, WorkerLostError, WorkerTimeoutError
-from zmqvec.client.links.remote import RemoteLink
 from zmqvec.client.results import ResultBuilder
-from zmqvec.shm.group import RunnerGroup
 
 FLAGS = ("--allow-kwarg", "all", "--allow-attr", "all")
 ONES = np.ones(4, np.int64)
@@ -97,12 +96,12 @@ def ctrl_c():
     signal.signal(signal.SIGINT, previous)
 
 
-# A step in a table.
+# One step.
 
 
-@pytest.fixture(params=[(True, 2), (True, 4096), (False, 2)], ids=["direct", "direct, in buffers", "tcp"])
+@pytest.fixture(params=[(True, 2), (True, 4096), (False, 2)], ids=["direct", "direct, in a block", "tcp"])
 def stepping(request, worker, walks):
-    """As `walks`, after three steps, so that the tables are in use."""
+    """As `walks`, after three steps, so that all caches are filled."""
 
     def stepping(address=worker.address, **options):
         direct, size = request.param
@@ -180,21 +179,40 @@ def test_a_step_resumes_after_a_signal(stepping, trap, stack, number):
     agree(envs, reference)
 
 
-def test_an_alarm_just_after_the_runners_were_rung_takes_the_step_once(stepping, monkeypatch):
-    def then_alarm(function):
-        def call(*args):
-            function(*args)
-            raise TimeoutError
+@pytest.mark.parametrize("number", [signal.SIGALRM, signal.SIGTERM])
+@pytest.mark.parametrize("moment", ["send", "on_reply"])
+def test_a_handler_that_raises_in_mid_step_loses_no_reply(stepping, stack, number, moment):
+    def stop(*_):
+        raise SystemExit
 
-        return call
+    def signal_there(frame, *_):
+        if frame.f_code.co_name == moment and not sent:
+            sent.append(signal.raise_signal(number))
+
+    (envs, reference), sent = stepping(), []
+    stack.callback(signal.signal, number, signal.signal(number, stop))
+    stack.callback(sys.setprofile, None)
+    with pytest.raises(SystemExit):
+        sys.setprofile(signal_there)
+        envs.step(ONES)
+    sys.setprofile(None)
+    np.testing.assert_equal(envs.step_wait(30), reference.step(ONES))
+    agree(envs, reference)
+
+
+def test_a_handler_may_call_the_env_and_set_another_handler(stepping, trap, ctrl_c):
+    def first_press(*_):
+        with pytest.raises(AlreadyPendingCallError):
+            envs.get_attr("length")
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        trap.release()
 
     envs, reference = stepping()
-    with monkeypatch.context() as patch, pytest.raises(TimeoutError):
-        patch.setattr(RunnerGroup, "send", then_alarm(RunnerGroup.send))
-        patch.setattr(RemoteLink, "send", then_alarm(RemoteLink.send))
-        envs.step(ONES)
-    np.testing.assert_equal(envs.step_wait(), reference.step(ONES))
-    agree(envs, reference)
+    signal.signal(signal.SIGINT, first_press)
+    trap.set("wait", step=4)
+    with meanwhile(trap.sprung, ctrl_c):
+        np.testing.assert_equal(envs.step(ONES), reference.step(ONES))
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 def test_a_step_meets_its_deadline_under_a_stream_of_signals(stepping, trap, stack):

@@ -123,15 +123,6 @@ class Client:
                         f"the request cannot be sent: {too_large(size, spec.most_message_bytes)}"
                     )
 
-    def find(self, request: Request) -> Pending | None:
-        """Return the Pending of a request whose `submit` was cut short by an exception, if all was sent."""
-        flights = [flight for flight in self._flights.values() if flight.pending.request is request]
-        return (
-            flights[0].pending
-            if flights and sum(each.waiting for each in flights) == request.env_ids.bits
-            else None
-        )
-
     def fileno(self) -> int:
         """Return a descriptor that can be read when `poll` has work. Poll after `submit`, and each tick."""
         return self.links.poller.fileno()

@@ -306,13 +306,7 @@ class ZmqVectorEnv(VectorEnv):
         client.check(request, method)
         if owed and request.op in OPS_WITH_ROWS:
             self._inbox.drop(owed)
-        try:
-            return client.submit(request, name, eager=method[:4] == "send", overtakes=overtakes)
-        except BaseException:
-            # A signal's handler, such as an alarm's, can raise just after the runners were told to step.
-            if name == "step" and (pending := client.find(request)):
-                self._pending, self._interrupted, self._late = pending, True, self._late | envs
-            raise
+        return client.submit(request, name, eager=method[:4] == "send", overtakes=overtakes)
 
     def _submit_step(self, method: str, actions: Any, env_ids: EnvIds) -> Pending:
         if self._pending or self._client.closed or os.getpid() != self._client.pid:
