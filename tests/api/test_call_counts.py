@@ -18,7 +18,7 @@ from tests.support.links import altered_worker
 NUM_ENVS, FEW, MANY = 10, 2, 10
 SLACK = (MANY - FEW) // 2
 CODECS = ("decode.py", "messages.py", "records.py", "request.py", "result.py")
-FIRST_STEPS = 4  # They make tables, and fill caches.
+FIRST_STEPS = 4  # They fill caches.
 STEPS_AT_ONCE, TRIES = 10, 20
 
 LARGE = {"size": 1 << 15}
@@ -77,8 +77,8 @@ def growth(few, many):
     before, after = fewest(few), fewest(many)
     # Each runner compresses its own rows, so a client has a block to decompress for each batch.
     after = {name: count for name, count in after.items() if name.split()[1] != "decompress"}
-    # Once a message is long enough, `measure` calls built-ins for each level of it, whatever its parts.
-    after = {name: count for name, count in after.items() if not re.search(r" measure \w", name)}
+    # Once a message is long enough, measuring it calls built-ins for each level of it, whatever its parts.
+    after = {name: n for name, n in after.items() if not re.search(r" (measure|surely_within) \w", name)}
     return {name: (before.get(name, 0), n) for name, n in after.items() if n > before.get(name, 0) + SLACK}
 
 

@@ -1,4 +1,4 @@
-"""A table has columns for what earlier steps held, so any change in a later one must be noticed."""
+"""Records have fields for what earlier steps held, so any change in a later one must be noticed."""
 
 import http
 

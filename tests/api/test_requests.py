@@ -1,16 +1,21 @@
 """One path for all requests: their deadlines, their order, their size, and what carries them."""
 
+import os
 import selectors
+import signal
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
+from gymnasium.vector import SyncVectorEnv
 
 import zmqvec
 from tests.support.link_envs import Parrot, Steady
 from tests.support.links import kill_runner
+from tests.support.proxy import Proxy
 from tests.support.reference import assert_same
 from tests.support.workers import Worker, wait_until
 from zmqvec.protocol.request import Request
@@ -197,3 +202,31 @@ def test_an_event_loop_gets_its_steps_through_the_descriptor(open_by, gate, link
             assert readable(30)
             client.poll(0)
         assert_same(envs._results.of(pending)[0], np.full((4, 4), step, np.uint8))
+
+
+def test_a_batch_that_is_lost_between_two_pieces_fails_the_step_many(small_worker, gate):
+    def lose_the_second():
+        wait_until(lambda: envs._pending and envs._pending.waiting == 0b01, "its first piece")
+        os.kill(pid, signal.SIGKILL)
+        wait_until(lambda: client.batches[1].error, "the loss to be known")
+        gate.unlink()
+
+    options = {"env_kwargs": [{"size": 1 << 17, "gate": str(gate)}, {"size": 1 << 17}], "processes": 2}
+    with zmqvec.connect(small_worker.address, 2, env="Steady", direct=False, **options) as envs:
+        envs.reset()
+        gate.touch()
+        client, pid = envs._client, envs.stats()[1]["pid"]
+        with ThreadPoolExecutor() as helper, pytest.raises(zmqvec.WorkerLostError):
+            helper.submit(lose_the_second)
+            envs.step_many(np.ones((4, 2), int))
+
+
+@pytest.mark.parametrize("kwargs", [{"size": 1 << 14}, {"size": 1 << 16, "infos": "array"}])
+def test_observations_and_infos_of_16_kib_are_compressed(small_worker, kwargs):
+    options = {"env": "Steady", "env_kwargs": kwargs, "direct": False}
+    with Proxy(small_worker.address) as proxy, zmqvec.connect(proxy.address, 1, **options) as envs:
+        twin = SyncVectorEnv([lambda: Steady(**kwargs)])
+        assert_same(envs.reset(), twin.reset())
+        before = proxy.replies.carried
+        assert_same(envs.step(ONES[:1]), twin.step(ONES[:1]))
+        assert proxy.replies.carried - before < kwargs["size"] / 4

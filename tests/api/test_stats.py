@@ -18,7 +18,7 @@ from tests.support.slow_envs import SlowToStart
 from tests.support.worker_programs import QUICK_MINIMAL_WORKER, listening
 from tests.support.workers import wait_until
 
-SLEEP, STEPS = 0.15, 3  # A step outlasts the patience of a table, so the others' rows come before its own.
+SLEEP, STEPS = 0.15, 3  # A step outlasts a request's patience, so the others' rows come before its own.
 ASLEEP = SLEEP * STEPS
 ZEROS = np.zeros(6, int)
 

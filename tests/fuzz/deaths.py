@@ -9,10 +9,10 @@ import gymnasium as gym
 import numpy as np
 
 from zmqvec.shm.group import RunnerGroup
-from zmqvec.shm.mailboxes import OUTBOX_BYTES, Inbox
+from zmqvec.shm.mailboxes import OUTBOX_BYTES, Mailbox
 from zmqvec.transport.unix_connection import UnixConnection
 
-_ANSWERING = {each.__code__ for each in (Inbox.answer, Inbox.defer, Inbox.send, Inbox._publish)}
+_ANSWERING = {each.__code__ for each in (Mailbox.answer, Mailbox.defer, Mailbox.send, Mailbox._publish)}
 POSTING = {each.__code__ for each in (RunnerGroup.send, RunnerGroup._post)}
 _WRITING = {each.__code__ for each in (UnixConnection._write, UnixConnection._queue)}
 ANSWER_LINES, POST_LINES = 20, 40  # Somewhat more than one answer, and one post, take.
@@ -38,7 +38,7 @@ def die_in_message(fraction):
     """Have this process killed once it has written that much of its next part to its socket."""
 
     def trace(frame, *_):
-        if frame.f_code in _WRITING and frame.f_back.f_back.f_code is Inbox.send.__code__:
+        if frame.f_code in _WRITING and frame.f_back.f_back.f_code is Mailbox.send.__code__:
             own = frame.f_locals
             data = own["data"] if "parts" not in own else b"".join(own["parts"])
             own["self"].socket.setblocking(True)

@@ -20,7 +20,7 @@ from zmqvec.protocol.messages import field, list_field, pack
 from zmqvec.shm import mailboxes
 from zmqvec.shm.files import map_shared, shared_file
 from zmqvec.shm.group import Route, RunnerGroup
-from zmqvec.shm.mailboxes import DEPTH, ENVELOPE, HEAD_BYTES, OUTBOX_BYTES, Cells, Inbox
+from zmqvec.shm.mailboxes import DEPTH, ENVELOPE, HEAD_BYTES, OUTBOX_BYTES, Cells, Mailbox
 from zmqvec.transport.unix_connection import CONTROL, PART, UnixConnection
 
 _REGION, _BLOCK = 16, 1 << 16 | 16  # The places of the arena's two regions.
@@ -80,16 +80,18 @@ _OPTIONS = [
 ]
 
 
-def _writable(inbox):
+def _writable(mailbox):
     """Return what a runner can write to at the first depth: each kind of cell, its outbox, and a request."""
-    cells = Cells.of(_head_of(inbox))
+    cells = Cells.of(_head_of(mailbox))
     rows = [kind[0, :2].view(np.uint8) for kind in cells]
-    regions = [np.frombuffer(each, np.uint8) for each in (inbox._outboxes[0], *inbox._arena.mapped.values())]
+    regions = [
+        np.frombuffer(each, np.uint8) for each in (mailbox._outboxes[0], *mailbox._arena.mapped.values())
+    ]
     return [*rows, regions[0][:512], *(region[:256] for region in regions[1:])]
 
 
-def _head_of(inbox):
-    memory = inbox._ordered.obj
+def _head_of(mailbox):
+    memory = mailbox._ordered.obj
     while isinstance(memory, np.ndarray):
         memory = memory.base
     return memoryview(memory).cast("B")
@@ -107,7 +109,7 @@ def fuzz_scribbles(data):
     own = _OPTIONS[situation % len(_OPTIONS)]
 
     def scribble():
-        worker.after_runners, places = lambda: None, _writable(worker.processes[0].runner._inbox)
+        worker.after_runners, places = lambda: None, _writable(worker.processes[0].runner._mailbox)
         for start in starts:
             memory = (memory := places[place % len(places)])[start % len(memory) :][: len(written)]
             memory[:] = np.frombuffer(written, np.uint8, len(memory))
@@ -143,13 +145,13 @@ def deferred(reader):
             stack.callback(each.close)
         group.join(near)
         far.receive()
-        inbox = Inbox(0, [far.fds.popleft() for _ in range(len(far.fds))], far)
-        stack.callback(inbox.close)
+        mailbox = Mailbox(0, [far.fds.popleft() for _ in range(len(far.fds))], far)
+        stack.callback(mailbox.close)
         route = Route([(0, range(2))], request.env_ids.count)
         group.send(None, request.encode(reader.large), route, reader.widths, 0.0, 0.0)
-        inbox.defer(order := inbox.take())
+        mailbox.defer(order := mailbox.take())
         assert not group.receive(1)
-        yield group, inbox, order, near
+        yield group, mailbox, order, near
 
 
 def fuzz_parts(data):
@@ -166,8 +168,8 @@ def fuzz_parts(data):
 def parts_seeds():
     for situation, compression in itertools.product((0, 2, 3, 4), (None, "lz4")):
         session = opened(Mixed, vector_rewards=True, frames=True, compression=compression, **JOURNAL)
-        with deferred(Reader(REQUESTS[situation])) as (_, inbox, order, owner):
-            inbox.send(order, session.parts.answer(order.message, order.block), last=bool(compression))
+        with deferred(Reader(REQUESTS[situation])) as (_, mailbox, order, owner):
+            mailbox.send(order, session.parts.answer(order.message, order.block), last=bool(compression))
             while not (parts := [frames for tag, frames in owner.receive() if tag == PART]):
                 pass
             yield join(situation, *parts)

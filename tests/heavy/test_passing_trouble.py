@@ -7,6 +7,7 @@ import resource
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from unittest import mock
 
@@ -17,6 +18,7 @@ from gymnasium.vector import SyncVectorEnv
 
 import zmqvec
 from tests.support.faulty_envs import WALK, Walk
+from tests.support.links import altered_worker
 from tests.support.odd_envs import OwnGenerator, Scenes
 from tests.support.operating import Raw, report
 from tests.support.shortages import descriptors_taken, limited, little_memory, no_descriptors
@@ -279,6 +281,21 @@ def test_a_direct_step_that_gets_no_shared_memory_fails_with_the_cause(connect):
             kept.extend(step(envs) for _ in range(4))
         envs.reset()
         step(envs)
+
+
+def test_opening_waits_for_shared_memory_and_then_fails_with_the_cause(tmp_path):
+    (shortage := tmp_path / "shortage").touch()
+    with altered_worker(WORKER_NO_MEMORY=str(shortage)) as short, ThreadPoolExecutor() as helper:
+        open_one = partial(zmqvec.connect, short.address, 1, env="Steady")
+        with pytest.raises(RefusedError, match="no shared memory: memory ran out") as caught:
+            open_one()
+        assert "wait=" not in str(caught.value)
+        tries = short.log.count("withheld")
+        opening = helper.submit(open_one)
+        wait_until(lambda: short.log.count("withheld") > tries)
+        shortage.unlink()
+        with opening.result() as envs:
+            envs.reset()
 
 
 @pytest.fixture

@@ -227,6 +227,19 @@ def test_queued_requests_run_in_order_and_wait_for_no_other_batch(group, trap):
     assert [group.expect(slow)["id"] for _ in queued] == queued
 
 
+def test_a_closing_batch_answers_what_it_owes_and_then_refuses_the_rest(group, trap):
+    quick, slow = group.start(), group.start(2, {"trap": trap.path})
+    trap.set("wait", step=1)
+    group.send(group.step_message(slow))
+    wait_until(trap.sprung)
+    group.send({"v": 1, "op": "close", "id": 0, "batch": slow.id})
+    group.send(group.step_message(quick, slow))
+    group.expect(quick)
+    trap.release()
+    group.expect(slow)
+    assert group.refusal() == (slow.id, "unknown_batch")
+
+
 def test_a_new_connection_gets_the_stored_replies_and_all_later_ones(group, trap):
     quick, slow = group.start(2), group.start(3, {"trap": trap.path})
     trap.set("wait", step=1)

@@ -1,6 +1,7 @@
 """The `zmqvec` command, for a worker that these variables alter.
 
 WORKER_LACKS: Features to leave out of its hello, separated by spaces; or `bells`, as on macOS.
+WORKER_NO_MEMORY: A path. While there is a file, it can map no shared memory for mailboxes.
 WORKER_CALLS: A file that gets a line of JSON at each `run`: the calls made since the one before.
 """
 
@@ -11,7 +12,7 @@ import sys
 from tests.support.calls import CallCounter
 from zmqvec.cli.app import main
 from zmqvec.protocol import features
-from zmqvec.shm import mailboxes
+from zmqvec.shm import group, mailboxes
 from zmqvec.worker.peers import Peers
 
 
@@ -19,6 +20,18 @@ def leave_out(lacking):
     of_worker = features.of_worker
     features.of_worker = lambda **options: [each for each in of_worker(**options) if each not in lacking]
     mailboxes.HAS_BELLS &= "bells" not in lacking
+
+
+def withhold_memory(path):
+    map_shared = group.map_shared
+
+    def unless_short(*args, **kwargs):
+        if os.path.exists(path):
+            print("withheld memory", flush=True)
+            raise MemoryError
+        return map_shared(*args, **kwargs)
+
+    group.map_shared = unless_short
 
 
 def log_calls(path):
@@ -35,6 +48,8 @@ def log_calls(path):
 
 if __name__ == "__main__":
     leave_out(os.environ.get("WORKER_LACKS", "").split())
+    if "WORKER_NO_MEMORY" in os.environ:
+        withhold_memory(os.environ["WORKER_NO_MEMORY"])
     if "WORKER_CALLS" in os.environ:
         log_calls(os.environ["WORKER_CALLS"])
     main()

@@ -169,7 +169,7 @@ class Frugal(gym.Env):
 
 
 class Camera(gym.Env):
-    """Pictures that are large enough for a table's buffers: plain, or with `noise`."""
+    """Pictures that are large enough for a reply's block: plain, or with `noise`."""
 
     def __init__(self, noise=False, nested=False, length=7):
         picture = spaces.Box(0, 255, (160, 160, 3), np.uint8)

@@ -1,4 +1,4 @@
-"""Envs whose data tries what a table can hold. The workers of `tests/support/links.py` serve them."""
+"""Envs whose data tries what a reply can hold. The workers of `tests/support/links.py` serve them."""
 
 import collections
 import os
@@ -16,11 +16,11 @@ from tests.support.envs import Counter
 class Medley(gym.Env):
     """Small and large leaves, and infos of several schemas. A step depends on its whole episode.
 
-    `picture` is a large leaf in a table of three rows or more, and `depth` in one of two or more.
+    `picture` is a large leaf in a reply of two rows or more, and `depth` in any.
 
     Args:
         tag: Tells the envs apart.
-        text: It has a leaf that no table has a column for.
+        text: It has a leaf that is no array.
         seeded: Its episodes also depend on `np_random`. Without that, a new seed changes nothing.
         fuse: A path. If there is a file, the next step or reset removes it and raises.
     """

@@ -13,7 +13,7 @@ from tests.support.reference import assert_same, assert_same_rollout, sync
 
 
 class Projector(Camera):
-    """Its infos are far larger than a socket's buffer, and than its room in the table."""
+    """Its infos are far larger than a socket's buffer, and than its outbox."""
 
     def step(self, action):
         *results, _ = super().step(action)

@@ -19,7 +19,7 @@ from zmqvec.transport import addresses
 from zmqvec.transport.keys import ClientKeys
 from zmqvec.transport.sockets import dealer_socket, receive_frames, send_frames
 
-_WARM_UP_STEPS = 5  # They make tables, and Gymnasium checks the envs in them.
+_WARM_UP_STEPS = 5  # They fill caches, and Gymnasium checks the envs in them.
 _LOOK_SECONDS = 0.1
 _PINGS, _PING_SECONDS = 8, 3.0
 _PRIVATE = "the private worker"  # Its address is a temporary path, which means nothing to the reader.
@@ -98,7 +98,7 @@ def _figures(before: dict[str, Any], after: dict[str, Any], steps: int) -> Batch
 def _load(actions: Any, obs: Any, infos: Any) -> Load:
     """Return what a step of all envs carried."""
     info_bytes, values = _weigh(infos := _without_masks(infos))
-    in_columns = schema_of(infos) is not None  # The table takes such infos with no work for each value.
+    in_columns = schema_of(infos) is not None  # A record takes such infos with no work for each value.
     return Load(_weigh((actions, obs))[0], info_bytes, 0 if in_columns else values)
 
 

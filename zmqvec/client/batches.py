@@ -88,7 +88,7 @@ class Batch:
     error: Exception | None = None  # Why it is broken.
     # The caller's requests, which wait here unless it is ready and not paused.
     queue: deque[tuple[Pending, Request]] = field(default_factory=deque)
-    paused: bool = False  # A move is taking over its envs.
+    paused: bool = False  # A move is taking over its envs, or a request could not be sent to it.
     stands_by: bool = False  # It is being made for a move.
     leaving: bool = False  # Its worker is shutting down, and waits for it to be moved.
     retires: bool = False  # Its runner must not be kept warm for another batch.
@@ -115,6 +115,11 @@ class Batch:
     def takes_checkpoint(self) -> bool:
         return bool(self.checkpoint and self.checkpoint.waiting)
 
+    def reject(self, pending: Pending, request: Request, error: Exception) -> None:
+        """Fail its share of a request of the caller's."""
+        pending.fail(error, request.env_ids.bits)
+        self.recovery.told = True
+
 
 class BatchFailure(Exception):
     """The batch that this is raised for is lost. `culprits` are the envs to blame, if any are known."""
@@ -135,7 +140,7 @@ class Leg:
     env_ids: Selection
     rows_of: dict[Batch, range]
     neighbours: EnvSet  # All envs of these batches.
-    address: Any = None  # What the link has worked out of it.
+    prepared: Any = None  # What the link has worked out of it.
     parts: dict[bytes, Selection] = field(default_factory=dict)  # By a reply's `rows`.
 
 

@@ -1,4 +1,4 @@
-"""Taking the snapshots of `on_failure="restore"`, as requests in the same queue as the caller's."""
+"""Taking the snapshots of `on_failure="restore"`, as requests in order with the caller's."""
 
 from __future__ import annotations
 

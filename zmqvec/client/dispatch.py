@@ -57,7 +57,7 @@ class Dispatcher:
                 yield batch, ids[first : (first := first + count)]
 
     def send(self, pending: Pending, request: Request, legs: Sequence[Leg] = ()) -> None:
-        """Send a request, or queue it for the batches that cannot take it yet."""
+        """Send a request, or queue it for the batches that cannot take it yet. Broken ones fail it."""
         if not legs:
             if request.snapshots or request.size() > self._most_bytes // 2:
                 legs = self._plan(request.env_ids, apart=True)
@@ -70,7 +70,11 @@ class Dispatcher:
             env_ids = leg.env_ids
             own = request if env_ids is request.env_ids else request.only(env_ids)
             if leg.link is None:
-                next(iter(leg.rows_of)).queue.append((pending, own))
+                (batch,) = leg.rows_of
+                if batch.error:
+                    batch.reject(pending, own, batch.error)
+                else:
+                    batch.queue.append((pending, own))
                 continue
             self._last_id = flight_id = self._last_id + 1
             self.flights[flight_id] = flight = Flight(flight_id, pending, own, leg, env_ids.bits, now)
@@ -97,7 +101,7 @@ class Dispatcher:
         return legs
 
     def ask(self, batch: Batch, request: Request) -> Pending:
-        """Send a request of the client's own, which passes the batch's queue."""
+        """Send a request of the client's own, which bypasses the batch's queue."""
         env_ids = request.env_ids
         pending = Pending(request, env_ids.bits, own=True)
         self.send(pending, request, [Leg(batch.link, env_ids, {batch: range(env_ids.count)}, batch.envs)])

@@ -78,7 +78,8 @@ class Lifecycle:
     def open(self, batch: Batch, worker: WorkerInfo) -> None:
         if escapes := self._workers.choose(batch, worker):
             batch.budget.refund(batch.address)
-        # Replay would only repeat the failure, so these episodes end here. But a better worker gets one try.
+        # A replay would only repeat the failure, so these episodes end here. But after exactly two failures,
+        # a healthier worker gets one more try.
         if batch.suspects and not (escapes and batch.strikes == 2):
             self.rebuilder.give_up(batch, batch.suspects)
         batch.suspects, batch.opened_at = 0, time.monotonic()
@@ -193,7 +194,7 @@ class Lifecycle:
             batch.schedule.fail(hung=isinstance(error, WorkerTimeoutError))
         if not (planned or batch.state is State.PLACING):
             self._workers.blame(batch, error, code, flight.sent_at if flight else now)
-        if code == "full":
+        if code == "full" and batch.has_served:  # A new batch has had its wait for room in `connect`.
             error.args = (f"{error}. {wait_advice(self._spec.options.wait)}",)
         worker = None if batch.state is State.PLACING else batch.address
         if not batch.has_served or code == "unauthorized" or self._links.closings.begun:
@@ -249,7 +250,7 @@ class Lifecycle:
                 pending.replaces ^= own
                 self.replace(batch)
                 return
-            self._reject_next(batch, error)
+            batch.reject(*batch.queue.popleft(), error)
             told = True
         self._break(batch, error)
 
@@ -257,12 +258,7 @@ class Lifecycle:
         self._enter(batch, State.BROKEN)
         batch.error = error
         while batch.queue:
-            self._reject_next(batch, error)
-
-    def _reject_next(self, batch: Batch, error: Exception) -> None:
-        pending, request = batch.queue.popleft()
-        pending.fail(error, request.env_ids.bits)
-        batch.recovery.told = True
+            batch.reject(*batch.queue.popleft(), error)
 
     def replace(self, batch: Batch) -> None:
         """Start over with a new batch, whose envs all need a reset."""
@@ -275,9 +271,9 @@ class Lifecycle:
         self._look_for_worker(batch)
 
     def _look_for_worker(self, batch: Batch, search: Wait | None = None) -> None:
-        patience = self._spec.options.wait
+        wait = self._spec.options.wait
         self._enter(
-            batch, State.PLACING, batch.origin.timeouts.connect + (math.inf if patience is None else patience)
+            batch, State.PLACING, batch.origin.timeouts.connect + (math.inf if wait is None else wait)
         )
         batch.wait = batch.search = search or batch.wait
         if worker := self._workers.find(batch):

@@ -144,7 +144,7 @@ class Game(gymnasium.Env):
         info: dict[str, Any] = {name: mask.copy() for name, mask in masks.items()}
         if self._with_state:
             info["state"] = own_copy(self.pettingzoo_env.state())
-        # Without the nested dict, an info is only arrays, which take the fast way through a table.
+        # Without the nested dict, an info is only arrays, which fit a record.
         if filled := {agent: own for agent, own in infos.items() if not isinstance(own, dict) or own}:
             info["agents"] = filled
         return obs, info

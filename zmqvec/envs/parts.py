@@ -109,7 +109,7 @@ class PartMaker:
     def refusal(self, error: ProtocolError) -> Part:
         """Return the part for a request that cannot be read. Only its owner knows its rows."""
         tail = Tail(b"", [], [], [], [], [], [], [], False, self._replies.error(error))
-        return Part([-1], b"", self._replies.encode_tail(tail, frames=False)[0], bytes(_TIMES.size))
+        return Part([-1], b"", self._replies.encode_tail(tail, has_rows=True)[0], bytes(_TIMES.size))
 
     def read(self, message: memoryview, block: Any) -> Share:
         """Raises ProtocolError."""
@@ -299,9 +299,7 @@ class PartMaker:
         else:
             keep, beside = share.tail is None, len(records) + block_bytes
             tail = share.odd()
-            frames, sent = self._replies.encode_tail(
-                tail, frames=header.op not in OPS_WITH_ROWS, beside=beside
-            )
+            frames, sent = self._replies.encode_tail(tail, has_rows=header.op in OPS_WITH_ROWS, beside=beside)
             if "error" in sent.fields:
                 self._on_error(header.op, sent.fields["error"])
             if sent is not tail:

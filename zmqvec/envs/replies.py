@@ -48,8 +48,9 @@ class Replies:
         self._warned: set[str] = set()
 
     def use(self, encoder: Encoder) -> None:
-        self.encoder = encoder
-        self._tails = Encoder(encoder.limits, pickle=self._pickle, by_name=encoder.by_name)
+        self.encoder = self._tails = encoder
+        if not encoder.compresses:
+            self._tails = Encoder(encoder.limits, pickle=self._pickle, by_name=encoder.by_name)
 
     def encode(self, head: Fields, reply: Fields, rows: int) -> tuple[list[Any], bool]:
         """Return a reply in protocol 1, and whether it is `reply` and not the error that it cannot be sent.
@@ -78,19 +79,20 @@ class Replies:
             result["infos"] = replace_values(result["infos"], mend, rows)
         return self.encoder.encode(reply | {"warnings": warnings})
 
-    def encode_tail(self, tail: Tail, *, frames: bool, beside: int = 0) -> tuple[list[Any], Tail]:
+    def encode_tail(self, tail: Tail, *, has_rows: bool, beside: int = 0) -> tuple[list[Any], Tail]:
         """Return a part's tail and raw frames, and `tail` or else the one that says why it cannot be sent.
 
         Args:
-            frames: Large arrays may go into raw frames. The part is then no longer joined with others.
+            has_rows: It answers a step, a reset or a load. Large arrays then go into raw frames only to be
+                compressed, since a part with frames is not joined with others.
             beside: The bytes of the part's records and of its rows of the block.
         """
-        encoder = self.encoder if frames else self._tails
+        encoder = self._tails if has_rows else self.encoder
         try:
             try:
                 header, *raw = encoder.encode({"": [[*tail]]})
             except (UnencodableError, LimitError) as error:
-                self._mend(tail, error, is_answer=frames)
+                self._mend(tail, error, is_answer=not has_rows)
                 header, *raw = encoder.encode({"": [[*tail]]})
             size = sum(map(len, raw), len(header) + beside + _ENVELOPE_BYTES)
             if size > encoder.limits.max_message_bytes:

@@ -49,7 +49,7 @@ class Encoder:
         pickle: bool = False,
         by_name: bool = False,
     ) -> None:
-        self.limits = limits
+        self.limits, self.compresses = limits, bool(frames and compression)
         self._max_frames = limits.max_frames if frames else 0
         self._copy_frames = copy_frames
         self._compressor = Compressor(compression) if compression else None

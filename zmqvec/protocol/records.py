@@ -19,12 +19,13 @@ import numpy as np
 from zmqvec.errors import ProtocolError
 from zmqvec.protocol.arrays import CODES, checked_shape, named_dtype
 from zmqvec.protocol.decode import Decoder
+from zmqvec.protocol.extensions import FRAME_MIN_BYTES
 from zmqvec.protocol.infos import PYTHON_NUMBERS, Columns, InfoParts, PythonNumbers
 from zmqvec.protocol.leaves import FlatSpace, Leaf
 from zmqvec.protocol.limits import MIB, Limits
 from zmqvec.protocol.messages import field
 
-LARGE_BYTES = 1 << 15  # A column of this size costs more to copy than to lend.
+LARGE_BYTES = FRAME_MIN_BYTES  # Only the block's columns are lent, and compressed.
 MOST_LARGE_LEAVES = 32
 _MOST_SCHEMAS, _MOST_KEYS, _MOST_KEY_CHARS = 16, 64, 256
 _MOST_INFO_BYTES = 1 << 12  # Every record pays for the widest schema, whether or not it has an info.

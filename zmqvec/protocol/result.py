@@ -201,7 +201,7 @@ class ResultReader:
     def _records_for(self, packed: bytes, count: int, large: Any, size: int) -> Any:
         """Return records, their columns, the order of the leaves, and the numbers of those in the tail.
 
-        The order says where each leaf is among the columns, then the large leaves, and then those in the tail.
+        The order says where each leaf is among the columns, then the large leaves, then those in the tail.
         """
         if (known := self._records.get(key := (count, packed, large))) and len(known[0].memory) == size:
             return known

@@ -20,7 +20,7 @@ _MOST_ENTRIES, _MOST_STEPS, _MOST_BYTES = 2048, 1 << 16, 4 * MIB
 
 
 class Replay:
-    """A snapshot of the journal for some envs, so their old batch may go on stepping while this is sent.
+    """A copy of the journal for some envs, so their old batch may go on stepping while this is sent.
 
     Args:
         envs: They are all in one batch. Those without a base are left out.

@@ -14,7 +14,7 @@ from functools import partial
 from zmqvec.envs.parts import PartMaker, Share
 from zmqvec.envs.single import EnvBatch
 from zmqvec.errors import ProtocolError
-from zmqvec.shm.mailboxes import Inbox, Order
+from zmqvec.shm.mailboxes import Mailbox, Order
 from zmqvec.transport.poller import Callback, Poller
 
 # For all of a batch's envs these run as one, since they are checked, or change the process, as a whole.
@@ -39,9 +39,14 @@ class Lanes:
     """
 
     def __init__(
-        self, inbox: Inbox, parts: PartMaker, batch: EnvBatch, poller: Poller, on_progress: Callable[[], None]
+        self,
+        mailbox: Mailbox,
+        parts: PartMaker,
+        batch: EnvBatch,
+        poller: Poller,
+        on_progress: Callable[[], None],
     ) -> None:
-        self._inbox, self._parts, self._batch = inbox, parts, batch
+        self._mailbox, self._parts, self._batch = mailbox, parts, batch
         self._poller, self._on_progress = poller, on_progress
         self.busy: list[_Running] = []
         self._waker, self._woken = socket.socketpair()
@@ -54,7 +59,7 @@ class Lanes:
         try:
             share = self._parts.read(order.message, order.block)
         except ProtocolError as error:
-            self._inbox.answer(order, self._parts.refusal(error))
+            self._mailbox.answer(order, self._parts.refusal(error))
             return
         if share.header.op == "replay" or (
             share.header.op in _UNDIVIDED and len(share.envs) == self._batch.size
@@ -62,7 +67,7 @@ class Lanes:
             self.finish()
             self._parts.run(share, reuse=True)
             self._on_progress()
-            self._inbox.answer(order, self._parts.encode(share))
+            self._mailbox.answer(order, self._parts.encode(share))
             return
         threads, positions = self._batch.threads, dict[int, list[int]]()
         for position, env in enumerate(share.envs):
@@ -99,7 +104,7 @@ class Lanes:
         if not running.deferred:
             running.deferred = True
             with contextlib.suppress(EOFError):  # Reading from the owner reports that.
-                self._inbox.defer(running.order)
+                self._mailbox.defer(running.order)
             self._wake(None)
 
     def _deliver(self) -> None:
@@ -118,7 +123,7 @@ class Lanes:
         for future in done:
             future.result()  # Such as an env's SystemExit, which ends the runner.
         if not running.deferred and (whole := self._parts.merge(shares)):
-            self._inbox.answer(running.order, self._parts.encode(whole))
+            self._mailbox.answer(running.order, self._parts.encode(whole))
             return
         self._defer(running)
         for share in shares:
@@ -127,7 +132,7 @@ class Lanes:
                 max(running.seconds, share.seconds),
             )
             share.seconds = running.seconds if last else math.nan
-            self._inbox.send(running.order, self._parts.encode(share), last=last)
+            self._mailbox.send(running.order, self._parts.encode(share), last=last)
 
     def finish(self) -> None:
         """Return once all threads are at rest. The owner's deadline bounds this, since it ends the runner."""

@@ -31,7 +31,7 @@ from zmqvec.runner.counters import Counters
 from zmqvec.runner.lanes import Lanes
 from zmqvec.runner.pictures import Photographer
 from zmqvec.runner.spin import Spinner
-from zmqvec.shm.mailboxes import BadMailboxesError, Inbox
+from zmqvec.shm.mailboxes import BadMailboxesError, Mailbox
 from zmqvec.transport.poller import Poller
 from zmqvec.transport.unix_connection import CONTROL, RING, UnixConnection
 
@@ -49,7 +49,7 @@ class Runner:
         self._session = Session(limits, Access())
         self._batch: Batch | None = None
         self._revision: Revision | None = None
-        self._inbox: Inbox | None = None
+        self._mailbox: Mailbox | None = None
         self._lanes: Lanes | None = None  # Only for a batch with threads.
         self._poller = Poller()
         self._poller.add(worker.socket.fileno(), self._read_worker)
@@ -101,15 +101,15 @@ class Runner:
 
     def _take_requests(self) -> None:
         """Run what is in the mailboxes."""
-        inbox, session = self._inbox, self._session
+        mailbox, session = self._mailbox, self._session
         try:
-            while inbox and (order := inbox.take()):
+            while mailbox and (order := mailbox.take()):
                 if self._lanes:
                     self._lanes.start(order)
                     continue
                 part = session.parts.answer(order.message, order.block)
                 self._count(*session.executor.counts)
-                inbox.answer(order, part)
+                mailbox.answer(order, part)
         except (EOFError, BadMailboxesError):
             if not self._client:
                 raise
@@ -160,26 +160,26 @@ class Runner:
         if not session.opened:
             raise ProtocolError("a batch takes mailboxes once it is open")
         number = field(fields, "number", int)
-        self._inbox = inbox = Inbox(number, [owner.fds.popleft() for _ in range(len(owner.fds))], owner)
-        if inbox.bell is not None:
+        self._mailbox = mailbox = Mailbox(number, [owner.fds.popleft() for _ in range(len(owner.fds))], owner)
+        if mailbox.bell is not None:
             try:
-                self._poller.add(inbox.bell, self._take_requests, edges=True)
+                self._poller.add(mailbox.bell, self._take_requests, edges=True)
             except OSError as error:
                 raise BadMailboxesError("the bell cannot be watched") from error
         if isinstance(batch, EnvBatch) and batch.threads.count > 1:
             self._lanes = Lanes(
-                inbox, session.parts, batch, self._poller, lambda: self._count(*session.executor.counts)
+                mailbox, session.parts, batch, self._poller, lambda: self._count(*session.executor.counts)
             )
 
     def _drop_mailboxes(self) -> None:
-        inbox, lanes, self._inbox, self._lanes = self._inbox, self._lanes, None, None
+        mailbox, lanes, self._mailbox, self._lanes = self._mailbox, self._lanes, None, None
         if lanes:
             lanes.close()
-        if inbox:
-            if inbox.bell is not None:
+        if mailbox:
+            if mailbox.bell is not None:
                 with contextlib.suppress(KeyError, OSError):  # It may have been nothing that can be watched.
-                    self._poller.remove(inbox.bell)
-            inbox.close()
+                    self._poller.remove(mailbox.bell)
+            mailbox.close()
 
     def _obey(self, order: dict[str, Any]) -> None:
         match order["op"]:

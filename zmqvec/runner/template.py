@@ -146,7 +146,7 @@ def _leave_caller() -> None:
 
 
 def _of_other_vector_envs() -> list[int]:
-    """Return the descriptors of their tables and ZeroMQ connections. Their other links close themselves."""
+    """Return the descriptors of their mailboxes and ZeroMQ connections. Other links close themselves."""
     peers = {each.path or (each.host, each.port) for each in dealer_addresses()}
     found = []
     for fd in map(int, os.listdir("/dev/fd") if peers else ()):

@@ -65,8 +65,8 @@ class Route:
         # Their rows, unless those are all.
         self.row_numbers = None if sum(self.counts) == total else [*itertools.chain(*self.rows_of.values())]
         self.rows = None if self.row_numbers is None else np.array(self.row_numbers, np.int32).tobytes()
-        # For each depth: the sizes that the runners last gave, the same made to fit the route and the outboxes,
-        # views of the records and of the tails, and what each part has skipped.
+        # For each depth: the sizes that the runners last gave, the same made to fit the route and the
+        # outboxes, views of the records and of the tails, and what each part has skipped.
         self.seen: list[Any] = [(None,)] * DEPTH
         self._some: dict[RunnerSet, Route] = {}
 

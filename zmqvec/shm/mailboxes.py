@@ -87,7 +87,7 @@ class Order(NamedTuple):
     oldest: int  # As in ENVELOPE.
 
 
-class Inbox:
+class Mailbox:
     """One runner's cells. It takes over `fds`: the mailboxes, the arena, and perhaps the two bells.
 
     Its methods raise BadMailboxesError, and EOFError if the owner is gone.
@@ -147,7 +147,8 @@ class Inbox:
         rows, records, tail, times, skipped = part
         middle = len(records)
         end = middle + len(tail[0])
-        # A part that may still be in the socket must not be overtaken.
+        # The socket takes a part that is too large, that has raw frames, that would overtake one which may
+        # still be in the socket, or whose request could not be read.
         if end > OUTBOX_BYTES or len(tail) > 1 or self._last_by_socket >= order.oldest or rows[0] < 0:
             self.defer(order)
             self.send(order, part, last=True)

@@ -24,7 +24,7 @@ def explain(error: BaseException) -> str:
     if number == errno.EMFILE:
         return (
             f"no file descriptor is free{_limit()}. Close some files, or raise the limit with `ulimit -n`: "
-            "a client needs 4 to 8 descriptors for each worker, and a worker 5 for each runner"
+            "a client needs 4 to 8 descriptors for each worker, and a worker up to 7 for each runner"
         )
     if number == errno.ENFILE:
         return "the system has no free file descriptor. Close some files, or raise fs.file-max"

@@ -36,7 +36,7 @@ from zmqvec.worker.unshareable import Unshareable
 
 _REMEMBERED = 4096
 _SPARE_DESCRIPTORS = 24  # Kept for connections: on ipc://, ZeroMQ aborts if it has none for one.
-_SHORTAGE_SECONDS = 5.0  # How long a new batch waits for the descriptors or the memory for its runner.
+_SHORTAGE_SECONDS = 5.0  # How long a new batch waits for descriptors or memory.
 _ORPHAN_CLOSE_SECONDS = 8.0  # For each env of a private worker whose caller was killed.
 
 
@@ -92,6 +92,7 @@ class Batches:
             for served in settings.envs
         }
         self._batch_of: dict[Process, HostedBatch] = {}
+        self._joining: dict[HostedBatch, tuple[list[Any], float]] = {}  # The reply to `open`, and a deadline.
         self.peers = Peers(poller, listener, self.find)
         self.supervisor = Supervisor(
             poller, settings.limits, self._on_message, self._on_exit, echo=echo, forkserver=forkserver
@@ -217,17 +218,25 @@ class Batches:
             else:
                 self._fail_open(batch, gone)
         elif batch.group and not batch.ending:
-            attaches = self._attach_listener if batch.wants_direct else None
-            try:
-                token = self.peers.join(batch, likely_direct=bool(attaches) and self._settings.private)
-            except (OSError, MemoryError) as error:
-                batch.busy, batch.reply = True, None  # Its end answers the `open`.
+            self._joining[batch] = frames, time.monotonic() + _SHORTAGE_SECONDS
+            batch.busy, batch.reply = True, None
+            self._join_group(batch)
+
+    def _join_group(self, batch: HostedBatch) -> None:
+        """Finish the reply to `open`, unless there is no memory for mailboxes. Each tick then tries again."""
+        (frames, deadline), attaches = self._joining[batch], batch.wants_direct and self._attach_listener
+        try:
+            token = self.peers.join(batch, likely_direct=bool(attaches) and self._settings.private)
+        except (OSError, MemoryError) as error:
+            if time.monotonic() > deadline:
                 self._fail_open(batch, _gone(f"the worker has no shared memory: {explain(error)}", "full"))
-                return
-            frames[0] = extend(frames[0], "token", token)
-            if attaches:
-                batch.token = os.urandom(ID_BYTES)
-                frames[0] = extend(frames[0], "direct", attaches.offer(batch.token))
+            return
+        del self._joining[batch]
+        frames[0] = extend(frames[0], "token", token)
+        if attaches:
+            batch.token = os.urandom(ID_BYTES)
+            frames[0] = extend(frames[0], "direct", attaches.offer(batch.token))
+        batch.busy, batch.reply = False, frames
 
     def _learn(self, batch: HostedBatch, alone: dict[str, Any] | None) -> None:
         if not self._settings.private:  # There, one name stands for any factory.
@@ -333,6 +342,7 @@ class Batches:
         """Free the room of a batch whose runner is gone or warm, and answer whoever waits for it."""
         self.peers.leave(batch, batch.ending or {})
         self.pictures.forget(batch)
+        self._joining.pop(batch, None)
         name = batch.served.name
         self.past[name] = self.past[name].plus(self.counts(batch))
         if batch.process:
@@ -394,6 +404,9 @@ class Batches:
                 self._listener.send(route, pack(reply | {"op": "closing", "unclosed": batch.unclosed}))
             if batch.ending:
                 continue
+            if batch in self._joining:
+                self._join_group(batch)
+                self.answer(batch)
             if batch.direct and (steps := self.counts(batch).steps) != batch.steps_seen:
                 batch.steps_seen, batch.contact.time = steps, now
             if batch.owner is not None and batch.owner not in self._listener.allowed.names:

@@ -53,6 +53,7 @@ class Peer:
         self._poller, self._listener, self._limit = poller, listener, first.max_message_bytes
         self._numbers: dict[HostedBatch, int] = {}  # Of the runners that have mailboxes.
         self._routes: dict[bytes, tuple[Route, int]] = {}  # By the field `batches`, with its largest share.
+        self._unrefused: set[HostedBatch] = set()  # They were named in a request while they were ending.
         self._last_id = self._replies = self._envs = 0
         self._stored: deque[tuple[int, list[Any], int]] = deque()  # Each reply's number, frames and bytes.
         self._stored_bytes, self._unsent = 0, Unsent()
@@ -80,8 +81,9 @@ class Peer:
         self._envs -= batch.size
         if self.group and (number := self._numbers.pop(batch, None)) is not None:
             self.send_replies(self.group.receive(1 << number))
-            if self.group.leave(number):
+            if self.group.leave(number) or batch in self._unrefused:
                 self.refuse(batch.id, error)
+            self._unrefused.discard(batch)
             self.group.forget(number)
             self.send_replies(self.group.receive())
 
@@ -137,7 +139,9 @@ class Peer:
                 raise ProtocolError(f"a batch of {batch.size} envs cannot have {rows} rows")
             if batch is None or batch.ending or batch.refusal:
                 # One that is ending may yet answer earlier requests, and says this when it has ended.
-                if not (batch and self.group and batch.ending and self.group.owes(self._numbers.get(batch))):
+                if batch and self.group and batch.ending and self.group.owes(self._numbers.get(batch)):
+                    self._unrefused.add(batch)
+                else:
                     self._listener.send(
                         incoming.route, _refusal(batch_id, why_absent(find(batch_id), self.key))
                     )
@@ -221,13 +225,17 @@ class Peers:
         self.due = math.inf
 
     def join(self, batch: HostedBatch, *, likely_direct: bool) -> bytes:
-        """Add a batch that has opened, and return the token of its group. Raises OSError or MemoryError."""
+        """Add a batch that has opened, and return the token of its group.
+
+        After OSError or MemoryError, it can be tried again.
+        """
         key = batch.owner, batch.group, batch.max_message_bytes
         if (peer := self._by_group.get(key)) is None:
             peer = self._by_group[key] = Peer(batch, self._poller, self._listener)
             self._by_token[peer.token] = peer
-        self._of_batch[batch] = peer
-        peer.add(batch)
+        if batch not in self._of_batch:
+            self._of_batch[batch] = peer
+            peer.add(batch)
         if not likely_direct:
             peer.give_mailboxes(batch)
         return peer.token

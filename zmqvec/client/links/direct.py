@@ -47,16 +47,16 @@ class DirectLink:
 
     def send(self, flight: Flight) -> None:
         leg, request, reader = flight.leg, flight.request, self._spec.reader
-        if leg.address is None:
+        if leg.prepared is None:
             shares = [(self._numbers[batch], rows) for batch, rows in leg.rows_of.items()]
-            leg.address = Route(shares, leg.env_ids.count)
+            leg.prepared = Route(shares, leg.env_ids.count)
         flight.large, widths = reader.block(request)
         message, patience = (
             request.encode(flight.large, reader.schemas),
             0.0 if flight.pending.eager else PATIENCE_SECONDS,
         )
         try:
-            self._group.send(flight, message, leg.address, widths, patience, flight.sent_at)
+            self._group.send(flight, message, leg.prepared, widths, patience, flight.sent_at)
         except (OSError, MemoryError) as error:
             raise UnsentError(_shortage(error)) from error
 

@@ -36,10 +36,10 @@ class RemoteLink:
 
     def send(self, flight: Flight) -> None:
         leg, request, reader = flight.leg, flight.request, self._spec.reader
-        if leg.address is None:
+        if leg.prepared is None:
             names = b"".join([NAMED_BATCH.pack(batch.id, len(rows)) for batch, rows in leg.rows_of.items()])
-            leg.address = names, min([batch.origin.timeouts.request for batch in leg.rows_of])
-        names, timeout = leg.address
+            leg.prepared = names, min([batch.origin.timeouts.request for batch in leg.rows_of])
+        names, timeout = leg.prepared
         flight.large, widths = reader.block(request)
         fields = {
             "v": VERSION,

@@ -102,12 +102,12 @@ class V1Link:
 
     def send(self, flight: Flight) -> None:
         spec, leg = self._spec, flight.leg
-        if leg.address is None:
-            leg.address = [v1.share(leg.env_ids, rows, batch.env_ids) for batch, rows in leg.rows_of.items()]
-        shares = [flight.request.only(env_ids) for env_ids, _ in leg.address]
+        if leg.prepared is None:
+            leg.prepared = [v1.share(leg.env_ids, rows, batch.env_ids) for batch, rows in leg.rows_of.items()]
+        shares = [flight.request.only(env_ids) for env_ids, _ in leg.prepared]
         try:
             fields = [v1.fields(each, spec.actions, spec.observations, spec.decoder) for each in shares]
-            drafts = [spec.draft(own | envs) for own, (_, envs) in zip(fields, leg.address, strict=True)]
+            drafts = [spec.draft(own | envs) for own, (_, envs) in zip(fields, leg.prepared, strict=True)]
         except (ValueError, ProtocolError) as error:  # It is only just within the limits in its own form.
             raise UnsentError(str(error)) from error
         for batch, request, draft in zip(leg.rows_of, shares, drafts, strict=True):
@@ -123,7 +123,7 @@ class V1Link:
         """Take a batch whose runner has hung up. Only its worker knows why, and tells any request."""
         hosted = self._hosted[batch.id]
         hosted.severed = True
-        if owes and not hosted.asked:
+        if owes and not hosted.asked:  # Any op will do, since it never runs.
             self._ask(hosted, self._spec.draft({"op": "render"}), batch.origin.timeouts.request)
 
     def _on_message(self, frames: list[Any]) -> None:

@@ -32,7 +32,7 @@ _HARMLESS = re.compile(
     r"|logging|loguru|warnings|linecache|tqdm|wandb|mlflow|tensorboardX?|torch\.utils\.tensorboard|ipykernel"
     r"|gymnasium\.wrappers\.rendering|moviepy|imageio_ffmpeg|matplotlib|multiprocessing\.resource_tracker"
     r"|pygame|pyglet|glfw|OpenGL|ctypes\.util|platform|uuid"
-    r"|importlib[._]metadata|pkgutil|pkg_resources|zmqvec\.(runner|transport|table|envs\.old_files))(\.|$)"
+    r"|importlib[._]metadata|pkgutil|pkg_resources|zmqvec\.(runner|transport|shm|envs\.old_files))(\.|$)"
 )
 _HARMLESS_FUNCTIONS = frozenset({"render", "_write_to_self", "_read_from_self"})  # The last are asyncio's.
 _HARMLESS_PROGRAMS = re.compile(r"\b(ffmpeg|ffprobe|fc-list|fc-match)\b")
