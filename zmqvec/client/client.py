@@ -86,7 +86,7 @@ class Client:
             overtakes: It is a reset or a load after a failure, which need not wait for a late batch.
         """
         envs = request.env_ids.bits
-        pending = Pending(request, envs, eager, False, envs if overtakes else 0, name=name)
+        pending = Pending(request, envs, name, eager, envs if overtakes else 0)
         if self.deadlines.any_overdue:
             (self.deadlines.hurry if overtakes else self.deadlines.resume)(envs, time.monotonic())
         if self.lifecycle.broken & envs:

@@ -27,16 +27,16 @@ class Pending:
 
     request: Request
     waiting: EnvSet
+    name: str = ""
     eager: bool = False
-    own: bool = False
     replaces: EnvSet = 0
+    own: bool = False
     results: list[Result] = field(default_factory=list)
     errors: list[tuple[Exception, EnvSet]] = field(default_factory=list)
     stall: Exception | None = None
     rest: Iterator[Request] | None = None
     earlier: tuple[list[Result], ...] = ()
     earlier_steps: int = 0
-    name: str = ""
 
     @property
     def is_checkpoint(self) -> bool:

@@ -18,7 +18,7 @@ from zmqvec.envs.agent_masks import blank_masks
 from zmqvec.protocol.infos import parts_to_list, to_batched
 from zmqvec.protocol.leaves import Column
 from zmqvec.protocol.records import large_leaves
-from zmqvec.protocol.reply import column_starts
+from zmqvec.protocol.reply import block_layout
 from zmqvec.protocol.request import OPS_WITH_ROWS, Selection
 from zmqvec.protocol.result import Result, join, shaped_rewards
 from zmqvec.shm.arena import Arena
@@ -79,12 +79,12 @@ class ResultBuilder:
         return obs, result.rewards, result.terminations, result.truncations, infos
 
     def _empty_obs(self, rows: int) -> list[Column]:
-        leaves, starts, memory = self._space.leaves, {}, np.empty(0)
+        leaves, places, memory = self._space.leaves, {}, np.empty(0)
         if (large := large_leaves(self._space, rows)) and not self._arena.overdrawn:
-            *offsets, size = column_starts([leaves[number].row_bytes for number in large], rows)
-            starts, (_, memory) = dict(zip(large, offsets, strict=True)), self._arena.lend(size)
+            columns, size = block_layout(tuple([leaves[number].row_bytes for number in large]), rows)
+            places, (_, memory) = dict(zip(large, columns, strict=True)), self._arena.lend(size)
         return [
-            leaf.view(memory, starts[n], rows) if n in starts else leaf.empty(rows)
+            leaf.view(memory, places[n].start, rows) if n in places else leaf.empty(rows)
             for n, leaf in enumerate(leaves)
         ]
 
@@ -110,7 +110,7 @@ def _depth_in_package() -> int:
     frames = [
         frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe())
     ]
-    return next((depth for depth, name in enumerate(frames) if not name.startswith("zmqvec.")), 1)
+    return next((depth for depth, name in enumerate(frames) if not name.placeswith("zmqvec.")), 1)
 
 
 def _stack(arrays: Sequence[np.ndarray]) -> np.ndarray:

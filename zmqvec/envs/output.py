@@ -59,6 +59,7 @@ class Output:
             self.odd_infos,
         )
         self.places_with_flags = self.places._replace(flags=(self.terminations.data, self.truncations.data))
+        self.outcomes = self.rewards.data, self.terminations.data, self.truncations.data  # Quicker to read.
         self._zeros = bytes(len(records.memory))
         self.odd_columns: Columns = {}
         self.odd_rewards: dict[int, np.ndarray] = {}

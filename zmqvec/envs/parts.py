@@ -33,7 +33,7 @@ from zmqvec.protocol.records import (
     schema_of,
     sort_leaves,
 )
-from zmqvec.protocol.reply import Part, Tail, column_starts, make
+from zmqvec.protocol.reply import Part, Tail, block_layout, make
 from zmqvec.protocol.request import LENGTH, OPS_WITH_ROWS, Header
 
 _TIMES = struct.Struct("<d8s")
@@ -186,14 +186,16 @@ class PartMaker:
     def _columns(self, share: Share) -> dict[int, np.ndarray]:
         """Return the block's columns by their leaves' numbers, each by env and step."""
         header, leaves = share.header, self._batch.observations.leaves
-        *starts, size = column_starts(
-            [leaves[n].row_bytes * header.steps for n in header.large], header.total
+        places, size = block_layout(
+            (*[leaves[n].row_bytes * header.steps for n in header.large],), header.total
         )
         if size > len(share.block):
             raise ProtocolError("a request's block is too small for its observations")
         return {
-            n: np.ndarray((header.total, header.steps, *leaves[n].shape), leaves[n].dtype, share.block, start)
-            for n, start in zip(header.large, starts, strict=True)
+            n: np.ndarray(
+                (header.total, header.steps, *leaves[n].shape), leaves[n].dtype, share.block, at.start
+            )
+            for n, at in zip(header.large, places, strict=True)
         }
 
     def _run_apart(self, share: Share, *, reuse: bool) -> None:
@@ -289,15 +291,15 @@ class PartMaker:
         return whole
 
     def encode(self, share: Share) -> Part:
-        header, records, skipped, block_bytes = share.header, share.records, 0, 0
-        if header.large and records:
-            leaves = self._batch.observations.leaves
-            block_bytes = sum([leaves[n].row_bytes for n in header.large]) * len(share.rows) * header.steps
-            skipped = self._compress(share, self.compressor) if self.compressor else 0
+        header, records, skipped = share.header, share.records, 0
+        if self.compressor and header.large and records:
+            skipped = self._compress(share, self.compressor)
         if share.tail is None and (plain := self._plain_tails.get(id(share.format))):
             frames = plain[1]
         else:
-            keep, beside = share.tail is None, len(records) + block_bytes
+            keep, beside = share.tail is None, len(records)
+            for number in header.large if records else ():
+                beside += self._batch.observations.leaves[number].row_bytes * len(share.rows) * header.steps
             tail = share.odd()
             frames, sent = self._replies.encode_tail(tail, has_rows=header.op in OPS_WITH_ROWS, beside=beside)
             if "error" in sent.fields:

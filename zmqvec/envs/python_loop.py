@@ -154,7 +154,7 @@ def store_value(place: Place, row: int, value: Any) -> bool:
 
 
 def add_rewards(
-    returns: list[float], envs: Iterable[int], rewards: ndarray, terminations: ndarray, truncations: ndarray
+    returns: list[float], envs: Iterable[int], rewards: Any, terminations: Any, truncations: Any
 ) -> dict[int, float]:
     """Add each row's reward to its env's return. Give back those of the envs with a flag, and make them 0."""
     ended = {}

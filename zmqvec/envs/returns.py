@@ -36,8 +36,10 @@ class Returns:
 
     def add_step(self, envs: Sequence[int], out: Output) -> Collection[float]:
         """Add a step, with a row for each of `envs`. Return the returns of the episodes that it ended."""
-        rewards = _summed(out) if out.odd_rewards or out.rewards.ndim > 1 else out.rewards
-        ended = add_rewards(self._running, envs, rewards, out.terminations, out.truncations)
+        rewards, terminations, truncations = out.outcomes
+        if out.odd_rewards or rewards.ndim > 1:
+            rewards = _summed(out).data
+        ended = add_rewards(self._running, envs, rewards, terminations, truncations)
         if not self._lost:
             return ended.values()
         finished = [own for env, own in ended.items() if env not in self._lost]

@@ -24,10 +24,7 @@ class Leaf(NamedTuple):
     path: tuple[Any, ...]
     dtype: np.dtype | None
     shape: tuple[int, ...]
-
-    @property
-    def row_bytes(self) -> int:
-        return 0 if self.dtype is None else math.prod(self.shape) * self.dtype.itemsize
+    row_bytes: int
 
     @property
     def name(self) -> str:
@@ -156,9 +153,10 @@ def _leaves(space: spaces.Space, path: tuple[Any, ...]) -> Iterator[Leaf]:
         for key, part in parts:
             yield from _leaves(part, (*path, key))
     elif isinstance(space, _ARRAY_SPACES):
-        yield Leaf(path, _little_endian(np.dtype(space.dtype)), tuple(space.shape or ()))
+        dtype, shape = _little_endian(np.dtype(space.dtype)), tuple(space.shape or ())
+        yield Leaf(path, dtype, shape, math.prod(shape) * dtype.itemsize)
     else:
-        yield Leaf(path, None, ())
+        yield Leaf(path, None, (), 0)
 
 
 def _plain(key: Any) -> tuple[int, str]:

@@ -6,6 +6,7 @@ A *part* is one runner's answer for some rows of a request: a record for each, a
 
 from __future__ import annotations
 
+import functools
 import itertools
 import struct
 from collections.abc import Sequence
@@ -102,9 +103,11 @@ class Tail(NamedTuple):
     fields: dict[str, Any]  # Whatever else protocol 1's reply would have, such as `error`.
 
 
-def column_starts(widths: Sequence[int], rows: int) -> list[int]:
-    """Return where each column of a block starts, and then its size."""
-    return [
-        0,
-        *itertools.accumulate(-(-width * rows // _COLUMN_ALIGNMENT) * _COLUMN_ALIGNMENT for width in widths),
-    ]
+@functools.lru_cache(maxsize=256)
+def block_layout(widths: tuple[int, ...], rows: int) -> tuple[tuple[slice, ...], int]:
+    """Return where each column of a block lies, and the block's size. A width is the bytes of one row."""
+    columns, size = [], 0
+    for width in widths:
+        columns.append(slice(size, size + width * rows))
+        size += -(-width * rows // _COLUMN_ALIGNMENT) * _COLUMN_ALIGNMENT
+    return tuple(columns), size

@@ -268,17 +268,26 @@ class Header:
             raise ProtocolError("a request must name some of a batch's envs, once each and side by side")
         self.total, self.rows = len(ids), range(rows[0], rows[-1] + 1)
         self.envs: Sequence[int] = range(size) if own == [*range(size)] else own
-        self._rows, self._start = slice(self.rows.start, self.rows.stop), LENGTH.size + len(data)
+        self._start = LENGTH.size + len(data)
         self._leaves = [*map(self._form, list_field(fields, "leaves", None, [list, type(None)]))]
         self.num_leaves = len(self._leaves)
 
     def _form(self, form: list[Any] | None) -> Any:
+        """Return the shape, dtype, offset and strides of the batch's own actions, and the bytes of all."""
         if form is None:
             return None
         if len(form) != 2:
             raise ProtocolError("a leaf's form must be a dtype and a shape")
-        dtype, shape = named_dtype(form[0]), (self.steps, self.total, *checked_shape(form[1]))
-        return shape, dtype, math.prod(shape) * dtype.itemsize
+        dtype, shape = named_dtype(form[0]), checked_shape(form[1])
+        row, *inner = [math.prod(shape[axis:]) * dtype.itemsize for axis in range(len(shape) + 1)]
+        own = (self.steps, len(self.rows), *shape)
+        return (
+            own,
+            dtype,
+            self.rows.start * row,
+            (self.total * row, row, *inner),
+            self.steps * self.total * row,
+        )
 
     def read(self, message: memoryview, decoder: Decoder) -> tuple[list[Any], dict[str, Any]]:
         """Return the batch's own leaves, by step and env, and its own fields. They are copies."""
@@ -290,8 +299,11 @@ class Header:
                     at, steps = self._read_items(message, at, self.steps, decoder)
                     leaves.append(steps)
                 else:
-                    leaves.append(np.ndarray(form[0], form[1], message, at)[:, self._rows].copy())
-                    at += form[2]
+                    shape, dtype, offset, strides, size = form
+                    if at + size > len(message):  # NumPy's own check of strides can overflow.
+                        raise ValueError("it lacks some actions")
+                    leaves.append(np.ndarray(shape, dtype, message, at + offset, strides).copy())
+                    at += size
             for name in self.columns:
                 at, (fields[name],) = self._read_items(message, at, 1, decoder)
         except (TypeError, ValueError, OverflowError) as error:

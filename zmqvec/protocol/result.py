@@ -134,7 +134,7 @@ class ResultReader:
         records.memory[:] = data
         own = [*map(_copy, columns)]
         if large:
-            own += [column[:, 0] for column in self._large(large, env_ids.count, 1, reply, ())]
+            own += self._large(large, (env_ids.count,), reply, ())
         infos = records.read_infos(slice(None)) if records.infos else []
         obs, digests = [*map(own.__getitem__, order)], own[3] if self._digests else None
         return Result(env_ids, obs, own[0], own[1], own[2], infos, digests, sizes, times)
@@ -170,7 +170,7 @@ class ResultReader:
         records.memory[:] = reply.records
         if len(values) != len(listed) * count * steps:
             raise ProtocolError("a part lacks the observations that are not arrays")
-        block = self._large(large, count, steps, reply, tails.compressed) if large else []
+        block = self._large(large, (count, steps), reply, tails.compressed) if large else []
         results = []
         for step in range(steps):
             rows = slice(step, None, steps)
@@ -229,19 +229,20 @@ class ResultReader:
         except (TypeError, ValueError, OverflowError) as error:
             raise ProtocolError(f"observation{leaf.name} does not fit its space: {error}") from error
 
-    def _large(self, large: Sequence[int], count: int, steps: int, reply: Reply, packed: Any) -> list[Any]:
-        """Return the block's columns, by env and step."""
+    def _large(self, large: Sequence[int], rows: tuple[int, ...], reply: Reply, packed: Any) -> list[Any]:
+        """Return the block's columns. `rows` is the number of envs, and perhaps that of steps."""
         if len(reply.block) != len(large):
             raise ProtocolError(f"a reply needs a column for each of {len(large)} large leaves")
-        columns, skipped, unpacked = [], SIZES.unpack_from(reply.sizes)[3], 0
-        for at, (number, data) in enumerate(zip(large, reply.block, strict=True)):
-            leaf = self._space.leaves[number]
-            shape, size = (count, steps, *leaf.shape), count * steps * leaf.row_bytes
-            if skipped >> at & 1:
-                data, unpacked = self._decompress(reply, packed, unpacked, size, count), unpacked + 1
+        columns: list[Any] = []
+        skipped, unpacked = SIZES.unpack_from(reply.sizes)[3] if packed else 0, 0
+        for number in large:
+            leaf, data = self._space.leaves[number], reply.block[len(columns)]
+            size = leaf.row_bytes * rows[0] * (rows[1] if len(rows) > 1 else 1)
+            if skipped >> len(columns) & 1:
+                data, unpacked = self._decompress(reply, packed, unpacked, size, rows[0]), unpacked + 1
             if len(data) != size:
                 raise ProtocolError(f"observation{leaf.name} must have {size} bytes, got {len(data)}")
-            column = np.ndarray(shape, leaf.dtype, data)
+            column = np.ndarray(rows + leaf.shape, leaf.dtype, data)
             columns.append(column if column.flags.behaved else column.copy())
         return columns
 

@@ -24,6 +24,7 @@ MOST_LOANS = 12  # Of the largest size so far. A caller that keeps more gets cop
 _LEAST_BITS = 16  # A multiple of every system's page size.
 _SIZE_BITS = 0x3F
 _MOST_MAPPED = 128
+_BYTE = np.dtype(np.uint8)
 _FORK_COPY_SECONDS = 5.0
 
 
@@ -49,7 +50,7 @@ class Arena:
         self._loans: dict[Region, weakref.ref[np.ndarray]] = {}
 
     def take(self, size: int) -> Region:
-        bits = max((size - 1).bit_length(), _LEAST_BITS)
+        bits = (size - 1).bit_length() if size > 1 << _LEAST_BITS else _LEAST_BITS
         if free := self._free[bits]:
             region = free.pop()
             region.idle = False
@@ -70,7 +71,7 @@ class Arena:
             _shared_loans.pop(region, None)
             region.free.append(region)
 
-        array = np.frombuffer(region.memory, np.uint8, size)
+        array = np.frombuffer(region.memory, _BYTE, size)
         loans[region] = reference = weakref.ref(array, on_end)
         if shared:
             _shared_loans[region] = reference
@@ -79,10 +80,9 @@ class Arena:
     @property
     def overdrawn(self) -> bool:
         """So much is on loan that results should be copied out."""
-        loans = [*self._loans]
-        return (
-            len(loans) > MOST_LOANS and sum(len(each.memory) for each in loans) > MOST_LOANS * self._largest
-        )
+        if len(self._loans) <= MOST_LOANS:
+            return False
+        return sum(len(each.memory) for each in [*self._loans]) > MOST_LOANS * self._largest
 
     def retire(self, region: Region) -> None:
         """Never hand out a region again, since a runner that was given up may still use it."""

@@ -7,18 +7,18 @@ request is for only a few of them.
 from __future__ import annotations
 
 import contextlib
-import itertools
 import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain, repeat
 from operator import add
 from typing import Any
 
 import numpy as np
 
 from zmqvec.errors import ProtocolError
-from zmqvec.protocol.reply import SIZES, TIMES, Reply, column_starts, make
+from zmqvec.protocol.reply import SIZES, TIMES, Reply, block_layout, make
 from zmqvec.protocol.request import members
 from zmqvec.shm import mailboxes
 from zmqvec.shm.arena import Arena, Region
@@ -57,17 +57,15 @@ class Route:
         self.rows_of = {runner: rows for runner, rows in shares if runner is not None}
         self.runners, self.total = [*self.rows_of], total
         self.bits: RunnerSet = sum(1 << runner for runner in self.runners)
-        first = self.runners[0] if self.runners else 0
-        in_order = self.runners == [*range(first, first + len(self.runners))]
-        self.index: Any = slice(first, first + len(self.runners)) if in_order else np.array(self.runners)
         self.counts = [*map(len, self.rows_of.values())]
         self.outboxes = [[(n * DEPTH + depth) * OUTBOX_BYTES for n in self.runners] for depth in range(DEPTH)]
         # Their rows, unless those are all.
-        self.row_numbers = None if sum(self.counts) == total else [*itertools.chain(*self.rows_of.values())]
+        self.row_numbers = None if sum(self.counts) == total else [*chain(*self.rows_of.values())]
         self.rows = None if self.row_numbers is None else np.array(self.row_numbers, np.int32).tobytes()
         # For each depth: the sizes that the runners last gave, the same made to fit the route and the
         # outboxes, views of the records and of the tails, and what each part has skipped.
         self.seen: list[Any] = [(None,)] * DEPTH
+        self.cells: list[list[list[memoryview]]] = [[]] * DEPTH  # Views of the runners' sizes and times.
         self._some: dict[RunnerSet, Route] = {}
 
     def some(self, runners: RunnerSet) -> Route:
@@ -90,7 +88,7 @@ class _Posted:
     route: Route
     region: Region
     block: Region | None
-    columns: list[np.ndarray]  # Of the block, with a row of bytes for each env.
+    columns: list[np.ndarray]  # The bytes of each of the block's.
     patient_until: float  # After this, parts are reported as they come.
     unposted: RunnerSet  # They have no free cell yet.
     in_cells: list[RunnerSet]  # By depth.
@@ -127,7 +125,10 @@ class RunnerGroup:
         self._connections: dict[int, UnixConnection] = {}
         self._numbers: RunnerSet = 0  # Those that some process may still write under.
         self._width, self._outboxes = 0, memoryview(b"")
-        self._rows: list[tuple[np.ndarray, ...]] = []  # For each depth, its cells as far as the width.
+        # NumPy's code is slow on cold caches, so a step reads the cells through plain views. For each depth:
+        # its places and tickets as far as the width, and each runner's sizes and times.
+        self._rows: list[tuple[Any, ...]] = []
+        self._views: list[list[dict[int, memoryview]]] = [[{} for _ in _DEPTHS] for _ in ("sizes", "times")]
         self._posted: list[_Posted] = []
         self._busy, self._unposted = [0] * DEPTH, 0
         self._ticket = self.unanswered = self.bytes_held = 0
@@ -147,7 +148,11 @@ class RunnerGroup:
             )
         self._connections[number], self._numbers = connection, self._numbers | 1 << number
         self._width = max(self._width, number + 1)
-        self._rows = [tuple(cells[depth, : self._width] for cells in self._cells) for depth in range(DEPTH)]
+        self._rows = [
+            (*[cells[depth, : self._width].data for cells in self._cells[:3]],) for depth in _DEPTHS
+        ]
+        for views, own in zip(self._views, self._cells.reports(number), strict=True):
+            views[0][number], views[1][number] = own
         return number
 
     def leave(self, runner: int) -> bool:
@@ -188,13 +193,12 @@ class RunnerGroup:
             widths: For each column of its block, the bytes of one env.
             patience: How long parts that are ready may wait for the others.
         """
-        block, columns, runners = None, [], route.bits
+        block, columns, size, runners = None, [], 0, route.bits
         if widths:
-            starts = column_starts(widths, route.total)
-            block, memory = self._arena.lend(starts[-1])
-            for width, start in zip(widths, starts, strict=False):
-                columns.append(np.ndarray((route.total, width), np.uint8, memory, start))
-        end, size = ENVELOPE.size + len(message), len(message) + sum(widths) * route.total
+            places, size = block_layout(tuple(widths), route.total)
+            block, memory = self._arena.lend(size)
+            columns = [*map(memory.__getitem__, places)]
+        end, size = ENVELOPE.size + len(message), size + len(message)
         region = self._arena.take(end)
         region.memory[ENVELOPE.size : end] = message
         self._ticket = ticket = self._ticket + 1
@@ -223,11 +227,11 @@ class RunnerGroup:
             if runners != route.bits:
                 self._lose_patience(posted)
                 route = posted.route.some(runners)
-            places, ordered, _, _, _ = self._rows[depth]
-            places[route.index] = posted.region.place
+            places, ordered, _ = self._rows[depth]
+            any(map(places.__setitem__, route.runners, repeat(posted.region.place)))
             if WEAKLY_ORDERED:
                 memory_fence()
-            ordered[route.index] = posted.ticket
+            any(map(ordered.__setitem__, route.runners, repeat(posted.ticket)))
             # The common bell would also wake every runner that has no share.
             if self._bells and 2 * len(route.runners) > len(self._connections):
                 os.eventfd_write(self._bells[0], 1)
@@ -258,11 +262,11 @@ class RunnerGroup:
         replies: Replies = []
         for depth in _DEPTHS:
             if busy[depth]:
-                _, ordered, answered, _, _ = self._rows[depth]
-                if ordered.tobytes() == answered.tobytes():
+                _, ordered, answered = self._rows[depth]
+                if ordered == answered:
                     done[depth] = busy[depth]
                 else:
-                    flags = np.packbits(ordered == answered, bitorder="little").tobytes()
+                    flags = np.packbits(np.equal(ordered, answered), bitorder="little").tobytes()
                     done[depth] = busy[depth] & int.from_bytes(flags, "little")
         if not (done[0] or done[1]):
             return replies
@@ -295,8 +299,8 @@ class RunnerGroup:
 
     def _collect(self, posted: _Posted, depth: int, runners: RunnerSet, replies: Replies) -> None:
         route = posted.route if runners == posted.route.bits else posted.route.some(runners)
-        _, _, _, sizes, times = self._rows[depth]
-        given = sizes[route.index].tobytes()
+        sizes, times = route.cells[depth] or self._find_cells(route, depth)
+        given = b"".join(sizes)
         if given != route.seen[depth][0]:
             table = memoryview(given).cast("I").tolist()
             if table[::4] != route.counts and BY_SOCKET in table[::4]:
@@ -309,13 +313,18 @@ class RunnerGroup:
                 return
             route.seen[depth] = self._find_parts(route, depth, given, table)
         _, sound, records, tails, skipped = route.seen[depth]
-        block = self._block(posted.columns, route.row_numbers) if posted.columns else ()
-        timed = times[route.index].tobytes()
+        block = self._block(posted, route.row_numbers) if posted.columns else ()
+        timed = b"".join(times)
         reply = make(Reply, (route.rows, sound, timed, b"".join(records), b"".join(tails), block, ()))
         if skipped:  # Rows that a part holds itself are left out of the block.
             replies += [(posted.key, each) for each in reply.split(skipped)]
         else:
             replies.append((posted.key, reply))
+
+    def _find_cells(self, route: Route, depth: int) -> list[list[memoryview]]:
+        """Return an item of `Route.cells`."""
+        route.cells[depth] = [[*map(own[depth].__getitem__, route.runners)] for own in self._views]
+        return route.cells[depth]
 
     def _find_parts(self, route: Route, depth: int, given: bytes, table: list[int]) -> tuple[Any, ...]:
         """Return an item of `Route.seen`. `table` has the numbers in `given`."""
@@ -331,11 +340,11 @@ class RunnerGroup:
         tails = [*map(view, map(slice, middles, map(add, middles, table[2::4])))]
         return given, sound, records, tails, skipped if any(skipped) else None
 
-    def _block(self, columns: list[np.ndarray], rows: list[int] | None) -> list[np.ndarray]:
-        index: Any = slice(None)
+    def _block(self, posted: _Posted, rows: list[int] | None) -> list[np.ndarray]:
+        block = posted.columns
         if rows:
             index = slice(rows[0], rows[-1] + 1) if rows == [*range(rows[0], rows[-1] + 1)] else rows
-        block = [column[index].reshape(-1) for column in columns]
+            block = [column.reshape(posted.route.total, -1)[index].reshape(-1) for column in block]
         return [*map(np.ndarray.copy, block)] if self._arena.overdrawn else block
 
     def _end_if_answered(self, posted: _Posted) -> None:
@@ -356,7 +365,7 @@ class RunnerGroup:
         own, rows = posted.route.rows_of[runner], np.frombuffer(head, np.int32, offset=start).tolist()
         if len(rows) > len(own) or not all(map(own.__contains__, rows)):
             rows = [*own]  # A runner that cannot read a request does not know its rows.
-        block = self._block(posted.columns, rows)
+        block = self._block(posted, rows)
         block = [column[: 0 if skipped >> n & 1 else None] for n, column in enumerate(block)]
         sizes, times = (
             SIZES.pack(len(rows), len(frames[1]), len(frames[2]), skipped),

@@ -74,6 +74,10 @@ class Cells(NamedTuple):
             start += arrays[-1].nbytes
         return cls(*arrays)
 
+    def reports(self, runner: int) -> list[list[memoryview]]:
+        """Return the bytes of a runner's sizes, and of its times, each by depth."""
+        return [[row[runner:][:1].view(np.uint8).data for row in each] for each in (self.sizes, self.times)]
+
 
 class Order(NamedTuple):
     """A request that a runner has found in a cell. Its memory is the runner's until it has answered."""
@@ -112,9 +116,7 @@ class Mailbox:
         self._outboxes = [outboxes[at * OUTBOX_BYTES : (at + 1) * OUTBOX_BYTES] for at in range(DEPTH)]
         self._ordered, self._places = cells.ordered[:, number].data, cells.places[:, number].data
         self._answered = [row.data for row in cells.answered]
-        self._sizes, self._times = (
-            [row[number:][:1].view(np.uint8).data for row in each] for each in cells[3:]
-        )
+        self._sizes, self._times = cells.reports(number)
         self._taken = self._last_by_socket = 0  # Tickets rise.
 
     def take(self) -> Order | None:

@@ -13,7 +13,7 @@ from zmqvec.envs.attributes import Access
 from zmqvec.envs.session import Session
 from zmqvec.errors import ProtocolError, WorkerLostError
 from zmqvec.protocol.messages import Draft
-from zmqvec.protocol.reply import SIZES, Reply, column_starts
+from zmqvec.protocol.reply import SIZES, Reply, block_layout
 from zmqvec.shm.arena import Arena
 
 
@@ -81,12 +81,10 @@ class InlineLink:
         count, memory = request.env_ids.count, b""
         block: list[np.ndarray] = []
         if widths:
-            starts = column_starts(widths, count)
-            region, loan = self._arena.lend(starts[-1])
+            places, size = block_layout(widths, count)
+            region, loan = self._arena.lend(size)
             memory = region.memory  # type: ignore[assignment]
-            block = [
-                loan[start : start + width * count] for width, start in zip(widths, starts, strict=False)
-            ]
+            block = [loan[place] for place in places]
         part = session.parts.answer(memoryview(request.encode(flight.large, reader.schemas)), memory)
         tail, *frames = part.tail
         sizes = SIZES.pack(count, len(part.records), len(tail), 0)
