@@ -1,9 +1,11 @@
 """Values, spaces and infos survive the wire exactly, whatever they are."""
 
+import gc
 from collections import OrderedDict
 from itertools import pairwise
 
 import numpy as np
+import pytest
 from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 from hypothesis import HealthCheck, given, settings
@@ -186,3 +188,13 @@ def test_infos_whose_types_agree_are_batched_as_in_gymnasium(infos, cuts):
     for env, info in enumerate(infos):
         expected = reference._add_info(expected, info, env)
     assert_same(batched(infos, cuts), expected)
+
+
+@pytest.mark.parametrize("opaque", [False, True])
+def test_measuring_a_message_stays_inside_it(monkeypatch, opaque):
+    """Looking at the program's other objects would copy the pages that a fork shares."""
+    seen, referents = [], gc.get_referents
+    monkeypatch.setattr(gc, "get_referents", lambda *objects: seen.extend(objects) or referents(*objects))
+    fields = {"space": spaces.Discrete(3), "padding": bytes(10_000)}
+    Decoder(Limits(), opaque=opaque).decode(Encoder(Limits()).encode(fields))
+    assert 0 < len(seen) < 20

@@ -173,7 +173,8 @@ class PartMaker:
         space, digests = self._batch.observations, self._batch.rules.digests
         small, listed = sort_leaves(space, share.header.large)
         out = Output(space, len(share.envs), share.format, small, large, listed, digests=digests)
-        if key and len(out.records.memory) * _MOST_KEPT <= _MOST_KEPT_BYTES:
+        own = [space.leaves[n].row_bytes for n in share.header.large if n not in large]
+        if key and (out.records.size + sum(own)) * len(share.envs) * _MOST_KEPT <= _MOST_KEPT_BYTES:
             _keep(self._outputs, key, (out, share.format, share.block))  # Their ids must stay theirs.
         return out
 
@@ -201,7 +202,7 @@ class PartMaker:
     def _run_apart(self, share: Share, *, reuse: bool) -> None:
         """Run each step in rows of our own, and copy them to where they belong."""
         columns, steps, rows = self._columns(share), share.header.steps, share.rows
-        key = (len(rows), id(share.format)) if reuse and not columns else None
+        key = (len(rows), id(share.format), share.header.large) if reuse else None
         out = known[0] if (known := self._outputs.get(key)) else self._new_output(share, {}, key)
         records = np.frombuffer(out.records.memory, f"V{out.records.size}")
         kept, values = np.empty((len(rows), steps), records.dtype), []

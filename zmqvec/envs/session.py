@@ -85,7 +85,7 @@ class Session:
         try:
             op = field(request := self._decoder.decode(frames), "op", str)
             if self.opened and op in BATCH_OPS:
-                reply, rows = v1.answer(self.executor, self.replies, op, request)
+                reply, rows = self._v1.answer(op, request)
             elif op == "open" and not self.opened:
                 reply = self._open(request)
             else:
@@ -142,6 +142,7 @@ class Session:
         if batch.without:
             reply["without"] = list(batch.without)
         self.executor = Executor(batch, self._access, opening.kwargs, self._decoder)
+        self._v1 = v1.V1Answerer(self.executor, self.replies)
         self.parts = PartMaker(self.executor, self._decoder, self.replies, self._on_error)
         if opening.compression and not private:
             self.parts.compressor = Compressor(opening.compression)

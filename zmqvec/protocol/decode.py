@@ -62,6 +62,7 @@ class Decoder:
         self._frames: Sequence[Any] = ()
         self._used: set[int] = set()
         self._size = self._scratch = self._depth = 0
+        self._plain = True  # The message has had no extension so far.
         self._values_left: int | None = None
         self._wrappers: list[tuple[Any, Any]] = []  # Objects that hold further values, and those values.
 
@@ -70,6 +71,7 @@ class Decoder:
         header = frames[0]
         self._size = len(header)
         self._scratch = self._depth = 0
+        self._plain = not self._opaque
         # A value takes at least one byte, so only a long header can hold too many.
         self._values_left = limits.max_values if self._size > limits.max_values else None
         if len(frames) > 1 or self._size > limits.max_message_bytes:
@@ -87,7 +89,7 @@ class Decoder:
             self._wrappers.clear()
         if type(fields) is not dict:
             raise ProtocolError(f"the header must be a map, got {type(fields).__name__}")
-        if not surely_within(fields, header, limits):
+        if not surely_within(fields, header, limits, plain=self._plain):
             measure(fields, limits)
         return fields
 
@@ -107,6 +109,7 @@ class Decoder:
         )
 
     def _extension(self, code: int, data: bytes) -> Any:
+        self._plain = False
         if code == ext.ARRAY:
             start = 3 + 4 * data[2]
             dtype, shape, size = read_head(data[:start])

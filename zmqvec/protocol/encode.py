@@ -58,12 +58,13 @@ class Encoder:
         self._frames: list[Any] = []
         self._frame_bytes = 0
         self._depth = 0
+        self._plain = True  # No value of the message has needed `_convert`.
 
     def encode(self, fields: dict[str, Any]) -> list[Any]:
         """Return the header and the raw frames. Raises UnencodableError or LimitError."""
         limits = self.limits
         self._frame_bytes = self._depth = 0
-        header = None
+        header, self._plain = None, True
         try:
             header = self._packer.pack(fields)
             frames = [header, *self._frames]
@@ -72,7 +73,7 @@ class Encoder:
         finally:
             self._frames.clear()
             # Also after a failure, whose cause may be a value that is nested without end.
-            if not (header and surely_within(fields, header, limits)):
+            if not (header and surely_within(fields, header, limits, plain=self._plain)):
                 measure(fields, limits)
         size = len(header) + self._frame_bytes + _ENVELOPE_BYTES
         if size > limits.max_message_bytes:
@@ -98,7 +99,7 @@ class Encoder:
         )
 
     def _convert(self, value: Any) -> Any:
-        kind = type(value)
+        kind, self._plain = type(value), False
         if kind is np.ndarray and value.dtype in CODES:
             if value.nbytes < ext.FRAME_MIN_BYTES or len(self._frames) >= self._max_frames:
                 return _new(_Ext, (ext.ARRAY, write_head(value.dtype, value.shape) + value.tobytes()))
@@ -174,6 +175,7 @@ class NumpyMapEncoder(Encoder):
     def _convert(self, value: Any) -> Any:
         import msgpack_numpy  # Few clients ask for it.
 
+        self._plain = False
         if type(value) is np.ndarray and value.dtype.kind in "OU":
             return value.tolist() if value.ndim else [value.item()]
         if (type(value) is np.ndarray or isinstance(value, np.generic)) and value.dtype in CODES:

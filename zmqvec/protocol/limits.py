@@ -53,17 +53,19 @@ def too_deep(limits: Limits) -> LimitError:
     return LimitError(f"a value is nested deeper than the limit of {limits.max_depth} levels")
 
 
-def surely_within(fields: Any, header: bytes, limits: Limits) -> bool:
-    """Tell cheaply whether some fields, which pack to `header`, can do without `measure`."""
+def surely_within(fields: Any, header: bytes, limits: Limits, *, plain: bool) -> bool:
+    """Tell cheaply whether some fields, which pack to `header`, can do without `measure`.
+
+    Args:
+        plain: They hold only msgpack's own types. From any other object, its class leads to all the program.
+    """
     if (size := len(header)) > limits.max_values:  # A value takes at least one byte.
         return False
     if size <= _SHORT and len(header.translate(None, _NOT_CONTAINERS)) <= limits.max_depth:
         return True
-    level = [fields]
-    for _ in range(limits.max_depth):
-        # This also goes into other objects than containers, and through them to all of the program.
-        if not 0 < len(level := gc.get_referents(*level)) <= size:
-            break
+    level, depth = [fields], 0
+    while plain and level and depth < limits.max_depth:
+        level, depth = gc.get_referents(*level), depth + 1
     return not level
 
 
