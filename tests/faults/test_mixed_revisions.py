@@ -128,7 +128,8 @@ def test_envs_move_to_another_revision_only_when_their_worker_leaves(at, stack, 
     envs.reset(seed=0)
     for _ in range(3):  # The first finds out what the other worker has.
         step(envs)
-        assert envs.rebalance() == []
+        envs.rebalance()
+        assert homes(envs) == {home.address}
     home.process.terminate()
     positions = iter(range(4, 1 << 30))
 

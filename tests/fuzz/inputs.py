@@ -96,7 +96,7 @@ class Mixed(Plain):
     """Has a leaf that is small, one that is large and one that is no array, and rewards that are vectors."""
 
     observation_space = spaces.Dict(
-        image=spaces.Box(0, 255, (12_000,), np.uint8), n=spaces.Discrete(3), word=spaces.Text(2, charset="a")
+        image=spaces.Box(0, 255, (6000,), np.uint8), n=spaces.Discrete(3), word=spaces.Text(2, charset="a")
     )
 
     def step(self, action):
@@ -105,7 +105,7 @@ class Mixed(Plain):
         return self.observe(), np.ones(2), self.steps == 2, False, info
 
     def observe(self):
-        return {"image": np.zeros(12_000, np.uint8), "n": self.steps, "word": "a"}
+        return {"image": np.zeros(6000, np.uint8), "n": self.steps, "word": "a"}
 
 
 class Small(Plain):

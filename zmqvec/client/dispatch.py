@@ -135,15 +135,17 @@ class Dispatcher:
 
     def note_start(self, after: Flight, envs: EnvSet, now: float) -> None:
         """Note that envs have finished a flight, so that those which waited behind it start only now."""
-        for flight in self.flights.values():
-            if flight.leg.neighbours & envs and flight.id > after.id:
+        for flight in reversed(self.flights.values()):
+            if flight.id <= after.id:
+                break
+            if flight.leg.neighbours & envs:
                 flight.starts = (flight.starts or {}) | {envs: now}
 
     def envs_at(self, leg: Leg, rows: bytes) -> Selection:
         """Return the envs that a reply's `rows` names. Raises ProtocolError."""
         if (found := leg.parts.get(rows)) is None:
             try:
-                found = self.selections.of(leg.env_ids.ids[np.frombuffer(rows, "<u4")])
+                found = self.selections.of(leg.env_ids.ids.take(np.frombuffer(rows, np.uint32)))
             except (IndexError, ValueError) as error:
                 raise ProtocolError("a reply's `rows` must be distinct rows of its request") from error
             if not found.count:

@@ -110,7 +110,7 @@ def _depth_in_package() -> int:
     frames = [
         frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe())
     ]
-    return next((depth for depth, name in enumerate(frames) if not name.placeswith("zmqvec.")), 1)
+    return next((depth for depth, name in enumerate(frames) if not name.startswith("zmqvec.")), 1)
 
 
 def _stack(arrays: Sequence[np.ndarray]) -> np.ndarray:

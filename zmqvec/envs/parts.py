@@ -137,12 +137,14 @@ class PartMaker:
             raise ProtocolError("a request's `large` does not fit the observation space")
         if header.op == "step" and header.num_leaves != len(batch.actions.leaves):
             raise ProtocolError(f"the actions do not have the parts of their space: {batch.actions.space}")
-        if header.steps > 1 and batch.rules.autoreset.refuses_done:
+        if header.steps == 1:
+            return header
+        if batch.rules.autoreset.refuses_done:
             raise ProtocolError("several steps need an autoreset mode that goes on after an episode ends")
         arrays = [leaf for leaf in batch.observations.leaves if leaf.dtype is not None]
         size = record_bytes(Format(batch.rewards.expected, header.schemas), arrays, digests=True)
         limit = self._replies.encoder.limits.max_message_bytes
-        if header.steps > 1 and (size := size * len(header.envs) * header.steps) > limit:
+        if (size := size * len(header.envs) * header.steps) > limit:
             raise ProtocolError(f"the reply would not fit: {too_large(size, limit)}")
         return header
 
@@ -156,7 +158,7 @@ class PartMaker:
                     share, self._executor.execute(header.op, share.envs, share.fields, leaves, None)
                 )
             elif header.steps == 1 and reuse:
-                where = header if header.large else len(share.envs)
+                where = (header.rows, header.total) if header.large else len(share.envs)
                 key = where, id(share.format), id(share.block)
                 out = kept[0] if (kept := self._outputs.get(key)) else self._output_in_place(share, key)
                 self._run_step(share, 0, out)

@@ -26,7 +26,7 @@ from zmqvec.protocol.leaves import Column, take
 from zmqvec.protocol.limits import Limits
 from zmqvec.protocol.messages import count_field, list_field
 from zmqvec.protocol.messages import field as typed_field
-from zmqvec.protocol.records import Schema, read_schemas
+from zmqvec.protocol.records import read_schemas
 from zmqvec.protocol.seals import Sealed, write_sealed
 
 EnvSet = int  # Bit `n` stands for env `n`, so that a union or a difference is one operation.
@@ -36,6 +36,7 @@ LENGTH = struct.Struct("<I")
 _LIST, _MARKED_COUNT = 0xDD, struct.Struct(">BI")  # The head of a msgpack list.
 _MOST_REMEMBERED_IDS, _IDS_PER_SELECTION = 1 << 20, 256
 _MOST_STEPS = 1 << 20
+_LIMITS = Limits()
 
 
 def members(bits: int) -> Iterator[int]:
@@ -223,16 +224,21 @@ class Request:
         if self.columns or self.args:
             names = tuple(self.columns), tuple(self.args)
             chunks += self.args.values()
-        chunks[0] = _header(self.op, self.env_ids.packed, self.steps, large, schemas, names, *forms)
+        chunks[0] = _header(self.env_ids.packed, self.op, self.steps, large, schemas, names, *forms)
         return b"".join(chunks)
 
 
 @functools.lru_cache(maxsize=256)
-def _header(op: str, ids: bytes, steps: int, large: Any, schemas: bytes, names: Any, *forms: Any) -> bytes:
-    leaves = [form and [form[0].name, form[1]] for form in forms[: len(forms) - len(names[0])]]
-    fields = {"op": op, "envs": ids, "steps": steps, "large": large, "schemas": schemas, "leaves": leaves}
-    header = msgpack.packb(fields | {"columns": names[0], "args": names[1]})
+def _header(ids: bytes, *others: Any) -> bytes:
+    header = msgpack.packb(_fields(*others) | {"envs": ids})
     return LENGTH.pack(len(header)) + header
+
+
+@functools.lru_cache(maxsize=256)
+def _fields(op: str, steps: int, large: Any, schemas: bytes, names: Any, *forms: Any) -> dict[str, Any]:
+    leaves = [form and [form[0].name, form[1]] for form in forms[: len(forms) - len(names[0])]]
+    fields = {"op": op, "steps": steps, "large": large, "schemas": schemas, "leaves": leaves}
+    return fields | {"columns": names[0], "args": names[1]}
 
 
 def unpack_each(decoder: Decoder, items: Sequence[Any], count: int | None = None) -> list[Any]:
@@ -240,6 +246,31 @@ def unpack_each(decoder: Decoder, items: Sequence[Any], count: int | None = None
     head = _MARKED_COUNT.pack(_LIST, len(items) if count is None else count)
     values: list[Any] = decoder.decode([b"".join([b"\x81\xa0", head, *items])])[""]
     return values
+
+
+@functools.lru_cache(maxsize=16)
+def _read_fields(data: bytes) -> tuple[Any, ...]:
+    """Check all of a header but its envs, which alone change from one `send` to the next."""
+    fields = Decoder(_LIMITS, opaque=True).decode([data])
+    op, schemas = typed_field(fields, "op", str), typed_field(fields, "schemas", bytes)
+    steps = count_field(fields, "steps", 1, _MOST_STEPS if op == "step" else 1)
+    columns, args = (list_field(fields, name, None, [str]) for name in ("columns", "args"))
+    if not {*columns}.isdisjoint(args):
+        raise ProtocolError("a request's field cannot be both a column and an argument")
+    large = tuple(list_field(fields, "large", None, [int]))
+    forms = [*map(_read_form, list_field(fields, "leaves", None, [list, type(None)]))]
+    return op, steps, large, schemas, read_schemas(schemas), columns, args, forms
+
+
+def _read_form(form: list[Any] | None) -> Any:
+    """Return the dtype and shape of one action, its size, and its strides."""
+    if form is None:
+        return None
+    if len(form) != 2:
+        raise ProtocolError("a leaf's form must be a dtype and a shape")
+    dtype, shape = named_dtype(form[0]), checked_shape(form[1])
+    size, *strides = [math.prod(shape[axis:]) * dtype.itemsize for axis in range(len(shape) + 1)]
+    return dtype, shape, size, strides
 
 
 class Header:
@@ -252,42 +283,26 @@ class Header:
     """
 
     def __init__(self, data: bytes, first_env: int, size: int) -> None:
-        fields = Decoder(Limits(), opaque=True).decode([data])
-        self.op, packed = typed_field(fields, "op", str), typed_field(fields, "envs", bytes)
-        self.steps = count_field(fields, "steps", 1, _MOST_STEPS if self.op == "step" else 1)
-        self.large = tuple(list_field(fields, "large", None, [int]))
-        self.packed_schemas = typed_field(fields, "schemas", bytes)
-        self.schemas: tuple[Schema, ...] = read_schemas(self.packed_schemas)
-        self.columns, self._args = (list_field(fields, name, None, [str]) for name in ("columns", "args"))
-        if not {*self.columns}.isdisjoint(self._args):
-            raise ProtocolError("a request's field cannot be both a column and an argument")
-        ids = np.frombuffer(packed, np.int64, len(packed) // 8) - first_env
-        (rows,) = ((ids >= 0) & (ids < size)).nonzero()
-        own = ids[rows].tolist()
-        if not own or rows[-1] - rows[0] >= len(own) or len(set(own)) < len(own):
+        fields = Decoder(_LIMITS, opaque=True).decode([data])
+        packed, fields["envs"] = typed_field(fields, "envs", bytes), None
+        checked = _read_fields(msgpack.packb(fields, unicode_errors="surrogatepass"))
+        self.op, self.steps, self.large, self.packed_schemas, self.schemas, self.columns = checked[:6]
+        self._args, forms = checked[6:]
+        ids = memoryview(packed)[: len(packed) & ~7].cast("q")
+        is_own = bytes(map(range(first_env, first_env + size).__contains__, ids))
+        first, count = is_own.find(1), is_own.count(1)
+        own = [*map((-first_env).__add__, ids[first : first + count])]
+        if not count or is_own.rfind(1) >= first + count or len(set(own)) < count:
             raise ProtocolError("a request must name some of a batch's envs, once each and side by side")
-        self.total, self.rows = len(ids), range(rows[0], rows[-1] + 1)
+        self.total, self.rows = len(ids), range(first, first + count)
         self.envs: Sequence[int] = range(size) if own == [*range(size)] else own
-        self._start = LENGTH.size + len(data)
-        self._leaves = [*map(self._form, list_field(fields, "leaves", None, [list, type(None)]))]
-        self.num_leaves = len(self._leaves)
+        self._start, self.num_leaves = LENGTH.size + len(data), len(forms)
+        self._leaves = [form and self._own_actions(*form) for form in forms]
 
-    def _form(self, form: list[Any] | None) -> Any:
+    def _own_actions(self, dtype: np.dtype, shape: tuple[int, ...], size: int, strides: list[int]) -> Any:
         """Return the shape, dtype, offset and strides of the batch's own actions, and the bytes of all."""
-        if form is None:
-            return None
-        if len(form) != 2:
-            raise ProtocolError("a leaf's form must be a dtype and a shape")
-        dtype, shape = named_dtype(form[0]), checked_shape(form[1])
-        row, *inner = [math.prod(shape[axis:]) * dtype.itemsize for axis in range(len(shape) + 1)]
-        own = (self.steps, len(self.rows), *shape)
-        return (
-            own,
-            dtype,
-            self.rows.start * row,
-            (self.total * row, row, *inner),
-            self.steps * self.total * row,
-        )
+        own, each_step = (self.steps, len(self.rows), *shape), self.total * size
+        return own, dtype, self.rows.start * size, (each_step, size, *strides), self.steps * each_step
 
     def read(self, message: memoryview, decoder: Decoder) -> tuple[list[Any], dict[str, Any]]:
         """Return the batch's own leaves, by step and env, and its own fields. They are copies."""

@@ -9,10 +9,11 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain, repeat
-from operator import add
+from operator import add, eq
 from typing import Any
 
 import numpy as np
@@ -44,6 +45,11 @@ Replies = list[tuple[Any, Reply]]  # Each with the key of its request.
 _TRIM_SECONDS = 5.0
 _MOST_SHARES = 64
 _DEPTHS = (0, 1)
+# By depth and runner, where each outbox starts.
+_OUTBOXES = [
+    range(n * OUTBOX_BYTES, MOST_RUNNERS * DEPTH * OUTBOX_BYTES, DEPTH * OUTBOX_BYTES) for n in _DEPTHS
+]
+_AS_DIGITS = bytes.maketrans(b"\0\1", b"01")
 
 
 class Route:
@@ -58,14 +64,13 @@ class Route:
         self.runners, self.total = [*self.rows_of], total
         self.bits: RunnerSet = sum(1 << runner for runner in self.runners)
         self.counts = [*map(len, self.rows_of.values())]
-        self.outboxes = [[(n * DEPTH + depth) * OUTBOX_BYTES for n in self.runners] for depth in range(DEPTH)]
         # Their rows, unless those are all.
         self.row_numbers = None if sum(self.counts) == total else [*chain(*self.rows_of.values())]
-        self.rows = None if self.row_numbers is None else np.array(self.row_numbers, np.int32).tobytes()
+        self.rows = None if self.row_numbers is None else array("i", self.row_numbers).tobytes()
         # For each depth: the sizes that the runners last gave, the same made to fit the route and the
         # outboxes, views of the records and of the tails, and what each part has skipped.
         self.seen: list[Any] = [(None,)] * DEPTH
-        self.cells: list[list[list[memoryview]]] = [[]] * DEPTH  # Views of the runners' sizes and times.
+        self.cells: list[list[Any]] = [[]] * DEPTH  # Views of the runners' sizes and times.
         self._some: dict[RunnerSet, Route] = {}
 
     def some(self, runners: RunnerSet) -> Route:
@@ -266,8 +271,8 @@ class RunnerGroup:
                 if ordered == answered:
                     done[depth] = busy[depth]
                 else:
-                    flags = np.packbits(np.equal(ordered, answered), bitorder="little").tobytes()
-                    done[depth] = busy[depth] & int.from_bytes(flags, "little")
+                    flags = bytes(map(eq, ordered, answered))[::-1].translate(_AS_DIGITS)
+                    done[depth] = busy[depth] & int(flags, 2)
         if not (done[0] or done[1]):
             return replies
         if WEAKLY_ORDERED:
@@ -276,6 +281,9 @@ class RunnerGroup:
         behind = 0  # The runners that owe an earlier request.
         for posted in self._posted[:]:
             in_cells = posted.in_cells
+            if not (in_cells[0] & done[0] or in_cells[1] & done[1]):
+                behind |= in_cells[0] | in_cells[1]
+                continue
             for depth in _DEPTHS:
                 ready = in_cells[depth] & done[depth] & ~behind
                 if ready and (
@@ -321,9 +329,13 @@ class RunnerGroup:
         else:
             replies.append((posted.key, reply))
 
-    def _find_cells(self, route: Route, depth: int) -> list[list[memoryview]]:
+    def _find_cells(self, route: Route, depth: int) -> list[Any]:
         """Return an item of `Route.cells`."""
-        route.cells[depth] = [[*map(own[depth].__getitem__, route.runners)] for own in self._views]
+        sizes, times = self._views
+        route.cells[depth] = [
+            [*map(sizes[depth].get, route.runners)],
+            [*map(times[depth].get, route.runners)],
+        ]
         return route.cells[depth]
 
     def _find_parts(self, route: Route, depth: int, given: bytes, table: list[int]) -> tuple[Any, ...]:
@@ -334,7 +346,8 @@ class RunnerGroup:
             for at in [4 * n for n, whole in enumerate(wholes) if whole > OUTBOX_BYTES]:
                 table[at + 1] = table[at + 2] = 0
             sound = np.array(table, np.uint32).tobytes()
-        starts, view, skipped = route.outboxes[depth], self._outboxes.__getitem__, table[3::4]
+        starts = [*map(_OUTBOXES[depth].__getitem__, route.runners)]
+        view, skipped = self._outboxes.__getitem__, table[3::4]
         middles = [*map(add, starts, table[1::4])]
         records = [*map(view, map(slice, starts, middles))]
         tails = [*map(view, map(slice, middles, map(add, middles, table[2::4])))]
