@@ -185,9 +185,9 @@ class ResultReader:
             self.row_bytes = max(self.row_bytes, records.size)
             if not any(tails.compressed):
                 self.tail_bytes = max(self.tail_bytes, len(reply.tails) // (count * steps))
-        if any(map(any, tails[1:8])) or fields:
+        if any(map(any, tails[1:6])) or fields:
             self._add_values(results, tails, reply)
-        elif steps == 1 and len(reply.records) <= _MOST_KEPT_BYTES:
+        elif steps == 1 and not (values or any(tails.compressed)) and len(reply.records) <= _MOST_KEPT_BYTES:
             self._keep((reply.tails, count, large), known)
         last = results.pop()
         last.earlier, last.fields, last.sizes, last.times = results, fields, reply.sizes, reply.times
@@ -247,13 +247,13 @@ class ResultReader:
         return columns
 
     def _decompress(self, reply: Reply, packed: Any, at: int, size: int, count: int) -> np.ndarray:
-        rows = np.frombuffer(reply.sizes, "<u4")[::4].astype(np.int64)
+        rows = memoryview(reply.sizes).cast("I").tolist()[::4]
         if size > (limit := self._decoder.limits.max_message_bytes * reply.parts):
             raise too_large(size, limit)
         blocks = [*map(itemgetter(at), packed)] if min(map(len, packed), default=0) > at else []
-        if {*map(type, blocks)} != {bytes} or rows.sum() != count:
+        if {*map(type, blocks)} != {bytes} or sum(rows) != count:
             raise ProtocolError("a part lacks a column that it has compressed")
-        return decompress(b"".join(blocks), [*map(len, blocks)], (rows * (size // count)).tolist())
+        return decompress(b"".join(blocks), [*map(len, blocks)], [*map((size // count).__mul__, rows)])
 
     def _add_values(self, results: list[Result], tails: Any, reply: Reply) -> None:
         count, steps = results[0].env_ids.count, len(results)

@@ -49,6 +49,7 @@ _DEPTHS = (0, 1)
 _OUTBOXES = [
     range(n * OUTBOX_BYTES, MOST_RUNNERS * DEPTH * OUTBOX_BYTES, DEPTH * OUTBOX_BYTES) for n in _DEPTHS
 ]
+_NOTHING = np.empty(0, np.uint8)
 _AS_DIGITS = bytes.maketrans(b"\0\1", b"01")
 
 
@@ -68,7 +69,7 @@ class Route:
         self.row_numbers = None if sum(self.counts) == total else [*chain(*self.rows_of.values())]
         self.rows = None if self.row_numbers is None else array("i", self.row_numbers).tobytes()
         # For each depth: the sizes that the runners last gave, the same made to fit the route and the
-        # outboxes, views of the records and of the tails, and what each part has skipped.
+        # outboxes, views of the records and of the tails, what each part has skipped, and if that is alike.
         self.seen: list[Any] = [(None,)] * DEPTH
         self.cells: list[list[Any]] = [[]] * DEPTH  # Views of the runners' sizes and times.
         self._some: dict[RunnerSet, Route] = {}
@@ -320,14 +321,14 @@ class RunnerGroup:
                     self._collect(posted, depth, runners ^ deferred, replies)
                 return
             route.seen[depth] = self._find_parts(route, depth, given, table)
-        _, sound, records, tails, skipped = route.seen[depth]
-        block = self._block(posted, route.row_numbers) if posted.columns else ()
+        _, sound, records, tails, skipped, alike = route.seen[depth]
+        block = self._block(posted, route.row_numbers, skipped[0] * alike) if posted.columns else ()
         timed = b"".join(times)
         reply = make(Reply, (route.rows, sound, timed, b"".join(records), b"".join(tails), block, ()))
-        if skipped:  # Rows that a part holds itself are left out of the block.
-            replies += [(posted.key, each) for each in reply.split(skipped)]
-        else:
+        if alike:
             replies.append((posted.key, reply))
+        else:
+            replies += [(posted.key, each) for each in reply.split(skipped)]
 
     def _find_cells(self, route: Route, depth: int) -> list[Any]:
         """Return an item of `Route.cells`."""
@@ -351,13 +352,16 @@ class RunnerGroup:
         middles = [*map(add, starts, table[1::4])]
         records = [*map(view, map(slice, starts, middles))]
         tails = [*map(view, map(slice, middles, map(add, middles, table[2::4])))]
-        return given, sound, records, tails, skipped if any(skipped) else None
+        return given, sound, records, tails, skipped, len({*skipped}) == 1
 
-    def _block(self, posted: _Posted, rows: list[int] | None) -> list[np.ndarray]:
+    def _block(self, posted: _Posted, rows: list[int] | None, skipped: int) -> list[np.ndarray]:
+        """Return these rows of each column. The `skipped` columns are empty, since the parts hold them."""
         block = posted.columns
         if rows:
             index = slice(rows[0], rows[-1] + 1) if rows == [*range(rows[0], rows[-1] + 1)] else rows
             block = [column.reshape(posted.route.total, -1)[index].reshape(-1) for column in block]
+        if skipped:
+            block = [_NOTHING if skipped >> n & 1 else column for n, column in enumerate(block)]
         return [*map(np.ndarray.copy, block)] if self._arena.overdrawn else block
 
     def _end_if_answered(self, posted: _Posted) -> None:
@@ -378,8 +382,7 @@ class RunnerGroup:
         own, rows = posted.route.rows_of[runner], np.frombuffer(head, np.int32, offset=start).tolist()
         if len(rows) > len(own) or not all(map(own.__contains__, rows)):
             rows = [*own]  # A runner that cannot read a request does not know its rows.
-        block = self._block(posted, rows)
-        block = [column[: 0 if skipped >> n & 1 else None] for n, column in enumerate(block)]
+        block = self._block(posted, rows, skipped)
         sizes, times = (
             SIZES.pack(len(rows), len(frames[1]), len(frames[2]), skipped),
             head[:start][-TIMES.itemsize :],
