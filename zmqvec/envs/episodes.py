@@ -24,7 +24,12 @@ def capture_start(env: Any, seed: int | None) -> dict[str, Any]:
     """Return what `rewind` needs. Call this just before a reset."""
     rng = getattr(env.unwrapped, "np_random", None)
     if isinstance(rng, np.random.Generator):
-        return {"seed": seed, "rng": rng.bit_generator.state}
+        state: Any = rng.bit_generator.state
+        if state["bit_generator"] != "PCG64":
+            return {"seed": seed, "rng": state}
+        # Gymnasium's own kind. Its numbers are too large for msgpack, and an extension is slow at both ends.
+        numbers = [*map(hex, state["state"].values())]
+        return {"seed": seed, "pcg64": [*numbers, state["has_uint32"], state["uinteger"]]}
     if isinstance(rng, np.random.RandomState):
         return {"seed": seed, "random_state": rng.get_state(legacy=False)}
     if type(rng) is random.Random:
@@ -36,7 +41,11 @@ def capture_start(env: Any, seed: int | None) -> dict[str, Any]:
 def rewind(env: Any, start: dict[str, Any]) -> None:
     """Give an env the generator that `capture_start` found."""
     env = env.unwrapped
-    if "rng" in start:
+    if "pcg64" in start:
+        position, stream, has_half, half = start["pcg64"]
+        state = {"bit_generator": "PCG64", "state": {"state": int(position, 16), "inc": int(stream, 16)}}
+        env.np_random = generator(state | {"has_uint32": has_half, "uinteger": half})
+    elif "rng" in start:
         env.np_random = generator(start["rng"])
     elif "random_state" in start:
         bits = generator(start["random_state"]).bit_generator  # This checks the state.
