@@ -34,6 +34,13 @@ def _growth(report: Report, path: str) -> None:
         report.add(f"{what} PSS", [pss[names[large]] / pss[names[small]]], "times", ("<=", factor))
 
 
+def _many_steps(report: Report, path: str) -> None:
+    workload = CARTPOLE._replace(num_envs=SIZES[1])
+    step, many = partial(ours.contender, path, workload), f"{path}-many"
+    rates = report.race(f"{workload}, {path}", {path: step, many: partial(step, ours.step_many)}, longer=2)
+    report.ratio(f"{path}, {workload}: `step_many` of {ours.CHUNK} / `step`", rates, many, path, (">=", 1))
+
+
 @contextlib.contextmanager
 def _wide_client(addresses: list[str], path: str) -> Iterator[Callable[[float], tuple[float, int]]]:
     resource.setrlimit(resource.RLIMIT_NOFILE, (DESCRIPTORS, DESCRIPTORS))
@@ -73,5 +80,6 @@ def _many_batches(report: Report, paths: list[str]) -> None:
 def run(report: Report) -> None:
     for path in ("direct", "tcp"):
         _growth(report, path)
+        _many_steps(report, path)
     if paths := report.contenders(["direct", "tcp"]):
         _many_batches(report, paths)

@@ -255,7 +255,7 @@ BAD_PARTS = {
     "an info of objects": (in_format(schemas=msgpack.packb([[["a", "O", [], False]]])), "cannot travel"),
     "no frame": (with_parts(lambda raw: []), "a column for each"),
     "a frame too many": (with_parts(lambda raw: raw * 2, columns=2), "a column for each"),
-    "a short frame": (with_parts(lambda raw: [raw[0][:-1]]), "must have 24000 bytes"),
+    "a short frame": (with_parts(lambda raw: [raw[0][:-1]]), "must have 12000 bytes"),
     "no block": (in_tails(skipped=1), "lacks a column that it has compressed"),
     "blocks that are not LZ4": (in_tails(skipped=1, compressed=[b"\xff" * 9]), "not an LZ4 block"),
     "tails that are no msgpack": (with_parts(tails=lambda old: b"\xc1" * len(old)), "malformed"),

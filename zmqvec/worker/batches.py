@@ -10,7 +10,7 @@ import os
 import socket
 import time
 from collections import OrderedDict
-from typing import Any, NamedTuple
+from typing import Any
 
 from zmqvec.envs.redaction import redact
 from zmqvec.errors import printable
@@ -33,18 +33,12 @@ from zmqvec.worker.pictures import Pictures
 from zmqvec.worker.settings import Settings
 from zmqvec.worker.snapshot_keys import find_keys
 from zmqvec.worker.unshareable import Unshareable
+from zmqvec.worker.warm import WarmRunners
 
 _REMEMBERED = 4096
 _SPARE_DESCRIPTORS = 24  # Kept for connections: on ipc://, ZeroMQ aborts if it has none for one.
 _SHORTAGE_SECONDS = 5.0  # How long a new batch waits for descriptors or memory.
 _ORPHAN_CLOSE_SECONDS = 8.0  # For each env of a private worker whose caller was killed.
-
-
-class Warm(NamedTuple):
-    """A runner that keeps its envs, for a batch with the same `signature`."""
-
-    signature: object
-    until: float
 
 
 def _gone(why: str, code: str = "unknown_batch") -> dict[str, Any]:
@@ -55,10 +49,6 @@ def _gone(why: str, code: str = "unknown_batch") -> dict[str, Any]:
 def _may_wait(batch: HostedBatch) -> bool:
     """Tell whether a batch whose runner could not be started gets another try."""
     return not batch.opened and time.monotonic() - batch.opened_at < _SHORTAGE_SECONDS
-
-
-def _fits_beside(batch: HostedBatch, capacity: Capacity, processes: list[Process]) -> bool:
-    return min(left(capacity.total, [batch.claim, *(Claim("", each.size) for each in processes)])) >= 0
 
 
 class Batches:
@@ -74,7 +64,6 @@ class Batches:
     ) -> None:
         self.live: dict[bytes, HostedBatch] = {}
         self.ended: OrderedDict[bytes, HostedBatch] = OrderedDict()
-        self.warm: dict[Process, Warm] = {}
         self.capacity = Capacity(settings)
         self.draining = False
         self.past = {served.name: Counts() for served in settings.envs}  # Of batches that have ended.
@@ -97,6 +86,7 @@ class Batches:
         self.supervisor = Supervisor(
             poller, settings.limits, self._on_message, self._on_exit, echo=echo, forkserver=forkserver
         )
+        self.warm = WarmRunners(self.supervisor, self.capacity, settings.grace)
         self.pictures = Pictures(self.supervisor, settings.limits.max_message_bytes)
         self._attach_listener = (
             AttachListener(poller, self._attach, own_user_only=settings.own_user_only) if HAS_DIRECT else None
@@ -141,12 +131,9 @@ class Batches:
         for batch in [batch for batch in self.live.values() if not batch.process and not batch.ending]:
             if batch.process or batch.ending:  # Ending one batch below comes back here for the others.
                 continue
-            process = next(
-                (each for each, warm in self.warm.items() if warm.signature == batch.signature), None
-            )
-            if process:
-                del self.warm[process]
-            elif self._fits(batch):
+            if (process := self.warm.take(batch)) is None:
+                if not self.warm.give_way(batch):
+                    continue
                 try:
                     require_descriptors(_SPARE_DESCRIPTORS)
                     process = self.supervisor.start(batch.served.slot_environ, batch.size)
@@ -156,24 +143,9 @@ class Batches:
                             batch, _gone(f"the worker cannot start a runner: {explain(error)}", "full")
                         )
                     continue
-            else:
-                continue
             batch.process, self._batch_of[process] = process, batch
             self.supervisor.tell(process, self._orders[batch.served.name])
             self.forward(batch, batch.opening)
-
-    def _fits(self, batch: HostedBatch) -> bool:
-        """Tell whether a runner can start now. If warm ones are in the way, they are told to go."""
-        running = list(self.supervisor.processes.values())
-        while self.warm and not _fits_beside(
-            batch, self.capacity, [each for each in running if not each.leaving]
-        ):
-            self._stop_warm(next(iter(self.warm)))
-        return _fits_beside(batch, self.capacity, running)
-
-    def _stop_warm(self, process: Process) -> None:
-        del self.warm[process]
-        self.supervisor.stop(process, self._settings.grace)
 
     def forward(self, batch: HostedBatch, frames: list[Any]) -> None:
         """Pass the latest request to the runner. If the runner is dying, its end will answer it."""
@@ -267,8 +239,7 @@ class Batches:
             self.end(batch, _gone("its client closed the direct link"))
         elif report["op"] == "released" and not process.leaving:
             if report["reusable"] and not self.draining:
-                process.kill_at = float("inf")
-                self.warm[process] = Warm(batch.signature, time.monotonic() + batch.served.keep_warm)
+                self.warm.keep(process, batch)
                 self._finish(batch)
             else:
                 self.supervisor.stop(process, self._settings.grace)
@@ -317,7 +288,7 @@ class Batches:
             self._renew_grace(batch)
 
     def _on_exit(self, process: Process, how: str, last_lines: str) -> None:
-        self.warm.pop(process, None)
+        self.warm.forget(process)
         if batch := self._batch_of.get(process):
             if process.pid is None and not batch.ending and _may_wait(batch):
                 del self._batch_of[process]  # No process could be had, so the next tick tries again.
@@ -366,8 +337,7 @@ class Batches:
     def drain(self, now: float) -> None:
         """End every batch: at once, or after the hand-over time if its client wants to move it away."""
         self.draining, self._handover_ends = True, now + self._settings.handover_seconds
-        for process in list(self.warm):
-            self._stop_warm(process)
+        self.warm.stop_all()
         # Those without a runner go first, so that none is started for them.
         for batch in sorted(self.live.values(), key=lambda batch: batch.process is not None):
             if batch.process:
@@ -396,8 +366,7 @@ class Batches:
         self.pictures.tick(now)
         if self._attach_listener:
             self._attach_listener.tick(now)
-        for process in [process for process, warm in self.warm.items() if warm.until < now]:
-            self._stop_warm(process)
+        self.warm.stop_expired(now)
         for batch in list(self.live.values()):
             if batch.closer and batch.progress:
                 route, reply = batch.closer
