@@ -59,9 +59,7 @@ def test_ppo_runs_without_workers_and_scores_low_untrained(script):
 
 
 def test_ppo_falls_back_on_restart_where_workers_cannot_replay():
-    with Worker(
-        "CartPole-v1", module="tests.support.altered_worker", env={"WORKER_LACKS": "replay"}
-    ) as worker:
+    with Worker("CartPole-v1", module="tests.support.altered_worker", env={"WORKER_LACKS": "run"}) as worker:
         done = run("ppo.py", "--steps", "64", "--num-envs", "2", "--workers", worker.address)
     assert done.returncode == 0 and "Using --on-failure restart" in done.stderr, done.stderr
 

@@ -190,6 +190,15 @@ def test_replay_tells_which_envs_came_out_the_same_and_lose_ends_an_episode(grou
     assert part.column(2, bool) == [False, True]
 
 
+@pytest.mark.parametrize("op", ["reset", "replay"])
+@pytest.mark.parametrize("start", [{"seed": -1}, {"seed": [1, 2]}, {"earlier": "1"}])
+def test_a_start_that_no_runner_gave_is_refused(group, op, start):
+    batch = group.open(1, journal=True)
+    request = encode(op, batch.envs, (), {"starts": [msgpack.packb(start)]}, {"requests": msgpack.packb([])})
+    error = group.run(request, batch)[0].fields["error"]
+    assert (error["code"], "`starts`" in error["message"]) == ("bad_request", True)
+
+
 def test_a_repeat_never_runs_and_gets_the_replies_that_were_not_acknowledged(group):
     batch = group.start()
     first = group.send(group.step_message(batch))

@@ -95,7 +95,7 @@ class Executor:
         mask = list_field(fields, "mask", len(envs), [bool], None)
         if self._access.private and any(options):
             batch.isolation.meet(options)
-        if (starts := list_field(fields, "starts", len(envs), [dict], None)) and batch.rules.digests:
+        if (starts := _starts(fields, len(envs), [dict], None)) and batch.rules.digests:
             seeds = self._single_envs().rewind(envs, starts)
         batch.reset(envs, seeds, options, mask, out)
         batch.returns.begin(envs if mask is None else [*itertools.compress(envs, mask)])
@@ -182,7 +182,7 @@ class Executor:
         """Run requests from the client's journal, and tell for each env whether it is as it was then."""
         batch, requests = self._single_envs(), list_field(fields, "requests", None, [bytes])
         digests = list_field(fields, "digests", len(envs), [int, type(None)], [None] * len(envs))
-        starts = list_field(fields, "starts", len(envs), [dict, type(None)], [None] * len(envs))
+        starts = _starts(fields, len(envs), [dict, type(None)], [None] * len(envs))
         if not batch.rules.digests:
             raise ProtocolError("`replay` needs a batch that was opened with `journal`")
         counts, astray = self.counts[:], set[int]()
@@ -251,3 +251,12 @@ def _seeds(fields: Fields, rows: int, kinds: list[type], *default: Any, name: st
     if min(filter(None, seeds), default=0) < 0:
         raise ProtocolError(f"`{name}` must not be negative")
     return seeds
+
+
+def _starts(fields: Fields, rows: int, kinds: list[type], default: Any) -> list[Any]:
+    starts = list_field(fields, "starts", rows, kinds, default)
+    for start in filter(None, starts or ()):
+        for number in map(start.get, ("seed", "earlier")):
+            if number is not None and (type(number) is not int or number < 0):
+                raise ProtocolError("each of `starts` must be as a reply gave it")
+    return starts
