@@ -16,6 +16,7 @@ from zmqvec.envs.attributes import STEPPING_METHODS
 from zmqvec.protocol.arrays import CODES
 from zmqvec.protocol.leaves import Column, FlatSpace, Leaf
 from zmqvec.protocol.limits import MIB
+from zmqvec.protocol.reply import OUTCOME_BYTES
 from zmqvec.protocol.request import Request, Selection, Selections
 from zmqvec.protocol.seals import Sealed
 
@@ -26,7 +27,7 @@ ResetOptions = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
 _PIECE_ROWS, _PIECE_BYTES = 1 << 14, 32 * MIB
 # Before any step has shown how large the envs' infos are, a piece has few rows, with this room for each.
 _UNMEASURED_ROWS, _UNMEASURED_ROW_BYTES = 1024, MIB // 4
-_OUTCOME_BYTES, _INFOS_BYTES = 10, 64  # For each env's reward and flags, and for a step's empty dict.
+_INFOS_BYTES = 64  # For a step's empty dict.
 _MOST_KEPT = 1024
 
 
@@ -93,7 +94,7 @@ class Arguments:
             raise ValueError("step_many takes actions of shape [T, num_envs, ...], with one T of at least 1")
         steps, count = lengths.pop(), selection.count
         obs_bytes = sum([leaf.row_bytes for leaf in spec.observations.leaves])
-        _check_memory(steps * (count * (obs_bytes + _OUTCOME_BYTES) + _INFOS_BYTES))
+        _check_memory(steps * (count * (obs_bytes + OUTCOME_BYTES) + _INFOS_BYTES))
         if (
             all(type(leaf) is np.ndarray and leaf.dtype in CODES for leaf in leaves)
             and "raw_actions" in spec.features

@@ -336,12 +336,12 @@ class Client:
     def close(self, timeout: float | None = None, *, terminate: bool = False) -> None:
         if self.closed or os.getpid() != self.pid:
             return
-        closings, all_closed, patient = (
-            self.links.closings,
+        close_tracker, all_closed, patient = (
+            self.links.close_tracker,
             self.links.all_closed,
             not (terminate or self.workers.inline),
         )
-        self.closed = closings.begun = True
+        self.closed = close_tracker.begun = True
         started, sound = (
             time.monotonic(),
             [batch for batch in self.batches if batch.state is not State.BROKEN],
@@ -354,7 +354,7 @@ class Client:
             if timeout is None:
                 started = time.monotonic()
             deadline = started + (min(max(slowest, 2), CLOSE_SECONDS) if timeout is None else timeout)
-            closings.grace, busy = None if timeout is None else float(timeout), self._callers_busy()
+            close_tracker.grace, busy = None if timeout is None else float(timeout), self._callers_busy()
             killed = [each for each in sound if each in busy or isinstance(each.error, WorkerTimeoutError)]
             for batch in self.batches:
                 self.lifecycle.close(batch, force=terminate)
@@ -362,11 +362,13 @@ class Client:
             # A worker times each env's `close` itself, and says so meanwhile.
             last = started + max(slowest, CLOSE_SECONDS) * (self.selections.num_envs + 1)
             while timeout is None and not all_closed():
-                if time.monotonic() >= (deadline := min(closings.heard_at + _SILENCE_SECONDS, last)):
+                if time.monotonic() >= (deadline := min(close_tracker.heard_at + _SILENCE_SECONDS, last)):
                     break
                 self.run(all_closed, deadline)
             if patient:
-                closings.give_up([env for batch in killed for env in batch.env_ids], waiting=not all_closed())
+                close_tracker.give_up(
+                    [env for batch in killed for env in batch.env_ids], waiting=not all_closed()
+                )
         finally:
             try:
                 for batch in self.batches:

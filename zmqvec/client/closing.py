@@ -8,7 +8,7 @@ from typing import Any
 from zmqvec.client.worker_info import name_envs
 
 
-class Closings:
+class CloseTracker:
     """Follows one vector env's batches from their `close` to its answer.
 
     Attributes:

@@ -197,7 +197,7 @@ class Lifecycle:
         if code == "full" and batch.has_served:  # A new batch has had its wait for room in `connect`.
             error.args = (f"{error}. {wait_advice(self._spec.options.wait)}",)
         worker = None if batch.state is State.PLACING else batch.address
-        if not batch.has_served or code == "unauthorized" or self._links.closings.begun:
+        if not batch.has_served or code == "unauthorized" or self._links.close_tracker.begun:
             self._break(batch, error)
         elif isinstance(error, OtherRevisionError):
             batch.obstacle = str(error)

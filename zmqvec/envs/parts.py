@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import struct
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -33,10 +32,9 @@ from zmqvec.protocol.records import (
     schema_of,
     sort_leaves,
 )
-from zmqvec.protocol.reply import Part, Tail, block_layout, make
+from zmqvec.protocol.reply import PART_TIMES, Part, Tail, block_layout, make
 from zmqvec.protocol.request import LENGTH, OPS_WITH_ROWS, Header
 
-_TIMES = struct.Struct("<d8s")
 _MOST_KEPT, _MOST_KEPT_BYTES = 32, 1 << 24
 _FEW_INFOS = 4  # From this many on, NumPy's values are cheaper to send as columns.
 
@@ -109,7 +107,7 @@ class PartMaker:
     def refusal(self, error: ProtocolError) -> Part:
         """Return the part for a request that cannot be read. Only its owner knows its rows."""
         tail = Tail(b"", [], [], [], [], [], [], [], False, self._replies.error(error))
-        return Part([-1], b"", self._replies.encode_tail(tail, has_rows=True)[0], bytes(_TIMES.size))
+        return Part([-1], b"", self._replies.encode_tail(tail, has_rows=True)[0], bytes(PART_TIMES.size))
 
     def read(self, message: memoryview, block: Any) -> Share:
         """Raises ProtocolError."""
@@ -312,7 +310,7 @@ class PartMaker:
             elif keep:
                 _keep(self._plain_tails, id(share.format), (share.format, frames))
         return make(
-            Part, (share.rows, records, frames, _TIMES.pack(share.seconds, self._batch.slowest), skipped)
+            Part, (share.rows, records, frames, PART_TIMES.pack(share.seconds, self._batch.slowest), skipped)
         )
 
     def _compress(self, share: Share, compressor: Compressor) -> int:

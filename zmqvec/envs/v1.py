@@ -13,9 +13,8 @@ from zmqvec.envs.replies import Replies
 from zmqvec.errors import ProtocolError
 from zmqvec.protocol.leaves import Column
 from zmqvec.protocol.messages import Refusal, field, list_field
+from zmqvec.protocol.reply import OUTCOME_BYTES
 from zmqvec.protocol.request import OPS_WITH_ROWS
-
-_OUTCOME_BYTES = 10  # A reward and two flags.
 
 
 class V1Answerer:
@@ -79,7 +78,7 @@ class V1Answerer:
         size = (
             len(chunk)
             * len(envs)
-            * (_OUTCOME_BYTES + sum(leaf.row_bytes for leaf in batch.observations.leaves))
+            * (OUTCOME_BYTES + sum(leaf.row_bytes for leaf in batch.observations.leaves))
         )
         if size > (limit := self._replies.encoder.limits.max_message_bytes):
             raise ProtocolError(

@@ -23,6 +23,8 @@ SIZES = struct.Struct("<4I")
 # For each part: the seconds in its envs, and its batch's slowest env with that one's share of the time.
 # If a batch answers in several parts, the last has the seconds of its slowest thread and the others have NaN.
 TIMES = np.dtype([("seconds", "<f8"), ("env", "<u4"), ("share", "<f4")])
+PART_TIMES = struct.Struct("<d8s")  # One item of TIMES, with the env and its share already packed.
+OUTCOME_BYTES = 10  # Of one env's reward and two flags.
 NAMED_BATCH = struct.Struct("<16sI")  # In `run`, a batch's id and how many rows it has.
 _COLUMN_ALIGNMENT = 64
 
@@ -51,9 +53,6 @@ class Reply(NamedTuple):
     @property
     def parts(self) -> int:
         return len(self.sizes) // SIZES.size
-
-    def size(self) -> int:
-        return sum(map(len, (self.rows or b"", *self[1:5], *self.block, *self.frames)))
 
     def split(self, labels: Sequence[Any]) -> list[Reply]:
         """Return a reply for each run of parts with equal labels. Raises ProtocolError."""

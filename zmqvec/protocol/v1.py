@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import struct
 from typing import Any
 
 import numpy as np
@@ -11,12 +10,12 @@ from zmqvec.protocol import infos as info_forms
 from zmqvec.protocol.decode import Decoder
 from zmqvec.protocol.leaves import FlatSpace
 from zmqvec.protocol.messages import list_field
+from zmqvec.protocol.reply import PART_TIMES
 from zmqvec.protocol.request import OPS_WITH_ROWS, Request, Selection, unpack_each
 from zmqvec.protocol.result import Result, read_rewards, read_vector
 
 Fields = dict[str, Any]
 
-_TIMES = struct.Struct("<d8s")
 _WITH_ROWS = ("error", "warnings", "states")  # What a reply with rows may have beside them.
 
 
@@ -59,7 +58,7 @@ def result(request: Request, reply: Fields, space: FlatSpace) -> Result:
     *earlier, last = [_rows(request, step, space) for step in each_step]
     seconds = sum([step["seconds"] for step in each_step if type(step.get("seconds")) is float])
     slowest = each_step[-1].get("slowest")  # It is only advice: one of another form is passed over.
-    last.times = _TIMES.pack(seconds, slowest if type(slowest) is bytes and len(slowest) == 8 else b"")
+    last.times = PART_TIMES.pack(seconds, slowest if type(slowest) is bytes and len(slowest) == 8 else b"")
     last.earlier, last.fields = earlier, {name: reply[name] for name in _WITH_ROWS if name in reply}
     return last
 

@@ -14,12 +14,11 @@ from functools import partial
 from zmqvec.envs.parts import PartMaker, Share
 from zmqvec.envs.single import EnvBatch
 from zmqvec.errors import ProtocolError
-from zmqvec.shm.mailboxes import Mailbox, Order
+from zmqvec.shm.mailboxes import MOST_PATIENCE, Mailbox, Order
 from zmqvec.transport.poller import Callback, Poller
 
 # For all of a batch's envs these run as one, since they are checked, or change the process, as a whole.
 _UNDIVIDED = ("load", "restore")
-_MOST_PATIENCE = 3600.0
 
 
 @dataclass(eq=False)
@@ -93,7 +92,7 @@ class Lanes:
     def wait(self) -> list[Callback]:
         """Return what is ready in the runner's poller, and meanwhile keep to the requests' patience."""
         last = self.busy[-1]  # All others are deferred.
-        left = last.since + min(last.order.patience, _MOST_PATIENCE) - time.monotonic()
+        left = last.since + min(last.order.patience, MOST_PATIENCE) - time.monotonic()
         if not last.deferred and not left > 0 and len(last.shares) > 1:
             self._defer(last)
             self._deliver()

@@ -322,7 +322,7 @@ class RunnerGroup:
                 return
             route.seen[depth] = self._find_parts(route, depth, given, table)
         _, sound, records, tails, skipped, alike = route.seen[depth]
-        block = self._block(posted, route.row_numbers, skipped[0] * alike) if posted.columns else ()
+        block = self._block(posted, route.row_numbers, skipped[0] if alike else 0) if posted.columns else ()
         timed = b"".join(times)
         reply = make(Reply, (route.rows, sound, timed, b"".join(records), b"".join(tails), block, ()))
         if alike:

@@ -28,6 +28,7 @@ from zmqvec.transport.unix_connection import PART, UnixConnection
 
 DEPTH = 2  # One request running, and one queued.
 MOST_RUNNERS = 4096
+MOST_PATIENCE = 3600.0  # Seconds.
 OUTBOX_BYTES = 1 << 18
 HEAD_BYTES = 1 << 19  # The cells. The outboxes follow, by runner and then depth.
 BY_SOCKET = 0xFFFFFFFF  # In place of a part's number of rows.

@@ -20,7 +20,7 @@ from zmqvec.protocol.messages import ID_BYTES, VERSION, field, list_field, pack
 from zmqvec.protocol.records import MOST_LARGE_LEAVES
 from zmqvec.protocol.reply import NAMED_BATCH
 from zmqvec.shm.group import Replies, Route, RunnerGroup
-from zmqvec.shm.mailboxes import MOST_RUNNERS
+from zmqvec.shm.mailboxes import MOST_PATIENCE, MOST_RUNNERS
 from zmqvec.transport.poller import Poller
 from zmqvec.transport.shortage import explain
 from zmqvec.transport.sockets import ZERO_COPY_BYTES
@@ -34,7 +34,6 @@ UNKNOWN_BATCH = {
 }
 _FIELDS = {"token": bytes, "after": int, "seen": int, "batches": bytes, "patience": float, "request": bytes}
 _TYPES = tuple(_FIELDS.values())
-_MOST_PATIENCE = 3600.0
 _MOST_ROUTES = 256
 # What a client may have unanswered or unacknowledged: requests, and messages' worth of bytes for each batch.
 _REQUESTS, _REQUESTS_PER_ENV, _MESSAGES_PER_BATCH = 256, 4, 4
@@ -97,9 +96,9 @@ class Peer:
         while stored and stored[0][0] <= seen:
             self._stored_bytes -= stored.popleft()[2]
         route, largest = self._routes.get(names) or self._find_route(incoming, names, find)
-        if not 0 <= patience <= _MOST_PATIENCE or (widths and sum(widths) * largest > self._limit):
+        if not 0 <= patience <= MOST_PATIENCE or (widths and sum(widths) * largest > self._limit):
             raise ProtocolError(
-                f"`patience` must be from 0 to {_MOST_PATIENCE:g}, and a batch's rows must fit a message"
+                f"`patience` must be from 0 to {MOST_PATIENCE:g}, and a batch's rows must fit a message"
             )
         if stored and (incoming.route != contact.route or (request_id <= self._last_id and not after)):
             for _, frames, _ in stored:

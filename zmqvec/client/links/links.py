@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from zmqvec.client.batches import Batch, Receiver
-from zmqvec.client.closing import Closings
+from zmqvec.client.closing import CloseTracker
 from zmqvec.client.links.direct import DirectLink
 from zmqvec.client.links.inline import InlineLink
 from zmqvec.client.links.remote import RemoteLink
@@ -43,7 +43,7 @@ class Links:
         inline: bool,
     ) -> None:
         self._spec, self._receiver, self._on_change, self._keys = spec, receiver, on_change, keys
-        self.poller, self.closings = Poller(), Closings(spec.warnings, private=spec.private)
+        self.poller, self.close_tracker = Poller(), CloseTracker(spec.warnings, private=spec.private)
         self._inline = InlineLink(spec, receiver) if inline else None
         self._direct = DirectLink(spec, receiver, self.poller, self._on_attach, self._on_severed)
         self._workers: dict[Address, V1Link] = {}
@@ -53,7 +53,7 @@ class Links:
     def open(self, batch: Batch, draft: Draft) -> None:
         address = batch.worker.address
         if not self._inline and address not in self._workers:
-            shared = self._spec, self._receiver, self.poller, self.closings, self._keys
+            shared = self._spec, self._receiver, self.poller, self.close_tracker, self._keys
             self._workers[address] = V1Link(batch, *shared, self._direct.catch_up)
             self.polled = [link.connection for link in self._workers.values()]
         batch.link = home = self._inline or self._workers[address]

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from zmqvec.client.batches import Batch, Flight, Receiver, State, UnsentError
-from zmqvec.client.closing import Closings
+from zmqvec.client.closing import CloseTracker
 from zmqvec.client.spec import Spec
 from zmqvec.client.worker_info import failure
 from zmqvec.errors import ProtocolError, RefusedError, WorkerLostError, ZmqVecError
@@ -62,11 +62,12 @@ class V1Link:
         spec: Spec,
         receiver: Receiver,
         poller: Poller,
-        closings: Closings,
+        close_tracker: CloseTracker,
         keys: ClientKeys | None,
         catch_up: Callable[[Batch], None],
     ) -> None:
-        self._spec, self._receiver, self._closings, self._catch_up = spec, receiver, closings, catch_up
+        self._spec, self._receiver = spec, receiver
+        self._close_tracker, self._catch_up = close_tracker, catch_up
         options, worker = spec.options, first.worker
         self.path = "ipc" if worker.address.path else "tcp"
         grace = _REPLAY_GRACE_SECONDS if options.replays else _GRACE_SECONDS
@@ -191,7 +192,7 @@ class V1Link:
 
     def _on_closing(self, batch_id: bytes, op: str | None, reply: dict[str, Any]) -> None:
         if batch_id in self._closing and op:
-            self._closings.on_message(batch_id, reply, time.monotonic(), last=op == "close")
+            self._close_tracker.on_message(batch_id, reply, time.monotonic(), last=op == "close")
             if op == "close":
                 self._stop_closing(batch_id)
             elif op == "closing":
@@ -210,13 +211,13 @@ class V1Link:
         self._hosted.pop(batch.id).queue.clear()
         self._closing[batch.id] = now = time.monotonic()
         request = {"v": VERSION, "op": "close", "id": 0, "batch": batch.id}
-        request |= self._closings.begin(batch.id, batch.env_ids, force=force)
+        request |= self._close_tracker.begin(batch.id, batch.env_ids, force=force)
         request |= {"retire": True} if batch.retires else {}
         self.connection.send(batch.id, pack(request), now, self._close_seconds)
 
     def _stop_closing(self, batch_id: bytes) -> None:
         del self._closing[batch_id]
-        self._closings.end(batch_id)
+        self._close_tracker.end(batch_id)
         self.connection.settle(batch_id)
 
     def tick(self, now: float) -> None:
