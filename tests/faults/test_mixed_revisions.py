@@ -124,11 +124,13 @@ def test_another_revision_is_the_last_resort_and_flags_envs_that_differ(
 def test_envs_move_to_another_revision_only_when_their_worker_leaves(at, stack, tmp_path):
     home = stack.enter_context(serve(tmp_path, *VERSIONS["old"]))
     remotes = [zmqvec.Remote(home.address, num_envs=8), at["reworded"]]
-    envs = stack.enter_context(zmqvec.connect(remotes, 8, on_failure="restore", rebalance=True, **PATIENT))
+    # With two batches, a stall in one could have their envs divided anew on the same worker.
+    envs = zmqvec.connect(remotes, 8, processes=1, on_failure="restore", rebalance=True, **PATIENT)
+    stack.enter_context(envs)
     envs.reset(seed=0)
     for _ in range(3):  # The first finds out what the other worker has.
         step(envs)
-        envs.rebalance()
+        assert envs.rebalance() == []
         assert homes(envs) == {home.address}
     home.process.terminate()
     positions = iter(range(4, 1 << 30))
