@@ -38,7 +38,7 @@ def worker():
     names = [f"painter={PAINTER}"]
     flags = ["--allow-watch", "--allow-kwarg", "all", "--allow-attr", "all"]
     flags += ["--allow-snapshots", "--snapshot-key", SNAPSHOT_KEY]
-    names.append("muralist=tests.support.watched_envs:Muralist")
+    names += ["muralist=tests.support.watched_envs:Muralist", "slow=tests.support.watched_envs:SlowPainter"]
     with Worker(*names, f"camera={CAMERA}", "CartPole-v1", *flags) as worker:
         yield worker
 
@@ -279,3 +279,16 @@ def test_the_sum_of_returns_is_a_gauge_that_can_fall(strict_worker):
         lines = response.read().decode().splitlines()
     assert {"# TYPE zmqvec_return_sum gauge", 'zmqvec_return_sum{env="camera"} -3.5'} <= {*lines}
     assert 'zmqvec_episodes_total{env="camera"} 1.0' in lines
+
+
+def test_a_runner_whose_queue_is_never_empty_still_takes_its_workers_orders(worker):
+    with connect(worker, "slow", 8, render_mode=None) as envs, Raw(worker) as raw:
+        envs.reset(seed=0)
+        for env in range(8):
+            envs.send([0], [env])
+        reasons = []
+        while len(reasons) < 40 and not any("render_mode" in each for each in reasons):
+            for env in envs.recv()[-1]:
+                envs.send([0], [env])
+            reasons.append(raw.ask("pictures", client=own_name(worker))["pictures"][0]["reason"])
+        assert "render_mode" in reasons[-1]

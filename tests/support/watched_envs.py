@@ -113,3 +113,9 @@ def watching(worker):
     finally:
         stop.set()
         thread.join()
+
+
+class SlowPainter(Painter):
+    def step(self, action):
+        time.sleep(0.05)
+        return super().step(action)

@@ -31,7 +31,7 @@ from zmqvec.runner.counters import Counters
 from zmqvec.runner.lanes import Lanes
 from zmqvec.runner.pictures import Photographer
 from zmqvec.runner.spin import Spinner
-from zmqvec.shm.mailboxes import BadMailboxesError, Mailbox
+from zmqvec.shm.mailboxes import DEPTH, BadMailboxesError, Mailbox
 from zmqvec.transport.poller import Poller
 from zmqvec.transport.unix_connection import CONTROL, RING, UnixConnection
 
@@ -64,14 +64,14 @@ class Runner:
                     busy_since[0] = self._lanes.busy_since()
                     ready = self._lanes.wait()
                 else:
-                    if self._pictures_wanted:
-                        self._take_pictures(self._pictures_wanted)
                     busy_since[0] = 0.0
                     ready = spinner.wait(may_spin=not self._counters.crowded)
                     busy_since[0] = spinner.woke_at
                 # All that is ready runs, so that a request already sent is answered before an `exit`.
                 for callback in ready:
                     callback()
+                    if self._pictures_wanted and not (self._lanes and self._lanes.busy):
+                        self._take_pictures(self._pictures_wanted)
         except EOFError:
             pass  # The worker is gone.
         finally:
@@ -100,10 +100,12 @@ class Runner:
             self._worker.control({"op": "error", "request": op, "code": error["code"], "text": text})
 
     def _take_requests(self) -> None:
-        """Run what is in the mailboxes."""
+        """Run what is in the mailboxes. A later request rings anew, so it cannot starve the worker."""
         mailbox, session = self._mailbox, self._session
         try:
-            while mailbox and (order := mailbox.take()):
+            for _ in range(DEPTH):
+                if not (mailbox and (order := mailbox.take())):
+                    break
                 if self._lanes:
                     self._lanes.start(order)
                     continue
