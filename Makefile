@@ -65,10 +65,10 @@ $(BIOME):
 	touch $@
 
 .venv/.test: pyproject.toml tests/requirements.txt | .venv/bin/pip
-	$(BIN)/python -m pip install --quiet --editable '.[atari,metrics,mujoco,pettingzoo,video,watch]' -r tests/requirements.txt
+	$(BIN)/python -m pip install --quiet --editable '.[atari,metrics,mujoco,pettingzoo,policy,video,watch]' -r tests/requirements.txt
 	touch $@ .venv/.run
 
 .venv-heavy/.test: pyproject.toml tests/requirements.txt tests/heavy/requirements.txt | .venv-heavy/bin/pip
-	$(HEAVY)/python -m pip install --quiet --editable '.[atari,metrics,mujoco,pettingzoo,ray,sb3,torch,video,watch]' \
+	$(HEAVY)/python -m pip install --quiet --editable '.[atari,metrics,mujoco,pettingzoo,policy,ray,sb3,torch,video,watch]' \
 		-r tests/requirements.txt -r tests/heavy/requirements.txt
 	touch $@

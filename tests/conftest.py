@@ -37,7 +37,7 @@ def shared_workers():
     """The addresses of two workers that allow everything. Tests must leave them running."""
     names = [f"tests.support.envs:{name}" for name in OWN_ENVS] + GYMNASIUM_ENVS
     flags = ["--allow-kwarg", "all", "--allow-attr", "all", "--cores", 2]
-    flags += ["--allow-snapshots", "--snapshot-key", SNAPSHOT_KEY]
+    flags += ["--allow-policies", "--allow-snapshots", "--snapshot-key", SNAPSHOT_KEY]
     with contextlib.ExitStack() as stack:
         with ThreadPoolExecutor() as starter:
             starting = [starter.submit(lambda: stack.enter_context(Worker(*names, *flags))) for _ in range(2)]

@@ -17,15 +17,19 @@ from zmqvec.errors import (
 # A program gets everything now, since a later import may find no free descriptor, or another release.
 if "zmqvec_private" not in _sys._xoptions:
     from zmqvec.client.options import Remote
+    from zmqvec.client.rollout import Rollout
     from zmqvec.client.snapshot import Snapshot
     from zmqvec.client.vector_env import ZmqVectorEnv
     from zmqvec.local import make_vec
+    from zmqvec.policy.policy import Policy
     from zmqvec.pool.connect import connect
     from zmqvec.worker.serve import serve
 else:
     # The worker of `make_vec` starts sooner without these. In its runners, an env may still ask for one.
     _MODULES = {
+        "Policy": "policy.policy",
         "Remote": "client.options",
+        "Rollout": "client.rollout",
         "Snapshot": "client.snapshot",
         "ZmqVectorEnv": "client.vector_env",
         "connect": "pool.connect",
@@ -42,9 +46,11 @@ else:
 
 __all__ = [
     "EnvError",
+    "Policy",
     "ProtocolError",
     "RefusedError",
     "Remote",
+    "Rollout",
     "Snapshot",
     "WorkerLostError",
     "WorkerTimeoutError",

@@ -263,8 +263,11 @@ class Reader:
         self.leg = SimpleNamespace(env_ids=request.env_ids, parts={})
 
     def on_result(self, _, result):
-        for each in (*result.earlier, result) if result.rewards is not None else ():
-            assert {*map(len, (*each.obs, each.rewards, each.terminations))} == {result.env_ids.count}
+        if result.rewards is not None:
+            steps = result.all_steps()
+            for column in (*steps.obs, steps.rewards, steps.terminations):
+                assert {*map(len, column)} == {result.env_ids.count}
+            assert len([*steps.infos]) == len(steps.rewards)
         self.results.append(result)
 
     def _fail(self, *_):

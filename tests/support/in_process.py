@@ -27,7 +27,10 @@ from zmqvec.worker.listener import Incoming
 TOKEN = b"t" * 16  # Of a worker's first group.
 _IDLE_POLLS = 8
 _COUNTERS = SimpleNamespace(
-    read=lambda slot: Counts(), writer=lambda slot: lambda *_: None, busy_since=lambda slot: [0.0]
+    read=lambda slot: Counts(),
+    writer=lambda slot: lambda *_: None,
+    busy_since=lambda slot: [0.0],
+    in_policy=lambda slot: [0.0],
 )
 
 

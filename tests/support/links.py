@@ -31,7 +31,7 @@ def altered_worker(**variables):
     """Start a worker for the envs of link_envs.py; altered_worker.py explains the variables."""
     names = [f"{env.__name__}={env.__module__}:{env.__name__}" for env in SERVED]
     flags = ["--allow-kwarg", "all", "--allow-attr", "all", "--cores", 2]
-    flags += ["--allow-snapshots", "--snapshot-key", SNAPSHOT_KEY]
+    flags += ["--allow-policies", "--allow-snapshots", "--snapshot-key", SNAPSHOT_KEY]
     return Worker(*names, *flags, env=variables, module="tests.support.altered_worker")
 
 

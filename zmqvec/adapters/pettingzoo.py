@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,14 +12,20 @@ from gymnasium import Space
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
+from zmqvec.client.rollout import Rollout, find_episodes
 from zmqvec.client.snapshot import Snapshot
+from zmqvec.client.vector_env import ZmqVectorEnv
 from zmqvec.envs.agent_masks import ACTIVE, TERMINATED, TRUNCATED, agents_of
+from zmqvec.envs.progress import summed
+from zmqvec.policy.policy import Policy
 from zmqvec.protocol.infos import from_batched, to_batched, to_columns
 from zmqvec.protocol.leaves import FlatSpace
 
 _MASKS = (ACTIVE, TERMINATED, TRUNCATED)
 _ONLY_MASKS = frozenset({*_MASKS, *(f"_{name}" for name in _MASKS)})
 _NOT_SHARED = frozenset({*_MASKS, "agents", "final_obs", "final_info"})  # Of a game's info, with its rows.
+# A snapshot has no agent's own return. An episode with this length so far is left out of `episodes`.
+_UNKNOWN_LENGTH = -(1 << 48)
 
 
 class AgentRows(VectorWrapper):
@@ -64,6 +71,10 @@ class AgentRows(VectorWrapper):
         self._actions = FlatSpace(self.single_action_space)
         self._same_step = envs.metadata.get("autoreset_mode") == AutoresetMode.SAME_STEP
         self._active = np.zeros((envs.num_envs, len(agents)), bool)
+        self._returns, self._lengths = (
+            np.zeros(self.num_envs),
+            np.zeros(self.num_envs, np.int64),
+        )  # Of episodes.
         self._latest: tuple[Any, bool] | None = None  # The games' observations, and whether infos are lists.
 
     @property
@@ -103,6 +114,9 @@ class AgentRows(VectorWrapper):
             options = {**options, "reset_mask": games}
         obs, infos = self.env.reset(seed=self._for_games(seed), options=self._for_games(options))
         obs, *_, infos = self._rows(obs, infos)
+        mask = options.get("reset_mask") if isinstance(options, Mapping) else None
+        fresh = slice(None) if mask is None else mask.repeat(len(self.agents))
+        self._returns[fresh] = self._lengths[fresh] = 0
         return obs, infos
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Any]:
@@ -114,6 +128,39 @@ class AgentRows(VectorWrapper):
     def step_wait(self, timeout: float | None = None) -> tuple[Any, Any, Any, Any, Any]:
         return self._step_rows(*self.env.step_wait(timeout))  # type: ignore[attr-defined]
 
+    def rollout(self, policy: Policy, steps: int) -> Rollout:
+        """As the games' own, with the policy for each agent. `valid` is False where one is absent."""
+        return next(self.rollouts(policy, steps, 1))
+
+    def rollouts(self, policy: Policy, steps: int, count: int | None = None) -> Iterator[Rollout]:
+        games = self.env
+        if not isinstance(games, ZmqVectorEnv):
+            raise TypeError(
+                f"a rollout would skip {type(games).__name__}. Put AgentRows directly around the result of "
+                "zmqvec.make_vec or zmqvec.connect"
+            )
+        return games._rollouts.loop(games, policy, steps, count, None, self.agents, self._rollout_rows)
+
+    def _rollout_rows(self, games: Rollout) -> Rollout:
+        leaves = (game_obs := FlatSpace(self.env.single_observation_space)).leaves
+        each_step = [
+            self._rows(game_obs.nest([leaf.pick(games.obs)[step] for leaf in leaves]), infos)[1:]
+            for step, infos in enumerate(games.infos, 1)
+        ]
+        terminations, truncations, infos = zip(*each_step, strict=True)
+        rows = replace(
+            games,
+            obs=self._side_by_side(self._observations, games.obs, 1),
+            actions=self._side_by_side(self._actions, games.actions, 1),
+            rewards=games.rewards.reshape(len(infos), self.num_envs, *games.rewards.shape[3:]),
+            terminations=np.stack(terminations),
+            truncations=np.stack(truncations),
+            infos=list(infos),
+        )
+        ended = rows.terminations | rows.truncations
+        episodes = find_episodes(rows.rewards, ended, rows.valid, self._returns, self._lengths)
+        return replace(rows, episodes=episodes[episodes["length"] > 0])
+
     def snapshot(self) -> Snapshot:
         """Return the state of all games, with a row for each game."""
         return self.env.snapshot()  # type: ignore[attr-defined]
@@ -123,6 +170,7 @@ class AgentRows(VectorWrapper):
         if env_ids is not None:
             raise ValueError("AgentRows restores all its games at once, so it takes no env_ids")
         obs, *_, infos = self._rows(*self.env.restore(snapshot, trust=trust))  # type: ignore[attr-defined]
+        self._returns[:], self._lengths[:] = 0, _UNKNOWN_LENGTH * self._active.ravel()
         return obs, infos
 
     def _for_games(self, given: Any) -> Any:
@@ -155,18 +203,32 @@ class AgentRows(VectorWrapper):
         }
 
     def _obs_rows(self, obs: Any) -> Any:
+        return self._side_by_side(self._observations, obs, 0)
+
+    def _side_by_side(self, space: FlatSpace, by_agent: Any, axis: int) -> Any:
+        """Return values with a row for each agent on `axis`, from those with a row for each game there."""
+
+        def listed(parts: Any) -> tuple[Any, ...]:
+            return tuple(value for game in zip(*parts, strict=True) for value in game)
+
         columns: list[Any] = []
-        for leaf in self._observations.leaves:
-            parts = [leaf.pick(obs[agent]) for agent in self.agents]
+        for leaf in space.leaves:
+            parts = [leaf.pick(by_agent[agent]) for agent in self.agents]
             if leaf.dtype is None:
-                columns.append(tuple(value for game in zip(*parts, strict=True) for value in game))
+                columns.append(tuple(map(listed, zip(*parts, strict=True))) if axis else listed(parts))
             else:
-                columns.append(np.stack(parts, 1).reshape(self.num_envs, *leaf.shape))
-        return self._observations.nest(columns)
+                columns.append(
+                    np.stack(parts, axis + 1).reshape(*parts[0].shape[:axis], self.num_envs, *leaf.shape)
+                )
+        return space.nest(columns)
 
     def _step_rows(self, obs: Any, rewards: Any, _: Any, __: Any, infos: Any) -> tuple[Any, ...]:
+        self._lengths += self._active.ravel()
         obs, terminations, truncations, infos = self._rows(obs, infos)
-        return obs, rewards.reshape(self.num_envs, *rewards.shape[2:]), terminations, truncations, infos
+        rewards, ended = rewards.reshape(self.num_envs, *rewards.shape[2:]), terminations | truncations
+        self._returns += summed(rewards)
+        self._returns[ended] = self._lengths[ended] = 0
+        return obs, rewards, terminations, truncations, infos
 
     def _rows(self, obs: Any, infos: Any) -> tuple[Any, np.ndarray, np.ndarray, Any]:
         """Return the observations, terminations, truncations and infos of the rows, from the games'."""

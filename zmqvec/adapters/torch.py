@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,12 +14,25 @@ from gymnasium import spaces
 from gymnasium.vector import VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
-from zmqvec import Snapshot
+from zmqvec import Policy, Rollout, Snapshot
+from zmqvec.policy.policy import DividingPolicy
+from zmqvec.policy.signature import leaf_name
 from zmqvec.protocol.leaves import FlatSpace
+from zmqvec.protocol.steps import LazyList
 
 # These carry no observation and no action, so they may go past the wrappers below this one.
 _FORWARDED = frozenset(
     {"call", "call_async", "call_wait", "call_each", "get_attr", "set_attr", "render_tiled", "stats"}
+)
+_ARRAYS_OF_ROLLOUT = (
+    "actions",
+    "rewards",
+    "terminations",
+    "truncations",
+    "outputs",
+    "valid",
+    "state",
+    "next_state",
 )
 
 
@@ -67,6 +83,36 @@ class TorchVectorEnv(VectorWrapper):
 
     def step_many(self, actions: Any, **kwargs: Any) -> tuple[Any, Any, Any, Any, Any]:
         return self._results(*self._inner("step_many")(_arrays(actions), **_plain(kwargs)))
+
+    def rollout(self, policy: Policy, steps: int, **kwargs: Any) -> Rollout:
+        """`episodes` stays a NumPy array. With `scale_images`, the policy sees scaled images too."""
+        return self._rollout(self._inner("rollout")(self._seeing_ours(policy), steps, **_plain(kwargs)))
+
+    def rollouts(
+        self, policy: Policy, steps: int, count: int | None = None, **kwargs: Any
+    ) -> Iterator[Rollout]:
+        inner = self._inner("rollouts")(self._seeing_ours(policy), steps, count, **_plain(kwargs))
+
+        def converted() -> Iterator[Rollout]:
+            with contextlib.closing(inner):
+                yield from map(self._rollout, inner)
+
+        return converted()
+
+    def _seeing_ours(self, policy: Policy) -> Policy:
+        leaves = itertools.compress(self._layout.leaves, self._scaled)
+        divisors = {leaf_name("obs", leaf.path): 255.0 for leaf in leaves}
+        return DividingPolicy(policy, divisors) if divisors and isinstance(policy, Policy) else policy
+
+    def _rollout(self, rollout: Rollout) -> Rollout:
+        arrays = {name: self._tensors(getattr(rollout, name)) for name in _ARRAYS_OF_ROLLOUT}
+        infos = LazyList(len(rollout.infos), lambda step: self._infos(rollout.infos[step]))
+        return replace(rollout, obs=self._observation(rollout.obs), infos=infos, **arrays)
+
+    def _tensors(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self._tensors(item) for key, item in value.items()}
+        return tuple(map(self._tensors, value)) if isinstance(value, tuple) else self._tensor(value)
 
     def send(self, actions: Any, env_ids: Any = None) -> None:
         self._inner("send")(_arrays(actions), _integers(env_ids))

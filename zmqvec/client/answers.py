@@ -39,7 +39,8 @@ class Answers:
         elif request.op == "load":
             if "check" not in request.args:
                 states = list_field(fields, "states", result.env_ids.count, [str])
-                self._envs.record_load(request, _with_rows(result), states)
+                sampling = list_field(fields, "sampling", len(states), [dict], [{}] * len(states))
+                self._envs.record_load(request, _with_rows(result), states, sampling)
         elif request.op != "restore":
             self._read_values(flight, result)
         self._spec.note_warnings(fields)
@@ -80,6 +81,11 @@ class Answers:
         culprits = named & envs or envs
         if is_fatal(code) or (stepping and raised and self._spec.options.recovers):
             raise BatchFailure(error, culprits * raised, code)
+        if request.policy:
+            batch.models = ()  # It may have failed before it took the model.
+            if code in ("not_allowed", "unsupported"):
+                pending.decline(envs, f"worker {batch.address} declined it: {first_line(error)}")
+                return
         if pending.own:
             if pending.is_checkpoint:
                 self._checkpointer.refuse(batch, first_line(error))

@@ -23,7 +23,7 @@ from zmqvec.protocol.seals import Sealed
 EnvIds = Sequence[int] | np.ndarray | None
 ResetOptions = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
 
-# A `step_many` goes in pieces of at most so many env steps and bytes.
+# A `step_many` goes in pieces of at most so many env steps, and a rollout too in pieces of so many bytes.
 _PIECE_ROWS, _PIECE_BYTES = 1 << 14, 32 * MIB
 # Before any step has shown how large the envs' infos are, a piece has few rows, with this room for each.
 _UNMEASURED_ROWS, _UNMEASURED_ROW_BYTES = 1024, MIB // 4
@@ -94,7 +94,7 @@ class Arguments:
             raise ValueError("step_many takes actions of shape [T, num_envs, ...], with one T of at least 1")
         steps, count = lengths.pop(), selection.count
         obs_bytes = sum([leaf.row_bytes for leaf in spec.observations.leaves])
-        _check_memory(steps * (count * (obs_bytes + OUTCOME_BYTES) + _INFOS_BYTES))
+        check_memory("step_many", steps * (count * (obs_bytes + OUTCOME_BYTES) + _INFOS_BYTES))
         if (
             all(type(leaf) is np.ndarray and leaf.dtype in CODES for leaf in leaves)
             and "raw_actions" in spec.features
@@ -111,19 +111,30 @@ class Arguments:
         return self._pieces([Request.joined([*run]) for _, run in alike], obs_bytes, max(sizes))
 
     def _pieces(self, runs: list[Request], obs_bytes: int, largest_step: int = 0) -> Iterator[Request]:
-        spec, reader, measured = self._spec, self._spec.reader, bool(self._spec.reader.row_bytes)
-        unmeasured_rows = min(_UNMEASURED_ROWS, spec.most_message_bytes // _UNMEASURED_ROW_BYTES)
+        measured = bool(self._spec.reader.row_bytes)
         for run in runs:
             count, first = run.env_ids.count or 1, 0
-            action_bytes = max(run.size() // run.steps, largest_step) // count
+            row_bytes = obs_bytes + max(run.size() // run.steps, largest_step) // count
             while first < run.steps:
-                size = obs_bytes + reader.row_bytes + reader.tail_bytes + action_bytes
-                most_bytes = min(spec.most_message_bytes // 4, _PIECE_BYTES)
-                rows = min(most_bytes // (size + 1), spec.most_values // (reader.tail_bytes + 1))
-                rows = min(rows, _PIECE_ROWS if measured else unmeasured_rows)
-                stop, measured = min(first + max(rows // count, 1), run.steps), True
+                stop = min(
+                    first + self.steps_at_once(count, row_bytes, _PIECE_ROWS, measured=measured), run.steps
+                )
                 yield run.steps_between(first, stop)
-                first = stop
+                first, measured = stop, True
+
+    def steps_at_once(self, envs: int, row_bytes: int, most_rows: int, *, measured: bool) -> int:
+        """Return how many steps of that many envs go into one request.
+
+        Args:
+            row_bytes: Of one env's step, beside its record and its info.
+            measured: Some step has shown how large those are.
+        """
+        spec, reader = self._spec, self._spec.reader
+        most_bytes = min(spec.most_message_bytes // 4, _PIECE_BYTES)
+        rows = most_bytes // (row_bytes + reader.row_bytes + reader.tail_bytes + 1)
+        if not measured:
+            most_rows = min(_UNMEASURED_ROWS, spec.most_message_bytes // _UNMEASURED_ROW_BYTES)
+        return max(min(rows, spec.most_values // (reader.tail_bytes + 1), most_rows) // (envs or 1), 1)
 
     def reset(self, env_ids: EnvIds, seed: Seed, options: Any) -> Request:
         selection = self.select(env_ids)
@@ -193,12 +204,13 @@ class Arguments:
         return Request(op, selection, columns=columns, args=args)
 
 
-def _check_memory(size: int) -> None:
+def check_memory(call: str, size: int) -> None:
+    """Refuse a call whose results, of `size` bytes, this machine could not hold."""
     if size > _PIECE_BYTES and hasattr(os, "sysconf"):
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
         if 2 * size > memory:  # Its pieces, and then their stack.
             raise ValueError(
-                f"step_many's results would need {2 * size // MIB:,} MiB, and this machine has "
+                f"{call}'s results would need {2 * size // MIB:,} MiB, and this machine has "
                 f"{memory // MIB:,}; take fewer steps in each call"
             )
 

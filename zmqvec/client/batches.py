@@ -96,6 +96,7 @@ class Batch:
     has_past: bool = False  # A new runner's envs must be made what these were.
     last_resort: bool = False  # Its worker was chosen although it is known to have another revision.
     opened_at: float = 0.0
+    models: tuple[bytes, ...] = ()  # The ids of those that its runner keeps, packed. The last was used last.
     normalisers: list[str] = field(default_factory=list)
     schedule: Schedule = field(default_factory=Schedule)
     checkpoint: Pending | None = None  # The latest that it was asked for.
@@ -186,5 +187,8 @@ class Receiver(Protocol):
 
     def on_attach(self, batch: Batch) -> None:
         """The batch has its link: the direct one, if that could be made."""
+
+    def on_progress(self, batch: Batch) -> None:
+        """The batch has finished another step of its rollout."""
 
     def on_lost(self, batch: Batch, error: Exception, code: str = "") -> None: ...

@@ -204,8 +204,7 @@ class Client:
         """Send the next steps of a request that goes in pieces, and tell whether there were any."""
         if not (request := next(pending.rest or iter(()), None)):
             return False
-        pending.earlier, pending.results = (*pending.earlier, pending.results), []
-        pending.earlier_steps += pending.request.steps
+        pending.earlier, pending.results = (*pending.earlier, (pending.request.steps, pending.results)), []
         pending.request, pending.waiting = request, request.env_ids.bits
         self.dispatcher.send(pending, request)
         return True
@@ -266,7 +265,7 @@ class Client:
                 self._fail(flight, envs, error)
                 return
         flight.waiting ^= envs
-        pending.waiting ^= envs
+        pending.waiting &= ~envs
         if not flight.waiting:
             del self._flights[flight.id]
         now = time.monotonic()
@@ -283,7 +282,7 @@ class Client:
                     result.times,
                     steps,
                     *call,
-                    flight.sent_at,
+                    max(flight.starts.values()) if request.policy and flight.starts else flight.sent_at,
                     now,
                     self._left_at,
                     self._back_at,
@@ -305,6 +304,9 @@ class Client:
 
     def on_attach(self, batch: Batch) -> None:
         self.lifecycle.on_attach(batch)
+
+    def on_progress(self, batch: Batch) -> None:
+        self.deadlines.note_progress(batch, time.monotonic())
 
     def on_lost(self, batch: Batch, error: Exception, code: str = "") -> None:
         self.lifecycle.fail(batch, error, code=code)

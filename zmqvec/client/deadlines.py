@@ -15,6 +15,7 @@ from zmqvec.errors import WorkerTimeoutError
 from zmqvec.protocol.request import EnvSet, members
 
 _LAST_CHANCE_SECONDS = 2.0  # For an overdue request, before a reset replaces its batch.
+_MOST_PROGRESS_SECONDS = 0.5  # Under the silence after which a connection sends its requests again.
 _SLOW = ("reset", "restore", "replay", "snapshot", "load")  # They have the timeout of a reset.
 
 
@@ -32,18 +33,20 @@ class Deadlines:
 
     Attributes:
         any_overdue: The caller may have been told that some request is late.
+        progress_seconds: How often a batch is asked to say that its rollout goes on.
     """
 
     def __init__(self, options: Options, dispatcher: Dispatcher, envs: EnvStates, shortest: float) -> None:
         self._options, self._flights, self._envs, self._shortest = options, dispatcher.flights, envs, shortest
-        self.any_overdue = False
+        self.any_overdue, self.progress_seconds = False, min(shortest / 8, _MOST_PROGRESS_SECONDS)
 
     def running(self) -> Iterator[Running]:
         behind: dict[Batch, EnvSet] = {}
         for flight in [*self._flights.values()]:
             for batch in flight.leg.rows_of:
                 if own := flight.waiting & batch.envs:
-                    held_up, earlier = self._same_threads(batch, own), behind.get(batch, 0)
+                    held_up = batch.envs if flight.request.policy else self._same_threads(batch, own)
+                    earlier = behind.get(batch, 0)
                     behind[batch] = earlier | held_up
                     if own & ~earlier:
                         yield Running(flight, batch, self._wait(flight, batch), held_up)
@@ -67,11 +70,22 @@ class Deadlines:
         timeouts, request = batch.origin.timeouts, flight.request
         if flight.pending.is_checkpoint:
             return "open_timeout", timeouts.open
+        if request.policy:  # Any of its steps may be a reset, and may begin just before word is due.
+            option = "reset_timeout" if timeouts.reset > timeouts.request else "timeout"
+            return option, max(timeouts.request, timeouts.reset) + self.progress_seconds
         if request.op in _SLOW or (
             request.op == "step" and self._envs.will_reset(flight.waiting & batch.envs)
         ):
             return "reset_timeout", timeouts.reset + 4 * request.seconds
         return "timeout", timeouts.request
+
+    def note_progress(self, batch: Batch, now: float) -> None:
+        """Give a batch's rollout its time anew, since it has finished another step."""
+        for flight in self._flights.values():
+            if flight.request.policy and flight.waiting & batch.envs and batch in flight.leg.rows_of:
+                wait = self._wait(flight, batch)
+                wait.deadline, wait.excused = max(wait.deadline, now + self._timeout(flight, batch)[1]), False
+                return
 
     def _of_caller(self, envs: EnvSet) -> list[Running]:
         if self._options.recovers:

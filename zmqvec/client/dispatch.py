@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from zmqvec.client.batches import Batch, Flight, Leg, State, UnsentError
 from zmqvec.client.pending import Pending
+from zmqvec.client.worker_info import policy_obstacle
 from zmqvec.errors import ProtocolError
-from zmqvec.protocol.request import EnvSet, Request, Selection, Selections
+from zmqvec.protocol.request import KEPT_MODELS, EnvSet, Request, Selection, Selections
 
 _MOST_KEPT = 1024
 
@@ -58,6 +60,10 @@ class Dispatcher:
 
     def send(self, pending: Pending, request: Request, legs: Sequence[Leg] = ()) -> None:
         """Send a request, or queue it for the batches that cannot take it yet. Broken ones fail it."""
+        if request.needs and (lacking := self._decline_lacking(pending, request)):
+            if lacking == request.env_ids.bits:
+                return
+            request = request.only(self.selections.within(request.env_ids, ~lacking))
         if not legs:
             if request.snapshots or request.size() > self._most_bytes // 2:
                 legs = self._plan(request.env_ids, apart=True)
@@ -76,6 +82,8 @@ class Dispatcher:
                 else:
                     batch.queue.append((pending, own))
                 continue
+            if own.policy:
+                own = _with_model_if_needed(own, own.policy.model, leg)
             self._last_id = flight_id = self._last_id + 1
             self.flights[flight_id] = flight = Flight(flight_id, pending, own, leg, env_ids.bits, now)
             try:
@@ -85,6 +93,19 @@ class Dispatcher:
                 for batch in leg.rows_of:  # No later request may run in its place.
                     batch.paused = True
                 self.reroute()
+
+    def _decline_lacking(self, pending: Pending, request: Request) -> EnvSet:
+        """Return the request's envs whose workers lack the feature that it needs."""
+        lacking = 0
+        for batch in self.batches:
+            if (
+                request.needs not in batch.worker.features
+                and _takes(batch)
+                and (own := batch.envs & request.env_ids.bits)
+            ):
+                pending.decline(own, policy_obstacle(batch.worker))
+                lacking |= own
+        return lacking
 
     def _plan(self, env_ids: Selection, *, apart: bool) -> list[Leg]:
         """With `apart`, each batch gets a leg, and so a message, of its own."""
@@ -153,6 +174,19 @@ class Dispatcher:
             if len(leg.parts) < _MOST_KEPT // 16:
                 leg.parts[rows] = found
         return found
+
+
+def _with_model_if_needed(request: Request, model: bytes, leg: Leg) -> Request:
+    """Return a rollout's request with its model if any of these batches lacks that, and otherwise without."""
+    args, model_id = (
+        {name: value for name, value in request.args.items() if name != "model"},
+        request.args["model_id"],
+    )
+    for batch in leg.rows_of:
+        if model_id not in batch.models:
+            args["model"] = model
+        batch.models = (*filter(model_id.__ne__, batch.models), model_id)[-KEPT_MODELS:]
+    return replace(request, args=args)
 
 
 def _takes(batch: Batch) -> bool:

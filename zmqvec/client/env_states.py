@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from zmqvec.client.options import Timeouts
 from zmqvec.client.spec import Spec
-from zmqvec.envs.autoreset import FREEZE
+from zmqvec.envs.autoreset import DONE, FREEZE, LOST, RUNNING
+from zmqvec.envs.progress import Progress, summed
 from zmqvec.protocol.infos import parts_to_list, to_columns
 from zmqvec.protocol.limits import MIB
 from zmqvec.protocol.request import EnvSet, Request, Selection, Selections, members
@@ -25,6 +27,9 @@ class EnvStates:
 
     Attributes:
         follows_steps: `record_step` has work to do even if no env has lost anything.
+        latest: The journal, or else one that has only the last observations, if anything needs those.
+        progress: With `latest`, the seeds, counts and states of rollouts are kept up in it. Its returns and
+            lengths are only after `follow_for_policies`.
     """
 
     def __init__(self, spec: Spec, selections: Selections, timeouts: Sequence[Timeouts]) -> None:
@@ -40,6 +45,8 @@ class EnvStates:
         self.started: EnvSet = 0  # They have ever been reset or loaded, and so have something to lose.
         self.loaded: EnvSet = 0  # They have had a snapshot's state since they were built.
         self.journal: Journal | None = None
+        self.latest: Journal | None = None
+        self.progress, self._follows_progress = Progress(selections.num_envs, spec.mode), False
         self.given_seeds: dict[int, int] = {}  # By env, the caller's latest.
 
     def start_journal(self, batch_sizes: Sequence[int]) -> None:
@@ -50,6 +57,13 @@ class EnvStates:
             described = len(self._done), spec.observations, spec.first_metadata
             self.journal = Journal(*described, cap, episodes=options.on_failure == "replay")
             self.journal.place(batch_sizes)
+            self.latest = self.journal
+
+    def follow_for_policies(self) -> None:
+        """Keep all that a rollout in the client starts from, since some worker cannot be asked for it."""
+        described = len(self._done), self._spec.observations, self._spec.first_metadata
+        self.latest = self.latest or Journal(*described, None, episodes=False)
+        self.follows_steps = self._follows_progress = True
 
     def unready(self, env_ids: Selection) -> list[int]:
         """Return those of these envs that need a reset before they can step."""
@@ -61,39 +75,63 @@ class EnvStates:
         return self._mode.resets_next_step and bool(self._done[self._selections.of_bits(envs).index].any())
 
     def record_step(self, request: Request, result: Result) -> None:
-        env_ids, steps = result.env_ids, (*result.earlier, result)
-        if self.journal:
-            self.journal.record(request, result)
+        env_ids, steps = result.env_ids, result.steps
+        if self.latest:
+            if request.policy and steps and self._spec.options.replays:
+                request = Request("step", env_ids, request.policy.fit.played(steps.records), request.steps)
+            self.latest.record(request, result)
+            if self._follows_progress or self.progress.states or steps:
+                self._add_progress(result)
         if self.unflagged or self.unseen:
-            self._flag(steps[0], env_ids.bits)
+            self._flag(result, env_ids.bits)
         if self._tracks_done and self._mode is FREEZE:
-            for step in steps:
-                self._done[env_ids.index] |= step.terminations | step.truncations
+            ended = (steps or result).terminations | (steps or result).truncations
+            self._done[env_ids.index] |= ended.any(0) if steps else ended
         elif self._tracks_done:
             self._done[env_ids.index] = result.terminations | result.truncations
 
+    def _add_progress(self, result: Result) -> None:
+        ids, steps, progress = result.env_ids.ids.tolist(), result.steps, self.progress
+        is_rollout = steps is not None and steps.records is not None
+        if self._follows_progress or (progress.states and not is_rollout):
+            own = steps or result
+            columns = own.rewards, own.terminations, own.truncations
+            for rewards, terminations, truncations in zip(*columns, strict=True) if steps else [columns]:
+                progress.add_step(ids, summed(rewards).data, terminations.data, truncations.data)
+        if steps and is_rollout:
+            progress.after_rollout(ids, steps.records)
+
+    def sampling_request(self, env_ids: Selection) -> Request:
+        """Return the request that has these envs' runners sample on from where `progress` is."""
+        column = self._spec.pack([*map(self.progress.sampling, env_ids.ids.tolist())])
+        return Request("sampling", env_ids, columns={"sampling": column}, needs="run")
+
     def record_reset(self, request: Request, result: Result) -> None:
         fresh = result.env_ids
-        if "mask" in request.columns or (self.journal and "seeds" in request.columns):
+        if "mask" in request.columns or (self.latest and "seeds" in request.columns):
             columns = request.only(fresh).columns
             mask = self._spec.unpack(columns["mask"]) if "mask" in columns else [True] * fresh.count
             seeds = zip(fresh.ids.tolist(), self._spec.unpack(columns.get("seeds", [])), strict=False)
-            self.given_seeds |= {
-                env: seed for env, seed in itertools.compress(seeds, mask) if seed is not None
-            }
+            given = {env: seed for env, seed in itertools.compress(seeds, mask) if seed is not None}
+            self.given_seeds |= given
+            self.progress.seed([*given], [*given.values()])
             fresh = self._selections.of(fresh.ids[mask])
-        if self.journal:
-            self.journal.record(request, result)
+        if self.latest:
+            self.latest.record(request, result)
+            if self._follows_progress or self.progress.states:
+                self.progress.begin(fresh.ids.tolist())
         self.new &= ~fresh.bits
         self.started |= fresh.bits
         self._done[fresh.index] = False
         self._flag(result, fresh.bits)
 
-    def record_load(self, request: Request, result: Result, states: list[str]) -> None:
-        """Note that envs were given snapshots, which left them in these states."""
+    def record_load(self, request: Request, result: Result, states: list[str], sampling: list[Any]) -> None:
+        """Note that envs were given snapshots, which left them in these states. Raises ProtocolError."""
         envs = result.env_ids.bits
-        if self.journal:
-            self.journal.record(request, result)
+        if self.latest:
+            for env, state, own in zip(result.env_ids.ids.tolist(), states, sampling, strict=True):
+                self.progress.take_up(env, own, {"done": DONE, "lost": LOST}.get(state, RUNNING))
+            self.latest.record(request, result)
         self.start_over(envs)
         self.loaded |= envs
         self.started |= envs
@@ -115,10 +153,11 @@ class EnvStates:
         A worker flags only the step that ends a lost episode. All other losses are known to the client alone.
         """
         if lost := (self.unflagged | self.unseen) & envs:
-            infos = parts_to_list(result.infos, result.env_ids.count)
+            parts = result.steps.infos[0] if result.steps else result.infos
+            infos = parts_to_list(parts, result.env_ids.count)
             ids = enumerate(result.env_ids.ids.tolist())
             if rows := [row for row, env in ids if lost >> env & 1 and "worker_failure" not in infos[row]]:
-                result.infos = [*result.infos, (to_columns([{"worker_failure": True}] * len(rows)), rows)]
+                parts.append((to_columns([{"worker_failure": True}] * len(rows)), rows))
             self.unflagged &= ~lost
             self.unseen |= lost
 
@@ -147,4 +186,6 @@ class EnvStates:
         newly = (running & ~self.unflagged).bit_count()
         self.forget_episodes(missed)
         self.unflagged |= missed
+        for env in members(missed):
+            self.progress.begin([env], DONE if self._done[env] else LOST)
         return running, newly

@@ -83,7 +83,7 @@ class Lifecycle:
         if batch.suspects and not (escapes and batch.strikes == 2):
             self.rebuilder.give_up(batch, batch.suspects)
         batch.suspects, batch.opened_at = 0, time.monotonic()
-        batch.worker, batch.id = worker, os.urandom(ID_BYTES)
+        batch.worker, batch.id, batch.models = worker, os.urandom(ID_BYTES), ()
         self._enter(batch, State.OPENING, batch.origin.timeouts.open)
         purpose = "restart" if batch.has_served else "move" if batch.stands_by else None
         self._links.open(batch, batch.origin.opening(batch.env_ids, worker, purpose))
@@ -102,6 +102,8 @@ class Lifecycle:
             batch.normalisers = [printable(name, 80) for name in names[:8]]
             self._workers.opened(batch)
             self._envs.start_journal([len(each.env_ids) for each in self._dispatcher.batches])
+            if "run" not in batch.worker.features:
+                self._envs.follow_for_policies()
             self._enter(batch, State.ATTACHING, batch.origin.timeouts.connect)
             self._links.attach(batch, reply)
         except (ProtocolError, RefusedError) as error:
@@ -123,7 +125,9 @@ class Lifecycle:
         try:
             yield from rebuilder.set_attributes(batch)
             if batch.has_past:
-                self._report(batch, (yield from rebuilder.rebuild(batch)))
+                how = yield from rebuilder.rebuild(batch)
+                yield from rebuilder.set_sampling(batch)
+                self._report(batch, how)
             elif recovery.causes:
                 lost = rebuilder.losses(batch, between_episodes=False)
                 if recovery.told:  # The error has told the caller more than a flag would.

@@ -21,8 +21,9 @@ class Pending:
         errors: Each with the envs that it left without a result.
         stall: The error for a deadline that has passed, though the request may still be answered.
         rest: If its steps do not fit one message, the requests that follow this one.
-        earlier, earlier_steps: The results of those that went before, and how many steps they took.
+        earlier: For each of those that went before, how many steps it took, and its results.
         name: The method that it came from, as in the `*_wait` that can resume it.
+        declined, why_declined: The envs whose workers cannot or may not run it, and have changed nothing.
     """
 
     request: Request
@@ -35,8 +36,9 @@ class Pending:
     errors: list[tuple[Exception, EnvSet]] = field(default_factory=list)
     stall: Exception | None = None
     rest: Iterator[Request] | None = None
-    earlier: tuple[list[Result], ...] = ()
-    earlier_steps: int = 0
+    earlier: tuple[tuple[int, list[Result]], ...] = ()
+    declined: EnvSet = 0
+    why_declined: str = ""
 
     @property
     def is_checkpoint(self) -> bool:
@@ -45,3 +47,7 @@ class Pending:
     def fail(self, error: Exception, envs: EnvSet) -> None:
         self.waiting &= ~envs
         self.errors.append((error, envs))
+
+    def decline(self, envs: EnvSet, why: str) -> None:
+        self.waiting &= ~envs
+        self.declined, self.why_declined = self.declined | envs, why

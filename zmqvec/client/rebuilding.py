@@ -87,6 +87,13 @@ class Rebuilder:
                     if not (raised and journal and journal.has_checkpoints(batch.env_ids)):
                         raise BatchFailure(error, envs * raised)
 
+    def set_sampling(self, batch: Batch) -> Task[None]:
+        """Have a rebuilt batch's rollouts go on as the old one's would. The log has only their actions."""
+        if self._spec.options.replays:
+            request = self._envs.sampling_request(self._selections.of_bits(batch.envs))
+            for error, _ in (yield from self._ask(batch, request)).errors:
+                raise BatchFailure(error)
+
     def replay(self, batch: Batch, *, newest: bool = False) -> Task[EnvSet]:
         """Play the journal in a batch, and return the envs that came out right.
 

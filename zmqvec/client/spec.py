@@ -123,13 +123,11 @@ class Spec:
 
         Zeros of the declared shape say nothing: a batch gives those until it has seen a real reward.
         """
-        for step in () if self.rewards_settled else (*result.earlier, result):
-            data = step.rewards.tobytes()
+        if not self.rewards_settled:
+            data = (result.steps or result).rewards.tobytes()
             self.rewards_settled = data != bytes(len(data))  # Several times faster than `any`.
-            if self.rewards_settled or step.rewards.shape[1:] != self._declared_rewards:
-                self.reward_shape = step.rewards.shape[1:]
-            if self.rewards_settled:
-                break
+            if self.rewards_settled or result.rewards.shape[1:] != self._declared_rewards:
+                self.reward_shape = result.rewards.shape[1:]
 
     def open_request(self, fields: dict[str, Any], worker: WorkerInfo) -> Draft:
         """Return an `open` with these fields, which also asks for what we use of this worker's features."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
@@ -19,10 +19,13 @@ from zmqvec.client.inbox import Inbox
 from zmqvec.client.options import Seed
 from zmqvec.client.pending import Pending
 from zmqvec.client.results import ResultBuilder
+from zmqvec.client.rollout import Rollout
+from zmqvec.client.rollouts import Rollouts
 from zmqvec.client.snapshot import Snapshot, rows_of, snapshot_of
 from zmqvec.client.tiles import tile
 from zmqvec.client.worker_info import name_envs, snapshot_obstacle
 from zmqvec.errors import RefusedError, ZmqVecError
+from zmqvec.policy.policy import Policy
 from zmqvec.protocol.request import OPS_WITH_ROWS, EnvSet, Request, Selection, members
 from zmqvec.protocol.seals import Sealed
 
@@ -49,6 +52,7 @@ class ZmqVectorEnv(VectorEnv):
             Inbox(client.selections),
         )
         self._results = ResultBuilder(spec, client.envs)
+        self._rollouts = Rollouts(client, self._arguments, self._results)
         self._pending: Pending | None = None  # Submitted, and not yet returned.
         self._interrupted = False  # The wait for the pending call ended early, so a reset may take its place.
         self._failed = False  # The caller has seen a failure since its last full reset.
@@ -118,6 +122,20 @@ class ZmqVectorEnv(VectorEnv):
         """
         return self._submit_and_wait("step", None, self._submit_many, actions, env_ids)
 
+    def rollout(self, policy: Policy, steps: int, *, env_ids: EnvIds = None) -> Rollout:
+        """Take `steps` steps with the policy's actions, which the runners choose beside the envs."""
+        return next(self._rollouts.loop(self, policy, steps, 1, env_ids))
+
+    def rollouts(
+        self, policy: Policy, steps: int, count: int | None = None, *, env_ids: EnvIds = None
+    ) -> Iterator[Rollout]:
+        """Yield `count` rollouts, or without end. The next is collected while the caller has this one.
+
+        So each after the first is one `policy.update` behind. Inside the loop, other calls to these envs are
+        refused. Leaving it early waits for the queued rollout, and drops that.
+        """
+        return self._rollouts.loop(self, policy, steps, count, env_ids)
+
     def send(self, actions: Any, env_ids: EnvIds = None) -> None:
         """Start a step of these envs, whose results come from `recv`."""
         with self._client.interrupts:
@@ -151,8 +169,7 @@ class ZmqVectorEnv(VectorEnv):
                 env_ids, parts = inbox.ready()
                 results = self._results.steps(env_ids, parts)
         except BaseException as error:
-            self._late |= inbox.owed
-            self._failed |= isinstance(error, Exception) and not isinstance(error, TimeoutError)
+            self._note_trouble(inbox.owed, error)
             raise
         inbox.drop(env_ids.bits)
         self._late &= ~env_ids.bits
@@ -299,6 +316,8 @@ class ZmqVectorEnv(VectorEnv):
         client, envs = self._client, request.env_ids.bits
         # After trouble, a reset or a load may take the place of whatever has failed or is late.
         overtakes = name == "reset" and bool(self._failed or self._late or client.lifecycle.broken)
+        if self._rollouts.busy:
+            self._rollouts.check_idle(envs, method)
         if self._interrupted and name == "reset":
             self._set_pending_aside()
         if (owed := self._inbox.owed & envs) and not overtakes:
@@ -307,6 +326,18 @@ class ZmqVectorEnv(VectorEnv):
         if owed and request.op in OPS_WITH_ROWS:
             self._inbox.drop(owed)
         return client.submit(request, name, eager=method[:4] == "send", overtakes=overtakes)
+
+    def _claim(self, method: str, request: Request) -> None:
+        """Raise unless a request may be sent now by another way than `_submit`."""
+        self._check_free(method)
+        self._rollouts.check_idle(envs := request.env_ids.bits, method)
+        self._inbox.check_idle(envs, method)
+        self._client.check(request, method)
+        self._inbox.drop(envs)
+
+    def _note_trouble(self, late: EnvSet, error: BaseException) -> None:
+        self._late |= late
+        self._failed |= isinstance(error, Exception) and not isinstance(error, TimeoutError)
 
     def _submit_step(self, method: str, actions: Any, env_ids: EnvIds) -> Pending:
         if self._pending or self._client.closed or os.getpid() != self._client.pid:

@@ -181,6 +181,10 @@ def snapshot_obstacle(worker: WorkerInfo) -> str | None:
     )
 
 
+def policy_obstacle(worker: WorkerInfo) -> str:
+    return f"worker {worker.address} runs no policies. `zmqvec serve` does with --allow-policies"
+
+
 def checked(address: Address, answer: Answer) -> dict[str, Any]:
     """Return a worker's reply to a request that names no batch, unless it is an error."""
     if isinstance(answer, ZmqVecError):

@@ -33,6 +33,11 @@ _SPEC_FIGURES = ("id", "max_episode_steps", "reward_threshold", "nondeterministi
 _INNER = ("env", "aec_env", "pettingzoo_env", "gym_env")  # Where wrappers and adapters keep what they wrap.
 
 
+class PolicyLimits(NamedTuple):
+    model_bytes: int
+    memory_bytes: int
+
+
 @dataclass(frozen=True)
 class Access:
     """What the operator lets a client read, set or call. The private worker of `make_vec` has no rules."""
@@ -41,6 +46,7 @@ class Access:
     private: bool = False
     snapshot_keys: Sequence[bytes] = ()  # The first seals snapshots. A shared worker without any offers none.
     secrets: Sequence[str] = ()  # The operator's arguments and variables, as texts.
+    policy_limits: PolicyLimits | None = None  # A shared worker without them runs no policy.
 
     def allows(self, name: str) -> bool:
         return self.private or "all" in self.allowed or name in self.allowed

@@ -22,6 +22,10 @@ class Mode(NamedTuple):
     refuses_done: bool = False  # A DONE env cannot be stepped. With none of the three, it repeats itself.
 
     @property
+    def freezes(self) -> bool:
+        return not (self.resets_at_once or self.resets_next_step or self.refuses_done)
+
+    @property
     def unready(self) -> tuple[int, ...]:
         """The states in which an env needs a reset before it can step."""
         return (NEW, DONE) if self.refuses_done else (NEW,)

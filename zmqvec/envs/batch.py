@@ -11,7 +11,7 @@ from gymnasium import Space
 
 from zmqvec.envs.autoreset import NEXT_STEP, Mode
 from zmqvec.envs.output import Output
-from zmqvec.envs.returns import Returns
+from zmqvec.envs.progress import Progress
 from zmqvec.envs.rewards import RewardShape
 from zmqvec.isolation.sharing import Sharing
 from zmqvec.protocol.leaves import Column, FlatSpace
@@ -53,7 +53,7 @@ class Batch(abc.ABC):
     metadata: dict[str, Any]
     render_mode: str | None
     rewards: RewardShape
-    returns: Returns  # Whoever steps or resets the batch keeps it up. `restore` and `load` do so themselves.
+    progress: Progress  # From `begin` on. `Executor` keeps it up through steps and resets.
     arguments: Sequence[dict[str, Any]]  # Of each env, as they were before it could change them.
     isolation: Sharing
     rules = Rules()
@@ -69,6 +69,18 @@ class Batch(abc.ABC):
     def normalisers(self) -> list[str]:
         """Return the names of the wrappers that keep running statistics, which a new env lacks."""
         return []
+
+    def latest_observations(self, envs: Sequence[int]) -> list[Column]:
+        """Return a copy of the observations that these envs gave last, as a column for each leaf."""
+        out, nothing = self.blank(len(envs)), [None] * len(envs)
+        self.reset(envs, nothing, nothing, [False] * len(envs), out)  # An env outside the mask gives them.
+        if out.failures:
+            raise EnvFailures(out.failures)
+        return out.obs
+
+    def active(self, envs: Sequence[int]) -> Any:
+        """Return which agents of each of these games act in its next step, or None if that is not known."""
+        return None
 
     @abc.abstractmethod
     def begin(self, rules: Rules) -> None:

@@ -16,7 +16,8 @@ from zmqvec.envs.attributes import Access, invoke
 from zmqvec.envs.autoreset import STATE_NAMES
 from zmqvec.envs.batch import Batch, EnvFailures
 from zmqvec.envs.output import Output
-from zmqvec.envs.returns import finite_sum
+from zmqvec.envs.policies import Overseer, PolicyHost
+from zmqvec.envs.progress import finite_sum
 from zmqvec.envs.sealing import Saved, seal, unseal
 from zmqvec.envs.single import EnvBatch
 from zmqvec.envs.snapshots.state import forbid_outside
@@ -43,10 +44,19 @@ class Executor:
     Attributes:
         counts: Env steps so far, the requests that they came in, and their time; the episodes that they
             ended, and the sum of those episodes' returns.
+        policies: It chooses the actions of a rollout, whose steps come to `execute` as any others do.
         changed: The client has set an attribute, called a method or loaded a snapshot.
     """
 
-    def __init__(self, batch: Batch, access: Access, kwargs: Sequence[Fields], decoder: Decoder) -> None:
+    def __init__(
+        self,
+        batch: Batch,
+        access: Access,
+        kwargs: Sequence[Fields],
+        decoder: Decoder,
+        overseer: Overseer | None,
+    ) -> None:
+        self.policies = PolicyHost(batch, access, overseer)
         self.batch, self._access, self._kwargs, self._decoder = batch, access, kwargs, decoder
         self.counts, self.changed = [0.0] * 5, False
         self._ops: dict[str, Callable[[Envs, Fields, list[Column], Any], Fields]] = {
@@ -58,6 +68,7 @@ class Executor:
             "restore": self._restore,
             "lose": self._lose,
             "replay": self._replay,
+            "sampling": self._sampling,
         }
 
     def execute(
@@ -83,7 +94,10 @@ class Executor:
         counts[0] += len(envs)
         counts[1] += 1
         counts[2] += time.perf_counter() - started
-        if finished := batch.returns.add_step(envs, out):
+        rewards, terminations, truncations = out.outcomes
+        if out.odd_rewards or rewards.ndim > 1:
+            rewards = out.summed_rewards().data
+        if finished := batch.progress.add_step(envs, rewards, terminations, truncations):
             counts[3] += len(finished)
             counts[4] += finite_sum(finished)
         return {}
@@ -98,7 +112,11 @@ class Executor:
         if (starts := _starts(fields, len(envs), [dict], None)) and batch.rules.digests:
             seeds = self._single_envs().rewind(envs, starts)
         batch.reset(envs, seeds, options, mask, out)
-        batch.returns.begin(envs if mask is None else [*itertools.compress(envs, mask)])
+        if mask is not None:
+            envs, seeds = [*itertools.compress(envs, mask)], [*itertools.compress(seeds, mask)]
+        batch.progress.begin(envs)
+        if seeds is not nothing:
+            batch.progress.seed(envs, seeds)
         return {}
 
     def _render(self, envs: Envs, *_: Any) -> Fields:
@@ -172,11 +190,30 @@ class Executor:
             return {}
         warnings = batch.load(envs, saved, out)
         batch.reseed(envs, seeds)
-        return {"states": [STATE_NAMES[each] for each in batch.states(envs)], "warnings": warnings}
+        batch.progress.seed(envs, seeds)
+        states = [STATE_NAMES[each] for each in batch.states(envs)]
+        return {"states": states, "warnings": warnings, "sampling": [*map(batch.progress.saved, envs)]}
 
     def _lose(self, envs: Envs, fields: Fields, *_: Any) -> Fields:
         self._single_envs().reseed(envs, _seeds(fields, len(envs), [int]), lose=True)
         return {}
+
+    def _sampling(self, envs: Envs, fields: Fields, *_: Any) -> Fields:
+        """Set what the envs' next samples depend on, or else tell a client all that it needs to sample."""
+        batch, nothing = self.batch, [None] * len(envs)
+        if (given := list_field(fields, "sampling", len(envs), [dict], None)) is not None:
+            for env, own in zip(envs, given, strict=True):
+                batch.progress.set_sampling(env, own)
+            return {"results": nothing}
+        obs, active = batch.latest_observations(envs), batch.active(envs) or nothing
+        idle = batch.progress.before_rollout(envs).idle
+        return {
+            "results": [
+                batch.progress.saved(env)
+                | {"idle": idle[row], "obs": [each[row] for each in obs], "active": active[row]}
+                for row, env in enumerate(envs)
+            ]
+        }
 
     def _replay(self, envs: Envs, fields: Fields, *_: Any) -> Fields:
         """Run requests from the client's journal, and tell for each env whether it is as it was then."""

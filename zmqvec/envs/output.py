@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from zmqvec.envs.places import Place, Places
+from zmqvec.envs.progress import summed
 from zmqvec.protocol.infos import Columns, to_columns, to_list
 from zmqvec.protocol.leaves import Column, FlatSpace
 from zmqvec.protocol.records import Format, Records, schema_of
@@ -107,6 +108,10 @@ class Output:
             return self.odd_columns
         rows = sorted(self.odd_infos)
         return to_columns([*map(self.odd_infos.get, rows)], rows, len(self.rewards))
+
+    def summed_rewards(self) -> np.ndarray:
+        """Return one number for each row: the sum of its reward's parts."""
+        return summed(self.shaped_rewards(next((each.shape for each in self.odd_rewards.values()), None)))
 
     def shaped_rewards(self, shape: tuple[int, ...] | None) -> np.ndarray:
         """Return the rewards, whose rows have `shape` if that is known."""

@@ -19,7 +19,7 @@ from zmqvec.errors import ProtocolError
 from zmqvec.protocol.compression import Compressor
 from zmqvec.protocol.decode import Decoder
 from zmqvec.protocol.extensions import FRAME_MIN_BYTES
-from zmqvec.protocol.leaves import take
+from zmqvec.protocol.leaves import Column, take
 from zmqvec.protocol.limits import too_large
 from zmqvec.protocol.messages import Refusal
 from zmqvec.protocol.records import (
@@ -71,7 +71,7 @@ class Share:
 
     def odd(self) -> Tail:
         if self.tail is None:
-            self.tail = Tail(pack_format(self.format), [], [], [], [], [], [], [], False, {})
+            self.tail = Tail.empty(pack_format(self.format))
         return self.tail
 
 
@@ -106,7 +106,7 @@ class PartMaker:
 
     def refusal(self, error: ProtocolError) -> Part:
         """Return the part for a request that cannot be read. Only its owner knows its rows."""
-        tail = Tail(b"", [], [], [], [], [], [], [], False, self._replies.error(error))
+        tail = Tail.empty(fields=self._replies.error(error))
         return Part([-1], b"", self._replies.encode_tail(tail, has_rows=True)[0], bytes(PART_TIMES.size))
 
     def read(self, message: memoryview, block: Any) -> Share:
@@ -133,9 +133,9 @@ class PartMaker:
         rows = header.total * header.steps * (header.op in OPS_WITH_ROWS)
         if header.large != large_leaves(batch.observations, rows):
             raise ProtocolError("a request's `large` does not fit the observation space")
-        if header.op == "step" and header.num_leaves != len(batch.actions.leaves):
+        if header.op == "step" and header.num_leaves != len(batch.actions.leaves) * (not header.has_policy):
             raise ProtocolError(f"the actions do not have the parts of their space: {batch.actions.space}")
-        if header.steps == 1:
+        if header.steps == 1 and not header.has_policy:
             return header
         if batch.rules.autoreset.refuses_done:
             raise ProtocolError("several steps need an autoreset mode that goes on after an episode ends")
@@ -155,11 +155,14 @@ class PartMaker:
                 self._add_fields(
                     share, self._executor.execute(header.op, share.envs, share.fields, leaves, None)
                 )
-            elif header.steps == 1 and reuse:
+            elif header.steps == 1 and reuse and not header.has_policy:
                 where = (header.rows, header.total) if header.large else len(share.envs)
                 key = where, id(share.format), id(share.block)
                 out = kept[0] if (kept := self._outputs.get(key)) else self._output_in_place(share, key)
-                self._run_step(share, 0, out)
+                leaves = share.leaves
+                self._run_step(
+                    share, 0, [leaves[0][0]] if len(leaves) == 1 else [leaf[0] for leaf in leaves], out
+                )
                 share.records = out.records.memory
             else:
                 self._run_apart(share, reuse=reuse)
@@ -207,8 +210,9 @@ class PartMaker:
         records = np.frombuffer(out.records.memory, f"V{out.records.size}")
         kept, values = np.empty((len(rows), steps), records.dtype), []
         index = slice(rows.start, rows.stop) if type(rows) is range else rows
-        for step in range(steps):
-            self._run_step(share, step, out)
+
+        def run_step(step: int, leaves: list[Column]) -> Output:
+            self._run_step(share, step, leaves, out)
             if out.failures and steps > 1:
                 raise EnvFailures(out.failures)
             kept[:, step] = records
@@ -217,15 +221,26 @@ class PartMaker:
             if out.listed:
                 values.append(share.odd().values[:])
                 share.odd().values.clear()
+            return out
+
+        if share.header.has_policy:
+            room = self._replies.encoder.limits.max_message_bytes - kept.nbytes
+            room -= sum(column[0].nbytes for column in columns.values()) * len(rows)
+            _, acted, first_obs = self._executor.policies.roll(
+                share.envs, share.fields, steps, room, run_step
+            )
+            listed = zip(*[column for column in first_obs if type(column) is list], strict=True)
+            share.odd().rolled.extend([acted.tobytes(), [*chain.from_iterable(listed)]])
+        else:
+            for step in range(steps):
+                run_step(step, [leaf[step] for leaf in share.leaves])
         share.records = kept.tobytes()
         if values:  # Each env's steps lie together, as its records do.
             by_env = np.fromiter((v for each in values for v in each), object).reshape(steps, len(rows), -1)
             share.odd().values.extend(by_env.swapaxes(0, 1).ravel().tolist())
 
-    def _run_step(self, share: Share, step: int, out: Output) -> None:
+    def _run_step(self, share: Share, step: int, leaves: list[Column], out: Output) -> None:
         out.clear()
-        leaves = share.leaves
-        leaves = [leaves[0][step]] if len(leaves) == 1 else [leaf[step] for leaf in leaves]
         if fields := self._executor.execute(share.header.op, share.envs, share.fields, leaves, out):
             self._add_fields(share, fields)
         if out.odd_infos or out.listed or out.starts or out.failures or out.odd_rewards or out.odd_columns:

@@ -76,7 +76,10 @@ class Replies:
                 raise
         mend = partial(self._mended, warnings := list[str]())
         for result in results:
-            result["infos"] = replace_values(result["infos"], mend, rows)
+            if type(infos := result["infos"]) is list:  # A rollout's, by step.
+                result["infos"] = [replace_values(each, mend, rows) for each in infos]
+            else:
+                result["infos"] = replace_values(infos, mend, rows)
         return self.encoder.encode(reply | {"warnings": warnings})
 
     def encode_tail(self, tail: Tail, *, has_rows: bool, beside: int = 0) -> tuple[list[Any], Tail]:
@@ -98,7 +101,7 @@ class Replies:
             if size > encoder.limits.max_message_bytes:
                 raise too_large(size, encoder.limits.max_message_bytes)
         except (LimitError, UnencodableError) as error:
-            tail = Tail(b"", [], [], [], [], [], [], [], tail.called, _unsent(error))
+            tail = Tail.empty(called=tail.called, fields=_unsent(error))
             header, *raw = Encoder(self._limits).encode({"": [[*tail]]})
         return [header[_AROUND_TAIL:], *raw], tail
 

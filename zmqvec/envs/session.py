@@ -19,6 +19,7 @@ from zmqvec.envs.factories import Target
 from zmqvec.envs.old_files import OldFiles
 from zmqvec.envs.opening import Opening
 from zmqvec.envs.parts import PartMaker
+from zmqvec.envs.policies import Overseer
 from zmqvec.envs.replies import Fields, Replies
 from zmqvec.envs.revisions import Revision
 from zmqvec.envs.single import EnvBatch
@@ -65,11 +66,12 @@ class Session:
         in_caller: bool = False,
         revision: Revision | None = None,
         on_error: Callable[[str, Fields], None] = lambda op, error: None,
+        overseer: Overseer | None = None,
     ) -> None:
         self.batch = batch
         self.opened = False
         self.alone: Fields | None = None  # Why its one env could not have shared the process, if so.
-        self._limits, self._access = limits, access
+        self._limits, self._access, self._overseer = limits, access, overseer
         self._recipe, self._native, self._share = recipe, native, share or in_caller
         self._seeds_given = SeedsGiven()
         if not (batch or in_caller):
@@ -141,7 +143,7 @@ class Session:
             reply["seeds_each"] = False
         if batch.without:
             reply["without"] = list(batch.without)
-        self.executor = Executor(batch, self._access, opening.kwargs, self._decoder)
+        self.executor = Executor(batch, self._access, opening.kwargs, self._decoder, self._overseer)
         self._v1 = v1.V1Answerer(self.executor, self.replies)
         self.parts = PartMaker(self.executor, self._decoder, self.replies, self._on_error)
         if opening.compression and not private:

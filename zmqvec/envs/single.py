@@ -7,7 +7,7 @@ import logging
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from zmqvec.envs.agent_masks import unlike
+from zmqvec.envs.agent_masks import ACTIVE, unlike
 from zmqvec.envs.autoreset import DONE, LOST, NEW, RUNNING, STATE_NAMES, require_reset
 from zmqvec.envs.batch import Batch, EnvFailures, Rules
 from zmqvec.envs.copies import own_copy
@@ -18,7 +18,7 @@ from zmqvec.envs.factories import spec_of
 from zmqvec.envs.loop import step_envs
 from zmqvec.envs.output import Output
 from zmqvec.envs.places import Places
-from zmqvec.envs.returns import Returns
+from zmqvec.envs.progress import Progress
 from zmqvec.envs.rewards import RewardShape
 from zmqvec.envs.sealing import Saved
 from zmqvec.envs.shortcuts import add_shortcuts, remove_shortcuts, wrappers
@@ -49,7 +49,7 @@ class EnvBatch(Batch):
         _check_alike(actions, metadata, first_env)
         self.action_space, self.metadata, self.render_mode = actions[0], dict(metadata[0]), render_modes[0]
         self.observations, self.actions = FlatSpace(self.observation_spaces[0]), FlatSpace(self.action_space)
-        self.rewards, self.returns = self.inspect(0, RewardShape), Returns(self.size)
+        self.rewards = self.inspect(0, RewardShape)
         self._until_shortcuts = _SHORTCUT_AFTER
         self._state, self._times = ClientState(self, envs, Rules()), EnvTimes(self.size)
 
@@ -60,6 +60,7 @@ class EnvBatch(Batch):
         self.isolation.begin()
         self.rules, self._state = rules, ClientState(self, self._envs, rules)
         self._times, self.slowest = EnvTimes(self.size), b""
+        self.progress = Progress(self.size, rules.autoreset)
 
     def reset(
         self, envs: Sequence[int], seeds: list[Any], options: list[Any], mask: list[bool] | None, out: Output
@@ -128,6 +129,10 @@ class EnvBatch(Batch):
     def last_observation(self, env: int) -> Any:
         return self._state.last_obs[env]
 
+    def active(self, envs: Sequence[int]) -> Any:
+        games = self._state.games
+        return [games[env].latest_agent_masks[ACTIVE] for env in envs] if games else None
+
     def inspect(self, env: int, function: Callable[[Any], Any]) -> Any:
         """Return `function` of one env, from that env's thread. Unlike in `apply`, it must change nothing."""
         return self._each(lambda *_: function(self._envs[env]), [env], [None])[0]
@@ -166,8 +171,7 @@ class EnvBatch(Batch):
             if states[env] == "new":
                 return
             writer, done = Writer(state, self.blank(1)), states[env] == "done"
-            self.returns.begin([env])
-            self.returns.lose([] if done else [env])
+            self.progress.begin([env], DONE if done else LOST)
             try:
                 writer.reset(0, env, seeds[env], None)
             except Exception:  # It may take only some seeds, such as the numbers of its scenes.
@@ -210,7 +214,7 @@ class EnvBatch(Batch):
             # An env that needs a reset may have failed for its last observation, which would never load.
             extra = {"state": STATE_NAMES[state.states[env]], "obs": None if new else state.last_obs[env]}
             extra["digests"] = [digests.values[env], digests.earlier[env]] if digests else [0, 0]
-            extra["return"] = self.returns.so_far(env)
+            extra |= self.progress.saved(env)
             return save_env(self._envs[env], env, self.isolation, extra, self.arguments[env])
 
         return self._each_or_refuse("unsupported", save_one, envs, itertools.repeat(None))
@@ -248,8 +252,7 @@ class EnvBatch(Batch):
         self._until_shortcuts = _SHORTCUT_AFTER
         for row, (env, own) in enumerate(zip(envs, prepared, strict=True)):
             state.states[env], state.last_obs[env] = STATE_NAMES.index(own.extra["state"]), own.extra["obs"]
-            self.returns.begin([env], own.extra.get("return", 0.0))  # Older snapshots lack it.
-            self.returns.lose([env] if state.states[env] == LOST else [])
+            self.progress.take_up(env, own.extra, state.states[env])
             if digests:
                 digests.values[env], digests.earlier[env] = (0, 0) if out else own.extra["digests"]
             if out and own.extra["obs"] is not None:
@@ -268,7 +271,7 @@ class EnvBatch(Batch):
         lost = [env for env in chosen if lose and state.states[env] == RUNNING]
         for env in lost:
             state.states[env] = LOST
-        self.returns.lose(lost)
+        self.progress.lose(lost)
 
     def _reseed(self, env: int, seed: int) -> None:
         reseed(self._envs[env], seed, [self.isolation.generators_in_variables(env)])

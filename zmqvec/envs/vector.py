@@ -20,7 +20,7 @@ from zmqvec.envs.autoreset import DONE, LOST, MODES, NEW, NEXT_STEP, RUNNING, re
 from zmqvec.envs.batch import Batch, EnvFailures, Rules
 from zmqvec.envs.copies import own_copy
 from zmqvec.envs.output import Output
-from zmqvec.envs.returns import Returns
+from zmqvec.envs.progress import Progress
 from zmqvec.envs.rewards import RewardShape
 from zmqvec.envs.snapshots.seeding import seed_variables
 from zmqvec.envs.vector_factory import new_seed
@@ -55,7 +55,7 @@ class NativeBatch(Batch):
         self._all, self._has_served = np.arange(self.size), False
         self._last = self.observations.empty(self.size)
         self._states: Any = np.full(self.size, NEW)
-        self.rewards, self.returns = RewardShape(env), Returns(self.size)
+        self.rewards = RewardShape(env)
 
     def begin(self, rules: Rules) -> None:
         if rules.digests:
@@ -63,7 +63,7 @@ class NativeBatch(Batch):
         if rules.autoreset.name not in self._modes:
             modes = ", ".join(mode for mode in MODES if mode in self._modes)
             raise self._lacks(f"autoreset in mode {rules.autoreset.name}; its modes are: {modes}")
-        self.rules = rules
+        self.rules, self.progress = rules, Progress(self.size, rules.autoreset)
         self._states[:] = NEW
         with self._blame(self._all):
             if rules.first_env or self._has_served:
@@ -246,8 +246,8 @@ class NativeBatch(Batch):
         together = self.rules.autoreset is NEXT_STEP and not self._host.masks and "running" in states
         codes = {"new": NEW, "running": LOST, "done": LOST if together else DONE}
         self._states[:] = [codes[state] for state in states]
-        self.returns.begin(range(self.size))
-        self.returns.lose(np.flatnonzero(self._states == LOST).tolist())
+        for env, state in enumerate(self._states.tolist()):
+            self.progress.begin([env], state)
 
     def spec(self) -> Any:
         return getattr(self._host.env, "spec", None)

@@ -8,19 +8,20 @@ import sys
 OF_BATCH = (
     *("frames", "lz4", "msgpack_numpy", "raw_actions", "big_seeds", "vector_rewards"),
     *("same_step", "disabled", "freeze", "info_steps", "subsets", "reset_mask", "step_many"),
-    *("invoke", "restore", "run", "threads", "native", "snapshots"),
+    *("invoke", "restore", "run", "threads", "native", "snapshots", "rollout"),
 )
 HAS_DIRECT = sys.platform == "linux"  # The direct link needs abstract socket names.
 
 # A client asks for these of each worker apart, so a lost batch may move to a worker that lacks them.
 DISPENSABLE = frozenset(
     {"direct", "handover", "lease", "notify", "reserve", "snapshots", "status"}
-    | {"pictures", "vector_rewards", "run"}
+    | {"pictures", "vector_rewards", "run", "rollout"}
 )
 
 
-def of_worker(*, private: bool, snapshots: bool, pictures: bool) -> list[str]:
+def of_worker(*, private: bool, snapshots: bool, policies: bool, pictures: bool) -> list[str]:
     """Return what a worker lists in `hello`. A private one ends with its client, so it needs no leases."""
     own = ["resend", "notify", "reserve", "status", "handover"]
-    of_batch = [feature for feature in OF_BATCH if feature != "snapshots" or snapshots or private]
+    allowed = {"snapshots": snapshots, "rollout": policies}
+    of_batch = [feature for feature in OF_BATCH if private or allowed.get(feature, True)]
     return [*of_batch, *own, *["direct"] * HAS_DIRECT, *["lease"] * (not private), *["pictures"] * pictures]

@@ -14,7 +14,9 @@ from zmqvec.protocol.limits import SMALL, reader
 
 VERSION = 1
 ID_BYTES = 16
-BATCH_OPS = frozenset({"reset", "step", "render", "step_many", "invoke", "restore", "snapshot", "load"})
+BATCH_OPS = frozenset(
+    {"reset", "step", "render", "step_many", "rollout", "invoke", "restore", "snapshot", "load"}
+)
 REQUIRED: Any = object()
 
 _ENVELOPE = ("v", "op", "id", "batch")

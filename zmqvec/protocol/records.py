@@ -89,6 +89,11 @@ class Records:
             start += _width([form])
         return columns
 
+    def check_schema_numbers(self) -> None:
+        """Raise the ProtocolError now that `read_infos` would."""
+        if self.infos and self.schema_numbers.max() > len(self.infos):
+            self.read_infos(slice(None))
+
     def read_infos(self, rows: slice) -> InfoParts:
         """Return copies of the infos in some records. Raises ProtocolError."""
         numbers = self.schema_numbers[rows]

@@ -16,7 +16,7 @@ import numpy as np
 
 from zmqvec.errors import ProtocolError
 
-RUN_VERSION = 1  # Raise this with any change to requests, replies, the mailboxes or a runner's socket.
+RUN_VERSION = 2  # Raise this with any change to requests, replies, the mailboxes or a runner's socket.
 # For each part: its rows, the bytes of its records and of its tail, and a bit for each of the block's
 # columns that it holds itself, compressed.
 SIZES = struct.Struct("<4I")
@@ -98,8 +98,13 @@ class Tail(NamedTuple):
     start_slots: list[int]
     starts: list[Any]  # How to begin again each episode that began, for the journal.
     compressed: list[bytes]  # An LZ4 block for each column that it holds itself.
+    rolled: list[Any]  # Of a rollout: the policy's records, and the first observations that are not arrays.
     called: bool  # A method ran.
     fields: dict[str, Any]  # Whatever else protocol 1's reply would have, such as `error`.
+
+    @classmethod
+    def empty(cls, format: bytes = b"", called: bool = False, fields: dict[str, Any] | None = None) -> Tail:
+        return cls(format, [], [], [], [], [], [], [], [], called, fields or {})
 
 
 @functools.lru_cache(maxsize=256)

@@ -14,7 +14,7 @@ import math
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgpack
 import numpy as np
@@ -35,7 +35,8 @@ OPS_WITH_ROWS = frozenset({"step", "reset", "load"})  # They are answered with o
 LENGTH = struct.Struct("<I")
 _LIST, _MARKED_COUNT = 0xDD, struct.Struct(">BI")  # The head of a msgpack list.
 _MOST_REMEMBERED_IDS, _IDS_PER_SELECTION = 1 << 20, 256
-_MOST_STEPS = 1 << 20
+MOST_STEPS = 1 << 20
+KEPT_MODELS = 2  # A batch keeps those that its latest rollouts used, and its client counts on that.
 _LIMITS = Limits()
 
 
@@ -122,6 +123,18 @@ class Selections:
         return self.of(selection.ids[np.sort(selection.locate(chosen))])
 
 
+class CarriedPolicy(NamedTuple):
+    """What the client needs in order to send a rollout's request, and to read its replies.
+
+    Attributes:
+        model: The field `model`, packed. It goes only to the batches that lack it.
+        fit: The `Fit` of the model to the spaces.
+    """
+
+    model: bytes
+    fit: Any
+
+
 @dataclass(slots=True)
 class Request:
     """It shares nothing with the caller, so it can be sent again and kept in the journal.
@@ -133,6 +146,8 @@ class Request:
         args: The fields that all envs share, each packed.
         snapshots: Of a `load`, one for each env.
         seconds: How long the steps that it plays again took the first time.
+        policy: Of a rollout, which is a step with this in place of `leaves`.
+        needs: A feature without which a batch's worker is not sent it.
     """
 
     op: str
@@ -143,6 +158,8 @@ class Request:
     args: dict[str, bytes] = field(default_factory=dict)
     snapshots: Sequence[Sealed] = ()
     seconds: float = 0.0
+    policy: CarriedPolicy | None = None
+    needs: str = ""
     _size: int = field(default=0, init=False)
 
     def size(self) -> int:
@@ -166,12 +183,13 @@ class Request:
         if env_ids is self.env_ids:
             return self
         rows = each_step = self.env_ids.locate(env_ids)
-        if self.steps > 1:
+        if self.steps > 1 and self.leaves:
             each_step = np.arange(self.steps * self.env_ids.count).reshape(self.steps, -1)[:, rows].ravel()
         leaves = [take(column, each_step) for column in self.leaves]
         columns = {name: take(column, rows) for name, column in self.columns.items()}
         snapshots = self.snapshots and take([*self.snapshots], rows)
-        return Request(self.op, env_ids, leaves, self.steps, columns, self.args, snapshots, self.seconds)
+        rest = self.seconds, self.policy, self.needs
+        return Request(self.op, env_ids, leaves, self.steps, columns, self.args, snapshots, *rest)
 
     def steps_between(self, first: int, stop: int) -> Request:
         """Return the request for some of its steps."""
@@ -253,7 +271,7 @@ def _read_fields(data: bytes) -> tuple[Any, ...]:
     """Check all of a header but its envs, which alone change from one `send` to the next."""
     fields = Decoder(_LIMITS, opaque=True).decode([data])
     op, schemas = typed_field(fields, "op", str), typed_field(fields, "schemas", bytes)
-    steps = count_field(fields, "steps", 1, _MOST_STEPS if op == "step" else 1)
+    steps = count_field(fields, "steps", 1, MOST_STEPS if op == "step" else 1)
     columns, args = (list_field(fields, name, None, [str]) for name in ("columns", "args"))
     if not {*columns}.isdisjoint(args):
         raise ProtocolError("a request's field cannot be both a column and an argument")
@@ -288,6 +306,7 @@ class Header:
         checked = _read_fields(msgpack.packb(fields, unicode_errors="surrogatepass"))
         self.op, self.steps, self.large, self.packed_schemas, self.schemas, self.columns = checked[:6]
         self._args, forms = checked[6:]
+        self.has_policy = self.op == "step" and "model_id" in self._args
         ids = memoryview(packed)[: len(packed) & ~7].cast("q")
         is_own = bytes(map(range(first_env, first_env + size).__contains__, ids))
         first, count = is_own.find(1), is_own.count(1)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from zmqvec.errors import ProtocolError, RefusedError
+from zmqvec.errors import ProtocolError
 from zmqvec.protocol import infos as info_forms
 from zmqvec.protocol.compression import decompress
 from zmqvec.protocol.decode import Decoder
@@ -29,8 +29,9 @@ from zmqvec.protocol.records import (
 )
 from zmqvec.protocol.reply import SIZES, Reply, Tail
 from zmqvec.protocol.request import OPS_WITH_ROWS, Request, Selection
+from zmqvec.protocol.steps import LazyList, Steps, shaped_rewards
 
-_TAIL_TYPES = (bytes, *[list] * 7, bool, dict)
+_TAIL_TYPES = (bytes, *[list] * 8, bool, dict)
 _MOST_KEPT, _MOST_KEPT_BYTES = 64, 1 << 18
 _flatten = itertools.chain.from_iterable
 _copy = np.ndarray.copy
@@ -41,9 +42,9 @@ class Result:
     """A row for each of `env_ids`, in memory that nothing else will write. A reset has no reward or flag.
 
     Attributes:
-        earlier: If the request took several steps, the results of all but this last one.
+        steps: All that a rollout or a request for several steps gave. The rows are then of the last.
         digests: Of each env's episode so far.
-        starts: The rows that were reset, each with how to do that again.
+        starts: As in `Steps`.
         values: For a request that has no observations, what each env gave.
         fields: Whatever else the reply of one batch had, such as an `error`.
         sizes, times: As in `Reply`.
@@ -58,8 +59,8 @@ class Result:
     digests: np.ndarray | None = None
     sizes: bytes = b""
     times: bytes = b""
-    starts: Sequence[tuple[int, Any]] = ()
-    earlier: Sequence[Result] = ()
+    starts: Sequence[tuple[int, int, Any]] = ()
+    steps: Steps | None = None
     values: Sequence[Any] = ()
     fields: dict[str, Any] = field(default_factory=dict)
 
@@ -72,20 +73,33 @@ class Result:
     def without_rows(cls, env_ids: Selection, fields: dict[str, Any], values: Sequence[Any] = ()) -> Result:
         return cls(env_ids, [], None, None, None, [], values=values, fields=fields)
 
+    @classmethod
+    def of_steps(cls, env_ids: Selection, steps: Steps, digests: np.ndarray | None = None) -> Result:
+        obs = [column[-1].copy() for column in steps.obs]  # A view would keep all steps alive.
+        last = steps.rewards[-1], steps.terminations[-1], steps.truncations[-1]
+        return cls(env_ids, obs, *last, [], digests, steps=steps)
+
+    def all_steps(self) -> Steps:
+        return self.steps or Steps.stacked([self])
+
     def only(self, env_ids: Selection) -> Result:
         """Return the results of some of these envs."""
         rows = np.arange(self.env_ids.count)[self.env_ids.locate(env_ids)]
         own = replace(self, env_ids=env_ids, sizes=b"", values=self.values and take([*self.values], rows))
         if self.rewards is not None:
-            infos = info_forms.parts_to_list(self.infos, self.env_ids.count)
+
+            def pick(parts: InfoParts) -> InfoParts:
+                infos = info_forms.parts_to_list(parts, self.env_ids.count)
+                return [(info_forms.to_columns([infos[row] for row in rows]), range(len(rows)))]
+
             new_rows = {row: new for new, row in enumerate(rows.tolist())}
             own.obs = [take(column, rows) for column in self.obs]
             own.rewards = self.rewards[rows]
             own.terminations, own.truncations = self.terminations[rows], self.truncations[rows]
-            own.infos = [(info_forms.to_columns([infos[row] for row in rows]), range(len(rows)))]
+            own.infos = pick(self.infos)
             own.digests = None if self.digests is None else self.digests[rows]
-            own.starts = [(new_rows[row], start) for row, start in self.starts if row in new_rows]
-            own.earlier = [each.only(env_ids) for each in self.earlier]
+            own.starts = [(0, new_rows[row], start) for _, row, start in self.starts if row in new_rows]
+            own.steps = self.steps and self.steps.only(rows, pick)
         return own
 
 
@@ -127,7 +141,11 @@ class ResultReader:
     def read(self, request: Request, large: tuple[int, ...], env_ids: Selection, reply: Reply) -> Result:
         """Return what a reply says of `env_ids`, which are its rows. Raises ProtocolError."""
         _, sizes, times, data, tails, _, _ = reply
-        known = self._records.get((tails, env_ids.count, large)) if request.steps == 1 else None
+        known = (
+            self._records.get((tails, env_ids.count, large))
+            if request.steps == 1 and not request.policy
+            else None
+        )
         if known is None or len(data) != len(known[0].memory) or request.op not in OPS_WITH_ROWS:
             return self._parse(request, large, env_ids, reply)
         records, columns, order, _ = known
@@ -155,55 +173,94 @@ class ResultReader:
 
     def _parse(self, request: Request, large: tuple[int, ...], env_ids: Selection, reply: Reply) -> Result:
         tails: Any = self._tails(reply)
-        fields, values, count, steps = (
-            tails.fields[0],
-            [*_flatten(tails.values)],
-            env_ids.count,
-            request.steps,
-        )
+        fields, values = tails.fields[0], [*_flatten(tails.values)]
+        count, steps, is_single = env_ids.count, request.steps, request.steps == 1 and not request.policy
         if True in tails.called:
             fields["called"] = True
         if request.op not in OPS_WITH_ROWS or (not reply.records and fields):
             return Result.without_rows(env_ids, fields, values)
-        known = self._records_for(tails.format[0], count * steps, large, len(reply.records))
+        known = self._records_for(tails.format[0], count * steps, large, len(reply.records), keep=is_single)
         records, columns, order, listed = known
         records.memory[:] = reply.records
         if len(values) != len(listed) * count * steps:
             raise ProtocolError("a part lacks the observations that are not arrays")
-        block = self._large(large, (count, steps), reply, tails.compressed) if large else []
-        results = []
-        for step in range(steps):
-            rows = slice(step, None, steps)
-            own = [*map(_copy, columns)] if steps == 1 else [column[rows].copy() for column in columns]
-            own += [column[:, step] for column in block] if block else ()
-            for at, number in enumerate(listed):
-                own.append(self._listed(number, values[step * len(listed) + at :: steps * len(listed)]))
-            infos = records.read_infos(rows) if records.infos else []
-            obs, digests = [*map(own.__getitem__, order)], own[3] if self._digests else None
-            results.append(Result(env_ids, obs, own[0], own[1], own[2], infos, digests))
         if request.op == "step":
             self.row_bytes = max(self.row_bytes, records.size)
             if not any(tails.compressed):
-                self.tail_bytes = max(self.tail_bytes, len(reply.tails) // (count * steps))
-        if any(map(any, tails[1:6])) or fields:
-            self._add_values(results, tails, reply)
-        elif steps == 1 and not (values or any(tails.compressed)) and len(reply.records) <= _MOST_KEPT_BYTES:
-            self._keep((reply.tails, count, large), known)
-        last = results.pop()
-        last.earlier, last.fields, last.sizes, last.times = results, fields, reply.sizes, reply.times
-        return last
+                size = len(reply.tails) - (
+                    request.policy.fit.record_bytes(steps) * count if request.policy else 0
+                )
+                self.tail_bytes = max(self.tail_bytes, size // (count * steps))
+        odd = _Odd(tails, reply, count, steps) if any(map(any, tails[1:6])) or fields else _NOTHING_ODD
+        rows = (count,) if is_single else (count, steps)
+        own = (
+            [*map(_copy, columns)] if is_single else [each.reshape(rows + each.shape[1:]) for each in columns]
+        )
+        own += self._large(large, rows, reply, tails.compressed) if large else ()
+        own += [self._listed(number, values[at :: len(listed)], rows) for at, number in enumerate(listed)]
+        if is_single:
+            obs, digests = [*map(own.__getitem__, order)], own[3] if self._digests else None
+            infos = odd.infos_beside(records, 0, 1)
+            result = Result(env_ids, obs, odd.rewards.get(0, own[0]), own[1], own[2], infos, digests)
+            result.starts = odd.starts
+            if (
+                odd is _NOTHING_ODD
+                and not (values or any(tails.compressed))
+                and len(reply.records) <= _MOST_KEPT_BYTES
+            ):
+                self._keep((reply.tails, count, large), known)
+        else:
+            result = self._several(env_ids, records, own, order, odd)
+            if request.policy and result.steps:
+                self._read_rolled(result.steps, request.policy.fit.record(steps), tails.rolled)
+        result.fields, result.sizes, result.times = fields, reply.sizes, reply.times
+        return result
+
+    def _several(self, env_ids: Selection, records: Records, own: list[Any], order: Any, odd: _Odd) -> Result:
+        """Return the result of several steps, whose columns `own` has by env and then step."""
+        own = [
+            [*map(list, zip(*each, strict=True))] if type(each) is list else each.swapaxes(0, 1)
+            for each in own
+        ]
+        rewards, steps = own[0], len(own[0])
+        records.check_schema_numbers()
+        if odd.rewards:
+            shape = next(iter(odd.rewards.values())).shape[1:]
+            rewards = np.stack([shaped_rewards(odd.rewards.get(n, rewards[n]), shape) for n in range(steps)])
+        infos = LazyList(steps, lambda step: odd.infos_beside(records, step, steps))
+        all_steps = Steps([*map(own.__getitem__, order)], rewards, own[1], own[2], infos, odd.starts)
+        return Result.of_steps(env_ids, all_steps, own[3][-1] if self._digests else None)
+
+    def _read_rolled(self, steps: Steps, layout: np.dtype, rolled: Sequence[list[Any]]) -> None:
+        """Add what the policy made of each env, and the observations that it began with."""
+        count, leaves = steps.rewards.shape[1], self._space.leaves
+        if [*map(type, _flatten(rolled))] != [bytes, list] * len(rolled):
+            raise ProtocolError("a part of a rollout must have the policy's records and a list of values")
+        data, values = b"".join(map(itemgetter(0), rolled)), [*_flatten(map(itemgetter(1), rolled))]
+        listed = [number for number, leaf in enumerate(leaves) if leaf.dtype is None]
+        if len(data) != count * layout.itemsize or len(values) != count * len(listed):
+            raise ProtocolError(
+                f"a rollout must have the policy's {layout.itemsize} bytes for each of {count} envs"
+            )
+        steps.records = records = np.frombuffer(data, layout)
+        steps.first_obs = [
+            values[listed.index(number) :: len(listed)] if leaf.dtype is None else records[f"obs.{number}"]
+            for number, leaf in enumerate(leaves)
+        ]
 
     def _keep(self, key: object, known: Any) -> None:
         if len(self._records) >= _MOST_KEPT:
             self._records.clear()
         self._records[key] = known
 
-    def _records_for(self, packed: bytes, count: int, large: Any, size: int) -> Any:
+    def _records_for(self, packed: bytes, count: int, large: Any, size: int, *, keep: bool) -> Any:
         """Return records, their columns, the order of the leaves, and the numbers of those in the tail.
 
         The order says where each leaf is among the columns, then the large leaves, then those in the tail.
+        With `keep`, the records are used again for later replies.
         """
-        if (known := self._records.get(key := (count, packed, large))) and len(known[0].memory) == size:
+        key = count, packed, large
+        if keep and (known := self._records.get(key)) and len(known[0].memory) == size:
             return known
         small, listed = sort_leaves(self._space, large)
         format, leaves = read_format(packed), [self._space.leaves[number] for number in small]
@@ -216,16 +273,20 @@ class ResultReader:
         columns += [] if records.digests is None else [records.digests]
         order = (np.argsort([*small, *large, *listed]) + len(columns)).tolist()
         known = records, columns + records.obs, order, listed
-        if size <= _MOST_KEPT_BYTES:
+        if keep and size <= _MOST_KEPT_BYTES:
             self._keep(key, known)
         return known
 
-    def _listed(self, number: int, values: list[Any]) -> Column:
+    def _listed(self, number: int, values: list[Any], rows: tuple[int, ...]) -> Column:
         """Return the column of a leaf that came as values. An array does so if its dtype has no code."""
         if (leaf := self._space.leaves[number]).dtype is None:
-            return values
+            return (
+                values
+                if len(rows) == 1
+                else [values[at : at + rows[1]] for at in range(0, len(values), rows[1])]
+            )
         try:
-            return np.array(values, leaf.dtype).reshape(len(values), *leaf.shape)
+            return np.array(values, leaf.dtype).reshape(rows + leaf.shape)
         except (TypeError, ValueError, OverflowError) as error:
             raise ProtocolError(f"observation{leaf.name} does not fit its space: {error}") from error
 
@@ -255,35 +316,57 @@ class ResultReader:
             raise ProtocolError("a part lacks a column that it has compressed")
         return decompress(b"".join(blocks), [*map(len, blocks)], [*map((size // count).__mul__, rows)])
 
-    def _add_values(self, results: list[Result], tails: Any, reply: Reply) -> None:
-        count, steps = results[0].env_ids.count, len(results)
+
+class _Odd:
+    """What the tails of a reply hold beside its records, by step. Raises ProtocolError.
+
+    Attributes:
+        rewards: Those that have another shape than the records'.
+        starts: As in `Steps`.
+    """
+
+    def __init__(self, tails: Any = None, reply: Any = None, count: int = 0, steps: int = 1) -> None:
+        self._infos: dict[int, InfoParts] = {}
+        self.rewards: dict[int, np.ndarray] = {}
+        self.starts: list[tuple[int, int, Any]] = []
+        try:
+            if tails:
+                self._read(tails, reply, count, steps)
+        except (LookupError, TypeError, ValueError) as error:
+            raise ProtocolError(f"a part's tail names rows that it does not have: {error}") from error
+
+    def _read(self, tails: Any, reply: Reply, count: int, steps: int) -> None:
         rows = [*range(count)] if reply.rows is None else memoryview(reply.rows).cast("i").tolist()
         position = (
             range(count).index
             if reply.rows is None
             else dict(zip(rows, range(count), strict=True)).__getitem__
         )
-        try:
-            for step, where, infos in _by_step(tails.info_slots, tails.infos, steps, rows, position):
-                if {*map(type, infos)} != {dict}:
-                    raise ProtocolError("each of a part's infos must be a map")
-                results[step].infos.append((info_forms.to_columns(infos), where))
-            for slot, size, columns in _flatten(tails.info_columns):
-                first = position(slot // steps)
-                if type(size) is not int or not 0 < size <= count - first:
-                    raise ValueError("columns pass the last row")
-                results[slot % steps].infos.append(
-                    (info_forms.read(columns, size), range(first, first + size))
-                )
-            for step, where, starts in _by_step(tails.start_slots, tails.starts, steps, rows, position):
-                results[step].starts = [*zip(where, starts, strict=True)]
-            for step, rewards in tails.fields[0].get("rewards") or ():
-                results[step].rewards = read_rewards(rewards, count)
-        except (LookupError, TypeError, ValueError) as error:
-            raise ProtocolError(f"a part's tail names rows that it does not have: {error}") from error
-        for result in results:
-            if len(result.infos) > 1:  # Gymnasium's keys are in the order of the envs.
-                result.infos.sort(key=lambda part: part[1][0])
+        for step, where, infos in _by_step(tails.info_slots, tails.infos, steps, rows, position):
+            if {*map(type, infos)} != {dict}:
+                raise ProtocolError("each of a part's infos must be a map")
+            self._infos[step] = [(info_forms.to_columns(infos), where)]
+        for slot, size, columns in _flatten(tails.info_columns):
+            first = position(slot // steps)
+            if type(size) is not int or not 0 < size <= count - first:
+                raise ValueError("columns pass the last row")
+            part = info_forms.read(columns, size), range(first, first + size)
+            self._infos.setdefault(slot % steps, []).append(part)
+        for step, where, starts in _by_step(tails.start_slots, tails.starts, steps, rows, position):
+            self.starts += zip(itertools.repeat(step), where, starts)
+        self.starts.sort(key=itemgetter(0))
+        for step, rewards in tails.fields[0].get("rewards") or ():
+            self.rewards[range(steps)[step]] = read_rewards(rewards, count)
+
+    def infos_beside(self, records: Records, step: int, steps: int) -> InfoParts:
+        """Return one step's infos: these, and those in the records."""
+        parts = records.read_infos(slice(step, None, steps)) if records.infos else []
+        if step in self._infos:  # Gymnasium's keys are in the order of the envs.
+            parts = sorted(parts + self._infos[step], key=lambda part: part[1][0])
+        return parts
+
+
+_NOTHING_ODD = _Odd()
 
 
 def _by_step(
@@ -319,20 +402,11 @@ def read_vector(array: Any, name: str, dtype: Any, shape: tuple[int, ...]) -> np
     return array
 
 
-def shaped_rewards(rewards: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Return rewards whose rows have `shape`. A batch that has seen no real reward yet gives zeros of any."""
-    if rewards.shape[1:] == shape:
-        return rewards
-    if rewards.any():
-        raise RefusedError(f"the envs' rewards must have one shape, got {rewards.shape[1:]} beside {shape}")
-    return np.zeros((len(rewards), *shape))
-
-
 def join(
     env_ids: Selection, parts: Sequence[Result], obs: list[Column], reward_shape: tuple[int, ...]
 ) -> Result:
     """Return the results of `env_ids`, in order and in the columns `obs`. The parts hold each env once."""
-    joined = Result.blank(env_ids, obs)
+    joined, placed = Result.blank(env_ids, obs), []
     joined.rewards = shaped_rewards(joined.rewards, reward_shape)
     for part in parts:
         where = env_ids.locate(part.env_ids)
@@ -345,8 +419,16 @@ def join(
                 column[where] = own
         joined.rewards[where] = shaped_rewards(part.rewards, reward_shape)
         joined.terminations[where], joined.truncations[where] = part.terminations, part.truncations
-        for columns, rows in part.infos:
-            whole = type(rows) is range and len(rows) == len(positions)
-            joined.infos.append((columns, positions if whole else [positions[row] for row in rows]))
-    joined.infos.sort(key=lambda each: each[1][0])  # Gymnasium's keys are in the order of the envs.
+        placed.append((part.infos, positions))
+    joined.infos = join_infos(placed)
     return joined
+
+
+def join_infos(placed: Sequence[tuple[InfoParts, Sequence[int]]]) -> InfoParts:
+    """Return the infos of several results as one's. Each comes with the positions of its result's rows."""
+    joined: InfoParts = []
+    for parts, positions in placed:
+        for columns, rows in parts:
+            whole = type(rows) is range and len(rows) == len(positions)
+            joined.append((columns, positions if whole else [positions[row] for row in rows]))
+    return sorted(joined, key=lambda each: each[1][0])  # Gymnasium's keys are in the order of the envs.

@@ -100,12 +100,11 @@ class Journal:
             self.add(request, env_ids, result.times)
         if options:
             options = request.only(env_ids).columns["options"]
-        for step in (*result.earlier, result):
-            position = min(position + 1, self.position)
-            for row, start in step.starts:
-                self.starts[env := env_ids.ids.item(row)] = start
-                if self.episodes:
-                    self.since[env], self.options[env] = position, options[row] if options else None
+        for step, row, start in result.steps.starts if result.steps else result.starts:
+            self.starts[env := env_ids.ids.item(row)] = start
+            if self.episodes:
+                self.since[env] = min(position + step + 1, self.position)
+                self.options[env] = options[row] if options else None
 
     def add(self, request: Request, answered: Selection, times: bytes = b"") -> None:
         """Log a request that has changed these envs."""
@@ -130,8 +129,8 @@ class Journal:
         if self._images:
             self._latest_images[env_ids.index] = _Images(env_ids, [result.obs[n] for n in self._images])
         for name, kept in self.agents.items():
-            for step in (*result.earlier, result):
-                for rows, masks in arrays_named(step.infos, name):
+            for infos in result.steps.infos if result.steps else [result.infos]:
+                for rows, masks in arrays_named(infos, name):
                     if masks.shape[1:] == kept.shape[1:]:
                         kept[env_ids.ids[rows]] = masks
 

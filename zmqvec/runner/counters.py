@@ -47,6 +47,11 @@ class Counters:
         end = (slot + 1) * _ROW_BYTES // 8
         return self._table[end - 1 : end]
 
+    def in_policy(self, slot: int) -> memoryview[float]:
+        """Return a cell with the `time.monotonic()` at which a client's policy began its work, or else 0."""
+        end = (slot + 1) * _ROW_BYTES // 8 - 1
+        return self._table[end - 1 : end]
+
     def read(self, slot: int) -> Counts:
         start = slot * _ROW_BYTES // 8
         return Counts(*self._table[start : start + len(Counts._fields)])

@@ -60,9 +60,9 @@ class Lanes:
         except ProtocolError as error:
             self._mailbox.answer(order, self._parts.refusal(error))
             return
-        if share.header.op == "replay" or (
-            share.header.op in _UNDIVIDED and len(share.envs) == self._batch.size
-        ):
+        header, is_whole = share.header, len(share.envs) == self._batch.size
+        # A policy acts for all its envs at once, and each of its steps is divided among the threads.
+        if header.op == "replay" or header.has_policy or (header.op in _UNDIVIDED and is_whole):
             self.finish()
             self._parts.run(share, reuse=True)
             self._on_progress()

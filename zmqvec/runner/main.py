@@ -5,7 +5,7 @@ the client, keep the envs), `records` (a socket for log records), `preflight` (t
 and `exit`.
 To the worker: `opened`, ahead of the reply to an `open` that worked;
 `detached` (the client's connection closed); `released`; `closed`, for each env at the end; `error`, for a
-request that failed; `tried`, after `preflight`; `pictures`.
+request that failed; `progress`, during a long rollout; `tried`, after `preflight`; `pictures`.
 Whichever of the two posts the batch's requests also sends `mailboxes`.
 """
 
@@ -15,10 +15,12 @@ import contextlib
 import pickle
 import socket
 import threading
+import time
 from typing import Any
 
-from zmqvec.envs.attributes import Access
+from zmqvec.envs.attributes import Access, PolicyLimits
 from zmqvec.envs.batch import Batch
+from zmqvec.envs.policies import Overseer
 from zmqvec.envs.preflight import try_env
 from zmqvec.envs.revisions import Revision
 from zmqvec.envs.session import Session
@@ -43,6 +45,7 @@ class Runner:
         self._worker, self._limits, self._counters = worker, limits, counters
         self._count = counters.writer(slot)
         self._busy_since = counters.busy_since(slot)
+        self._overseer = Overseer(counters.in_policy(slot), self._report_progress)
         self._photographer: Photographer | None = None
         self._pictures_wanted: dict[str, Any] | None = None  # An order that waits for all envs to be at rest.
         self._client: UnixConnection | None = None
@@ -98,6 +101,13 @@ class Runner:
         text = printable(f"{error.get('type', '')} {error['message']}".strip(), 300)
         with contextlib.suppress(EOFError):
             self._worker.control({"op": "error", "request": op, "code": error["code"], "text": text})
+
+    def _report_progress(self) -> None:
+        self._count(*self._session.executor.counts)
+        self._busy_since[0] = time.monotonic()
+        if self._worker.unsent < _MOST_UNSENT:
+            with contextlib.suppress(EOFError):
+                self._worker.control({"op": "progress"})
 
     def _take_requests(self) -> None:
         """Run what is in the mailboxes. A later request rings anew, so it cannot starve the worker."""
@@ -186,8 +196,9 @@ class Runner:
     def _obey(self, order: dict[str, Any]) -> None:
         match order["op"]:
             case "serve":
+                limits = order["policy_limits"] and PolicyLimits(*order["policy_limits"])
                 access = Access(
-                    order["allow_attrs"], order["private"], order["snapshot_keys"], order["secrets"]
+                    order["allow_attrs"], order["private"], order["snapshot_keys"], order["secrets"], limits
                 )
                 if not (self._revision or access.private):  # A warm runner keeps the one that it has.
                     self._revision = Revision(order["revision"], order["script"])
@@ -200,6 +211,7 @@ class Runner:
                     batch=self._batch,
                     revision=self._revision,
                     on_error=self._report_error,
+                    overseer=self._overseer,
                 )
             case "preflight":
                 failure, self._batch = try_env(self._session, self._limits), self._session.batch

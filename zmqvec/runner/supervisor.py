@@ -26,6 +26,7 @@ from zmqvec.transport.unix_connection import UnixConnection
 
 _EXIT_SECONDS = 1.0  # For a runner that closed its link to end by itself.
 _FORKSERVER_EXIT_SECONDS = 5.0
+_MOST_TICK_SECONDS = 0.5  # After a longer one, the runners may have been frozen with the worker.
 
 logger = logging.getLogger("zmqvec.worker")
 
@@ -42,6 +43,7 @@ class Process:
     kill_at: float = math.inf
     leaving: bool = False  # It was told to exit, or killed.
     fault: str | None = None  # Why the worker killed it, if that was for trouble of the worker's own.
+    in_policy: tuple[float, float] = (0.0, 0.0)  # When its policy began its work, and how long that was seen.
 
 
 class Supervisor:
@@ -66,6 +68,10 @@ class Supervisor:
         self.processes: dict[int, Process] = {}
         self.records: int | None = None  # The socket that runners send their log records to, if any.
         self.on_forkserver_end: Callable[[], None] = lambda: None
+        self.policy_seconds, self._ticked = (
+            math.inf,
+            0.0,
+        )  # A policy that works for longer at a time is killed.
         self._poller, self._limits, self._echo = poller, limits, echo
         self._on_message, self._on_exit = on_message, on_exit
         self._table = shared_file(TABLE_BYTES)
@@ -91,7 +97,7 @@ class Supervisor:
         taken = {process.slot for process in self.processes.values()}
         key, slot = next(self._keys), next(n for n in itertools.count() if n not in taken)
         self.counters.writer(slot)(*Counts())
-        self.counters.busy_since(slot)[0] = 0.0
+        self.counters.busy_since(slot)[0] = self.counters.in_policy(slot)[0] = 0.0
         order = {"op": "spawn", "key": key, "slot": slot, "environ": environ(slot)}
         order["max_message_bytes"] = self._limits.max_message_bytes
         with contextlib.ExitStack() as ours:
@@ -128,10 +134,24 @@ class Supervisor:
         self.stop(process, 0)
 
     def tick(self, now: float) -> None:
+        passed, self._ticked = min(max(now - self._ticked, 0), _MOST_TICK_SECONDS), now
         for process in self.processes.values():
+            if since := self.counters.in_policy(process.slot)[0]:
+                self._time_policy(process, since, passed)
             if now >= process.kill_at:
                 process.kill_at, process.leaving = math.inf, True
                 self.tell_forkserver({"op": "kill", "key": process.key})
+
+    def _time_policy(self, process: Process, since: float, passed: float) -> None:
+        """Only a kill stops onnxruntime inside one op."""
+        seconds = process.in_policy[1] + passed if since == process.in_policy[0] else 0.0
+        process.in_policy = since, seconds
+        if seconds > self.policy_seconds and not process.leaving:
+            limit = f"`--max-policy-seconds` of {self.policy_seconds:g}"
+            process.fault, process.kill_at = (
+                f"was stopped, because its policy passed the worker's {limit}",
+                0.0,
+            )
 
     def _read(self, process: Process) -> None:
         if process.link.closed:

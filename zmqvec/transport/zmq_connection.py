@@ -58,6 +58,7 @@ class ZmqConnection:
         self._on_message, self._on_lost = on_message, on_lost
         self._unanswered: dict[Hashable, tuple[Frames, float, float]] = {}  # Frames, sent at, timeout.
         self._slowest = 0.0
+        self.heard_at = 0.0  # When the worker last said that a request is under way, which breaks a silence.
         self._tries = 0
         self._suspects: set[Hashable] = set()  # Requests whose reply may yet come on an older socket.
         self._dealers: list[Dealer] = []  # Empty until there are descriptors for the first.
@@ -173,7 +174,8 @@ class ZmqConnection:
             return
         # Silence can also be a slow env or a slow link, so patience follows what replies have taken.
         patience = min(max(_LEAST_PATIENCE, 3 * self._slowest) * 2 ** min(self._tries, 8), _MOST_PATIENCE)
-        if any(now - sent > min(patience, timeout / 3) for _, sent, timeout in self._unanswered.values()):
+        waits = [(now - max(sent, self.heard_at), timeout) for _, sent, timeout in self._unanswered.values()]
+        if any(silence > min(patience, timeout / 3) for silence, timeout in waits):
             self._tries += 1
             self._suspects = set(self._unanswered)
             self._dial()

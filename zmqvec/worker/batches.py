@@ -76,16 +76,15 @@ class Batches:
         )
         self._ticked = time.monotonic()
         self._handover_ends = math.inf
-        self._orders = {
-            served.name: served.order(private=settings.private, snapshot_keys=self.snapshot_keys)
-            for served in settings.envs
-        }
+        rules: Any = {"snapshot_keys": self.snapshot_keys, "policy_limits": settings.policy_limits}
+        self._orders = {each.name: each.order(private=settings.private, **rules) for each in settings.envs}
         self._batch_of: dict[Process, HostedBatch] = {}
         self._joining: dict[HostedBatch, tuple[list[Any], float]] = {}  # The reply to `open`, and a deadline.
         self.peers = Peers(poller, listener, self.find)
         self.supervisor = Supervisor(
             poller, settings.limits, self._on_message, self._on_exit, echo=echo, forkserver=forkserver
         )
+        self.supervisor.policy_seconds = math.inf if settings.private else settings.max_policy_seconds
         self.warm = WarmRunners(self.supervisor, self.capacity, settings.grace)
         self.pictures = Pictures(self.supervisor, settings.limits.max_message_bytes)
         self._attach_listener = (
@@ -230,6 +229,10 @@ class Batches:
                 if "reason" in picture:  # It may quote an error of `render`.
                     picture["reason"] = redact(picture["reason"], batch.served.secrets)
             self.pictures.on_report(batch, report, time.monotonic())
+        elif report["op"] == "progress":
+            self._listener.send(
+                batch.contact.route, pack({"v": VERSION, "op": "progress", "batch": batch.id})
+            )
         elif report["op"] == "error":
             self.events.on_failed_request(batch, report["request"], report["code"], report["text"])
         elif report["op"] == "closed":

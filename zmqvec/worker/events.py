@@ -18,7 +18,7 @@ MaySee = Callable[[bytes | None], bool]  # Tells whether a reader may see the da
 _KEPT = 100
 # The texts of these kinds quote an env's error, which may hold its client's data. Strangers get these.
 _WITHHELD = {"failed_open": "it could not be opened", "env_error": "an env raised"}
-_STEPPING_OPS = ("reset", "step", "step_many")
+_STEPPING_OPS = ("reset", "step", "step_many", "rollout")
 _REFUSALS_OF_RUNNERS = ("not_allowed", "bad_snapshot")  # Those that an operator can do something about.
 _LOG_LEVELS = {"failed_open": logging.WARNING, "env_error": logging.WARNING, "crash": logging.ERROR}
 _PURPOSES = {"recovery": " in place of a batch that failed", "move": " for envs that are moving"}

@@ -67,7 +67,10 @@ class Handlers:
         self._identity = {"worker": os.urandom(8).hex(), "software": software, "cores": self.cores}
         self.status = Status(settings, batches, self._identity)
         self._features = features.of_worker(
-            private=settings.private, snapshots=settings.allow_snapshots, pictures=settings.allow_watch
+            private=settings.private,
+            snapshots=settings.allow_snapshots,
+            policies=settings.allow_policies,
+            pictures=settings.allow_watch,
         )
         self._throttle = Throttle()
         self._unsent_pictures = Unsent()

@@ -52,7 +52,7 @@ def _try(served: Served, settings: Settings) -> dict[str, Any]:
         contextlib.closing(Supervisor(poller, settings.limits, on_message, on_exit)) as supervisor,
     ):
         process = supervisor.start(served.slot_environ, 1)
-        supervisor.tell(process, served.order(private=False, snapshot_keys=()))
+        supervisor.tell(process, served.order(private=False))
         supervisor.tell(process, {"op": "preflight"})
         deadline = time.monotonic() + served.preflight_timeout
         while supervisor.processes:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from zmqvec.envs.factories import Target
+from zmqvec.policy.policy import require_extra
 from zmqvec.protocol.seals import fingerprint
 from zmqvec.transport.addresses import need_unix
 from zmqvec.worker.config import make_settings
@@ -37,12 +38,14 @@ def serve(
         RefusedError: The keys cannot be read, or the address is open to others without keys or `insecure`.
         ZmqVecError: An env failed its `preflight`.
         OSError: The worker cannot listen there.
-        ImportError: `metrics_port` is given without the extra `metrics`.
+        ImportError: `metrics_port` or `allow_policies` is given without its extra.
     """
     need_unix("Serving envs")
     if on_ready is not None and not callable(on_ready):
         raise TypeError(f"on_ready must be a callable that takes the address, got {on_ready!r}")
     settings = make_settings(envs, options)
+    if settings.allow_policies:
+        require_extra("--allow-policies")
     with contextlib.ExitStack() as stack:
         stack.enter_context(logging_to_stderr(settings.log_format))
         reports = preflight(settings)

@@ -13,6 +13,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from zmqvec.envs.attributes import PolicyLimits
 from zmqvec.envs.factories import Target
 from zmqvec.envs.opening import MAX_BATCH_ENVS
 from zmqvec.envs.redaction import secret_texts
@@ -71,7 +72,9 @@ class Served:
         factory = self.target if callable(self.target) else None
         return secret_texts(self.environ, self.kwargs, factory)
 
-    def order(self, *, private: bool, snapshot_keys: Sequence[bytes]) -> dict[str, Any]:
+    def order(
+        self, *, private: bool, snapshot_keys: Sequence[bytes] = (), policy_limits: PolicyLimits | None = None
+    ) -> dict[str, Any]:
         """Return the message that tells a runner to serve this env."""
         # What the main script defines travels inside the recipe, so a runner never sees that file.
         script = getattr(sys.modules["__main__"], "__file__", None)
@@ -85,6 +88,7 @@ class Served:
             "share": self.share,
             "private": private,
             "snapshot_keys": list(snapshot_keys),
+            "policy_limits": policy_limits and list(policy_limits),
             "revision": self.revision,
             "script": source_hash(script) if script and factory_module(self.target) == "__main__" else None,
         }
@@ -122,6 +126,18 @@ class Settings:
         options.PATHS,
         "A key for snapshots. Repeatable: the first seals. Default: from --keys, or this user's own.",
         flag="--snapshot-key",
+    )
+    allow_policies: bool = setting(
+        False, options.SWITCH, "Run clients' ONNX models beside the envs, for rollouts."
+    )
+    max_policy_mb: float = setting(
+        64.0, number("MiB", "MIB", 0.001, 2047), "The largest model. Default: {:g}."
+    )
+    max_policy_memory_mb: float = setting(
+        1024.0, number("MiB", "MIB", 16, 1 << 24), "Memory for a model, in each runner. Default: {:g}."
+    )
+    max_policy_seconds: float = setting(
+        10.0, seconds(0.5), "Time to load a model, and for each of its steps. Default: {:g}."
     )
     allow_watch: bool = setting(False, options.SWITCH, "Give out pictures of the envs, for `zmqvec watch`.")
     watchers: Collection[str] = setting(
@@ -177,6 +193,12 @@ class Settings:
     @property
     def limits(self) -> Limits:
         return Limits(max_message_bytes=int(self.max_message_mb * MIB))
+
+    @property
+    def policy_limits(self) -> PolicyLimits | None:
+        if self.private or not self.allow_policies:
+            return None
+        return PolicyLimits(int(self.max_policy_mb * MIB), int(self.max_policy_memory_mb * MIB))
 
     @property
     def per_client(self) -> tuple[int, int]:

@@ -162,6 +162,9 @@ class V1Link:
             self._receiver.on_lost(batch, WorkerLostError("the worker is shutting down"), "draining")
         elif reply_id is None and op == "leaving":
             batch.leaving = True
+        elif reply_id is None and op == "progress":
+            self.connection.heard_at = time.monotonic()
+            self._receiver.on_progress(batch)
         elif reply_id is None and op == "run":
             self._lose(batch, reply)
         elif hosted.asked and type(reply_id) is int and reply_id == hosted.request_id:
