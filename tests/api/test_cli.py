@@ -126,6 +126,8 @@ def test_video_has_a_frame_for_each_step(tmp_path):
         ("run --on-failure retry", "restart"),
         ("run --keys keys", "--workers"),
         ("run --video no/such/folder.mp4", "folder"),
+        ("run --policy no/such/model.onnx", "cannot read no/such/model.onnx"),
+        ("run --policy Makefile", "not an ONNX model"),
         ("serve", "name an env"),
         ("serve CartPole-v1 --lease soon", "--lease must be a finite number"),
         ("serve --config tests", "cannot read the config file"),

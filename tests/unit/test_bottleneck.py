@@ -100,6 +100,10 @@ def test_the_verdict(case):
     assert 1 / 3 <= found.share <= 1
 
 
+def test_the_first_advice_for_a_slow_link_is_rollouts():
+    assert judge(**CASES["delay"][0]).advice.startswith("rollouts")
+
+
 @pytest.mark.parametrize(("round_trip", "kind"), [(0.2, "envs"), (8, "link_delay")])
 def test_a_worker_that_times_nothing(round_trip, kind):
     batches = [BatchFigures("worker", "tcp", range(4), 10 * MS, 0.0, None)]

@@ -99,7 +99,8 @@ def find_bottleneck(
             "link_delay",
             delay / step,
             f"the link's delay: a round trip to {last.worker} takes {duration(round_trip)}",
-            "more envs, step_many, or send and recv; or run the client nearer to that worker",
+            "rollouts, which run your policy beside the envs, as --policy does; or more envs, step_many, "
+            "send and recv, or a client nearer to that worker",
         ),
         Bottleneck(
             "link_width",

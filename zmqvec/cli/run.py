@@ -1,9 +1,10 @@
-"""`zmqvec run`: roll out a random policy."""
+"""`zmqvec run`: play an env at random, or evaluate a model on it."""
 
 from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import sys
 from collections.abc import Iterator
@@ -13,7 +14,10 @@ from typing import Annotated, Any
 import typer
 
 import zmqvec
+from zmqvec.cli.episodes import Episodes, EvenEpisodes
 from zmqvec.cli.failures import plain_errors
+from zmqvec.cli.players import ModelPlayer, RandomPlayer, read_policy
+from zmqvec.cli.timing import Timing
 from zmqvec.cli.video import Film
 from zmqvec.envs import loop
 from zmqvec.errors import printable
@@ -22,6 +26,8 @@ from zmqvec.transport.keys import client_keys
 from zmqvec.transport.survey import Row, maps, survey
 
 _DEFAULT_ENV, _DEFAULT_NUM_ENVS = "CartPole-v1", 16
+_DEFAULT_STEPS, _DEFAULT_EPISODES = 1000, 100
+_LONGEST_EPISODE = 100_000  # Steps. A run ends even if its episodes never do.
 _INTERRUPTED = 130
 _STATUS_SECONDS = 3.0
 
@@ -38,7 +44,17 @@ def run(
     num_envs: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="By default 16, or what the workers offer.")
     ] = None,
-    steps: Annotated[int, typer.Option(metavar="N", min=1, help="Steps of each env.")] = 1000,
+    policy: Annotated[
+        Path | None,
+        typer.Option(metavar="MODEL.onnx", help="Evaluate this model by rollouts. Needs the extra `policy`."),
+    ] = None,
+    steps: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Steps of each env. By default 1000 random ones.")
+    ] = None,
+    episodes: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="Episodes in all, shared evenly. By default 100 for --policy."),
+    ] = None,
     seed: Annotated[
         int | None, typer.Option(metavar="S", min=0, help="Seeds the envs and the policy.")
     ] = None,
@@ -69,12 +85,14 @@ def run(
         Path | None, typer.Option(metavar="OUT.mp4", help="Film up to 16 envs. Needs the extra `video`.")
     ] = None,
 ) -> None:
-    """Roll out a random policy, and report its returns and speed.
+    """Play an env at random or by a model, and report returns and speed.
 
-    It ends with what most limits the run, and what to try. Ctrl-C reports the steps so far.
+    A random run ends with what most limits it, and what to try. Ctrl-C reports the steps so far.
     """
-    from zmqvec.cli.rollout import describe, roll_out  # The other commands start faster without rich.
+    from zmqvec.cli.run_loop import describe, play  # The other commands start faster without rich.
 
+    if not (steps or episodes):
+        steps, episodes = (None, _DEFAULT_EPISODES) if policy else (_DEFAULT_STEPS, None)
     workers = (os.environ.get("ZMQVEC_WORKERS", "") if workers is None else workers).strip()
     options: dict[str, Any] = {"on_failure": on_failure, "native": native}
     with plain_errors(), contextlib.ExitStack() as stack:
@@ -91,6 +109,7 @@ def run(
             raise ValueError("--min-workers needs --num-envs, so that the run does not depend on who answers")
         if as_json:
             stack.enter_context(_printing_to_stderr())
+        model = read_policy(policy) if policy else None
         film = stack.enter_context(contextlib.closing(Film(video))) if video else None
         if film:
             options["render_mode"] = "rgb_array"
@@ -107,14 +126,17 @@ def run(
                 used = addresses.parse_list(sorted({batch["worker"] for batch in envs.stats()}))
                 rows = survey(used, own_keys, _STATUS_SECONDS)
                 env, kind = env or _served_env(rows), _loop_of_workers(rows)
-            figures, timing = roll_out(envs, steps, seed, film)
-            summary = {"env": env, "workers": workers or None, **figures}
+            player = ModelPlayer(envs, model, seed) if model else RandomPlayer(envs, seed)
+            counted = EvenEpisodes(envs.num_envs, episodes) if model or episodes else Episodes(envs.num_envs)
+            steps = steps or _LONGEST_EPISODE * math.ceil((episodes or 1) / envs.num_envs)
+            figures, interrupted = play(envs, player, steps, counted, timing := Timing(envs, steps), film)
+            summary = {"env": env, "workers": workers or None, "policy": policy and str(policy), **figures}
             summary |= timing.summary(own_keys, private=not workers)
     if kind:
         summary["loop"] = kind
     summary["video"] = str(video) if video else None
     typer.echo(json.dumps(summary) if as_json else describe(summary))
-    raise typer.Exit(_INTERRUPTED if summary["steps"] < steps else 0)
+    raise typer.Exit(_INTERRUPTED if interrupted else 0)
 
 
 def _served_env(rows: list[Row]) -> str | None:

@@ -37,15 +37,16 @@ class Timing:
         self._look_at = 0.0
         self._loads = np.zeros(len(Load._fields) + 1)  # Their sum, and then their number.
 
-    def add(self, seconds: float, actions: Any, obs: Any, infos: Any) -> None:
-        """Note a step that took so long, and carried these."""
-        self._steps, self._seconds = self._steps + 1, self._seconds + seconds
-        if self._steps == self._warm_up:
+    def add(self, steps: int, seconds: float, carried: tuple[Any, Any, Any] | None) -> None:
+        """Note steps that took so long. `carried` has a single step's actions, observations and infos."""
+        self._steps, self._seconds = self._steps + steps, self._seconds + seconds
+        if 0 < self._warm_up <= self._steps:
             self._warm_up = 0
             self._start(self._envs.stats())
         elif self._seconds >= self._look_at:
             self._look_at = self._seconds + _LOOK_SECONDS
-            self._loads += (*_load(actions, obs, infos), 1)
+            if carried:
+                self._loads += (*_load(*carried), 1)
             self._current_rows()
 
     def _current_rows(self) -> list[dict[str, Any]]:
@@ -55,23 +56,27 @@ class Timing:
         return rows
 
     def summary(self, keys: ClientKeys | None, *, private: bool) -> dict[str, Any]:
-        """Return `by_worker` and `bottleneck`. With no step to judge by, they are empty and None."""
+        """Return `by_worker` and `bottleneck`. With no step to judge by, they are empty and None.
+
+        Rollouts get no `bottleneck`, whose rule is for a round trip in each step.
+        """
         rows = self._current_rows()
-        if not self._steps or not self._loads[-1]:
+        if not self._steps:
             return {"by_worker": [], "bottleneck": None}
         batches = [_figures(*pair, self._steps) for pair in zip(self._before, rows, strict=True)]
         if private:
             batches = [batch._replace(worker=_PRIVATE) for batch in batches]
+        by_worker = [
+            _worker_summary([batch for batch in batches if batch.worker == worker])
+            for worker in dict.fromkeys(batch.worker for batch in batches)
+        ]
+        if not self._loads[-1]:
+            return {"by_worker": by_worker, "bottleneck": None}
         last = last_batch(batches)
         round_trip = 0.0 if private or last.path == "direct" else _round_trip(last.worker, keys)
         load = Load(*(self._loads[:-1] / self._loads[-1] / self._envs.num_envs).tolist())
-        return {
-            "by_worker": [
-                _worker_summary([batch for batch in batches if batch.worker == worker])
-                for worker in dict.fromkeys(batch.worker for batch in batches)
-            ],
-            "bottleneck": find_bottleneck(self._seconds / self._steps, batches, load, round_trip)._asdict(),
-        }
+        limit = find_bottleneck(self._seconds / self._steps, batches, load, round_trip)
+        return {"by_worker": by_worker, "bottleneck": limit._asdict()}
 
 
 def _layout(rows: list[dict[str, Any]]) -> list[Any]:
