@@ -1,17 +1,20 @@
-//! Rolls out a seeded random policy on some workers. The same seed gives the same rollout on any layout.
+//! Rolls out a random policy or an ONNX model on some workers. A seed gives the same rollout on any layout.
 
 use std::io::Write;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use serde_json::{Value as Json, json};
-use zmqvec::{Array, DType, Element, ErrorKind, Space, Value, VectorEnv};
+use zmqvec::{Array, DType, Element, ErrorKind, Rollout, Space, Value, VectorEnv};
 
 const USAGE: &str = "usage: rollout ADDR[,ADDR...] [--env NAME] [--num-envs N] [--steps N] [--seed S]
                [--timeout SECONDS] [--connect-timeout SECONDS] [--keys DIR] [--render] [--json]
+               [--policy MODEL.onnx]
 
---json prints one line for the reset and one for each step, or for the error that ends the run.
+--policy has the workers run this model, 128 steps at a time, in place of random actions.
+--json prints one line for the reset and one for each step or rollout, or for the error that ends the run.
 --render adds a last line with each env's picture.";
+const ROLLOUT_STEPS: u64 = 128;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -45,6 +48,9 @@ fn run(mut args: pico_args::Arguments, as_json: bool) -> Result<()> {
     let seed = args.opt_value_from_str("--seed")?.unwrap_or(0);
     let timeout = args.opt_value_from_fn("--timeout", seconds)?;
     let connect_timeout = args.opt_value_from_fn("--connect-timeout", seconds)?;
+    let model: Option<String> = args.opt_value_from_str("--policy")?;
+    let read = |path| std::fs::read(&path).map_err(|error| format!("cannot read the model {path}: {error}"));
+    let model = model.map(read).transpose()?;
     let render = args.contains("--render");
     let rest = args.finish();
     let [addresses] = rest.as_slice() else { return Err(USAGE.into()) };
@@ -77,21 +83,34 @@ fn run(mut args: pico_args::Arguments, as_json: bool) -> Result<()> {
         writeln!(out, "{}", json!({"obs": to_json(&reset.obs)?, "infos": list(&reset.infos)?}))?;
     }
     let (mut policy, mut reward, mut episodes, start) = (Policy(seed), 0.0, 0, Instant::now());
-    for _ in 0..steps {
-        let actions = policy.act(&space, n)?;
-        let step = envs.step(actions.clone())?;
-        reward += step.rewards.iter().sum::<f64>();
-        episodes += (0..n).filter(|&env| step.terminations[env] || step.truncations[env]).count();
-        if as_json {
-            let line = json!({
-                "actions": to_json(&actions)?,
-                "obs": to_json(&step.obs)?,
-                "rewards": step.rewards.into_iter().map(float).collect::<Json>(),
-                "terminations": step.terminations,
-                "truncations": step.truncations,
-                "infos": list(&step.infos)?,
-            });
-            writeln!(out, "{line}")?;
+    let mut count = |rewards: &[f64], terminations: &[bool], truncations: &[bool]| {
+        reward += rewards.iter().sum::<f64>();
+        episodes += terminations.iter().zip(truncations).filter(|&(&a, &b)| a || b).count();
+    };
+    if let Some(model) = model {
+        for taken in (0..steps).step_by(ROLLOUT_STEPS as usize) {
+            let rollout = envs.rollout(&model, ROLLOUT_STEPS.min(steps - taken) as usize)?;
+            count(&rollout.rewards, &rollout.terminations, &rollout.truncations);
+            if as_json {
+                writeln!(out, "{}", rollout_to_json(rollout)?)?;
+            }
+        }
+    } else {
+        for _ in 0..steps {
+            let actions = policy.act(&space, n)?;
+            let step = envs.step(actions.clone())?;
+            count(&step.rewards, &step.terminations, &step.truncations);
+            if as_json {
+                let line = json!({
+                    "actions": to_json(&actions)?,
+                    "obs": to_json(&step.obs)?,
+                    "rewards": step.rewards.into_iter().map(float).collect::<Json>(),
+                    "terminations": step.terminations,
+                    "truncations": step.truncations,
+                    "infos": list(&step.infos)?,
+                });
+                writeln!(out, "{line}")?;
+            }
         }
     }
     let rate = steps as f64 * n as f64 / start.elapsed().as_secs_f64();
@@ -105,6 +124,23 @@ fn run(mut args: pico_args::Arguments, as_json: bool) -> Result<()> {
         eprintln!("warning: {warning}");
     }
     Ok(envs.close()?)
+}
+
+fn rollout_to_json(rollout: Rollout) -> Result<Json> {
+    Ok(json!({
+        "obs": to_json(&rollout.obs)?,
+        "actions": to_json(&rollout.actions)?,
+        "rewards": rollout.rewards.into_iter().map(float).collect::<Json>(),
+        "terminations": rollout.terminations,
+        "truncations": rollout.truncations,
+        "valid": rollout.valid,
+        "outputs": to_json(&rollout.outputs)?,
+        "state": to_json(&rollout.state)?,
+        "next_state": to_json(&rollout.next_state)?,
+        "returns": rollout.returns.into_iter().map(float).collect::<Json>(),
+        "lengths": rollout.lengths,
+        "infos": rollout.infos.iter().map(|infos| list(infos)).collect::<Result<Json>>()?,
+    }))
 }
 
 /// Uniform random actions from a SplitMix64 generator.

@@ -217,6 +217,21 @@ impl Array {
         array
     }
 
+    pub(crate) fn zeros(dtype: DType, shape: Vec<usize>) -> Result<Self> {
+        Ok(Self { dtype, data: vec![0; dtype.bytes_for(&shape)?], shape })
+    }
+
+    /// Copies in `part` from index `start` of `axis` on. Its dtype and its other axes must be the same.
+    pub(crate) fn fill(&mut self, axis: usize, start: usize, part: &Self) {
+        let item = self.shape[axis + 1..].iter().product::<usize>() * self.dtype.size();
+        if !part.data.is_empty() {
+            let blocks = self.data.chunks_mut(self.shape[axis] * item);
+            for (all, own) in blocks.zip(part.data.chunks(part.shape[axis] * item)) {
+                all[start * item..][..own.len()].copy_from_slice(own);
+            }
+        }
+    }
+
     /// Adds the rows of an array of the same dtype and row shape.
     pub(crate) fn append(&mut self, other: &Self) {
         self.shape[0] += other.shape[0];

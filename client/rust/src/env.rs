@@ -8,11 +8,15 @@ use crate::array::Element;
 use crate::builder::{Builder, Remote};
 use crate::error::{Error, Result};
 use crate::infos;
+use crate::rollout::{Part, Rollout};
 use crate::space::Space;
 use crate::value::Value;
 use crate::worker::{Batch, Reply, Request, Worker, exchange, settle};
 
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_ROLLOUT_STEPS: usize = 1 << 20;
+/// The longest that a batch is asked to go without saying that its rollout goes on.
+const MAX_PROGRESS: Duration = Duration::from_secs(1);
 
 /// What [`VectorEnv::reset`] returns.
 #[derive(Clone, Debug, PartialEq)]
@@ -47,6 +51,8 @@ pub struct VectorEnv {
     /// For the first reset; all `None` after it.
     first_seeds: Vec<Option<u64>>,
     needs_reset: bool,
+    /// That of the latest rollout.
+    model: Vec<u8>,
 }
 
 struct Spaces {
@@ -82,7 +88,15 @@ impl VectorEnv {
             Value::Nil => Value::Map(Vec::new()),
             metadata => metadata,
         };
-        Ok(Self { pool, spaces, metadata, num_envs: first_seeds.len(), first_seeds, needs_reset: true })
+        Ok(Self {
+            pool,
+            spaces,
+            metadata,
+            num_envs: first_seeds.len(),
+            first_seeds,
+            needs_reset: true,
+            model: Vec::new(),
+        })
     }
 
     /// The number of envs on all workers together.
@@ -188,6 +202,54 @@ impl VectorEnv {
         Ok(step)
     }
 
+    /// Takes `steps` steps in one round trip, with actions that the workers get from an ONNX `model`.
+    ///
+    /// The model travels only if it differs from the one before. The longer of the two timeouts holds for each
+    /// step. If a worker lacks the feature `rollout`, the error is `Refused` and no env has stepped. After any
+    /// other error but [`Invalid`](crate::ErrorKind::Invalid), call [`Self::reset`].
+    pub fn rollout(&mut self, model: &[u8], steps: usize) -> Result<Rollout> {
+        if !(1..=MAX_ROLLOUT_STEPS).contains(&steps) {
+            return Err(Error::invalid(format!("steps must be from 1 to {MAX_ROLLOUT_STEPS}, got {steps}")));
+        }
+        let unable = |worker: &&Worker| !worker.batches.is_empty() && !worker.has("rollout");
+        if let Some(worker) = self.pool.workers.iter().find(unable) {
+            let message = "it lacks the feature `rollout`: start it with `zmqvec serve --allow-policies`, \
+                           or run the policy here and call step";
+            return Err(worker.locate(None, Error::refused("unsupported", message)));
+        }
+        self.pool.ready("rollout", self.needs_reset)?;
+        if self.model != model {
+            self.model = model.to_vec();
+            self.pool.batches_mut().for_each(|batch| batch.has_model = false);
+        }
+        let mut requests = self.pool.requests("rollout", |worker, batch| {
+            // Any step may be a reset, and may begin just before word of progress is due.
+            let timeout = worker.timeouts.request.max(worker.timeouts.reset);
+            let progress = (timeout / 8).min(MAX_PROGRESS);
+            let mut fields =
+                Value::map([("steps", steps.into()), ("progress", progress.as_secs_f64().into())]);
+            if !batch.has_model {
+                fields.set("model", Value::Bytes(model.to_vec()));
+            }
+            (fields, timeout.saturating_add(progress))
+        })?;
+        requests.iter_mut().for_each(|(_, request)| request.renewals = steps);
+        self.needs_reset = true;
+        let (mut rollout, num_envs) = (Rollout::empty(), self.num_envs);
+        for mut reply in exchange(&mut self.pool.workers, requests)? {
+            self.pool.read(&mut reply, |fields, batch| {
+                let part = Part { steps, envs: batch.envs.clone(), num_envs };
+                rollout.add(fields, &part, &self.spaces.observation, &self.spaces.action)?;
+                let mut last = part.envs.map(|env| (steps - 1) * num_envs + env);
+                batch.resetting = last.any(|at| rollout.terminations[at] || rollout.truncations[at]);
+                batch.has_model = true;
+                Ok(())
+            })?;
+        }
+        self.needs_reset = false;
+        Ok(rollout)
+    }
+
     /// Each env's picture: a uint8 array `[height, width, 3]` with the kwarg `render_mode` `"rgb_array"`, and
     /// nil without a render mode.
     pub fn render(&mut self) -> Result<Vec<Value>> {
@@ -219,7 +281,7 @@ impl VectorEnv {
         let hellos =
             hello(&mut self.pool.workers, |worker| worker.batches.iter().any(|batch| !batch.usable))?;
         _ = self.pool.close_batches(|batch| !batch.usable); // If room is not freed, `open` says so.
-        for batch in self.pool.workers.iter_mut().flat_map(|worker| &mut worker.batches) {
+        for batch in self.pool.batches_mut() {
             if !batch.usable {
                 *batch = Batch::new(batch.envs.clone())?;
             }
@@ -233,8 +295,7 @@ impl VectorEnv {
         if checked.is_err() {
             // Some may be open, but with spaces that nobody has checked.
             self.pool.workers.iter_mut().for_each(Worker::abandon);
-            let batches = self.pool.workers.iter_mut().flat_map(|worker| &mut worker.batches);
-            batches.zip(fresh).for_each(|(batch, fresh)| batch.usable &= !fresh);
+            self.pool.batches_mut().zip(fresh).for_each(|(batch, fresh)| batch.usable &= !fresh);
         }
         checked
     }
@@ -280,6 +341,10 @@ impl Spaces {
 impl Pool {
     fn batches(&self) -> impl Iterator<Item = &Batch> {
         self.workers.iter().flat_map(|worker| &worker.batches)
+    }
+
+    fn batches_mut(&mut self) -> impl Iterator<Item = &mut Batch> {
+        self.workers.iter_mut().flat_map(|worker| &mut worker.batches)
     }
 
     fn ready(&mut self, op: &str, needs_reset: bool) -> Result<()> {
@@ -339,6 +404,7 @@ impl Pool {
         let open = |worker: &Worker, batch: &Batch| {
             let mut fields = self.open.clone();
             fields.set("num_envs", batch.envs.len());
+            fields.set("first_env", batch.envs.start);
             if worker.has("frames") {
                 fields.set("frames", true);
                 fields.set("max_message_bytes", worker.limits.bytes);

@@ -8,6 +8,7 @@ mod infos;
 mod keys;
 mod lease;
 mod link;
+mod rollout;
 mod space;
 #[cfg(test)]
 mod tests;
@@ -19,5 +20,6 @@ pub use array::{Array, DType, Element};
 pub use builder::{Builder, Remote};
 pub use env::{Reset, Step, VectorEnv};
 pub use error::{Error, ErrorKind, Result};
+pub use rollout::Rollout;
 pub use space::Space;
 pub use value::Value;

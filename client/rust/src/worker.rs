@@ -36,13 +36,23 @@ pub struct Batch {
     pub usable: bool,
     /// Whether an env is done, so that the next step resets it.
     pub resetting: bool,
+    /// Whether it is known to hold the model of the latest rollout.
+    pub has_model: bool,
 }
 
 impl Batch {
     pub fn new(envs: Range<usize>) -> Result<Self> {
         let mut id = [0; 16];
         getrandom::fill(&mut id).map_err(Error::system)?;
-        Ok(Self { id, envs, next_request: 0, opened: false, usable: false, resetting: false })
+        Ok(Self {
+            id,
+            envs,
+            next_request: 0,
+            opened: false,
+            usable: false,
+            resetting: false,
+            has_model: false,
+        })
     }
 }
 
@@ -53,6 +63,8 @@ pub struct Request {
     id: u64,
     header: Vec<u8>,
     timeout: Duration,
+    /// How many more messages of `progress` may start the timeout again.
+    pub renewals: usize,
 }
 
 struct Flight {
@@ -152,7 +164,7 @@ impl Worker {
         }
         let header =
             wire::encode(&fields, self.limits).map_err(|error| self.locate(batch, error.within(op)))?;
-        Ok(Request { op, batch, id, header, timeout })
+        Ok(Request { op, batch, id, header, timeout, renewals: 0 })
     }
 
     pub fn send(&mut self, request: Request) {
@@ -216,7 +228,10 @@ impl Worker {
         let late = |flight: &mut Flight| flight.since.elapsed() >= flight.request.timeout;
         for Flight { request, .. } in self.flights.extract_if(.., late).collect::<Vec<_>>() {
             let hint = if request.op == "hello" { "; is a worker running there?" } else { "" };
-            let message = format!("no reply to {} within {:?}{hint}", request.op, request.timeout);
+            let message = match request.op {
+                "rollout" => format!("a step of the rollout did not end within {:?}", request.timeout),
+                op => format!("no reply to {op} within {:?}{hint}", request.timeout),
+            };
             self.finish(&request, Err(Error::new(ErrorKind::Timeout, message)));
             self.link.take_if(|_| self.flights.is_empty());
         }
@@ -271,10 +286,18 @@ impl Worker {
             return Ok(());
         }
         let (id, batch) = (reply.optional("id", Value::integer::<u64>)?, reply.optional("batch", Ok)?);
-        let awaited = |Flight { request, .. }: &Flight| {
-            let expected = request.batch.map(|batch| Value::Bytes(self.batches[batch].id.to_vec()));
-            id == Some(request.id) && batch == expected.as_ref()
+        let same_batch = |request: &Request| {
+            batch == request.batch.map(|batch| Value::Bytes(self.batches[batch].id.to_vec())).as_ref()
         };
+        if op == Some("progress") {
+            let renewable = |flight: &&mut Flight| flight.request.renewals > 0 && same_batch(&flight.request);
+            if let Some(flight) = self.flights.iter_mut().find(renewable) {
+                flight.request.renewals -= 1;
+                (flight.since, flight.nudged, self.breaks) = (Instant::now(), false, 0);
+            }
+            return Ok(());
+        }
+        let awaited = |Flight { request, .. }: &Flight| id == Some(request.id) && same_batch(request);
         let Some(index) = self.flights.iter().position(awaited) else {
             if id.is_some() && (batch.is_some() || op == Some("hello")) {
                 return Ok(()); // A timeout ends our wait, not the worker's step, so old replies still arrive.

@@ -62,6 +62,14 @@ impl Fake {
                 let Ok(frames) = socket.recv_multipart(0) else { continue };
                 let request = decode(&frames[1], vec![], Limits::MAX).unwrap();
                 let reply = handle(&request, &mut batches);
+                if let Some(Value::Bytes(model)) = request.get("model") {
+                    let batch = request.get("batch").unwrap().clone();
+                    let progress = Value::map([("v", 1.into()), ("op", "progress".into()), ("batch", batch)]);
+                    for _ in 0..model.get(1).copied().unwrap_or(0) {
+                        thread::sleep(Duration::from_millis(100));
+                        socket.send_multipart([&frames[0], &send(&progress).unwrap()], 0).unwrap();
+                    }
+                }
                 requests.0.lock().unwrap().push(request);
                 requests.1.notify_all();
                 if let Some(bytes) = answer(reply) {
@@ -99,6 +107,8 @@ pub fn error(code: &str) -> Value {
 struct Batch {
     envs: Vec<i64>,
     last: Option<Value>,
+    /// The first byte of its model, which is each action of a rollout.
+    action: i64,
 }
 
 fn handle(request: &Value, batches: &mut HashMap<String, Batch>) -> Value {
@@ -117,6 +127,7 @@ fn handle(request: &Value, batches: &mut HashMap<String, Batch>) -> Value {
             match &batch.last {
                 Some(last) if id(last) == id(request) => return last.clone(),
                 Some(last) if id(last) + 1 != id(request) => reply.set("error", error("bad_id")),
+                _ if op(request) == "rollout" => rollout(request, batch, &mut reply),
                 _ => run(request, &mut batch.envs, &mut reply),
             }
             batch.last = Some(reply.clone());
@@ -166,4 +177,32 @@ fn run(request: &Value, envs: &mut Vec<i64>, reply: &mut Value) {
         "render" => reply.set("frames", envs.iter().map(|&env| env.into()).collect::<Vec<_>>()),
         _ => reply.set("error", error("unknown_op")),
     }
+}
+
+/// Each reward is the observation after its step.
+fn rollout(request: &Value, batch: &mut Batch, reply: &mut Value) {
+    if let Some(Value::Bytes(model)) = request.get("model") {
+        batch.action = model[0].into();
+    }
+    let (steps, n) = (request.field("steps", Value::positive).unwrap(), batch.envs.len());
+    let mut obs = batch.envs.clone();
+    for _ in 0..steps {
+        batch.envs.iter_mut().for_each(|env| *env += batch.action);
+        obs.extend(&batch.envs);
+    }
+    let rewards: Vec<_> = obs[n..].iter().map(|&each| each as f64).collect();
+    reply.set("obs", Array::new(&[steps + 1, n], &obs).unwrap());
+    reply.set("actions", Array::new(&[steps, n], &vec![batch.action; steps * n]).unwrap());
+    reply.set("rewards", Array::new(&[steps, n], &rewards).unwrap());
+    for (name, flag) in [("terminations", false), ("truncations", false), ("valid", true)] {
+        reply.set(name, Array::new(&[steps, n], &vec![flag; steps * n]).unwrap());
+    }
+    reply.set(
+        "outputs",
+        Value::map([("seen", Array::new(&[steps, n, 1], &obs[..steps * n]).unwrap().into())]),
+    );
+    reply.set("state", Value::map([("h", ints(&obs[..n]))]));
+    reply.set("next_state", Value::map([("h", ints(&batch.envs))]));
+    reply.set("returns", Array::new(&[n], &vec![0.0; n]).unwrap());
+    reply.set("lengths", ints(&obs[..n]));
 }

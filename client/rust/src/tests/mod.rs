@@ -1,3 +1,4 @@
 mod client;
 mod fake;
+mod rollouts;
 mod vectors;
