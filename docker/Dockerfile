@@ -15,7 +15,7 @@ WORKDIR /src
 COPY pyproject.toml build_loop.py ./
 RUN mkdir zmqvec && touch LICENSE README.md zmqvec/__init__.py \
     && python3 -m venv /opt/zmqvec \
-    && /opt/zmqvec/bin/pip install --no-cache-dir ".[metrics,watch${EXTRAS:+,$EXTRAS}]" "gymnasium[classic-control]"
+    && /opt/zmqvec/bin/pip install --no-cache-dir ".[metrics,policy,watch${EXTRAS:+,$EXTRAS}]" "gymnasium[classic-control]"
 # More packages, as pip takes them. One that has no wheel for this Python may need a C++ compiler.
 ARG REQUIREMENTS=""
 RUN set -f && install="/opt/zmqvec/bin/pip install --no-cache-dir $REQUIREMENTS" \

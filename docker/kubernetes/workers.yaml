@@ -50,6 +50,10 @@ spec:
               value: /keys
             - name: ZMQVEC_ALLOW_SNAPSHOTS # Their key is derived from the Secret zmqvec-server.
               value: "true"
+            - name: ZMQVEC_ALLOW_POLICIES
+              value: "true"
+            - name: ZMQVEC_MAX_POLICY_MEMORY_MB # In each runner. Together they must stay below the pod's limit.
+              value: "256"
             - name: ZMQVEC_PREFLIGHT
               value: "true"
             - name: ZMQVEC_HANDOVER

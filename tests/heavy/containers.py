@@ -22,7 +22,7 @@ from tests.support.tools import missing, need_program
 
 ROOT = Path(__file__).parents[2]
 CACHE = ROOT / "build" / "docker"
-EXTRAS = ("atari", "metrics", "mujoco", "watch")
+EXTRAS = ("atari", "metrics", "mujoco", "policy", "watch")
 BUILD_SECONDS = 1200
 
 

@@ -27,6 +27,7 @@ from tests.heavy.containers import (
     wait_until,
 )
 from tests.heavy.lockstep import Lockstep, restarts, workers_in_use
+from tests.support.policies import assert_replays, model_for
 from tests.support.tools import need_module
 from tests.support.watching import Api, fetch, states
 from zmqvec.worker.settings import Settings
@@ -228,6 +229,17 @@ def test_a_worker_counts_its_cores_from_quota_and_affinity(name, tmp_path, conne
             start_workers(compose)
             with connect(compose) as envs:
                 assert envs.num_envs == 1
+
+
+@pytest.mark.filterwarnings("error:the policy runs in this process")
+def test_a_worker_runs_a_policy_under_the_restrictions_of_a_pod(name, tmp_path, connect):
+    pod = {"read_only": True, "tmpfs": ["/tmp:mode=1777"], "mem_limit": "1g"}
+    pod["environment"] = {"ZMQVEC_MAX_POLICY_MEMORY_MB": "256"}
+    with Project(name, override(tmp_path, sim=pod)) as compose:
+        start_workers(compose)
+        with connect(compose, num_envs=6) as envs:
+            Lockstep(envs, reference := cartpoles(6))
+            assert_replays(envs.rollout(zmqvec.Policy(model_for(envs, recurrent=True)), 100), reference)
 
 
 def test_the_image_alone_does_not_serve_strangers(name):

@@ -7,8 +7,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
 
+from tests.support.policies import model_for
 from tests.support.tools import need_module
 from zmqvec.transport.keys import generate
 from zmqvec.worker.settings import Settings
@@ -98,5 +100,9 @@ def test_the_pods_commands_work_with_the_keys_they_are_given(manifests, tmp_path
             subprocess.run([*zmqvec, *liveness], env=worker_variables, check=True, timeout=60)
             trainer_variables["ZMQVEC_WORKERS"] = f"127.0.0.1:{port}"
             subprocess.run([*zmqvec, *trainer["args"]], env=trainer_variables, check=True, timeout=60)
+            (model := tmp_path / "model.onnx").write_bytes(model_for(gym.make("CartPole-v1")))
+            line = [*zmqvec, "run", "--policy", model, "--episodes", "4"]
+            done = subprocess.run(line, env=trainer_variables, capture_output=True, text=True, timeout=60)
+            assert (done.returncode, done.stderr) == (0, "")  # It warns if the worker declines the model.
         finally:
             process.terminate()
