@@ -7,6 +7,10 @@ Some of the latter have `rebalance=True`, and there workers also leave, join and
 Every result must be equal, bit for bit. An eighth as many faults again run under "restart", where each lost
 env must be flagged, also between episodes, and every other must be equal. The exit status is 1 if not.
 
+Unless autoreset is disabled, the calls are a mix of `step`, `rollout` and loops of `rollouts`, with a policy
+that is recurrent in two rounds of three. SyncVectorEnv is fed a rollout's actions. The samples
+must equal those of an undisturbed twin in this process, which gets the same calls.
+
 A second runner death or timeout in one step truncates by design. So an env gets a fault only once it is over
 the last, and its timeout follows how fast this machine starts a worker. Most faults are spent waiting,
 so several arenas, each with two workers of its own, run side by side. The seed fixes the faults, their order
@@ -27,6 +31,7 @@ import tempfile
 import threading
 import time
 import traceback
+import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -43,6 +48,7 @@ from gymnasium.vector.utils import iterate
 import zmqvec
 from tests.support import training_stacks
 from tests.support.faulty_envs import minigrid
+from tests.support.policies import assert_same, at, clipped, model_for
 from tests.support.proxy import Proxy
 from tests.support.shortages import little_memory, no_descriptors
 from tests.support.workers import Worker
@@ -89,6 +95,7 @@ TCP_FAULTS = {
 POOL_CHANGES = {"leave_and_join": 6, "kill_while_leaving": 9, "kill_while_joining": 9}
 NUM_ENVS = 6
 FAULTS_PER_ROUND = 20
+MOST_ROLLOUT_STEPS = 16
 HANG_SECONDS = 120
 LEASE = 2.0
 
@@ -140,6 +147,7 @@ class Host:
     def __init__(self, key_folder):
         self.keys = Path(key_folder)
         flags = ["--cores", 2, "--allow-snapshots", "--allow-attr", "promote"]
+        flags += ["--allow-policies", "--max-policy-seconds", HANG_SECONDS]  # The arenas share the cores.
         self._arguments = [*ENVS, *STACKS, "--keys", key_folder, "--lease", LEASE, *flags]
         self.worker = self._serve()
         self.proxy = Proxy(self.worker.address, round_trip=0.001)
@@ -368,12 +376,39 @@ class PoolChanges:
         waiting.result()
 
 
-class Rollout:
-    """Steps a vector env and its reference together. Raises AssertionError at the first difference."""
+class Collector:
+    """Takes rollouts from a vector env, with a policy whose weights change inside each loop."""
 
-    def __init__(self, round_, envs, reference, timeout):
+    def __init__(self, envs, seed):
+        self.envs = envs
+        self._models = [model_for(envs, seed + each, recurrent=seed % 3 > 0) for each in range(2)]
+        self._policy = zmqvec.Policy(self._models[0])
+
+    def take(self, steps, count, meanwhile=lambda: None):
+        """`meanwhile` is called in a loop, while its second rollout is under way."""
+        if count == 1:
+            return [self.envs.rollout(self._policy, steps)]
+        taken = []
+        for rollout in self.envs.rollouts(self._policy, steps, count):
+            if not taken:
+                meanwhile()
+                self._policy.update(self._models[(self._policy.version + 1) % 2])
+            taken.append(rollout)
+        return taken
+
+
+class Trial:
+    """Steps a vector env and its reference together. Raises AssertionError at the first difference.
+
+    Args:
+        twin: An undisturbed vector env, or None for a round without rollouts.
+    """
+
+    def __init__(self, round_, envs, reference, twin, timeout):
         self._round, self._envs, self._reference, self._timeout = round_, envs, reference, timeout
         self._rng = random.Random(round_.seed)
+        self._calls = random.Random(round_.seed + 1)  # How many calls there are depends on timing.
+        self._twin, self._collectors = twin, [Collector(each, round_.seed) for each in (envs, twin) if twin]
         self._lost = np.zeros(NUM_ENVS, bool)  # These have new seeds, which the reference cannot know.
         self._done = np.zeros(NUM_ENVS, bool)
         self._victims, self._restarts_before = [], self._restarts()
@@ -385,7 +420,7 @@ class Rollout:
         for _ in range(self._rng.randrange(1, 12)):
             self._step()
         if self._round.env.endswith("endless"):  # It has a curriculum.
-            for each in (self._envs, self._reference):
+            for each in filter(None, (self._envs, self._reference, self._twin)):
                 each.call("promote", [1])
         if kind in POOL_CHANGES:
             changes = PoolChanges(hosts, self._envs, self._rng, self._step_until, self.totals, self._timeout)
@@ -404,16 +439,25 @@ class Rollout:
         return holds
 
     def _suffer_fault(self, kind, hosts):
-        mid_step = self._rng.random() < 0.5
-        if mid_step:
-            self._envs.step_async(actions := self._reference.action_space.sample())
+        stats = fault = None
+
+        def strike():
+            nonlocal stats, fault
             time.sleep(self._rng.random() * 0.002)
-        self._restarts_before, stats = self._restarts(), self._envs.stats()
-        fault = getattr(Faults(hosts, stats, self._rng), kind)()
-        self._victims = next(fault)
-        if mid_step:
-            self._check_step(actions, self._envs.step_wait(HANG_SECONDS))
+            self._restarts_before, stats = self._restarts(), self._envs.stats()
+            fault = getattr(Faults(hosts, stats, self._rng), kind)()
+            self._victims = next(fault)
+
+        moment = self._rng.choice(["between calls", "in a step", *["in a loop"] * bool(self._twin)])
+        if moment == "in a loop":
+            self._roll(3, strike)
+            self.totals["faults in loops"] += 1
+        elif moment == "in a step":
+            self._envs.step_async(actions := self._reference.action_space.sample())
+            strike()
+            self._check_plain_step(actions, self._envs.step_wait(HANG_SECONDS))
         else:
+            strike()
             self._step()
 
         def noticed():
@@ -452,12 +496,43 @@ class Rollout:
         got = self._envs.reset_wait(HANG_SECONDS)
         self._note_flags(got[1])
         self._compare(got, self._reference.reset(seed=seed, options={"reset_mask": mask}))
+        if self._twin:
+            self._twin.reset(seed=seed, options={"reset_mask": mask})
         self._done &= ~mask
 
     def _step(self):
+        """Take a step, or now and then a rollout or a loop of them."""
+        if self._twin and self._calls.random() < 0.2:
+            self._roll(self._calls.choice([1, 1, 2, 3]))
+            return
         actions, started = self._reference.action_space.sample(), time.monotonic()
         got = self._envs.step(actions)
         assert time.monotonic() - started < HANG_SECONDS, "a step hung"
+        self._check_plain_step(actions, got)
+
+    def _roll(self, count, *meanwhile):
+        (ours, twins), steps = self._collectors, self._calls.randint(1, MOST_ROLLOUT_STEPS)
+        started, taken = time.monotonic(), ours.take(steps, count, *meanwhile)
+        assert time.monotonic() - started < HANG_SECONDS, "a rollout hung"
+        for got, expected in zip(taken, twins.take(steps, count), strict=True):
+            for t in range(steps):
+                actions = clipped(self._reference.single_action_space, at(got.actions, t))
+                flags = got.terminations[t], got.truncations[t]
+                self._check_step(actions, (at(got.obs, t + 1), got.rewards[t], *flags, got.infos[t]))
+            self._compare_samples(got, expected)
+        self.totals["rollouts"] += count
+
+    def _compare_samples(self, got, expected):
+        if not self._lost.any():
+            assert_same(got, expected)
+            return
+        kept = np.s_[:, ~self._lost]
+        for name in ("obs", "actions", "outputs", "valid"):
+            assert same(*(at(getattr(each, name), kept) for each in (got, expected))), f"`{name}` differs"
+
+    def _check_plain_step(self, actions, got):
+        if self._twin:
+            self._twin.step(actions)
         self._check_step(actions, got)
 
     def _check_step(self, actions, got):
@@ -517,20 +592,24 @@ def play(round_, hosts, timeout):
     pool = SimpleNamespace(addresses=lambda: [host.proxy.address for host in hosts], keys=hosts[0].keys)
     workers = pool if round_.setting == "rebalance" else pool.addresses()
     reference = SyncVectorEnv([makers[round_.env]] * NUM_ENVS, autoreset_mode=round_.mode)
+    twin = contextlib.nullcontext()
+    if round_.mode != AutoresetMode.DISABLED:
+        twin = zmqvec.make_vec(makers[round_.env], NUM_ENVS, processes=0, autoreset_mode=round_.mode)
     with (
         contextlib.closing(reference),
+        twin as twin,
         zmqvec.connect(workers, NUM_ENVS, env=round_.env, **options) as envs,
     ):
-        rollout = Rollout(round_, envs, reference, timeout)
+        trial = Trial(round_, envs, reference, twin, timeout)
         for number, kind in enumerate(round_.faults):
             try:
-                rollout.suffer(kind, hosts)
+                trial.suffer(kind, hosts)
             except Exception as error:
                 raise AssertionError(f"at fault {number}, {kind}, with {envs.stats()}") from error
         for row in envs.stats():
-            rollout.totals.update(recoveries=row["restarts"], replayed=row["replayed"], moves=row["moves"])
+            trial.totals.update(recoveries=row["restarts"], replayed=row["replayed"], moves=row["moves"])
             assert round_.setting == "restart" or not row["truncated"], f"an episode was truncated: {row}"
-        return rollout.totals
+        return trial.totals
 
 
 def arena(rounds):
@@ -557,6 +636,8 @@ def run(planned, arenas):
         rounds.put(round_)
     for make in (ENVS | STACKS).values():
         make().close()  # Imports them before there are threads.
+    # A worker that declined the policy would leave its own rollouts untested.
+    warnings.filterwarnings("error", "the policy runs in this process")
     totals, passed = {round_.setting: Counter() for round_ in planned}, 0
     with ThreadPoolExecutor(arenas) as pool:
         try:
@@ -592,7 +673,8 @@ def main():
         print(
             f"\n{setting}: {sum(kinds.values())} faults in {counts['steps']} env steps; "
             f"{counts['recoveries']} recoveries, {counts['replayed']} episodes replayed, "
-            f"{counts['flagged']} flagged as lost"
+            f"{counts['flagged']} flagged as lost; {counts['rollouts']} rollouts, with "
+            f"{counts['faults in loops']} faults inside their loops"
         )
         print("  " + ", ".join(f"{kind} {count}" for kind, count in kinds.items()))
         if moving := sorted(name for name in +counts if name.startswith(("moves", "joins", "kills while"))):

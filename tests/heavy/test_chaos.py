@@ -15,7 +15,7 @@ need_module("mujoco")
 pytestmark = pytest.mark.timeout(400)
 
 
-def test_every_kind_of_fault_leaves_the_rollout_equal_to_the_reference():
+def test_every_kind_of_fault_leaves_the_results_equal_to_the_reference():
     kinds = [*chaos.PROCESS_FAULTS | chaos.TCP_FAULTS]
     random.Random(0).shuffle(kinds)
     (cartpole, minigrid, hopper), (endless, cheetah, pong) = chaos.ENVS, chaos.STACKS
@@ -34,6 +34,8 @@ def test_every_kind_of_fault_leaves_the_rollout_equal_to_the_reference():
     assert not failed
     assert totals["replay"]["replayed"] and totals["restore"]["replayed"] and totals["rebalance"]["moves"]
     assert totals["restart"]["flagged"]
+    assert all(counts["rollouts"] for counts in totals.values())
+    assert all(totals[setting]["faults in loops"] for setting in ("replay", "restore", "restart"))
 
 
 def test_the_long_round_has_every_fault_under_every_setting():
