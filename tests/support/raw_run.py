@@ -53,7 +53,7 @@ def split(reply):
     assert len(times) == 16 * len(sizes)
     rows = [*range(sum(each[0] for each in sizes))] if rows is None else np.frombuffer(rows, "<i4").tolist()
     for count, record_bytes, tail_bytes, _ in sizes:
-        _, _, _, _, values, _, starts, _, _, fields = msgpack.unpackb(tails[:tail_bytes])
+        _, _, _, _, values, _, starts, *_, fields = msgpack.unpackb(tails[:tail_bytes])
         parts.append(Part(rows[:count], records[:record_bytes], values, starts, fields))
         rows, records, tails = rows[count:], records[record_bytes:], tails[tail_bytes:]
     assert not (rows or records or tails)

@@ -54,16 +54,43 @@ class FixedNoise(TorchFunctionMode):
             return made.fill_(self._uniform)
         if name == "normal":
             return made.fill_(self._normal).mul_(given[1]).add_(given[0])
+        if name in ("normal_", "uniform_"):  # `rsample` uses these, unless it is being traced.
+            first, second = [*given[1:3], *(0, 1)[len(given) - 1 :]]
+            return made.fill_(
+                first + (self._normal * second if name == "normal_" else self._uniform * (second - first))
+            )
         if name == "bernoulli":
             return made.copy_(given[0] > self._uniform)
         if name == "multinomial":
             return made.copy_(given[0].argmax(-1, keepdim=True))
         if name in ("randint", "randint_like"):
-            low, high = [0, *(each for each in given if type(each) is int or isinstance(each, np.integer))][
-                -2:
-            ]
-            return made.fill_(int(low + self._uniform * (high - low)))
+            low, high = _integer_range(args, kwargs)
+            return made.fill_(low + int(self._uniform * (high - low)))
         return made
+
+
+class ExportableIntegers(TorchFunctionMode):
+    """Draws random integers from uniform numbers. The exporter fails on most forms of `randint`."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        made = function(*args, **(kwargs or {}))
+        if function not in (torch.randint, torch.randint_like):
+            return made
+        low, high = _integer_range(args, kwargs or {})
+        size = (
+            args[0].shape if function is torch.randint_like else (kwargs or {}).get("size", args and args[-1])
+        )
+        drawn = torch.rand(size, device=made.device) * (high - low)
+        return (drawn.long().clamp(max=high - low - 1) + low).to(made.dtype)
+
+
+def _integer_range(args: Any, kwargs: Mapping[str, Any]) -> tuple[int, int]:
+    numbers = [int(each) for each in args if isinstance(each, int | np.integer)]
+    numbers += [int(kwargs[name]) for name in ("low", "high") if name in kwargs]
+    low, high = [0, *numbers][-2:]
+    return low, high
 
 
 def _refuse_reading() -> None:

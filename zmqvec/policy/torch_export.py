@@ -18,12 +18,21 @@ from zmqvec.errors import printable
 from zmqvec.policy.model import Model
 from zmqvec.policy.runtime import ROWS, Session
 from zmqvec.policy.signature import Fit, leaf_name
-from zmqvec.policy.torch_checks import NOISE_LEVELS, FixedNoise, no_side_effects, settings_of
+from zmqvec.policy.torch_checks import (
+    NOISE_LEVELS,
+    ExportableIntegers,
+    FixedNoise,
+    no_side_effects,
+    settings_of,
+)
 from zmqvec.protocol.leaves import FlatSpace, Leaf
 
 _OPSET = 18
 _TRACED_ROWS, _CHECKED_ROWS = 7, 64  # A number of envs that the trace took for a constant then shows.
 _MOST_UNLIKE_ROWS = 1  # Two logits may be so close that rounding decides between them.
+# Errors, as shares of an output's largest value. The loose one is for GPUs, which round to TF32, and for
+# outputs such as the log-probability of a squashed action, in which rounding grows.
+_TIGHT, _LOOSE = 1e-3, 3e-2
 
 
 class Export:
@@ -117,7 +126,7 @@ class Export:
             raise ValueError(f"the export has `{strays[0]}`, which is no parameter or buffer of the module")
         model = Model.of(proto)
         Fit(model.signature, self._observations, self._actions)
-        _compare(model, samples, expected, 1e-3 if device.type == "cpu" else 3e-2)  # GPUs round to TF32.
+        _compare(model, samples, expected, on_cpu=device.type == "cpu")
         return proto, model
 
     def _samples(self, dtype: torch.dtype, device: torch.device) -> dict[str, torch.Tensor]:
@@ -184,7 +193,8 @@ class _FlatModule(torch.nn.Module):
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         # The exporter has one name for each tensor, so none may be two outputs, or an input too.
-        return tuple(each.clone() for each in self.by_name(*inputs).values())
+        with ExportableIntegers():
+            return tuple(each.clone() for each in self.by_name(*inputs).values())
 
     def by_name(self, *inputs: torch.Tensor) -> dict[str, torch.Tensor]:
         given = dict(zip(self._leaves, inputs, strict=False))
@@ -237,7 +247,7 @@ def _cause(error: Exception) -> str:
 
 
 def _compare(
-    model: Model, samples: dict[str, torch.Tensor], expected: list[dict[str, Any]], tolerance: float
+    model: Model, samples: dict[str, torch.Tensor], expected: list[dict[str, Any]], *, on_cpu: bool
 ) -> None:
     session, inputs = Session(model.data, _CHECKED_ROWS), model.signature.inputs
     for level, wanted in zip(NOISE_LEVELS, expected, strict=True):
@@ -259,6 +269,7 @@ def _compare(
                 if values.dtype.kind == "f"
                 else 0
             )
+            tolerance = _TIGHT if on_cpu and name not in model.signature.extras else _LOOSE
             close = np.isclose(got[name], values, 0, tolerance * scale + 1e-6, equal_nan=True)
             if len(rows := np.flatnonzero(~close.reshape(_CHECKED_ROWS, -1).all(1))) > _MOST_UNLIKE_ROWS:
                 raise ValueError(
