@@ -47,7 +47,8 @@ def command(*arguments):
 
 
 def test_the_protocol_names_the_features_that_the_worker_lists():
-    assert {*features.of_worker(private=False, snapshots=True, pictures=True), "direct"} == NAMED
+    listed = features.of_worker(private=False, snapshots=True, policies=True, pictures=True)
+    assert {*listed, "direct"} == NAMED
 
 
 def test_every_feature_has_a_check_and_every_check_cites_a_section():
@@ -81,9 +82,9 @@ def test_python_worker_passes_the_checks_of_every_feature(python_worker):
     results = python_worker(env="CartPole-v1")
     assert results["failed"] == []
     passed = {result.name for result in results["passed"]}
-    assert "unknown_key_fails_the_handshake" in passed
+    assert {"unknown_key_fails_the_handshake", "rollout_is_refused_unless_listed"} <= passed
     tested = {name for check in CHECKS if check.name in passed for name in check.features}
-    assert tested == FEATURES
+    assert tested == FEATURES - {"rollout"}  # tests/heavy/test_rollout_checks.py has that.
 
 
 def test_python_worker_passes_with_every_kind_of_space(python_worker):
@@ -162,9 +163,10 @@ def test_minimal_worker_passes():
 def test_worker_with_no_features_passes_and_is_left_empty(env):
     worker = Tampered(env=env)
     with serving(worker) as address:
-        results = outcomes(address, only=["[!r]*", "re[!n]*"])  # All but rendering, which is slow.
+        results = outcomes(address, only=["[!r]*", "re[!n]*", "ro*"])  # All but rendering, which is slow.
     assert results["failed"] == []
     assert len(results["passed"]) >= 70
+    assert "rollout_is_refused_unless_listed" in {result.name for result in results["passed"]}
     assert worker.batches == {}
 
 
@@ -180,7 +182,10 @@ def test_fault_is_caught_by_its_check(name, section, fault):
 @pytest.mark.parametrize("feature", sorted(FEATURES - {"notify", "native", "vector_rewards"}))
 def test_feature_that_is_listed_but_missing_is_caught(feature):
     own = [check for check in CHECKS if check.features[-1:] == (feature,)]
-    with serving(Tampered(features=own[0].features, env="tests.support.protocol_envs:nested")) as address:
+    env = (
+        "CartPole-v1" if feature == "rollout" else "tests.support.protocol_envs:nested"
+    )  # No model writes text.
+    with serving(Tampered(features=own[0].features, env=env)) as address:
         assert outcomes(address, only=[check.name for check in own], timeout=10)["failed"]
 
 

@@ -122,10 +122,16 @@ def _sample_array(space: Space, rng: np.random.Generator) -> np.ndarray:
         centre = np.clip(0.0, space["low"], space["high"])
         values = np.clip(centre + rng.uniform(-2, 2, shape), space["low"], space["high"])
     else:
-        sizes: Any = {"Discrete": space.get("n"), "MultiDiscrete": space.get("nvec"), "MultiBinary": 2}
-        start = space.get("start")
-        values = rng.integers(sizes[space["type"]], size=shape) + (0 if start is None else start)
+        start, count = choices(space)
+        values = rng.integers(count, size=shape) + start
     return np.asarray(values).astype(dtype)
+
+
+def choices(space: Space) -> tuple[Any, Any]:
+    """Return the first value of a discrete space, and how many it has. Either may be an array."""
+    counts = {"Discrete": space.get("n"), "MultiDiscrete": space.get("nvec"), "MultiBinary": 2}
+    start = space.get("start")
+    return 0 if start is None else start, counts[space["type"]]
 
 
 def stack(space: Space, rows: Sequence[Any], sequence: type = list) -> Any:
@@ -159,11 +165,18 @@ def split(space: Space, columns: Any, n: int) -> list[Any]:
     return [_each_part(space, lambda key, _: rows[key][i]) for i in range(n)]  # noqa: B023
 
 
-def leaves(space: Space, path: Path = ()) -> dict[Path, tuple[np.dtype, tuple[int, ...]] | None]:
+def leaves(space: Space) -> dict[Path, tuple[np.dtype, tuple[int, ...]] | None]:
     """Return the dtype and shape of each column of a space by its path, or None if it is no array."""
+    parts = leaf_spaces(space).items()
+    return {path: _layout(part) if part["type"] in _ARRAY_SPACES else None for path, part in parts}
+
+
+def leaf_spaces(space: Space, path: Path = ()) -> dict[Path, Space]:
+    """Return the space of each column by its path."""
     if space["type"] not in ("Dict", "Tuple"):
-        return {path: _layout(space) if space["type"] in _ARRAY_SPACES else None}
-    return dict(each for key, part in _parts(space).items() for each in leaves(part, (*path, key)).items())
+        return {path: space}
+    parts = _parts(space).items()
+    return dict(each for key, part in parts for each in leaf_spaces(part, (*path, key)).items())
 
 
 def by_path(space: Space, columns: Any) -> dict[Path, Any]:

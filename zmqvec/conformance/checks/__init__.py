@@ -3,4 +3,4 @@
 # isort: off
 from zmqvec.conformance.checks import hello, messages, batches, stepping  # noqa: F401
 from zmqvec.conformance.checks import encodings, modes, requests, recovery, sharing  # noqa: F401
-from zmqvec.conformance.checks import snapshots, watching  # noqa: F401
+from zmqvec.conformance.checks import snapshots, watching, rollouts  # noqa: F401
