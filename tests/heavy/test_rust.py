@@ -15,6 +15,7 @@ import pytest
 from gymnasium import spaces
 
 import zmqvec
+from tests.support.broken_rollouts import Echo
 from tests.support.tools import need_module, need_program
 from tests.support.worker_programs import QUICK_MINIMAL_WORKER, ROOT, ZMQVEC, listening
 
@@ -92,6 +93,21 @@ def crashes():
 
 def hangs():
     return Trouble(lambda: threading.Event().wait(120))
+
+
+class Dawdler(gym.Env):
+    """Takes a twentieth of a second for each step. With any seed but 0, its second step hangs."""
+
+    observation_space = action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.left = 10**9 if seed == 0 else 2
+        return 0, {}
+
+    def step(self, action):
+        self.left -= 1
+        time.sleep(0.05 if self.left else 120)
+        return 0, 0.0, False, False, {}
 
 
 def cargo(*arguments):
@@ -224,6 +240,59 @@ def test_a_worker_without_features_gives_the_same_rollout(example, serve):
     with listening(*QUICK_MINIMAL_WORKER, "CartPole-v1") as address:
         assert rollout(example, [address], *flags) == expected
     assert len(expected) == 101
+
+
+def saved_model(folder, env, **options):
+    import onnx  # Not at the top, where it would slow every runner that takes its env from here.
+
+    from tests.support.policies import model_for
+
+    model = onnx.load_from_string(model_for(env, **options))
+    for node in model.graph.node:
+        if node.output == ["action.level"]:  # Echo's Box of integers.
+            node.CopyFrom(onnx.helper.make_node("Cast", node.input, node.output, to=onnx.TensorProto.INT32))
+    onnx.save(model, path := folder / "model.onnx")
+    return path
+
+
+def test_a_model_over_two_workers_gives_the_python_clients_rollouts(example, serve, tmp_path):
+    addresses = [serve(f"{Echo.__module__}:Echo", "--allow-policies", "--cores", n).address for n in (1, 2)]
+    model = saved_model(tmp_path, Echo, recurrent=True)
+    _, *lines = rollout(example, addresses, "--num-envs", 7, "--steps", 140, "--seed", 3, "--policy", model)
+    with zmqvec.connect(addresses[0], num_envs=7, infos="list") as envs:
+        envs.reset(seed=3)
+        returns, lengths = np.zeros((2, 7))
+        for line, steps in zip(lines, (128, 12), strict=True):
+            expected = envs.rollout(zmqvec.Policy(model), steps)
+            for name in ("obs", "actions", "outputs", "state", "next_state"):
+                assert bits(line[name]) == bits(getattr(expected, name)), name
+            for name in ("rewards", "terminations", "truncations", "valid"):
+                assert line[name] == getattr(expected, name).ravel().tolist(), name
+            assert [[*map(plain, own)] for own in line["infos"]] == [
+                [*map(plain, own)] for own in expected.infos
+            ]
+            assert not expected.valid.all(), "no autoreset"
+            assert (line["returns"], line["lengths"]) == (returns.tolist(), lengths.tolist())
+            for rewards, valid, ended in zip(
+                expected.rewards, expected.valid, expected.terminations, strict=True
+            ):
+                returns, lengths = (returns + rewards) * ~ended, (lengths + valid) * ~ended
+
+
+def test_the_timeout_holds_for_each_step_of_a_rollout(example, serve, tmp_path):
+    address = serve(f"{__name__}:Dawdler", "--allow-policies").address
+    flags = "--num-envs", 1, "--timeout", 4, "--steps", 100, "--policy", saved_model(tmp_path, Dawdler)
+    with running(command(example, [address], *flags, "--seed", 1)) as stuck:
+        assert rollout(example, [address], *flags)[-1]["valid"] == [True] * 100
+        output, _ = stuck.communicate(timeout=PROMPT)
+    assert json.loads(output.splitlines()[-1])["error"] == "Timeout"
+
+
+def test_a_worker_that_runs_no_models_is_named(example, tmp_path):
+    model = saved_model(tmp_path, gym.make("CartPole-v1"))
+    with listening(*QUICK_MINIMAL_WORKER, "CartPole-v1") as address:
+        last = rollout(example, [address], "--policy", model)[-1]
+    assert last == {"error": "Refused", "detail": "unsupported", "worker": address, "env_ids": []}
 
 
 def test_envs_that_cannot_share_a_process_get_one_each(example, serve):
