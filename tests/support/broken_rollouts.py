@@ -99,7 +99,7 @@ ROLLOUT_FAULTS = {
         "infos with the keys",
         _answered(infos=lambda old: [{}] * len(old)),
     ),
-    "frozen steps are valid": ("rollout_equals_step_in_mode_freeze", "`valid`", _ALL_VALID),
+    "frozen steps are valid": ("rollout_equals_step_for_frozen_envs", "`valid`", _ALL_VALID),
     "no returns": ("rollout_takes_up_the_episodes_of_step", "`returns`", _answered(returns=np.zeros_like)),
     "no lengths": ("rollout_takes_up_the_episodes_of_step", "`lengths`", _answered(lengths=np.zeros_like)),
     "one draw for all": (_SAMPLES, "for each env", _output("draw", lambda old: old[:, [0, 0, 0]])),

@@ -168,7 +168,7 @@ def rollout_equals_step_in_mode_same_step(probe: Probe) -> None:
 
 
 @check("7.21", "freeze", "rollout")
-def rollout_equals_step_in_mode_freeze(probe: Probe) -> None:
+def rollout_equals_step_for_frozen_envs(probe: Probe) -> None:
     _expect_as_step(probe, "freeze")
 
 
