@@ -29,6 +29,7 @@ SUITES = {
     "isolation": "what keeping envs apart costs a small env and MiniGrid; seeded resets; start time",
     "wide": "the client's and the worker's CPU per step with 2, 16 and 64 runners",
     "peers": "against Stable-Baselines3, EnvPool and Ray, which it needs; draws docs/benchmark.png",
+    "rollouts": "with a policy, against TorchRL and EnvPool, which it needs; draws docs/rollouts.png",
     "agents": "simple_spread against SuperSuit, which it needs, and the limit",
     "footprint": "start time, memory and idle CPU",
     "ready": "send/recv against step, when some steps are slow",
@@ -74,7 +75,10 @@ def parse() -> tuple[list[str], Settings, Path | None]:
     contenders = re.findall(r"[^,\s]+", given.contenders)
     settings = Settings(given.rounds, given.seconds, given.only, contenders, given.vs_release)
     # These suites have rows that are not named for a workload alone.
-    if set(given.suites) - {"core", "isolation", "wide", "pool"} and not Report(settings).workloads():
+    if (
+        set(given.suites) - {"core", "isolation", "wide", "pool", "rollouts"}
+        and not Report(settings).workloads()
+    ):
         parser.error(f"no workload matches {given.only!r}; there are {', '.join(w.name for w in WORKLOADS)}")
     return list(SUITES) if "all" in given.suites else given.suites, settings, given.json
 

@@ -131,3 +131,9 @@ class Spinning(_Waiting):
         end = time.monotonic() + 60
         while time.monotonic() < end:
             pass
+
+
+def stacked_pong() -> gym.Env:
+    """Pong as a CNN usually gets it: the last four frames, grey and small."""
+    env = gym.wrappers.AtariPreprocessing(gym.make("ale_py:ALE/Pong-v5", frameskip=1))
+    return gym.wrappers.FrameStackObservation(env, 4)

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -55,14 +55,18 @@ def _address(process: subprocess.Popen, log: Path) -> str:
 
 @contextlib.contextmanager
 def open_envs(
-    path: str, workload: Workload, link: dict[str, float] | None = None, **options: Any
+    path: str,
+    workload: Workload,
+    link: dict[str, float] | None = None,
+    flags: Sequence[str] = (),
+    **options: Any,
 ) -> Iterator[Any]:
     """Open envs on the path "direct" (`make_vec`) or "tcp" (a `zmqvec serve`, behind a proxy if `link`)."""
     with contextlib.ExitStack() as stack:
         if path == "direct":
             envs = zmqvec.make_vec(workload.env, num_envs=workload.num_envs, **options)
         else:
-            flags = ["--keys", options["keys"]] if "keys" in options else []
+            flags = [*flags, "--keys", options["keys"]] if "keys" in options else [*flags]
             if options.get("on_failure") == "restore":
                 key = Path(stack.enter_context(tempfile.TemporaryDirectory()), "snapshot.key")
                 key.write_text(secrets.token_hex(32))

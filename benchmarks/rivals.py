@@ -36,6 +36,13 @@ ENVPOOL_TASKS: dict[str, dict[str, Any]] = {
         "use_fire_reset": False,
     },
 }
+ENVPOOL_SETTINGS = {
+    f"num_threads={threads}, thread_affinity_offset={offset}": {
+        "num_threads": threads,
+        "thread_affinity_offset": offset,
+    }
+    for threads, offset in ((1, -1), (len(CORES), -1), (len(CORES), CORES[0]), (2 * len(CORES), -1))
+}
 
 
 class Fastest(contextlib.ExitStack):
@@ -79,22 +86,19 @@ def subproc(workload: Workload) -> Iterator[Run]:
 
 
 def envpool(workload: Workload) -> Fastest:
-    return Fastest(
-        {
-            f"num_threads={threads}, thread_affinity_offset={offset}": partial(
-                _envpool, workload, num_threads=threads, thread_affinity_offset=offset
-            )
-            for threads, offset in ((1, -1), (len(CORES), -1), (len(CORES), CORES[0]), (2 * len(CORES), -1))
-        }
-    )
+    return Fastest({name: partial(_envpool, workload, **own) for name, own in ENVPOOL_SETTINGS.items()})
+
+
+def open_envpool(workload: Workload, **settings: int) -> contextlib.AbstractContextManager[Any]:
+    import envpool
+
+    task = ENVPOOL_TASKS[workload.env]
+    return contextlib.closing(envpool.make_gymnasium(**task, num_envs=workload.num_envs, **settings))
 
 
 @contextlib.contextmanager
 def _envpool(workload: Workload, **settings: int) -> Iterator[Run]:
-    import envpool
-
-    task = ENVPOOL_TASKS[workload.env]
-    with contextlib.closing(envpool.make_gymnasium(**task, num_envs=workload.num_envs, **settings)) as envs:
+    with open_envpool(workload, **settings) as envs:
         envs.reset()
         yield stepping(envs.step, draw_actions(envs.action_space, workload.num_envs))
 

@@ -30,6 +30,7 @@ class Workload(NamedTuple):
 CARTPOLE = Workload("CartPole-v1", "CartPole-v1", 64)
 CHEETAH = Workload("HalfCheetah-v5", "HalfCheetah-v5", 32)
 PONG = Workload("ALE/Pong-v5", "ale_py:ALE/Pong-v5", 16)
+STACKED_PONG = Workload("Pong, 4 x 84 x 84", OWN + "stacked_pong", 16)
 CAMERA = Workload("Camera", OWN + "Camera", 32)
 TEXT = Workload("Text", OWN + "Text", 64)
 GRID_WORLD = Workload("GridWorld", OWN + "GridWorld", 64)

@@ -11,6 +11,15 @@ from benchmarks.workloads import CHEETAH, WORKLOADS, Workload
 
 CHART = Path(__file__).parents[2] / "docs" / "benchmark.png"
 NEEDED = ("stable_baselines3", "ray", "envpool", "matplotlib")
+LABELS = {
+    "direct": "zmqvec, same host",
+    "tcp": "zmqvec, over TCP",
+    "sync": "SyncVectorEnv",
+    "async": "AsyncVectorEnv",
+    "subproc": "SB3 SubprocVecEnv",
+    "ray": "Ray actors",
+    "envpool": "EnvPool (its own C++ envs)",
+}
 
 
 def _openers(workload: Workload) -> dict[str, Opener]:
@@ -40,7 +49,10 @@ def run(report: Report) -> None:
         from benchmarks import chart
 
         chart.draw(
-            report.rates, f"{len(CORES)} cores; medians of {len(report.rounds(RACE_ROUNDS))} rounds", CHART
+            report.rates,
+            LABELS,
+            f"{len(CORES)} cores; medians of {len(report.rounds(RACE_ROUNDS))} rounds",
+            CHART,
         )
         report.notes.append("The chart is in docs/benchmark.png.")
 

@@ -17,12 +17,10 @@ NAMES = {check.name for check in CHECKS if check.section == "7.21"}
 
 
 @pytest.fixture(scope="module")
-def worker(tmp_path_factory):
-    # Each check starts a runner. One that inherits onnx from the forkserver is ready half a second sooner.
-    (folder := tmp_path_factory.mktemp("site")).joinpath("sitecustomize.py").write_text("import onnx")
+def worker():
     flags = "--allow-policies", "--allow-snapshots", "--snapshot-key", ROOT / "tests/support/snapshot.key"
     envs = "CartPole-v1", "Pendulum-v1", ECHO, GAME, VECTORS
-    with listening("env", f"PYTHONPATH={folder}", *ZMQVEC, "serve", *envs, *flags) as address:
+    with listening(*ZMQVEC, "serve", *envs, *flags) as address:
         yield address
 
 

@@ -55,7 +55,7 @@ class FixedNoise(TorchFunctionMode):
         if name == "normal":
             return made.fill_(self._normal).mul_(given[1]).add_(given[0])
         if name in ("normal_", "uniform_"):  # `rsample` uses these, unless it is being traced.
-            first, second = [*given[1:3], *(0, 1)[len(given) - 1 :]]
+            first, second = given[1:3] + [0, 1][len(given) - 1 :]
             return made.fill_(
                 first + (self._normal * second if name == "normal_" else self._uniform * (second - first))
             )

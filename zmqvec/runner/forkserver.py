@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import faulthandler
 import gc
+import importlib
 import json
 import os
 import shutil
@@ -78,6 +79,10 @@ class _Forkserver:
     def _obey(self, order: dict[str, Any]) -> None:
         if order["op"] == "folder":
             self._folder = order["path"]
+        elif order["op"] == "import_onnx":  # That takes a third of a second, which each runner is spared.
+            with contextlib.suppress(Exception):  # The first rollout will try again, and report it.
+                importlib.import_module("onnx")
+            gc.freeze()
         elif order["op"] == "kill":
             for pid, key in self._keys.items():
                 if key == order["key"]:

@@ -53,6 +53,7 @@ class Supervisor:
         on_message: Gets a runner, and the tag and content of each message from it.
         on_exit: Gets a runner that has ended, how it did, and its last lines.
         forkserver: The socket of a forkserver that is running already.
+        policy_seconds: On a shared worker that runs policies, how long one may work at a time.
     """
 
     def __init__(
@@ -64,14 +65,12 @@ class Supervisor:
         *,
         echo: Echo | None = None,
         forkserver: socket.socket | None = None,
+        policy_seconds: float = math.inf,
     ) -> None:
         self.processes: dict[int, Process] = {}
         self.records: int | None = None  # The socket that runners send their log records to, if any.
         self.on_forkserver_end: Callable[[], None] = lambda: None
-        self.policy_seconds, self._ticked = (
-            math.inf,
-            0.0,
-        )  # A policy that works for longer at a time is killed.
+        self._policy_seconds, self._ticked = policy_seconds, 0.0
         self._poller, self._limits, self._echo = poller, limits, echo
         self._on_message, self._on_exit = on_message, on_exit
         self._table = shared_file(TABLE_BYTES)
@@ -86,6 +85,8 @@ class Supervisor:
             self._forkserver_process, sock = processes.start_python("zmqvec.runner.forkserver")
         self._forkserver = link = UnixConnection(sock, MIB)
         link.watch(self._poller, partial(self._read_forkserver, link))
+        if self._policy_seconds < math.inf:
+            self.tell_forkserver({"op": "import_onnx"})
         return link
 
     def tell_forkserver(self, order: dict[str, Any], fds: Sequence[int] = ()) -> None:
@@ -146,8 +147,8 @@ class Supervisor:
         """Only a kill stops onnxruntime inside one op."""
         seconds = process.in_policy[1] + passed if since == process.in_policy[0] else 0.0
         process.in_policy = since, seconds
-        if seconds > self.policy_seconds and not process.leaving:
-            limit = f"`--max-policy-seconds` of {self.policy_seconds:g}"
+        if seconds > self._policy_seconds and not process.leaving:
+            limit = f"`--max-policy-seconds` of {self._policy_seconds:g}"
             process.fault, process.kill_at = (
                 f"was stopped, because its policy passed the worker's {limit}",
                 0.0,

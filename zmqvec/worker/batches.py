@@ -82,9 +82,14 @@ class Batches:
         self._joining: dict[HostedBatch, tuple[list[Any], float]] = {}  # The reply to `open`, and a deadline.
         self.peers = Peers(poller, listener, self.find)
         self.supervisor = Supervisor(
-            poller, settings.limits, self._on_message, self._on_exit, echo=echo, forkserver=forkserver
+            poller,
+            settings.limits,
+            self._on_message,
+            self._on_exit,
+            echo=echo,
+            forkserver=forkserver,
+            policy_seconds=settings.max_policy_seconds if settings.policy_limits else math.inf,
         )
-        self.supervisor.policy_seconds = math.inf if settings.private else settings.max_policy_seconds
         self.warm = WarmRunners(self.supervisor, self.capacity, settings.grace)
         self.pictures = Pictures(self.supervisor, settings.limits.max_message_bytes)
         self._attach_listener = (
