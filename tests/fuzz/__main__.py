@@ -1,5 +1,5 @@
-"""Fuzz whatever reads a peer's bytes: the decoder, worker, runner and client. Then kill real processes while
-they write. Exits with 1 on a finding.
+"""Fuzz whatever reads a peer's bytes: the decoder, worker, runner, client and checker of models. Then kill
+real processes while they write. Exits with 1 on a finding.
 """
 
 import argparse

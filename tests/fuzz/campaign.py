@@ -94,6 +94,9 @@ def main(name, findings, corpus, *options):
     def mutate(data, max_size, seed):
         """Changing bytes seldom leaves valid msgpack, so half of the changes are to values."""
         rng.seed(seed)
+        if name in targets.CHANGERS:
+            changed = seed % 4 and targets.CHANGERS[name](data, rng)
+            return (changed or atheris.Mutate(data, max_size))[:max_size]
         situation, frames = inputs.split(data)
         at = rng.choice([number for number, frame in enumerate(frames) if len(frame) <= _LONGEST] or [0])
         if seed % 2:

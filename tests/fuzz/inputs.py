@@ -1,5 +1,6 @@
 """What the targets share: the form of an input, small envs, and valid requests to them."""
 
+import functools
 import itertools
 
 import gymnasium as gym
@@ -7,8 +8,10 @@ import msgpack
 import numpy as np
 from gymnasium import spaces
 
-from zmqvec.envs.attributes import Access
+from tests.support.policies import model_for
+from zmqvec.envs.attributes import Access, PolicyLimits
 from zmqvec.envs.session import Session
+from zmqvec.policy.model import Model
 from zmqvec.protocol.decode import Decoder
 from zmqvec.protocol.encode import Encoder
 from zmqvec.protocol.limits import MIB, Limits
@@ -16,6 +19,7 @@ from zmqvec.transport.addresses import Address
 
 SEPARATOR = b"\xc1\xc1\xc1"  # The one byte that msgpack never uses.
 LIMITS = Limits(max_message_bytes=MIB // 8)
+POLICY_LIMITS = PolicyLimits(model_bytes=MIB // 16, memory_bytes=64 * MIB)
 BATCH, OTHER_BATCH = b"b" * 16, b"o" * 16
 ADDRESS = Address(path="fuzz")
 ERROR_CODES = {
@@ -119,9 +123,14 @@ class Small(Plain):
 
 
 def new_session(env):
-    return Session(
-        LIMITS, Access(["knob", "echo"], snapshot_keys=[b"key"]), lambda: (env, {}), in_caller=True
-    )
+    access = Access(["knob", "echo"], snapshot_keys=[b"key"], policy_limits=POLICY_LIMITS)
+    return Session(LIMITS, access, lambda: (env, {}), in_caller=True)
+
+
+@functools.cache
+def small_model(env):
+    """Return a recurrent model for `env`, as a client sends it."""
+    return Model.read(model_for(env, recurrent=True, width=1), trusted=True).data
 
 
 def requests(env):
@@ -134,6 +143,8 @@ def requests(env):
         {"op": "reset", "envs": [1, 0], "mask": [True, False]},
         {"op": "step", "actions": actions},
         {"op": "step_many", "actions": [actions] * 3},
+        {"op": "rollout", "steps": 3, "model": small_model(env), "model_id": 1, "agents": False},
+        {"op": "rollout", "steps": 1, "model_id": 1, "envs": [1], "progress": 1.0},
         {"op": "render"},
         {"op": "invoke", "kind": "set", "name": "knob", "values": [1, 2]},
         {"op": "invoke", "kind": "call", "name": "echo", "args": [1], "each": [[1], []], "kwargs": {"a": 1}},
@@ -163,7 +174,7 @@ def spare_values():
     """Return msgpack values for the fuzzer to put in the place of others."""
     words = ["rows", "values", "array", "columns", "final_obs", "render_mode", "step", "env_error", "\ud800"]
     words += ["bool", "uint8", "int64", "float64", "complex64", "image", "n", "rewards", "error"]
-    words += ["replay", "reset", "invoke", "load", "lose", "new", "running", "done"]
+    words += ["replay", "reset", "invoke", "load", "lose", "new", "running", "done", "rollout", "sampling"]
     numbers = [0, 1, 2, 3, 65536, 1 << 31, (1 << 32) - 1, -(1 << 63), float("nan"), float("inf")]
     lists = [[each] * count for each, count in itertools.product((0, None, {}, [], (1 << 32) - 1), (1, 2))]
     header = encode(all=[*values(), *words, *numbers, *lists])[0]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -10,12 +11,25 @@ import msgpack
 import numpy as np
 from gymnasium.error import ResetNeeded
 
-from tests.fuzz.inputs import ADDRESS, ERRORS, LIMITS, Mixed, check_reply, encode, join, split
+from tests.fuzz.inputs import (
+    ADDRESS,
+    ERRORS,
+    LIMITS,
+    Mixed,
+    Nested,
+    check_reply,
+    encode,
+    join,
+    small_model,
+    split,
+)
 from tests.fuzz.running import ACTIONS, RUN, RUN_SETTINGS, worker_with_group
 from tests.fuzz.serving import ask_worker
 from tests.support import in_process
 from tests.support.envs import SPACES
 from tests.support.in_process import TOKEN, SilenceError, Worker, batch_id
+from tests.support.policies import INT64, Graph
+from zmqvec import Policy
 from zmqvec.client.client import Client
 from zmqvec.client.dispatch import Dispatcher
 from zmqvec.client.links.remote import RemoteLink
@@ -102,6 +116,24 @@ def _recovery(envs, worker):
     step(envs)
 
 
+def _rollouts(envs, _):
+    policy = Policy(small_model(Nested))
+    for rollout in (envs.rollout(policy, 1), envs.rollout(policy, 3)):
+        assert rollout.valid.shape == rollout.terminations.shape == (len([*rollout.infos]), envs.num_envs)
+
+
+def _declined_rollouts(envs, worker):
+    """The worker refuses a model with an op that is not on its list, so the client asks for `sampling`."""
+    graph = Graph()
+    graph.output("next_state.h", graph.Cosh(graph.input("state.h", [1])))
+    graph.output("action", graph.Mod(graph.input("obs", [], INT64), 2))
+    policy = Policy(graph.bytes())
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for _ in range(2):
+            assert envs.rollout(policy, 1).valid.shape == (1, envs.num_envs)
+
+
 class Talk(NamedTuple):
     """What a client does after its first reset. Without `run`, the worker has only protocol 1."""
 
@@ -133,6 +165,8 @@ def _talks(run):
         ("Small", 1, _snapshots, {}),
         ("Small", 1, _recovery, {"on_failure": exact}),
         *[("Small", 1, _recovery, {"on_failure": "restore"})] * run,
+        ("Nested", 3, _rollouts, {"on_failure": exact}),
+        ("Plain", 1, _declined_rollouts, {}),
     ):
         yield Talk(run, env, num_envs, calls, options(direct=False, **given))
 

@@ -13,6 +13,7 @@ from tests.fuzz.inputs import (
     JOURNAL,
     LIMITS,
     OTHER_BATCH,
+    POLICY_LIMITS,
     Mixed,
     Nested,
     Plain,
@@ -22,13 +23,16 @@ from tests.fuzz.inputs import (
     join,
     new_session,
     requests,
+    small_model,
     split,
 )
 from tests.fuzz.serving import SETTINGS
 from tests.support import raw_run
 from tests.support.in_process import TOKEN, Worker
+from tests.support.policies import INT64, Graph
 from tests.support.workers import SNAPSHOT_KEY
 from zmqvec.protocol.encode import Encoder
+from zmqvec.protocol.limits import MIB
 from zmqvec.protocol.messages import pack
 from zmqvec.protocol.records import pack_schemas, schema_of
 from zmqvec.protocol.reply import Tail
@@ -45,6 +49,8 @@ RUN_SETTINGS = replace(
     ],
     cores=2,
     allow_snapshots=True,
+    allow_policies=True,
+    max_policy_memory_mb=POLICY_LIMITS.memory_bytes / MIB,
     snapshot_keys=[SNAPSHOT_KEY],
 )
 IMAGE_BYTES = Mixed.observation_space["image"].shape[0]
@@ -114,11 +120,15 @@ def run_seeds():
     alone["request"] = raw_run.encode("step", [2], [ACTIONS[:1]])
     for situation, changes in itertools.product((0, 1, 2, 3, 4, 9, 15), ({}, unknown, alone)):
         yield join(situation, pack(RUN | changes))
+    graph = Graph()
+    model = graph.output("action", graph.Mod(graph.input("obs.n", [], INT64), 2)).bytes()
     seeds, large = {"seeds": [b"\1", b"\xc0", b"\2"]}, {"large": [0]}
     for request in (  # Threads divide these among them.
         raw_run.encode("reset", range(3), columns=seeds, args={"options": b"\xc0"}, header=large),
         _request("invoke", range(3), kind="call", name="echo", args=[1]),
         _request("step", range(3), [np.tile(ACTIONS, 2)], {"steps": 2, **large}),
+        _request("step", range(3), header={"steps": 2, **large}, model=model, model_id=1),
+        _request("sampling", range(3)),
     ):
         yield join(3, pack(RUN | {"request": request, "widths": [2 * IMAGE_BYTES]}))
 
@@ -180,6 +190,12 @@ def _requests_for(env, fields):
     yield _request("step", header={"leaves": [None]}) + raw_run.items([b"\0", b"\1"])
     yield raw_run.encode("reset", [1, 0], columns={"seeds": [b"\1", b"\xc0"], "mask": [b"\xc3", b"\xc2"]})
     yield _request("lose", seeds=[1, 2])
+    state = {"h": np.ones((1, 1), np.float32), "age": np.ones(1, np.float32)}
+    yield _request("sampling")
+    yield _request("sampling", sampling=[{"seed": 1, "count": 2, "policy_state": state}, {}])
+    if env is not Mixed:  # Weights for its image would make the input too long.
+        yield _request("step", header={"steps": 3}, model=small_model(env), model_id=1, agents=False)
+        yield _request("step", [1], model_id=1, progress=1.0)
     if env is Plain:
         for own in requests(env):
             if own["op"] in ("reset", "render", "invoke"):

@@ -4,7 +4,7 @@ An input is one byte that picks a situation, and then a message's frames with SE
 returns if the message was taken, or refused in the documented way; whatever it raises is a finding.
 """
 
-from tests.fuzz import codec, mailboxes, replies, running, serving
+from tests.fuzz import codec, mailboxes, models, replies, running, serving
 
 # Each target, its seeds, and its share of the inputs. The slow ones get fewer.
 TARGETS = {
@@ -15,6 +15,7 @@ TARGETS = {
     "worker": (serving.fuzz_worker, serving.worker_seeds, 30),
     "pictures": (serving.fuzz_pictures, serving.pictures_seeds, 4),
     "load": (serving.fuzz_load, serving.load_seeds, 16),
+    "model": (models.fuzz_model, models.model_seeds, 50),
     "run": (running.fuzz_run, running.run_seeds, 10),
     "request": (running.fuzz_request, running.request_seeds, 120),
     "hello": (replies.fuzz_hello, replies.hello_seeds, 40),
@@ -25,3 +26,5 @@ TARGETS = {
     "orders": (mailboxes.fuzz_orders, mailboxes.orders_seeds, 14),
     "scribbles": (mailboxes.fuzz_scribbles, mailboxes.scribbles_seeds, 6),
 }
+# For the targets whose values are not msgpack's: how to change one. Each returns None if the input has none.
+CHANGERS = {"model": models.change_model}

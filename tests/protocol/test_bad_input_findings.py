@@ -6,13 +6,15 @@ import tracemalloc
 import msgpack
 import numpy as np
 import pytest
+from onnx import helper
 
-from tests.fuzz import codec, mailboxes, replies, running, serving
+from tests.fuzz import codec, mailboxes, models, replies, running, serving
 from tests.fuzz.inputs import ADDRESS, BATCH, LIMITS, check_reply, encode, join, split
 from tests.fuzz.serving import ask_worker
 from tests.fuzz.targets import TARGETS
 from tests.support import raw_run
 from tests.support.in_process import SilenceError, batch_id
+from tests.support.policies import INT64, Graph
 from zmqvec import EnvError, ProtocolError
 from zmqvec.client.worker_info import WorkerInfo, exception
 from zmqvec.protocol.decode import Decoder
@@ -42,7 +44,7 @@ def test_the_workers_seeds_are_valid_requests():
 def test_a_client_whose_forged_reply_is_the_real_one_gets_no_error(run):
     assert {replies.fuzz_client(seed, run=run) for seed in replies.real_replies(run=run)} == {None}
     ops = {peek(frames[0])["op"] for *_, frames in replies.situations(run=run)}
-    plain = {"reset", "step", "step_many", "render", "invoke", "snapshot", "load", "restore"}
+    plain = {"reset", "step", "step_many", "render", "invoke", "snapshot", "load", "restore", "rollout"}
     assert ops >= ({"run"} if run else plain)
 
 
@@ -52,6 +54,12 @@ def test_the_seeds_of_run_are_answered():
 
 def test_the_seeds_of_request_are_valid():
     assert {running.fuzz_request(seed) for seed in running.request_seeds()} == {None}
+
+
+def test_the_seeds_of_models_run_unless_they_hold_what_is_forbidden():
+    assert {models.fuzz_model(seed) for seed in models.allowed_seeds()} == {None}
+    for seed in models.forbidden_seeds():
+        assert models.forbidden_in(seed[1:]) and models.fuzz_model(seed)["code"] == "not_allowed"
 
 
 def test_the_seeds_of_parts_are_read():
@@ -117,6 +125,24 @@ def test_parts_that_claim_millions_of_rows_take_no_memory():
         tracemalloc.stop()
 
 
+def test_a_model_with_a_name_that_is_not_utf8_is_refused_for_that():
+    error = models.fuzz_model(models.allowed_seeds()[0].replace(b"value", b"val\x8ce"))
+    assert error["code"] == "bad_request" and "not UTF-8" in error["message"]
+
+
+@pytest.mark.parametrize("producer", ["an exporter", "zmqvec"])
+@pytest.mark.parametrize(
+    ("op", "settings"), [("RandomUniformLike", {"low": 2.0}), ("RandomNormalLike", {"scale": 0.0})]
+)
+def test_a_random_node_with_no_distribution_does_not_abort_the_process(op, settings, producer):
+    graph = Graph()
+    drawn = getattr(graph, op)(graph.input("obs", [2]), **settings)
+    model = graph.output("action", graph.ArgMax(drawn, axis=1, keepdims=0)).proto()
+    model.graph.output[0].type.CopyFrom(helper.make_tensor_type_proto(INT64, ["n"]))
+    model.producer_name = producer
+    assert f"random node {op} needs" in models.fuzz_model(join(0, [model.SerializeToString()]))["message"]
+
+
 def test_a_reply_for_no_rows_fails_its_batches():
     situations = enumerate(replies.situations(run=True))
     each = [
@@ -126,7 +152,7 @@ def test_a_reply_for_no_rows_fails_its_batches():
     ]
     number, reply = [(n, reply) for n, reply in each if "parts" in reply][-1]  # That to a step.
     _, sizes, times, _, tails, columns = reply["parts"]
-    tail = msgpack.packb([msgpack.unpackb(tails)[0], *[[]] * 7, False, {}])
+    tail = msgpack.packb([msgpack.unpackb(tails)[0], *[[]] * 8, False, {}])
     forged = pack(reply | {"parts": [b"", sizes, times, b"", tail, columns]})
     assert isinstance(replies.fuzz_replies(join(number, forged)), ProtocolError)
 

@@ -34,8 +34,12 @@ def signature_of(model: onnx.ModelProto) -> Signature:
 
 
 def prepare(model: onnx.ModelProto) -> None:
-    """Rewrite a model in place, and declare all its shapes. Raises ValueError."""
+    """Rewrite a model in place, and declare all its shapes, unless that has been done. Raises ValueError."""
     graph = model.graph
+    # Any model can bear the name, and no seed would decide a random node that it still has.
+    if model.producer_name == PREPARED and not any(node.op_type in _NOISE_OF for node in _all_nodes(graph)):
+        return
+    _require_text_names(graph)
     _free_rows(graph)
     _refuse_other_randomness(graph, nested=False)
     probed = [
@@ -110,6 +114,13 @@ def _value_info(name: str, tensor: Tensor) -> onnx.ValueInfoProto:
     )
 
 
+def _require_text_names(graph: onnx.GraphProto) -> None:
+    """Protobuf reads a name that is not UTF-8 as bytes, and will not write it."""
+    names = [name for node in graph.node for name in (*node.input, *node.output)]
+    if any(type(name) is not str for name in (*names, *(output.name for output in graph.output))):
+        raise ValueError("the model has a name that is not UTF-8, so it is damaged. Export it again")
+
+
 def _free_rows(graph: onnx.GraphProto) -> None:
     """Leave as inputs only those without a value, and forget every shape that fixes the number of envs."""
     weights = {tensor.name for tensor in graph.initializer}
@@ -124,10 +135,24 @@ def _refuse_other_randomness(graph: onnx.GraphProto, *, nested: bool) -> None:
     for node in graph.node:
         if node.op_type in ("RandomNormal", "RandomUniform") or (nested and node.op_type in _NOISE_OF):
             raise _no_rows(node)
+        if node.op_type in _NOISE_OF:
+            _require_distribution(node)
         if node.op_type == "Dropout" and len(node.input) > 2:
             raise ValueError("the model has dropout, which no seed would repeat. Export it after `eval()`")
         for attribute in node.attribute:
             _refuse_other_randomness(attribute.g, nested=True)
+
+
+def _require_distribution(node: onnx.NodeProto) -> None:
+    """Refuse the settings of a random node on which onnxruntime would abort the process."""
+    given = {each.name: each.f for each in node.attribute}
+    if len(given) < len(node.attribute) or not (
+        given.get("low", 0.0) <= given.get("high", 1.0) and given.get("scale", 1.0) > 0
+    ):
+        raise ValueError(
+            f"the model's random node {node.op_type} needs each setting at most once, a `scale` above 0, "
+            "and a `low` that is not above its `high`"
+        )
 
 
 def _no_rows(node: onnx.NodeProto) -> ValueError:

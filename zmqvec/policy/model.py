@@ -12,7 +12,7 @@ from onnx.external_data_helper import load_external_data_for_model, uses_externa
 from onnx.inliner import inline_local_functions
 
 from zmqvec.policy.checker import check_model
-from zmqvec.policy.graph import PREPARED, divide_inputs, prepare, signature_of
+from zmqvec.policy.graph import divide_inputs, prepare, signature_of
 from zmqvec.policy.runtime import Session
 from zmqvec.policy.signature import Signature
 
@@ -32,8 +32,7 @@ class Model:
         proto = parse(data)
         if not trusted:
             check_model(proto)
-        if proto.producer_name != PREPARED:
-            prepare(proto)
+        prepare(proto)
         return cls(proto.SerializeToString(), signature_of(proto))
 
     @classmethod
@@ -58,8 +57,7 @@ class Model:
         for each in (proto, proto.graph, *proto.graph.node, *proto.graph.initializer):
             each.ClearField("doc_string")  # Exporters note stack traces, with the paths of the user's files.
             each.ClearField("metadata_props")
-        if proto.producer_name != PREPARED:
-            prepare(proto)
+        prepare(proto)
         return cls(proto.SerializeToString(), signature_of(proto))
 
     def weight_shapes(self) -> list[tuple[int, ...]]:
