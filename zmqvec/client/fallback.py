@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 def roll_here(client: Client, model: Model, request: Request) -> tuple[Result, EnvSet]:
     """Return what runners would for a rollout's request, and the envs whose workers cannot be told of it."""
+    from zmqvec.policy.loaded import Loaded
+
     assert request.policy
     spec, progress, env_ids, fit = client.spec, client.envs.progress, request.env_ids, request.policy.fit
     ids, results = env_ids.ids.tolist(), list[Result]()
@@ -46,7 +48,7 @@ def roll_here(client: Client, model: Model, request: Request) -> tuple[Result, E
             lost = result.truncations & ["worker_failure" in info for info in infos]
         return result.obs, result.terminations, result.truncations, masks, lost
 
-    actor = Actor(model, fit, ids, spec.mode.resets_at_once, spec.mode.freezes)
+    actor = Actor(Loaded(model), fit, ids, spec.mode.resets_at_once, spec.mode.freezes)
     try:
         records = actor.run(progress.before_rollout(ids), first_obs, active, request.steps, step)
     except PolicyError as error:

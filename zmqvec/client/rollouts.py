@@ -69,12 +69,8 @@ class Rollouts:
     def __init__(self, client: Client, arguments: Arguments, results: ResultBuilder) -> None:
         self._client, self._spec, self._arguments, self._results = client, client.spec, arguments, results
         self.busy: EnvSet = 0
-        self._latest: tuple[Model, Sequence[Any], Request] | None = (
-            None  # The request for a model and agents.
-        )
-        self._here: EnvSet = (
-            0  # Their workers have declined this loop's policy, which thus runs in the client.
-        )
+        self._latest: tuple[Model, Sequence[Any], Request] | None = None  # A model, agents and their request.
+        self._here: EnvSet = 0  # Their workers have declined this loop's policy, so it runs in the client.
         self._declined: EnvSet = 0  # Those of them that have had steps in the client.
         self._always_here: EnvSet = 0  # Only the client knows how far their sampling has come.
         self._measured = self._warned = False

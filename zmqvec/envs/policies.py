@@ -24,7 +24,7 @@ from zmqvec.protocol.messages import Refusal, field
 from zmqvec.protocol.request import KEPT_MODELS
 
 if TYPE_CHECKING:
-    from zmqvec.policy.model import Model
+    from zmqvec.policy.loaded import Loaded
 
 _LEAST_PROGRESS_SECONDS = 0.01
 _NO_MEMORY = ("bad_alloc", "Available memory of", "Failed to allocate")  # In onnxruntime's messages.
@@ -54,9 +54,9 @@ class PolicyHost:
     def __init__(self, batch: Batch, access: Access, overseer: Overseer | None) -> None:
         self._batch, self._access, self._limits = batch, access, access.policy_limits
         self._overseer = overseer or Overseer([0.0], lambda: None)
-        self._models: dict[
-            int | None, Model | bytes
-        ] = {}  # By id, in the order of use. Bytes are yet to be read.
+        # By id, in the order of use. Bytes are yet to be read.
+        self._models: dict[int | None, Loaded | bytes] = {}
+        self._latest: Loaded | None = None  # The last that was read. The next may differ only in its weights.
 
     def roll(
         self,
@@ -127,7 +127,7 @@ class PolicyHost:
         self, model_id: int | None, envs: Sequence[int], agents: Sequence[Any], steps: int, room: int
     ) -> tuple[Fit, Actor]:
         try:
-            from zmqvec.policy import checker, model, runtime
+            from zmqvec.policy import checker, runtime
         except ImportError as error:
             raise Refusal("unsupported", f"the worker lacks the extra `policy`: {error}") from error
         batch, mode = self._batch, self._batch.rules.autoreset
@@ -137,7 +137,7 @@ class PolicyHost:
                 runtime.cap_memory(self._limits.memory_bytes)
             with _memory_limit(self._limits and self._limits.memory_bytes):
                 if isinstance(own := self._models[model_id], bytes):
-                    own = self._models[model_id] = model.Model.read(own, trusted=not self._limits)
+                    own = self._models[model_id] = self._read(own)
                 fit = Fit(own.signature, batch.observations, batch.actions, agents)
                 self._check_size(fit, len(envs), steps, room)
                 env_ids = [batch.rules.first_env + env for env in envs]
@@ -151,6 +151,15 @@ class PolicyHost:
             raise Refusal("unsupported" if message == str(error) else "not_allowed", message) from None
         except ValueError as error:
             raise ProtocolError(str(error)) from None
+
+    def _read(self, data: bytes) -> Loaded:
+        from zmqvec.policy.loaded import Loaded
+        from zmqvec.policy.model import Model
+
+        if not (self._latest and (version := self._latest.next_version(data))):
+            version = Loaded(Model.read(data, trusted=not self._limits))
+        self._latest = version
+        return version
 
     def _check_size(self, fit: Fit, envs: int, steps: int, room: int) -> None:
         if self._limits and fit.row_bytes() * (envs + 3) > self._limits.memory_bytes // 4:

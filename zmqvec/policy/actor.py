@@ -10,7 +10,7 @@ Runners use it, and so does a client whose workers may not. Both get the same bi
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -18,13 +18,14 @@ from gymnasium import spaces
 
 from zmqvec.errors import printable
 from zmqvec.policy import noise
-from zmqvec.policy.signature import WATCHED, Fit, Tensor
+from zmqvec.policy.buffers import aligned_zeros
+from zmqvec.policy.signature import WATCHED, Fit
 from zmqvec.protocol.leaves import Column
 
 if TYPE_CHECKING:
-    from zmqvec.policy.model import Model
+    from zmqvec.policy.loaded import Loaded
 
-_LANES, _ALIGNMENT = 4, 64
+_LANES = 4
 _NOISE_AT_ONCE = 1 << 14  # Values. More would not fit the cache.
 
 State = dict[str, np.ndarray]  # One env's recurrent state by name, each with a row for each agent.
@@ -61,15 +62,15 @@ class Actor:
     """
 
     def __init__(
-        self, model: Model, fit: Fit, env_ids: Sequence[int], resets_at_once: bool, freezes: bool
+        self, model: Loaded, fit: Fit, env_ids: Sequence[int], resets_at_once: bool, freezes: bool
     ) -> None:
         self._fit, self._resets_at_once, self._freezes = fit, resets_at_once, freezes
         self._envs, signature = len(env_ids), model.signature
         numbers = (np.array(env_ids)[:, None] * fit.rows + np.arange(fit.rows)).ravel()
         self._rows, self._size = rows, size = _place(numbers)
-        self._inputs, _ = _buffers(signature.inputs, size)
-        self._outputs, self._floats = _buffers(signature.outputs, size)
-        self._run = model.session(size).bound(self._inputs, self._outputs)
+        self._inputs, _ = aligned_zeros(signature.inputs, (size,))
+        self._outputs, self._floats = aligned_zeros(signature.outputs, (size,))
+        self._model, self._run = model, model.bound(size, self._inputs, self._outputs)
         self._seen = [
             (
                 self._inputs[name].reshape(size, *fit.observations.leaves[number].shape),
@@ -233,18 +234,3 @@ def _place(numbers: np.ndarray) -> tuple[Any, int]:
         rows[own] += _LANES * np.arange(np.count_nonzero(own))
     in_order = rows.tolist() == [*range(len(rows))]
     return slice(len(rows)) if in_order else rows, (int(rows.max()) // _LANES + 1) * _LANES
-
-
-def _buffers(tensors: Mapping[str, Tensor], rows: int) -> tuple[dict[str, np.ndarray], list[np.ndarray]]:
-    """Return aligned zeros for each tensor, and a few flat arrays that hold all those of floats."""
-    buffers, floats = {}, []
-    for dtype in {each.dtype for each in tensors.values()}:
-        own = {name: each for name, each in tensors.items() if each.dtype == dtype}
-        sizes = [-(-rows * each.nbytes // _ALIGNMENT) * _ALIGNMENT for each in own.values()]
-        memory = np.zeros(sum(sizes) + _ALIGNMENT, np.uint8)
-        at = -memory.ctypes.data % _ALIGNMENT
-        if dtype.kind == "f":
-            floats.append(memory[at : at + sum(sizes)].view(dtype))
-        for (name, each), size in zip(own.items(), sizes, strict=True):
-            buffers[name], at = np.ndarray((rows, *each.shape), dtype, memory, at), at + size
-    return {name: buffers[name] for name in tensors}, floats

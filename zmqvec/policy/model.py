@@ -13,10 +13,7 @@ from onnx.inliner import inline_local_functions
 
 from zmqvec.policy.checker import check_model
 from zmqvec.policy.graph import divide_inputs, prepare, signature_of
-from zmqvec.policy.runtime import Session
 from zmqvec.policy.signature import Signature
-
-_MOST_SESSIONS = 4
 
 
 class Model:
@@ -24,7 +21,6 @@ class Model:
 
     def __init__(self, data: bytes, signature: Signature) -> None:
         self.data, self.signature = data, signature
-        self._sessions: dict[int, Session] = {}
 
     @classmethod
     def read(cls, data: bytes, *, trusted: bool) -> Model:
@@ -68,17 +64,6 @@ class Model:
         """Return a model that first divides these inputs."""
         divide_inputs(proto := parse(self.data), divisors)
         return Model(proto.SerializeToString(), self.signature)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Model, (self.data, self.signature)
-
-    def session(self, rows: int) -> Session:
-        """Return it loaded for that many rows. Raises RuntimeFailure."""
-        if rows not in self._sessions:
-            if len(self._sessions) >= _MOST_SESSIONS:
-                del self._sessions[next(iter(self._sessions))]
-            self._sessions[rows] = Session(self.data, rows)
-        return self._sessions[rows]
 
 
 def parse(data: bytes) -> onnx.ModelProto:

@@ -57,9 +57,7 @@ class Export:
             leaf_name("obs", leaf.path): leaf for leaf in self._observations.leaves if leaf.dtype is not None
         }
         self._states = {name: np.empty(shape, bool).shape for name, shape in (state or {}).items()}
-        self._latest: tuple[Any, onnx.ModelProto, Model] | None = (
-            None  # With the settings that it was made for.
-        )
+        self._latest: tuple[Any, onnx.ModelProto, Model] | None = None  # After the module's settings.
         self._shapes: dict[str, Any] | None = None
 
     def of(self, module: torch.nn.Module) -> Model:
