@@ -1,7 +1,8 @@
-"""Stable-Baselines3's PPO on zmqvec's envs.
+"""Stable-Baselines3's PPO on zmqvec's envs, with the policy running beside them.
 
-    python client/sb3_ppo.py --workers sim1:5555,sim2:5555    # `zmqvec serve CartPole-v1 --allow-snapshots`
-    python client/sb3_ppo.py                                  # Without workers, the envs run on this machine.
+    zmqvec serve CartPole-v1 --allow-policies --allow-snapshots    # On each worker.
+    python client/sb3_ppo.py --workers sim1:5555,sim2:5555
+    python client/sb3_ppo.py                                       # Without workers, the envs run here.
 
 The last line is JSON, in which `mean_return` is the mean over one fresh episode per env, played by the
 trained policy. The settings suit CartPole.
@@ -14,12 +15,11 @@ import sys
 from contextlib import closing
 
 import torch
-from stable_baselines3 import PPO
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecMonitor, VecNormalize
 
 import zmqvec
-from zmqvec.adapters.sb3 import SB3VecEnv
+from zmqvec.adapters.sb3 import RolloutPPO, SB3VecEnv
 
 
 def open_envs(args: argparse.Namespace) -> SB3VecEnv:
@@ -55,7 +55,7 @@ def main() -> None:
     envs = open_envs(args)
     with closing(envs):
         monitored = VecMonitor(envs)
-        model = PPO(
+        model = RolloutPPO(
             "MlpPolicy",
             VecNormalize(monitored, norm_obs=False),
             n_steps=32,

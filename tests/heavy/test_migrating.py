@@ -112,7 +112,7 @@ def test_a_migration_example_does_what_its_text_says(heading):
     CHECKS[heading](**run(PREAMBLE + MIGRATING[heading]))
 
 
-@pytest.mark.parametrize("heading", ["PyTorch", "Stable-Baselines3"])
+@pytest.mark.parametrize("heading", ["PyTorch", "Stable-Baselines3", "RolloutPPO"])
 def test_a_trainer_example_runs(heading, monkeypatch):
     with listening(*ZMQVEC, "serve", "CartPole-v1") as address:
         monkeypatch.setenv("ZMQVEC_WORKERS", address)

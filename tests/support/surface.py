@@ -60,8 +60,16 @@ def _defined(prefix, body):
 
 
 def _adapters():
-    for file in (Path(zmqvec.__file__).parent / "adapters").glob("*.py"):
+    folder = Path(zmqvec.__file__).parent / "adapters"
+    for file in folder.glob("*.py"):
         yield from _defined(f"adapters.{file.stem}", ast.parse(file.read_text()).body)
+    for file in folder.glob("*/__init__.py"):  # A package has what it imports from its own files.
+        for node in ast.parse(file.read_text()).body:
+            if isinstance(node, ast.ImportFrom):
+                body = ast.parse(file.with_stem(node.module.rpartition(".")[2]).read_text()).body
+                names = {each.name for each in node.names}
+                exported = [each for each in body if getattr(each, "name", None) in names]
+                yield from _defined(f"adapters.{file.parent.name}", exported)
 
 
 def _flags():

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import operator
 import warnings
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from typing import Any
 
@@ -60,6 +60,7 @@ class SB3VecEnv(VecEnv):
     def _adopt(self, envs: zmqvec.ZmqVectorEnv) -> None:
         self.vector_env = envs
         self._step_pending = False
+        self._recorded: tuple[Any, ...] | None = None
         try:
             self._rows = rows = AgentRows(envs) if agents_of(envs.metadata) else envs
             self._rows_per_env = rows.num_envs // envs.num_envs
@@ -84,6 +85,8 @@ class SB3VecEnv(VecEnv):
         return obs
 
     def step_async(self, actions: Any) -> None:
+        if self._recorded:
+            return
         if not self._actions.flat:  # A VecEnv takes one action per env; Gymnasium takes one column per part.
             columns = [[leaf.pick(action) for action in actions] for leaf in self._actions.leaves]
             actions = self._actions.nest(columns)
@@ -92,7 +95,7 @@ class SB3VecEnv(VecEnv):
 
     def step_wait(self) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
         self._step_pending = False
-        obs, rewards, terminations, truncations, infos = self._rows.step_wait()
+        obs, rewards, terminations, truncations, infos = self._recorded or self._rows.step_wait()
         dones, infos = terminations | truncations, self._listed(infos)
         for env in np.flatnonzero(dones):
             reset_info = infos[env]
@@ -103,6 +106,19 @@ class SB3VecEnv(VecEnv):
         for info, cut_short in zip(infos, (truncations & ~terminations).tolist(), strict=True):
             info["TimeLimit.truncated"] = cut_short
         return obs, rewards.astype(np.float32), dones, infos
+
+    @contextmanager
+    def _replaying(self, rollout: zmqvec.Rollout, step: int) -> Iterator[None]:
+        """Meanwhile, `step` leaves the envs alone and gives this step of a rollout, to any wrappers too."""
+        obs = self._observations.nest(
+            [leaf.pick(rollout.obs)[step + 1] for leaf in self._observations.leaves]
+        )
+        columns = rollout.rewards, rollout.terminations, rollout.truncations, rollout.infos
+        self._recorded = obs, *(column[step] for column in columns)
+        try:
+            yield
+        finally:
+            self._recorded = None
 
     def _listed(self, infos: Any) -> list[dict[str, Any]]:
         return from_batched(infos, self.num_envs) if isinstance(infos, dict) else list(infos)
