@@ -1,11 +1,14 @@
-"""PPO in one file, for envs with Box observations and Discrete actions.
+"""PPO on rollouts in one file, for envs with Box observations and Discrete or Box actions.
 
-    python client/ppo.py --workers sim1:5555,sim2:5555    # `zmqvec serve CartPole-v1 --allow-snapshots`
-    python client/ppo.py                                  # Without workers, the envs run on this machine.
-    python client/ppo.py --checkpoint run1 --resume       # If it is killed, the same command carries on.
+    zmqvec serve CartPole-v1 --allow-policies --allow-snapshots    # On each worker.
+    python client/ppo.py --workers sim1:5555,sim2:5555
+    python client/ppo.py --env HalfCheetah-v5 --steps 1000000      # Without workers, the envs run here.
+    python client/ppo.py --checkpoint run1 --resume                # If it is killed, this carries on.
+
+The policy runs beside the envs, which collect the next rollout while this process learns from the last.
 
 Progress goes to stderr. The last line is JSON, in which `mean_return` is the mean over one fresh episode
-per env, played by the trained policy. The settings suit CartPole.
+per env, played by the trained policy.
 
 The agents of a parallel PettingZoo game share the policy, and `mean_return` is then that of one agent.
 """
@@ -18,96 +21,141 @@ import pickle
 import sys
 import time
 from collections import deque
+from dataclasses import dataclass
 from pathlib import Path
 
 import gymnasium as gym
 import torch
 from torch import nn
-from torch.distributions import Categorical
+from torch.distributions import Categorical, Distribution, Independent, Normal
 
 import zmqvec
 from zmqvec.adapters.pettingzoo import AgentRows
 from zmqvec.adapters.torch import TorchVectorEnv
 
-HORIZON, EPOCHS = 32, 10  # Steps per env between updates; gradient steps per update.
-GAMMA, LAMBDA, CLIP, LEARNING_RATE = 0.99, 0.95, 0.2, 2e-3
-REWARD_SCALE = 0.05  # Keeps values near the size that a new network puts out.
+
+@dataclass
+class Settings:
+    horizon: int  # Steps per env in a rollout. Each rollout gives one update.
+    epochs: int
+    minibatches: int
+    learning_rate: float
+    gamma: float
+    gae_lambda: float
+    clip: float = 0.2
+    reward_scale: float = 0.05  # Keeps values within a few units, which a new network soon reaches.
+
+    def rewards(self, rollout: zmqvec.Rollout) -> torch.Tensor:
+        return self.reward_scale * rollout.rewards.float()
 
 
-def network(inputs: int, outputs: int, last_gain: float) -> nn.Module:
+# These suit CartPole and HalfCheetah.
+DISCRETE = Settings(horizon=32, epochs=10, minibatches=1, learning_rate=2e-3, gamma=0.99, gae_lambda=0.95)
+CONTINUOUS = Settings(horizon=64, epochs=5, minibatches=4, learning_rate=2e-3, gamma=0.98, gae_lambda=0.9)
+
+
+def network(inputs: int, outputs: int) -> nn.Module:
+    """Its outputs start near 0, so that a new critic's noise does not drown the first rewards."""
     layers = [nn.Linear(inputs, 64), nn.Linear(64, 64), nn.Linear(64, outputs)]
-    for layer, gain in zip(layers, [2**0.5, 2**0.5, last_gain], strict=True):
+    for layer, gain in zip(layers, [2**0.5, 2**0.5, 0.01], strict=True):
         nn.init.orthogonal_(layer.weight, gain)
-        nn.init.zeros_(layer.bias)
+    # The other biases stay random. With centred inputs, it would be slow to learn a constant without them.
+    nn.init.zeros_(layers[2].bias)
     return nn.Sequential(layers[0], nn.Tanh(), layers[1], nn.Tanh(), layers[2])
 
 
-def features(obs: torch.Tensor) -> torch.Tensor:
-    """Return a fresh copy, since a matrix product's last bits can depend on where its input lies."""
-    return obs.flatten(1).to(torch.float32, copy=True)
+class Normaliser(nn.Module):
+    """The observations' running mean and variance. As buffers, they go to the envs with the weights."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.tensor(0))
+        self.register_buffer("mean", torch.zeros(size))
+        self.register_buffer("variance", torch.ones(size))
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return ((inputs - self.mean) / (self.variance + 1e-8).sqrt()).clamp(-10, 10)
+
+    def update(self, inputs: torch.Tensor) -> None:
+        self.count += len(inputs)
+        share, shift = len(inputs) / self.count, inputs.mean(0) - self.mean
+        self.variance.lerp_(inputs.var(0, correction=0) + (1 - share) * shift.square(), share)
+        self.mean += share * shift
 
 
 class Agent(nn.Module):
-    def __init__(self, inputs: int, actions: int) -> None:
+    def __init__(self, observations: gym.spaces.Box, actions: gym.spaces.Discrete | gym.spaces.Box) -> None:
         super().__init__()
-        self.actor, self.critic = network(inputs, actions, 0.01), network(inputs, 1, 1.0)
+        inputs, outputs = gym.spaces.flatdim(observations), gym.spaces.flatdim(actions)
+        self.normaliser = Normaliser(inputs)
+        self.actor, self.critic = network(inputs, outputs), network(inputs, 1)
+        continuous = isinstance(actions, gym.spaces.Box)
+        self.log_std = nn.Parameter(torch.full(actions.shape, -0.7)) if continuous else None
 
-    def policy(self, obs: torch.Tensor) -> Categorical:
-        return Categorical(logits=self.actor(features(obs)), validate_args=False)
+    def features(self, obs: torch.Tensor) -> torch.Tensor:
+        return obs.flatten(1).float()
 
-    def value(self, obs: torch.Tensor) -> torch.Tensor:
-        return self.critic(features(obs)).squeeze(1)
+    def policy(self, inputs: torch.Tensor) -> Distribution:
+        outputs = self.actor(inputs)
+        if self.log_std is None:
+            return Categorical(logits=outputs, validate_args=False)
+        normal = Normal(outputs.view(-1, *self.log_std.shape), self.log_std.exp(), validate_args=False)
+        return Independent(normal, self.log_std.ndim)
 
-
-def acting(envs: TorchVectorEnv, infos: dict) -> torch.Tensor:
-    """Return the rows whose action the next step uses: all, but for agents that are out of their game."""
-    return torch.as_tensor(infos.get("agent_active", [True] * envs.num_envs), device=envs.device)
+    def forward(self, obs: torch.Tensor) -> dict[str, torch.Tensor]:
+        """This is what runs beside the envs. After `eval()`, it takes the likeliest actions."""
+        policy = self.policy(self.normaliser(self.features(obs)))
+        action = policy.sample() if self.training else policy.mode
+        return {"action": action, "logprob": policy.log_prob(action)}
 
 
 @torch.no_grad()
-def collect(envs: TorchVectorEnv, agent: Agent, now: tuple, returns: torch.Tensor, finished: deque):
-    """Step HORIZON times from `now`, an observation and its infos. Return the new `now` and the samples.
+def samples_of(rollout: zmqvec.Rollout, agent: Agent, settings: Settings) -> tuple[torch.Tensor, ...]:
+    """Update the normaliser, and return inputs, actions, log-probabilities, advantages and value targets.
 
-    The returns of the episodes that end are added to `finished`.
+    Under next-step autoreset, `obs[t + 1]` is the last observation of an episode that ends in step `t`. Step
+    `t + 1` then only resets, and is not valid. Nor is a step that was lost, or that of an absent agent.
     """
-    steps, (obs, infos) = [], now
-    for _ in range(HORIZON):
-        actions, active = agent.policy(obs).sample(), acting(envs, infos)
-        next_obs, rewards, terminations, truncations, infos = envs.step(actions)
-        dones, rewards = terminations | truncations, rewards.float()
-        returns += rewards
-        finished.extend(returns[dones].tolist())
-        returns[dones] = 0
-        rewards *= REWARD_SCALE
-        # A truncated episode would have gone on, whether a time limit or a failed worker ended it.
-        for env in (truncations & ~terminations).nonzero().flatten().tolist():
-            rewards[env] += GAMMA * agent.value(infos["final_obs"][env][None])[0]
-        steps.append((obs, actions, rewards, dones, active))  # Results never change, so they need no copy.
-        obs = next_obs
-
-    seen, actions, rewards, dones, active = map(torch.stack, zip(*steps, strict=True))
-    seen, actions = seen.flatten(0, 1), actions.flatten()
-    values = agent.value(torch.cat([seen, obs])).view(HORIZON + 1, -1)
+    valid, rewards = rollout.valid, settings.rewards(rollout)
+    features = agent.features(rollout.obs.flatten(0, 1)).unflatten(0, (len(valid) + 1, -1))
+    agent.normaliser.update(features[:-1][valid])
+    inputs = agent.normaliser(features)
+    values = agent.critic(inputs).squeeze(2)
     advantages = torch.zeros_like(values)
-    for t in reversed(range(HORIZON)):
-        onward = GAMMA * ~dones[t] * (values[t + 1] + LAMBDA * advantages[t + 1])
-        advantages[t] = rewards[t] + onward - values[t]
-    targets = (advantages + values)[:-1].flatten()
-    samples = seen, actions, agent.policy(seen).log_prob(actions), advantages[:-1].flatten(), targets
-    return (obs, infos), tuple(column[active.flatten()] for column in samples)
+    for t in reversed(range(len(valid))):
+        # A truncated episode would have gone on, so it keeps the value of its last observation.
+        onward = values[t + 1] + settings.gae_lambda * ~rollout.truncations[t] * advantages[t + 1]
+        advantages[t] = valid[t] * (
+            rewards[t] + settings.gamma * ~rollout.terminations[t] * onward - values[t]
+        )
+    columns = (
+        inputs[:-1],
+        rollout.actions,
+        rollout.outputs["logprob"],
+        advantages[:-1],
+        (advantages + values)[:-1],
+    )
+    return tuple(column[valid] for column in columns)
 
 
-def learn(agent: Agent, optimizer: torch.optim.Optimizer, samples: tuple, clip: float) -> None:
-    obs, actions, old_log_probs, advantages, targets = samples
-    advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
-    for _ in range(EPOCHS):
-        ratios = (agent.policy(obs).log_prob(actions) - old_log_probs).exp()
-        gain = torch.min(ratios * advantages, ratios.clamp(1 - clip, 1 + clip) * advantages).mean()
-        loss = 0.5 * (agent.value(obs) - targets).square().mean() - gain
-        optimizer.zero_grad()
-        loss.backward()
-        nn.utils.clip_grad_norm_(agent.parameters(), 0.5)
-        optimizer.step()
+def learn(agent: Agent, optimizer: torch.optim.Optimizer, samples: tuple, settings: Settings) -> None:
+    inputs, actions, sampled_logprobs, advantages, targets = samples
+    advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
+    # A queued rollout is one update behind, and that update has used up the room to clip around the policy
+    # that acted. So clip around the present one, and weigh each action by how much likelier it has become.
+    with torch.no_grad():
+        logprobs = agent.policy(inputs).log_prob(actions)
+    advantages *= (logprobs - sampled_logprobs).exp().clamp(max=2)
+    low, high = 1 - settings.clip, 1 + settings.clip
+    for _ in range(settings.epochs):
+        for rows in torch.randperm(len(inputs)).chunk(settings.minibatches):
+            ratios = (agent.policy(inputs[rows]).log_prob(actions[rows]) - logprobs[rows]).exp()
+            gains = torch.min(ratios * advantages[rows], ratios.clamp(low, high) * advantages[rows])
+            errors = agent.critic(inputs[rows]).squeeze(1) - targets[rows]
+            optimizer.zero_grad()
+            (0.5 * errors.square() - gains).mean().backward()
+            nn.utils.clip_grad_norm_(agent.parameters(), 0.5)
+            optimizer.step()
 
 
 class Checkpoints:
@@ -118,8 +166,10 @@ class Checkpoints:
     """
 
     def __init__(self, args: argparse.Namespace) -> None:
-        self.file, self.every, self.trust = args.checkpoint / "trainer.pt", args.checkpoint_every, args.trust
-        self.settings = {"--num-envs": args.num_envs, "--steps": args.steps, "--seed": args.seed}
+        self.file, self.trust = args.checkpoint / "trainer.pt", args.trust
+        # The queue is empty at the start of each loop, so the loops' length shapes a run that has a queue.
+        queue = "--no-queue" if args.no_queue else f"--checkpoint-every {args.checkpoint_every}"
+        self.flags = f"--num-envs {args.num_envs} --steps {args.steps} --seed {args.seed} {queue}"
         self.saved = None
         if self.file.exists() and not args.resume:
             sys.exit(f"ppo.py: {self.file} is another run's. Pass --resume, or name another folder")
@@ -127,28 +177,24 @@ class Checkpoints:
             try:
                 self.saved = torch.load(self.file, "cpu", weights_only=True)
                 self.snapshot = zmqvec.Snapshot.load(self.file.with_name(f"{self.saved['update']}.snapshot"))
-                settings = self.saved["settings"]
+                flags = self.saved["flags"]
             except (RuntimeError, ValueError, LookupError, EOFError, pickle.UnpicklingError) as error:
                 sys.exit(f"ppo.py: cannot resume from {self.file}: {str(error) or 'it is cut short'}")
-            if settings != self.settings:
-                flags = " ".join(f"{flag} {value}" for flag, value in settings.items())
+            if flags != self.flags:
                 sys.exit(f"ppo.py: to resume from {self.file}, pass what that run had: {flags}")
         elif args.resume:
             print(f"there is no {self.file} yet, so this run starts from the beginning", file=sys.stderr)
         args.checkpoint.mkdir(parents=True, exist_ok=True)
 
-    def save(self, update: int, envs: TorchVectorEnv, agent: Agent, optimizer, returns, finished) -> None:
+    def save(self, update: int, envs: TorchVectorEnv, agent: Agent, optimizer) -> None:
         name = f"{update}.snapshot"
         envs.snapshot().save(self.file.with_name(name))  # With their generators, wrappers and normalisers.
         state = {
             "update": update,
-            "settings": self.settings,
+            "flags": self.flags,
             "agent": agent.state_dict(),
             "optimizer": optimizer.state_dict(),
-            "returns": returns,
-            "finished": list(finished),
             "generator": torch.get_rng_state(),
-            "cuda_generator": torch.cuda.get_rng_state(envs.device) if envs.device.type == "cuda" else None,
         }
         with self.file.with_suffix(".partial").open("wb") as file:
             torch.save(state, file)
@@ -159,69 +205,78 @@ class Checkpoints:
             if old.name != name and old.stem.isdigit():
                 old.unlink()
 
-    def load(self, envs: TorchVectorEnv, agent: Agent, optimizer, returns, finished) -> tuple[int, tuple]:
-        """Put all back as it was saved. Return the number of updates done, and what `reset` would."""
-        state, now = self.saved, envs.restore(self.snapshot, trust=self.trust)
+    def load(self, envs: TorchVectorEnv, agent: Agent, optimizer) -> int:
+        """Put all back as it was saved. Return the number of updates done."""
+        state = self.saved
+        envs.restore(self.snapshot, trust=self.trust)
         agent.load_state_dict(state["agent"])
         optimizer.load_state_dict(state["optimizer"])
-        returns.copy_(state["returns"])
-        finished.extend(state["finished"])
         torch.set_rng_state(state["generator"])
-        if state["cuda_generator"] is not None and envs.device.type == "cuda":
-            torch.cuda.set_rng_state(state["cuda_generator"], envs.device)
         print(f"resuming after update {state['update']}", file=sys.stderr)
-        return state["update"], now
+        return state["update"]
 
 
 def train(
-    envs: TorchVectorEnv, steps: int, seed: int, checkpoints: Checkpoints | None = None
-) -> tuple[Agent, int]:
-    """Return the trained agent and the number of steps that it took."""
-    inputs, actions = gym.spaces.flatdim(envs.single_observation_space), int(envs.single_action_space.n)
-    agent = Agent(inputs, actions).to(envs.device)
-    optimizer = torch.optim.Adam(agent.parameters(), LEARNING_RATE, eps=1e-5, foreach=True)
-    returns, finished = torch.zeros(envs.num_envs, device=envs.device), deque(maxlen=32)
-    run = envs, agent, optimizer, returns, finished
+    envs: TorchVectorEnv,
+    agent: Agent,
+    settings: Settings,
+    steps: int,
+    seed: int,
+    queue: bool = True,
+    loop: int = 10,
+    checkpoints: Checkpoints | None = None,
+) -> int:
+    """Train in loops of `loop` updates, with a checkpoint after each. Return the number of steps taken."""
+    optimizer = torch.optim.Adam(agent.parameters(), settings.learning_rate, eps=1e-5, foreach=True)
     if checkpoints and checkpoints.saved:
-        done, now = checkpoints.load(*run)
+        done = checkpoints.load(envs, agent, optimizer)
     else:
-        done, now = 0, envs.reset(seed=seed)
-        if checkpoints:
-            checkpoints.save(0, *run)  # Envs that have no snapshots are refused before any training.
-    per_update = HORIZON * envs.num_envs
+        done = 0
+        envs.reset(seed=seed)
+        if checkpoints:  # Envs that have no snapshots are refused before any training.
+            checkpoints.save(0, envs, agent, optimizer)
+    policy, returns = zmqvec.Policy.from_torch(agent, envs), deque(maxlen=32)
+    per_update = settings.horizon * envs.num_envs
     updates = max(1, steps // per_update)
-    for update in range(done, updates):
-        left = 1 - update / updates
-        optimizer.param_groups[0]["lr"] = LEARNING_RATE * left
-        now, samples = collect(envs, agent, now, returns, finished)
-        learn(agent, optimizer, samples, CLIP * left)
-        if checkpoints and ((update + 1) % checkpoints.every == 0 or update + 1 == updates):
-            checkpoints.save(update + 1, *run)
-        if update % 10 == 9 and finished:
-            recent = sum(finished) / len(finished)
-            print(f"step {(update + 1) * per_update:>8}  recent return {recent:6.1f}", file=sys.stderr)
-    return agent, updates * per_update
+    while done < updates:
+        count = min(loop, updates - done)
+        if queue:
+            rollouts = envs.rollouts(policy, settings.horizon, count)
+        else:
+            rollouts = (envs.rollout(policy, settings.horizon) for _ in range(count))
+        for rollout in rollouts:
+            if rollout.valid.any():
+                optimizer.param_groups[0]["lr"] = settings.learning_rate * (1 - done / updates)
+                learn(agent, optimizer, samples_of(rollout, agent, settings), settings)
+                policy.update(agent)
+            returns.extend(rollout.episodes["return"])
+            done += 1
+            if done % 10 == 0 and returns:
+                recent = sum(returns) / len(returns)
+                print(f"step {done * per_update:>8}  recent return {recent:6.1f}", file=sys.stderr)
+        if checkpoints:  # Between loops, no rollout is under way.
+            checkpoints.save(done, envs, agent, optimizer)
+    return updates * per_update
 
 
-@torch.no_grad()
 def evaluate(envs: TorchVectorEnv, agent: Agent, seed: int) -> float:
     """Return the mean return of each env's first episode, taking the likeliest actions."""
-    obs, infos = envs.reset(seed=seed)
-    returns = torch.zeros(envs.num_envs, device=envs.device)
-    playing = acting(envs, infos).clone()  # An agent that is not there at the start may never come.
-    counted = int(playing.sum())
-    while playing.any():
-        obs, rewards, terminations, truncations, _ = envs.step(agent.policy(obs).mode)
-        returns += rewards * playing
-        playing &= ~(terminations | truncations)
-    return returns.sum().item() / counted
+    policy = zmqvec.Policy.from_torch(agent.eval(), envs)
+    _, infos = envs.reset(seed=seed)
+    # An agent that is not there at the start of its game may never come.
+    playing = {row for row, there in enumerate(infos.get("agent_active", [True] * envs.num_envs)) if there}
+    returns = {}
+    while playing - returns.keys():
+        for episode in envs.rollout(policy, 100).episodes:
+            returns.setdefault(episode["env"], episode["return"])
+    return sum(returns[row] for row in playing) / len(playing)
 
 
 def open_envs(args: argparse.Namespace) -> zmqvec.ZmqVectorEnv:
     options = {
         "num_envs": args.num_envs,
-        "autoreset_mode": "SameStep",
         "on_failure": args.on_failure or "restore",
+        "direct": not args.no_direct,
     }
     if not args.workers:
         return zmqvec.make_vec(args.env or "CartPole-v1", **options)
@@ -249,6 +304,8 @@ def main() -> None:
         choices=["raise", "restart", "replay", "restore"],
         help="by default restore, if the workers can",
     )
+    parser.add_argument("--no-queue", action="store_true", help="collect and learn in turns, on fresh data")
+    parser.add_argument("--no-direct", action="store_true", help="use no shared memory with workers here")
     parser.add_argument("--checkpoint", type=Path, metavar="DIR", help="save the run and its envs there")
     parser.add_argument("--checkpoint-every", type=int, default=10, metavar="UPDATES")
     parser.add_argument("--resume", action="store_true", help="go on from --checkpoint, if it holds a run")
@@ -270,11 +327,23 @@ def main() -> None:
             except ValueError as error:
                 sys.exit(f"ppo.py: {error}")
         observations, actions = arrays.single_observation_space, arrays.single_action_space
-        if not (isinstance(observations, gym.spaces.Box) and isinstance(actions, gym.spaces.Discrete)):
-            sys.exit(f"ppo.py needs Box observations and Discrete actions, not {observations} and {actions}")
+        settings = {gym.spaces.Discrete: DISCRETE, gym.spaces.Box: CONTINUOUS}.get(type(actions))
+        if not (settings and isinstance(observations, gym.spaces.Box)):
+            sys.exit(
+                f"ppo.py needs Box observations and Discrete or Box actions, not {observations} and {actions}"
+            )
         envs = TorchVectorEnv(arrays, device=args.device, scale_images=True)
-        began = time.monotonic()
-        agent, steps = train(envs, args.steps, args.seed, checkpoints)
+        agent, began = Agent(observations, actions).to(envs.device), time.monotonic()
+        steps = train(
+            envs,
+            agent,
+            settings,
+            args.steps,
+            args.seed,
+            not args.no_queue,
+            args.checkpoint_every,
+            checkpoints,
+        )
         weights = nn.utils.parameters_to_vector(agent.parameters())
         result = {
             "mean_return": evaluate(envs, agent, args.seed + envs.num_envs),

@@ -1,8 +1,8 @@
 """Three agents learn mpe2's simple_spread with one shared policy, by the PPO of ppo.py beside this file.
 
-    zmqvec serve mpe2.simple_spread_v4:parallel_env              # On each worker.
+    zmqvec serve mpe2.simple_spread_v4:parallel_env --allow-policies    # On each worker.
     python client/spread_ppo.py --workers sim1:5555,sim2:5555
-    python client/spread_ppo.py                                  # Without workers, the games run here.
+    python client/spread_ppo.py    # Without workers, the games run here.
 
 The last line is JSON. `mean_return` is one agent's mean return in fresh games, by the game's own rewards, and
 `random_return` is that of a random policy in the same games.
@@ -17,7 +17,6 @@ import time
 import numpy as np
 import ppo
 import torch
-from gymnasium.vector import VectorWrapper
 
 import zmqvec
 from zmqvec.adapters.pettingzoo import AgentRows
@@ -27,47 +26,36 @@ GAME = "mpe2.simple_spread_v4:parallel_env"
 EVALUATIONS = 3  # Each plays every game once.
 LANDMARKS, OTHER_AGENTS = slice(4, 10), slice(10, 14)  # An observation has the way to each, as x and y.
 
-ppo.HORIZON, ppo.GAMMA, ppo.LAMBDA, ppo.LEARNING_RATE, ppo.REWARD_SCALE = 25, 0.9, 0.8, 3e-3, 3.0
 
-
-class NearestFirst(VectorWrapper):
+class NearestFirst(ppo.Agent):
     """Sorts the landmarks and the other agents by distance, so that the policy need not learn each order."""
 
-    def reset(self, **kwargs):
-        obs, infos = self.env.reset(**kwargs)
-        return self.sort(obs), infos
-
-    def step(self, actions):
-        obs, *outcome, infos = self.env.step(actions)
-        for row in np.flatnonzero(infos.get("_final_obs", ())):
-            infos["final_obs"][row] = self.sort(infos["final_obs"][row][None])[0]
-        return self.sort(obs), *outcome, infos
-
-    @staticmethod
-    def sort(obs: np.ndarray) -> np.ndarray:
-        obs = obs.copy()
+    def features(self, obs: torch.Tensor) -> torch.Tensor:
+        parts = [obs[:, : LANDMARKS.start]]
         for part in (LANDMARKS, OTHER_AGENTS):
-            ways = obs[:, part].reshape(len(obs), -1, 2)
-            order = np.square(ways).sum(2, keepdims=True).argsort(1)
-            obs[:, part] = np.take_along_axis(ways, order, 1).reshape(len(obs), -1)
-        return obs
+            ways = obs[:, part].reshape(-1, (part.stop - part.start) // 2, 2)
+            order = ways.square().sum(2, keepdim=True).argsort(1)
+            parts.append(ways.gather(1, order.expand_as(ways)).flatten(1))
+        return torch.cat([*parts, obs[:, OTHER_AGENTS.stop :]], 1)
 
 
-class RewardChanges(VectorWrapper):
+class RewardChanges(ppo.Settings):
     """Pays the change in the reward. The reward itself is a distance, which mostly tells how a game began."""
 
-    def reset(self, **kwargs):
-        self.before = np.full(self.num_envs, np.nan)
-        return self.env.reset(**kwargs)
-
-    def step(self, actions):
-        obs, rewards, terminations, truncations, infos = self.env.step(actions)
-        changes = np.nan_to_num(rewards - self.before)  # An episode's first step has none.
-        self.before = np.where(terminations | truncations, np.nan, rewards)
-        return obs, changes, terminations, truncations, infos
+    def rewards(self, rollout: zmqvec.Rollout) -> torch.Tensor:
+        rewards = super().rewards(rollout)
+        changes = torch.zeros_like(rewards)  # The first step of a rollout or an episode has none.
+        changes[1:] = rewards.diff(dim=0) * rollout.valid[:-1]
+        return changes
 
 
-def mean_return(rows: VectorWrapper, policy, seed: int) -> float:
+# A rollout is one game: 25 steps, and one that resets.
+SETTINGS = RewardChanges(
+    horizon=26, epochs=10, minibatches=1, learning_rate=3e-3, gamma=0.9, gae_lambda=0.8, reward_scale=3.0
+)
+
+
+def mean_return(rows: AgentRows, policy, seed: int) -> float:
     """Play each game EVALUATIONS times. `policy` turns observations into actions."""
     total = 0.0
     for number in range(EVALUATIONS):
@@ -94,7 +82,7 @@ def main() -> None:
 
     torch.manual_seed(args.seed)
     torch.set_num_threads(1)  # The network is tiny, and the cores are better spent on games.
-    options = {"num_envs": args.num_envs, "autoreset_mode": "SameStep", "on_failure": args.on_failure}
+    options = {"num_envs": args.num_envs, "on_failure": args.on_failure}
     if args.workers:
         games = zmqvec.connect(args.workers, env=args.env, **options)
     else:
@@ -103,11 +91,13 @@ def main() -> None:
         agents = games.metadata.get("agents", ())
         if not str(games.metadata.get("name")).startswith("simple_spread") or len(agents) != 3:
             sys.exit(f"spread_ppo.py is for {GAME} with its three agents; ppo.py takes other envs")
-        began, rows = time.monotonic(), NearestFirst(AgentRows(games))
-        agent, steps = ppo.train(TorchVectorEnv(RewardChanges(rows)), args.steps * len(agents), args.seed)
+        began, rows = time.monotonic(), AgentRows(games)
+        agent = NearestFirst(rows.single_observation_space, rows.single_action_space)
+        steps = ppo.train(TorchVectorEnv(rows), agent, SETTINGS, args.steps * len(agents), args.seed)
+        agent.eval()
         rows.action_space.seed(args.seed)
         policies = {
-            "mean_return": lambda obs: agent.policy(torch.from_numpy(obs)).mode.numpy(),
+            "mean_return": lambda obs: agent(torch.from_numpy(obs))["action"].numpy(),
             "random_return": lambda _: rows.action_space.sample(),
         }
         result = {

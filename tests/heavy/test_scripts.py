@@ -9,20 +9,25 @@ import subprocess
 import sys
 
 import gymnasium as gym
+import numpy as np
 import pytest
 
+import zmqvec
+from tests.support.proxy import Proxy
 from tests.support.tools import need_module
 from tests.support.worker_programs import ROOT, ZMQVEC, listening
 from tests.support.workers import SNAPSHOT_KEY, Worker, wait_until
 
 SCRIPTS = {"ppo.py": "torch", "sb3_ppo.py": "stable_baselines3", "evaluate.py": "zmqvec", "plan.py": "zmqvec"}
+ALLOWED = ["--allow-policies", "--allow-snapshots", "--snapshot-key", SNAPSHOT_KEY]
+QUEUES = pytest.mark.parametrize("queue", [[], ["--no-queue"]], ids=["queued", "not queued"])
 
 pytestmark = pytest.mark.timeout(600)
 
 
 @pytest.fixture(scope="module")
 def workers():
-    serve = [*ZMQVEC, "serve", "CartPole-v1", "--allow-snapshots", "--snapshot-key", SNAPSHOT_KEY]
+    serve = [*ZMQVEC, "serve", "CartPole-v1", *ALLOWED]
     with listening(*serve) as first, listening(*serve) as second:
         yield f"{first},{second}"
 
@@ -44,11 +49,62 @@ def lines_of(script, *args):
     return done.stdout.splitlines()
 
 
-@pytest.mark.parametrize("script", ["ppo.py", "sb3_ppo.py"])
-def test_ppo_learns_cartpole_on_two_workers(script, workers):
-    result = json.loads(lines_of(script, "--workers", workers)[-1])
+def return_far_away(workers, *args):
+    """Run ppo.py with two workers behind a round trip of 20 ms."""
+    with Proxy(workers[0], 0.02) as first, Proxy(workers[1], 0.02) as second:
+        done = run("ppo.py", "--workers", f"{first.address},{second.address}", "--no-direct", *args)
+    assert done.returncode == 0 and "the policy runs in this process" not in done.stderr, done.stderr
+    assert min(first.replies.carried, second.replies.carried) > 500_000, "the steps went another way"
+    return json.loads(done.stdout.splitlines()[-1])["mean_return"]
+
+
+@QUEUES
+def test_ppo_solves_cartpole_on_two_distant_workers(workers, queue):
+    assert return_far_away(workers.split(","), *queue) > 475
+
+
+def test_sb3s_ppo_learns_cartpole_on_two_workers(workers):
+    result = json.loads(lines_of("sb3_ppo.py", "--workers", workers)[-1])
     assert result["workers"] == 2
     assert result["mean_return"] > 400
+
+
+@QUEUES
+def test_ppo_learns_halfcheetah_on_two_distant_workers(queue):
+    """An untrained policy stands still, for a return of about 0."""
+    need_module("mujoco")
+    serve = ["HalfCheetah-v5", "--cores", 1, *ALLOWED]
+    with Worker(*serve) as first, Worker(*serve) as second:
+        assert return_far_away([first.address, second.address], "--steps", "64000", *queue) > 300
+
+
+def test_ppo_bootstraps_a_time_limit_and_a_lost_step_and_leaves_out_what_is_not_valid():
+    need_module("torch")
+    import torch
+
+    ppo = runpy.run_path(str(ROOT / "client" / "ppo.py"))
+    agent = ppo["Agent"](gym.spaces.Box(0, 99, (1,)), gym.spaces.Discrete(2))
+    normaliser, agent.critic = agent.normaliser, torch.nn.Identity()
+    normaliser.forward = lambda inputs: inputs  # So an observation is its own value.
+    settings = ppo["Settings"](3, 1, 1, 0.0, gamma=0.5, gae_lambda=0.5, reward_scale=1.0)
+    # The columns: an env that terminates in step 1, one that is truncated in it, and one that is lost in it.
+    obs = torch.tensor([4.0, 8, 16, 32]).repeat(3, 1).T[..., None]
+    valid = torch.tensor([[1, 1, 1], [1, 1, 0], [0, 0, 0]]).bool()
+    terminations, truncations = torch.zeros(2, 3, 3).bool()
+    terminations[1, 0] = truncations[1, 1] = truncations[1, 2] = True
+    outputs = {"logprob": -torch.arange(9.0).view(3, 3)}
+    rollout = zmqvec.Rollout(
+        obs, torch.zeros(3, 3), valid.float(), terminations, truncations, outputs, valid, [], None, {}, {}, 0
+    )
+    _, _, logprobs, advantages, targets = ppo["samples_of"](rollout, agent, settings)
+    assert logprobs.tolist() == [0, -1, -2, -3, -4]
+    assert advantages.tolist() == [1 - 7 / 4, 1 + 1 / 4, 1, 1 - 8, 1]
+    assert (targets - advantages).tolist() == [4, 4, 4, 8, 8]
+    normaliser.update(torch.tensor([[0.0], [50.0]]))
+    seen = [4, 4, 4, 8, 8, 0, 50]
+    assert (normaliser.mean.item(), normaliser.variance.item()) == pytest.approx(
+        (np.mean(seen), np.var(seen))
+    )
 
 
 @pytest.mark.parametrize("script", ["ppo.py", "sb3_ppo.py"])
@@ -64,12 +120,13 @@ def test_ppo_falls_back_on_restart_where_workers_cannot_replay():
     assert done.returncode == 0 and "Using --on-failure restart" in done.stderr, done.stderr
 
 
-def test_ppo_killed_with_its_workers_resumes_on_another_layout_to_the_same_weights(tmp_path):
+@QUEUES
+def test_ppo_killed_with_its_workers_resumes_on_another_layout_to_the_same_weights(tmp_path, queue):
     env, folder = f"{ROOT}/tests/support/trainer_envs.py:normalised_cartpole", tmp_path / "run"
-    flags = ["--num-envs", "7", "--steps", "6720", "--checkpoint-every", "1"]
+    flags = ["--num-envs", "7", "--steps", "6720", "--checkpoint-every", "3", *queue]
     undisturbed = json.loads(lines_of("ppo.py", *flags, "--env", env)[-1])
     flags += ["--checkpoint", folder, "--resume"]
-    serve = [env, "--allow-snapshots", "--snapshot-key", SNAPSHOT_KEY]
+    serve = [env, *ALLOWED]
 
     def updates_saved():
         return min((int(each.stem) for each in folder.glob("*.snapshot")), default=0)
@@ -115,6 +172,9 @@ def test_ppo_refuses_a_checkpoint_that_it_would_overwrite_or_cannot_go_on_from(t
         ppo()
     with pytest.raises(SystemExit, match="--seed 0"):
         ppo("--resume", "--seed", "1")
+    for flag in ("--no-queue", "--checkpoint-every=3"):
+        with pytest.raises(SystemExit, match="--checkpoint-every 10"):
+            ppo("--resume", flag)
     for name in ("1.snapshot", "trainer.pt"):
         for size in (200, 0):
             os.truncate(tmp_path / name, size)
