@@ -103,7 +103,7 @@ def _warn_of_fork(context: Any) -> None:
         warnings.warn(
             "zmqvec ignores the start method 'fork', and starts envs in a fresh interpreter. "
             "Pass inherit=True to start them from a fork of this process",
-            stacklevel=4 if sys._getframe(2).f_globals.get("__package__") == "zmqvec.adapters" else 3,
+            stacklevel=4 if sys._getframe(2).f_globals.get("__package__") == "zmqvec.adapters.sb3" else 3,
         )
 
 

@@ -13,6 +13,7 @@ from tests.heavy.container_trainer import HEALING
 from tests.heavy.containers import wait_until
 from tests.heavy.lockstep import Lockstep, restarts, workers_in_use
 from tests.heavy.waiting_env import WaitingCartPole
+from tests.support.policies import model_for
 from tests.support.tools import need_module
 from zmqvec.protocol.seals import fingerprint
 from zmqvec.transport.addresses import parse_list
@@ -165,6 +166,13 @@ def test_pools_share_the_snapshot_key_and_no_other():
         for keys in (None, other.keys):
             with pytest.raises(zmqvec.RefusedError):
                 zmqvec.connect(pool.addresses(), keys=keys)
+
+
+@pytest.mark.filterwarnings("error:the policy runs in this process")
+def test_workers_run_policies_by_default():
+    with launch("CartPole-v1", 1) as pool, pool.connect() as envs:
+        envs.reset(seed=3)
+        assert envs.rollout(zmqvec.Policy(model_for(envs)), 3).valid.all()
 
 
 def test_a_worker_that_cannot_start_says_why():

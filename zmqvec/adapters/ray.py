@@ -20,6 +20,7 @@ import ray
 import zmqvec
 from zmqvec.envs.factories import Target
 from zmqvec.errors import RefusedError, WorkerLostError, WorkerTimeoutError, printable
+from zmqvec.policy.policy import has_extra
 from zmqvec.transport.addresses import Address
 from zmqvec.transport.keys import generate
 from zmqvec.worker.config import worker_options
@@ -56,7 +57,8 @@ def launch(
         actor_options: More of Ray's actor options, such as `resources`, `memory` or `runtime_env`.
         **serve_options: For `zmqvec.serve`, such as `num_envs` or `preflight`. `allow_snapshots` is on by
             default. The files of `snapshot_keys` are read here and sent to the workers. The default is this
-            user's own key, so one pool takes the snapshots of another.
+            user's own key, so one pool takes the snapshots of another. `allow_policies` is on by default
+            on the nodes that have the extra `policy`.
 
     Raises:
         RefusedError: A snapshot key cannot be read.
@@ -81,12 +83,12 @@ def launch(
         num_cpus=num_cpus,
         num_gpus=num_gpus,
     )
-    snapshots = worker_options(
-        {name: serve_options.get(name) for name in ("allow_snapshots", "snapshot_keys")}
-    )
-    allowed = snapshots.get("allow_snapshots", True)
-    snapshot_keys = _read_snapshot_keys(snapshots.get("snapshot_keys", ())) if allowed else []
+    names = "allow_snapshots", "snapshot_keys", "allow_policies"
+    given = worker_options({name: serve_options.get(name) for name in names})
+    allowed = given.get("allow_snapshots", True)
+    snapshot_keys = _read_snapshot_keys(given.get("snapshot_keys", ())) if allowed else []
     serve_options = {"cores": max(1, math.ceil(num_cpus)), **serve_options, "allow_snapshots": allowed}
+    serve_options["allow_policies"] = given.get("allow_policies")
     pool = RayPool()
     try:
         generate(pool.keys)
@@ -212,6 +214,8 @@ class _Worker:
         self._address: Future[str] = Future()
         snapshot_files = {f"snapshot-{index}.key": key for index, key in enumerate(snapshot_keys)}
         options = options | {"snapshot_keys": [self._keys / name for name in snapshot_files] or None}
+        if options["allow_policies"] is None:
+            options["allow_policies"] = has_extra()
         try:
             (self._keys / "authorized").mkdir()
             for name, content in (key_files | snapshot_files).items():

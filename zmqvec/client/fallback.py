@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from zmqvec.client.client import Client
 from zmqvec.client.pending import Pending
 from zmqvec.client.worker_info import locate
 from zmqvec.envs.agent_masks import ACTIVE
@@ -22,6 +21,7 @@ from zmqvec.protocol.result import Result, join
 from zmqvec.protocol.steps import Steps
 
 if TYPE_CHECKING:
+    from zmqvec.client.client import Client
     from zmqvec.policy.model import Model
 
 

@@ -16,7 +16,6 @@ import xxhash
 from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, ResetNeeded
 
 from zmqvec.client.arguments import Arguments, EnvIds, check_memory
-from zmqvec.client.client import Client
 from zmqvec.client.fallback import roll_here
 from zmqvec.client.pending import Pending
 from zmqvec.client.results import ResultBuilder
@@ -29,6 +28,7 @@ from zmqvec.protocol.request import CarriedPolicy, EnvSet, Request, members
 from zmqvec.protocol.result import Result
 
 if TYPE_CHECKING:
+    from zmqvec.client.client import Client
     from zmqvec.policy.model import Model
 
 _PIECE_ROWS = 1 << 16  # Env steps.

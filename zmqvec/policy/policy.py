@@ -15,9 +15,13 @@ if TYPE_CHECKING:
 Source = bytes | str | os.PathLike[str]
 
 
+def has_extra() -> bool:
+    """Tell whether the extra `policy` is installed."""
+    return bool(find_spec("onnx") and find_spec("onnxruntime"))
+
+
 def require_extra(what: str) -> None:
-    """Raise ImportError unless the extra `policy` is installed."""
-    if not (find_spec("onnx") and find_spec("onnxruntime")):
+    if not has_extra():
         raise ImportError(f"{what} needs onnx and onnxruntime: pip install 'zmqvec[policy]'")
 
 

@@ -62,7 +62,6 @@ class Supervisor:
         limits: Limits,
         on_message: Callable[[Process, int, Any], None],
         on_exit: Callable[[Process, str, str], None],
-        *,
         echo: Echo | None = None,
         forkserver: socket.socket | None = None,
         policy_seconds: float = math.inf,

@@ -81,14 +81,9 @@ class Batches:
         self._batch_of: dict[Process, HostedBatch] = {}
         self._joining: dict[HostedBatch, tuple[list[Any], float]] = {}  # The reply to `open`, and a deadline.
         self.peers = Peers(poller, listener, self.find)
+        policy_seconds = settings.max_policy_seconds if settings.policy_limits else math.inf
         self.supervisor = Supervisor(
-            poller,
-            settings.limits,
-            self._on_message,
-            self._on_exit,
-            echo=echo,
-            forkserver=forkserver,
-            policy_seconds=settings.max_policy_seconds if settings.policy_limits else math.inf,
+            poller, settings.limits, self._on_message, self._on_exit, echo, forkserver, policy_seconds
         )
         self.warm = WarmRunners(self.supervisor, self.capacity, settings.grace)
         self.pictures = Pictures(self.supervisor, settings.limits.max_message_bytes)
