@@ -9,14 +9,14 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from benchmarks.report import Samples
 
-# By the first word of a contender's name.
+# By the start of a contender's name.
 COLOURS = {"direct": "#1560bd", "rollouts": "#1560bd", "tcp": "#6aa3e8", "step": "#6aa3e8"}
 GREY = "#b4b9c0"
 
 
 def draw(rates: dict[str, Samples], labels: Mapping[str, str], subtitle: str, path: Path) -> None:
     """Draw the median rates of two or four workloads, for the contenders that have `labels`."""
-    rows, colours = len(rates) // 2, [COLOURS.get(name.split()[0], GREY) for name in labels]
+    rows, colours = len(rates) // 2, [COLOURS.get(name.split("-")[0], GREY) for name in labels]
     size = 10, 0.7 + rows * (0.35 + 0.3 * len(labels))
     figure = Figure(figsize=size, dpi=130, layout=ConstrainedLayoutEngine(hspace=0.08, wspace=0.04))
     figure.suptitle(f"Env steps per second, more is better\n{subtitle}", fontsize=11)

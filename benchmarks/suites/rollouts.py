@@ -11,11 +11,11 @@ from benchmarks.workloads import CARTPOLE, CHEETAH, STACKED_PONG
 
 CHART = Path(__file__).parents[2] / "docs" / "rollouts.png"
 ROUNDS, TURN_SECONDS = 9, 0.6
-LINKS = {"": None, " 2 ms": {"round_trip": 0.002}, " 20 ms": {"round_trip": 0.02}}
+LINKS = {"": None, "-2ms": {"round_trip": 0.002}, "-20ms": {"round_trip": 0.02}}
 # The least multiple of each peer's speed.
 GOALS = {
-    Task(CARTPOLE): {"torchrl": 4, "release-step direct": 2.2, "envpool": 1.3, "limit": 0.68},
-    Task(CHEETAH): {"torchrl": 2, "release-step direct": 1.5, "envpool": 1.1, "limit": 0.82},
+    Task(CARTPOLE): {"torchrl": 4, "release-step-direct": 2.2, "envpool": 1.3, "limit": 0.68},
+    Task(CHEETAH): {"torchrl": 2, "release-step-direct": 1.5, "envpool": 1.1, "limit": 0.82},
 }
 OTHERS = (
     *(Task(workload, steps) for workload in (CARTPOLE, CHEETAH) for steps in (16, 1024)),
@@ -24,8 +24,8 @@ OTHERS = (
     Task(STACKED_PONG, net="cnn"),
 )
 LABELS = {
-    **{f"rollouts{name}": f"zmqvec rollouts, {name.strip() or '0 ms'} link" for name in LINKS},
-    **{f"step{name}": f"zmqvec step, {name.strip() or '0 ms'} link" for name in LINKS},
+    **{f"rollouts{name}": f"zmqvec rollouts, {name[1:-2] or 0} ms link" for name in LINKS},
+    **{f"step{name}": f"zmqvec step, {name[1:-2] or 0} ms link" for name in LINKS},
     "envpool": "EnvPool (C++ envs), no link",
     "torchrl": "TorchRL collector, no link",
     "async": "AsyncVectorEnv, no link",
@@ -36,8 +36,8 @@ def _beside_peers(report: Report, task: Task) -> None:
     openers: dict[str, Opener] = {
         "limit": partial(baselines.limit, task.workload),
         **{f"rollouts{name}": partial(collecting.rollouts, task, link=link) for name, link in LINKS.items()},
-        "unqueued 20 ms": partial(collecting.rollouts, task, queued=False, link=LINKS[" 20 ms"]),
-        **released.with_twins({"step direct": partial(collecting.stepping, task, "direct")}),
+        "unqueued-20ms": partial(collecting.rollouts, task, queued=False, link=LINKS["-20ms"]),
+        **released.with_twins({"step-direct": partial(collecting.stepping, task, "direct")}),
         "envpool": partial(collecting.envpool, task),
         "torchrl": partial(collecting.torchrl, task),
         "async": partial(collecting.async_env, task),
@@ -50,7 +50,7 @@ def _beside_peers(report: Report, task: Task) -> None:
     for peer, least in GOALS[task].items():
         report.ratio(f"{task}: rollouts / {peer}", rates, "rollouts", peer, (">=", least))
     report.ratio(f"{task}: rollouts / async", rates, "rollouts", "async")
-    for name, target in (("rollouts 2 ms", None), ("rollouts 20 ms", (">=", 0.9)), ("unqueued 20 ms", None)):
+    for name, target in (("rollouts-2ms", None), ("rollouts-20ms", (">=", 0.9)), ("unqueued-20ms", None)):
         report.ratio(f"{task}: {name} / loopback", rates, name, "rollouts", target)
     used = report.take_turns(task, {"cpu": partial(collecting.rollouts, task, cpu=True)}, 5, TURN_SECONDS)
     if used:
@@ -73,11 +73,11 @@ def run(report: Report) -> None:
         if report.wants(str(task)):
             openers = {
                 "rollouts": partial(collecting.rollouts, task),
-                "step direct": partial(collecting.stepping, task, "direct"),
+                "step-direct": partial(collecting.stepping, task, "direct"),
                 "limit": partial(baselines.limit, task.workload),
             }
             rates = report.race(task, openers, 5, TURN_SECONDS)
-            for peer in ("step direct", "limit"):
+            for peer in ("step-direct", "limit"):
                 report.ratio(f"{task}: rollouts / {peer}", rates, "rollouts", peer)
     report.notes.append(
         "rollouts: a loop of `rollouts` over TCP, begun anew in each turn. step: a loop of `step` with the "
