@@ -188,6 +188,20 @@ def test_each_rollout_of_a_loop_is_one_update_behind(inline):
     assert list(envs.rollouts(policy, 10, 0)) == []
 
 
+def test_an_update_that_differs_in_more_than_its_weights_is_loaded_anew(inline):
+    def model(op, gain):
+        return cartpole_model(
+            lambda g, obs: g.ArgMax(getattr(g, op)(g.Gemm(obs, gain * np.eye(4, 2))), axis=1)
+        )
+
+    envs, policy = inline(), zmqvec.Policy(model("Abs", 1.0))
+    for op, gain in [("Abs", 1.0), ("Neg", 1.0), ("Neg", -1.0), ("Abs", -1.0), ("Neg", 1.0)]:
+        policy.update(model(op, gain))
+        rollout = envs.rollout(policy, 5)
+        logits = {"Abs": np.abs, "Neg": np.negative}[op](gain * rollout.obs[:-1, :, :2])
+        assert np.array_equal(rollout.actions, logits.argmax(2))
+
+
 def test_a_loop_refuses_other_calls_to_its_envs_and_leaving_drops_the_queued_rollout(inline):
     envs, single = inline(), inline()
     policy = policy_for(envs)

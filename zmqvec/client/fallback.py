@@ -48,7 +48,7 @@ def roll_here(client: Client, model: Model, request: Request) -> tuple[Result, E
             lost = result.truncations & ["worker_failure" in info for info in infos]
         return result.obs, result.terminations, result.truncations, masks, lost
 
-    actor = Actor(Loaded(model), fit, ids, spec.mode.resets_at_once, spec.mode.freezes)
+    actor = Actor(Loaded(model, model.data), fit, ids, spec.mode.resets_at_once, spec.mode.freezes)
     try:
         records = actor.run(progress.before_rollout(ids), first_obs, active, request.steps, step)
     except PolicyError as error:

@@ -70,9 +70,10 @@ class Batch(abc.ABC):
         """Return the names of the wrappers that keep running statistics, which a new env lacks."""
         return []
 
-    def latest_observations(self, envs: Sequence[int]) -> list[Column]:
-        """Return a copy of the observations that these envs gave last, as a column for each leaf."""
-        out, nothing = self.blank(len(envs)), [None] * len(envs)
+    def latest_observations(self, envs: Sequence[int], out: Output) -> list[Column]:
+        """Write the observations that these envs gave last into `out`, and return its columns."""
+        nothing = [None] * len(envs)
+        out.clear()
         self.reset(envs, nothing, nothing, [False] * len(envs), out)  # An env outside the mask gives them.
         if out.failures:
             raise EnvFailures(out.failures)

@@ -205,7 +205,7 @@ class Executor:
             for env, own in zip(envs, given, strict=True):
                 batch.progress.set_sampling(env, own)
             return {"results": nothing}
-        obs, active = batch.latest_observations(envs), batch.active(envs) or nothing
+        obs, active = batch.latest_observations(envs, batch.blank(len(envs))), batch.active(envs) or nothing
         idle = batch.progress.before_rollout(envs).idle
         return {
             "results": [

@@ -48,15 +48,25 @@ class Rolled(NamedTuple):
     first_obs: list[Column]
 
 
+class _Ready(NamedTuple):
+    """A model that is loaded for some envs."""
+
+    envs: list[int]
+    agents: Sequence[Any]
+    model: Loaded
+    fit: Fit
+    actor: Actor
+    first: Output  # For the observations before a rollout.
+
+
 class PolicyHost:
     """Runs one client's rollouts on its batch."""
 
     def __init__(self, batch: Batch, access: Access, overseer: Overseer | None) -> None:
         self._batch, self._access, self._limits = batch, access, access.policy_limits
         self._overseer = overseer or Overseer([0.0], lambda: None)
-        # By id, in the order of use. Bytes are yet to be read.
-        self._models: dict[int | None, Loaded | bytes] = {}
-        self._latest: Loaded | None = None  # The last that was read. The next may differ only in its weights.
+        self._models: dict[int | None, bytes] = {}  # By id, in the order of use.
+        self._ready: list[_Ready] = []  # The last was used last.
 
     def roll(
         self,
@@ -73,12 +83,12 @@ class PolicyHost:
             step: Runs the step with this number and these actions.
         """
         batch, (in_policy, on_progress) = self._batch, self._overseer
-        model_id = self._take_model(fields)
+        data = self._take_model(fields)
         agents = agents_of(batch.metadata) if field(fields, "agents", bool, False) else ()
         if agents is None:
             raise ProtocolError("`agents` is only for games")
         interval = max(_LEAST_PROGRESS_SECONDS, field(fields, "progress", float, float("inf")))
-        report_at, first_obs = time.monotonic() + interval, batch.latest_observations(envs)
+        report_at = time.monotonic() + interval
 
         def timed_step(number: int, actions: list[Column]) -> Any:
             nonlocal report_at
@@ -93,8 +103,14 @@ class PolicyHost:
             return out.obs, out.terminations, out.truncations, batch.active(envs) if agents else None, None
 
         try:
-            fit, actor = self._load(model_id, envs, agents, steps, room)
-            active = batch.active(envs) if agents else None
+            *_, fit, actor, first = self._find(data, [*envs], agents)
+            if (size := len(envs) * fit.record_bytes(steps)) > room:
+                raise ProtocolError(
+                    f"the reply would not fit, so ask for fewer steps: {too_large(size, room)}"
+                )
+            in_policy[0] = 0.0
+            first_obs, active = batch.latest_observations(envs, first), batch.active(envs) if agents else None
+            in_policy[0] = time.monotonic()
             records = actor.run(batch.progress.before_rollout(envs), first_obs, active, steps, timed_step)
         except PolicyError as error:
             error.args = (self._with_limit(str(error)),)
@@ -104,44 +120,52 @@ class PolicyHost:
         batch.progress.after_rollout(envs, records)
         return Rolled(fit, records, first_obs)
 
-    def _take_model(self, fields: dict[str, Any]) -> int | None:
-        """Keep a request's model as the one that was used last, and return its id."""
+    def _take_model(self, fields: dict[str, Any]) -> bytes:
+        """Return a request's model, and keep it as the one that was used last."""
         if not (self._access.private or self._limits):
             raise Refusal("not_allowed", "rollouts need `--allow-policies` on the worker")
-        model_id, data = field(fields, "model_id", int, None), field(fields, "model", bytes, None)
-        known = self._models.pop(model_id, None)
-        if data is None and known is None:
+        model_id = field(fields, "model_id", int, None)
+        data = field(fields, "model", bytes, self._models.get(model_id))
+        if data is None:
             raise ProtocolError("the batch does not have this model, so the request needs `model`")
-        self._models[model_id] = own = known if data is None and known is not None else data or b""
-        if len(self._models) > KEPT_MODELS:
-            del self._models[next(iter(self._models))]
-        if self._limits and isinstance(own, bytes) and len(own) > self._limits.model_bytes:
+        others = [each for each in self._models.items() if each[0] != model_id]
+        self._models = dict([*others, (model_id, data)][-KEPT_MODELS:])
+        if self._limits and len(data) > self._limits.model_bytes:
             raise Refusal(
                 "not_allowed",
-                f"the model has {len(own) / MIB:.3g} MiB, and the worker's `--max-policy-mb` is "
+                f"the model has {len(data) / MIB:.3g} MiB, and the worker's `--max-policy-mb` is "
                 f"{self._limits.model_bytes / MIB:.3g}",
             )
-        return model_id
+        return data
 
-    def _load(
-        self, model_id: int | None, envs: Sequence[int], agents: Sequence[Any], steps: int, room: int
-    ) -> tuple[Fit, Actor]:
+    def _find(self, data: bytes, envs: list[int], agents: Sequence[Any]) -> _Ready:
+        for at, each in enumerate(self._ready):
+            if each.envs == envs and each.agents == agents and each.model.become(data):
+                self._ready.append(self._ready.pop(at))
+                break
+        else:
+            del self._ready[: 1 - KEPT_MODELS]
+            self._ready.append(self._load(data, envs, agents))
+        return self._ready[-1]
+
+    def _load(self, data: bytes, envs: list[int], agents: Sequence[Any]) -> _Ready:
         try:
-            from zmqvec.policy import checker, runtime
+            from zmqvec.policy import checker, loaded, model, runtime
         except ImportError as error:
             raise Refusal("unsupported", f"the worker lacks the extra `policy`: {error}") from error
-        batch, mode = self._batch, self._batch.rules.autoreset
-        self._overseer.in_policy[0] = time.monotonic()
+        batch, mode, limits = self._batch, self._batch.rules.autoreset, self._limits
+        self._overseer.in_policy[0], first = time.monotonic(), batch.blank(len(envs))
         try:
-            if self._limits:
-                runtime.cap_memory(self._limits.memory_bytes)
-            with _memory_limit(self._limits and self._limits.memory_bytes):
-                if isinstance(own := self._models[model_id], bytes):
-                    own = self._models[model_id] = self._read(own)
+            if limits:
+                runtime.cap_memory(limits.memory_bytes)
+            with _memory_limit(limits and limits.memory_bytes):
+                own = loaded.Loaded(model.Model.read(data, trusted=not limits), data)
                 fit = Fit(own.signature, batch.observations, batch.actions, agents)
-                self._check_size(fit, len(envs), steps, room)
+                if limits and fit.row_bytes() * (len(envs) + 3) > limits.memory_bytes // 4:
+                    raise MemoryError
                 env_ids = [batch.rules.first_env + env for env in envs]
-                return fit, Actor(own, fit, env_ids, mode.resets_at_once, mode.freezes)
+                actor = Actor(own, fit, env_ids, mode.resets_at_once, mode.freezes)
+                return _Ready(envs, agents, own, fit, actor, first)
         except MemoryError:
             raise Refusal("not_allowed", self._with_limit("Failed to allocate the model")) from None
         except checker.ForbiddenModelError as error:
@@ -151,21 +175,6 @@ class PolicyHost:
             raise Refusal("unsupported" if message == str(error) else "not_allowed", message) from None
         except ValueError as error:
             raise ProtocolError(str(error)) from None
-
-    def _read(self, data: bytes) -> Loaded:
-        from zmqvec.policy.loaded import Loaded
-        from zmqvec.policy.model import Model
-
-        if not (self._latest and (version := self._latest.next_version(data))):
-            version = Loaded(Model.read(data, trusted=not self._limits))
-        self._latest = version
-        return version
-
-    def _check_size(self, fit: Fit, envs: int, steps: int, room: int) -> None:
-        if self._limits and fit.row_bytes() * (envs + 3) > self._limits.memory_bytes // 4:
-            raise MemoryError
-        if (size := envs * fit.record_bytes(steps)) > room:
-            raise ValueError(f"the reply would not fit, so ask for fewer steps: {too_large(size, room)}")
 
     def _with_limit(self, message: str) -> str:
         if self._limits and any(sign in message for sign in _NO_MEMORY):

@@ -7,7 +7,6 @@ version. The two ways can differ in the last bit, so the choice depends on the m
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Callable, Mapping
 
@@ -19,7 +18,7 @@ from zmqvec.policy.model import Model, parse
 from zmqvec.policy.runtime import Session
 from zmqvec.policy.signature import Tensor
 
-_MOST_INPUT_BYTES, _MOST_INPUTS, _MOST_SESSIONS = 1 << 20, 128, 4
+_MOST_INPUT_BYTES, _MOST_INPUTS, _MOST_AXES = 1 << 20, 128, 8
 _PREPACKING = frozenset({"Conv", "GRU", "LSTM", "RNN"})
 _FLOATS: dict[int, np.dtype] = {
     onnx.TensorProto.FLOAT: np.dtype(np.float32),
@@ -28,64 +27,77 @@ _FLOATS: dict[int, np.dtype] = {
 
 
 class Loaded:
-    """One version of a model. It never changes."""
+    """A model, and then any later version that differs only in its weights.
 
-    def __init__(self, model: Model) -> None:
-        self.signature, self._graph = model.signature, model.data
-        self._sessions: dict[int, Session] = {}  # By their rows. All versions of one outline share them.
+    Args:
+        source: The bytes that the model was read from.
+    """
+
+    def __init__(self, model: Model, source: bytes) -> None:
+        self.signature, self._source, self._graph = model.signature, source, model.data
         self._weights: dict[str, np.ndarray] = {}
-        self._outline: bytes | None = None  # The model without the bytes of `_weights`.
-        if len(model.data) > _MOST_INPUT_BYTES:
+        self._places: list[tuple[memoryview, slice]] = []  # Each weight's memory, and its bytes in a version.
+        self._rest: list[slice] = []  # All other bytes of a version, and what they must be.
+        self._outline = b""
+        if len(model.data) <= _MOST_INPUT_BYTES:
+            self._make_weights_inputs(parse(model.data))
+            self._copy_weights(model.data)
+
+    def _make_weights_inputs(self, proto: onnx.ModelProto) -> None:
+        graph = proto.graph
+        if not _PREPACKING.isdisjoint(node.op_type for node in graph.node):
             return
-        graph = (proto := parse(model.data)).graph
-        if _PREPACKING.isdisjoint(node.op_type for node in graph.node) and (weights := _take_weights(proto)):
-            self._weights, self._outline = weights, proto.SerializeToString()
-            for at, tensor in reversed([*enumerate(graph.initializer)]):
-                if tensor.name in weights:
-                    graph.input.append(
-                        onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
-                    )
-                    del graph.initializer[at]
-            self._graph = proto.SerializeToString()
+        if not len({each.name for each in graph.initializer}) == len(graph.initializer) <= _MOST_INPUTS:
+            return
+        forms = {each.name: form for each in graph.initializer if (form := _form(each))}
+        self._weights = aligned_zeros(forms, ())[0]
+        filled = []
+        for filler in (b"\0", b"\1"):  # The two differ just where the weights lie.
+            for tensor in [each for each in graph.initializer if each.name in forms]:
+                tensor.raw_data = filler * forms[tensor.name].nbytes
+            filled.append(np.frombuffer(proto.SerializeToString(), np.uint8))
+        edges = [0, *(np.flatnonzero(np.diff(filled[0] != filled[1], append=False)) + 1).tolist(), None]
+        self._rest = [*map(slice, edges[::2], edges[1::2])]
+        self._outline = b"".join(map(filled[0].tobytes().__getitem__, self._rest))
+        memories = [each.data.cast("B") for each in self._weights.values()]
+        self._places = [*zip(memories, map(slice, edges[1:-1:2], edges[2::2]), strict=True)]
+        for at, tensor in reversed([*enumerate(graph.initializer)]):
+            if tensor.name in forms:
+                graph.input.append(
+                    onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+                )
+                del graph.initializer[at]
+        self._graph = proto.SerializeToString()
 
-    def next_version(self, data: bytes) -> Loaded | None:
-        """Return the model in `data` if only its weights differ, so that it needs no check and no loading.
+    def _copy_weights(self, data: bytes) -> None:
+        for memory, own in self._places:
+            memory[:] = memoryview(data)[own]
 
-        Raises ValueError.
+    def become(self, data: bytes) -> bool:
+        """Take the weights of the model in `data` if nothing else differs, and tell whether it is now that.
+
+        Such a version needs no check, since none of it is parsed.
         """
-        if self._outline is None or len(data) > _MOST_INPUT_BYTES:
-            return None
-        weights = _take_weights(proto := parse(data))
-        if weights.keys() != self._weights.keys() or proto.SerializeToString() != self._outline:
-            return None
-        (version := copy.copy(self))._weights = weights
-        return version
+        if data is not self._source and data != self._source:
+            same_size = self._places and len(data) == len(self._outline) + sum(
+                len(own) for own, _ in self._places
+            )
+            if not same_size or b"".join(map(data.__getitem__, self._rest)) != self._outline:
+                return False
+            self._copy_weights(data)
+        self._source = data
+        return True
 
     def bound(
         self, rows: int, inputs: Mapping[str, np.ndarray], outputs: Mapping[str, np.ndarray]
     ) -> Callable[[], None]:
-        """As `Session.bound`, for arrays with that many rows. The caller keeps this alive too."""
-        if rows not in self._sessions:
-            if len(self._sessions) >= _MOST_SESSIONS:
-                del self._sessions[next(iter(self._sessions))]
-            self._sessions[rows] = Session(self._graph, rows)
-        return self._sessions[rows].bound({**inputs, **self._weights}, outputs)
+        """Load it for arrays with that many rows, and return `Session.bound`. The caller keeps this alive."""
+        return Session(self._graph, rows).bound({**inputs, **self._weights}, outputs)
 
 
-def _take_weights(proto: onnx.ModelProto) -> dict[str, np.ndarray]:
-    """Return the tensors of floats that a model holds as plain bytes, and leave those empty in it."""
-    found, forms, tensors = {}, {}, proto.graph.initializer
-    for tensor in tensors if len({each.name for each in tensors}) == len(tensors) <= _MOST_INPUTS else ():
-        dtype, shape, data = _FLOATS.get(tensor.data_type), (*tensor.dims,), tensor.raw_data
-        if (
-            dtype is not None
-            and 0 < len(shape) <= 8
-            and min(shape) > 0
-            and len(data) == math.prod(shape) * dtype.itemsize
-        ):
-            found[tensor.name], forms[tensor.name] = data, Tensor(dtype, shape)
-            tensor.ClearField("raw_data")
-    weights = aligned_zeros(forms, ())[0]
-    for name, array in weights.items():
-        array.data.cast("B")[:] = found[name]
-    return weights
+def _form(tensor: onnx.TensorProto) -> Tensor | None:
+    """Return the dtype and shape of a tensor, if it is an array of floats that is held as plain bytes."""
+    dtype, shape = _FLOATS.get(tensor.data_type), (*tensor.dims,)
+    if dtype is None or not 0 < len(shape) <= _MOST_AXES or min(shape) < 1:
+        return None
+    return Tensor(dtype, shape) if len(tensor.raw_data) == math.prod(shape) * dtype.itemsize else None

@@ -22,7 +22,7 @@ _READING = frozenset(
     {"item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__float__", "__index__"}
 )
 _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module())) - {"training"}
-_MOST_DEPTH = 3
+_SCALARS, _MOST_DEPTH = (bool, int, float, str), 3
 
 
 class FixedNoise(TorchFunctionMode):
@@ -128,20 +128,24 @@ def no_side_effects(module: torch.nn.Module) -> Iterator[None]:
         )
 
 
-def settings_of(module: torch.nn.Module) -> list[Any]:
-    """Return what an export keeps as constants, as far as it can be seen: classes and plain attributes."""
-    return [
-        (
-            type(each),
-            [(name, _plain(value)) for name, value in vars(each).items() if name not in _OF_EVERY_MODULE],
-        )
-        for each in module.modules()
-    ]
+def contents_of(module: torch.nn.Module) -> tuple[dict[str, torch.Tensor], list[Any]]:
+    """Return a module's weights by an export's names, and what an export keeps as constants.
+
+    Those are its classes and plain attributes, as far as they can be seen.
+    """
+    weights, settings = {}, list[Any]()
+    for prefix, each in module.named_modules(prefix="module", remove_duplicate=False):
+        own = vars(each)
+        for name, tensor in (*own["_parameters"].items(), *own["_buffers"].items()):
+            if tensor is not None:
+                weights[f"{prefix}.{name}"] = tensor
+        settings.append((type(each), {name: _plain(own[name]) for name in own.keys() - _OF_EVERY_MODULE}))
+    return weights, settings
 
 
 def _plain(value: Any, depth: int = 0) -> Any:
     """Return something that compares equal as long as the numbers in a value stay the same."""
-    if value is None or isinstance(value, bool | int | float | str):
+    if value is None or isinstance(value, _SCALARS):
         return repr(value)
     if (
         isinstance(value, torch.nn.Parameter | torch.nn.Module | torch.distributions.Distribution)
@@ -154,6 +158,7 @@ def _plain(value: Any, depth: int = 0) -> Any:
         return value.tobytes()
     if isinstance(value, list | tuple):
         return [_plain(item, depth + 1) for item in value]
-    is_data = not isinstance(value, torch.optim.Optimizer | type) and not callable(value)
-    items = value if isinstance(value, dict) else getattr(value, "__dict__", {}) if is_data else {}
+    if callable(value) or isinstance(value, torch.optim.Optimizer):
+        return getattr(value, "__qualname__", None)
+    items = value if isinstance(value, dict) else getattr(value, "__dict__", {})
     return [_plain(item, depth + 1) for item in items.values()]

@@ -22,8 +22,8 @@ from zmqvec.policy.torch_checks import (
     NOISE_LEVELS,
     ExportableIntegers,
     FixedNoise,
+    contents_of,
     no_side_effects,
-    settings_of,
 )
 from zmqvec.protocol.leaves import FlatSpace, Leaf
 
@@ -64,24 +64,23 @@ class Export:
         """Return a model of the module as it is now, or raise ValueError with the cause."""
         if not isinstance(module, torch.nn.Module):
             raise TypeError(f"expected a torch.nn.Module, got a {type(module).__name__}")
-        weights = {
-            f"module.{name}": each
-            for named in (module.named_parameters, module.named_buffers)
-            for name, each in named(remove_duplicate=False)
-        }
-        shapes = {name: (each.dtype, [*each.shape]) for name, each in weights.items()}
+        weights, settings = contents_of(module)
+        shapes = {name: (each.dtype, each.shape) for name, each in weights.items()}
         if self._shapes is not None and shapes != self._shapes:
             name = next(
                 name for name in (*shapes, *self._shapes) if shapes.get(name) != self._shapes.get(name)
             )
-            has, had = (" ".join(map(str, each.get(name, ["missing"]))) for each in (shapes, self._shapes))
+            has, had = (
+                f"{each[name][0]} {[*each[name][1]]}" if name in each else "missing"
+                for each in (shapes, self._shapes)
+            )
             raise ValueError(
                 f"an update must have the shapes of the policy, but its `{name[7:]}` is {has}, and the "
                 f"policy's is {had}. Make a new Policy for another model"
             )
-        if not self._latest or self._latest[0] != settings_of(module):
+        if not self._latest or self._latest[0] != settings:
             proto, model = self._export(module, weights)
-            self._latest, self._shapes = (settings_of(module), proto, model), shapes
+            self._latest, self._shapes = (contents_of(module)[1], proto, model), shapes
             return model
         _, proto, first = self._latest
         for tensor in proto.graph.initializer:

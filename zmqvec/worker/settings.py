@@ -134,7 +134,7 @@ class Settings:
         64.0, number("MiB", "MIB", 0.001, 2047), "The largest model. Default: {:g}."
     )
     max_policy_memory_mb: float = setting(
-        1024.0, number("MiB", "MIB", 16, 1 << 24), "Memory for a model, in each runner. Default: {:g}."
+        1024.0, number("MiB", "MIB", 16, 1 << 24), "Memory to load a model, and to run it. Default: {:g}."
     )
     max_policy_seconds: float = setting(
         10.0, seconds(0.5), "Time to load a model, and for each of its steps. Default: {:g}."
