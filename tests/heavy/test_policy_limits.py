@@ -128,6 +128,14 @@ def test_a_few_bytes_cannot_take_a_gigabyte(batch, work, prepared):
     assert work is many_folds or "--max-policy-memory-mb` of 200" in error["message"]
 
 
+def test_wide_noise_counts_as_memory(batch):
+    proto = model_with(prepared=True)
+    proto.graph.input.append(
+        helper.make_tensor_value_info("normal:1", onnx.TensorProto.FLOAT, ["n", 1 << 21])
+    )
+    assert "--max-policy-memory-mb" in refusal(batch, proto)
+
+
 def test_outputs_that_would_not_fit_are_refused_before_they_are_allocated(batch):
     proto = model_with(prepared=True)
     proto.graph.output.append(helper.make_tensor_value_info("obs", onnx.TensorProto.FLOAT, ["n", 1 << 25]))

@@ -224,6 +224,67 @@ def test_kills_change_nothing(connect, twin, trap, on_failure, direct, mode):
     assert trap.sprung() and restarts(envs) >= 3
 
 
+@pytest.mark.parametrize("killed", [False, True])
+def test_no_state_passes_into_an_episode_that_step_began(connect, killed):
+    envs = connect(on_failure="replay", env_kwargs={"length": 4})
+    policy = policy_for(envs)
+    assert envs.rollout(policy, 4).terminations[-1].all()
+    envs.step([0] * 5)
+    if killed:
+        kill_runner(envs, 0)
+    assert not envs.rollout(policy, 1).state["age"].any()
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_no_state_passes_to_an_agent_that_came_back_in_a_step(connect, killed):
+    rows = AgentRows(games := connect(env="Game", counts=(30, 20), on_failure="replay"))
+    policy = policy_for(rows)
+    rows.reset(seed=0)
+    stayed = rows.rollout(policy, 1).infos[0]["agent_active"].copy()
+    for _ in range(3):
+        active = rows.step(np.zeros(200, int))[4]["agent_active"]
+        stayed &= active
+    if killed:
+        kill_runner(games, 0)
+    ages = rows.rollout(policy, 1).state["age"]
+    assert (active & ~stayed)[::4].any() and np.array_equal(ages[active], stayed[active])
+
+
+@pytest.mark.filterwarnings("ignore:the policy runs in this process")
+@pytest.mark.parametrize("share", [0.2, 0.44, 0.6])
+def test_steps_that_nearly_fill_a_message_still_roll_out(open_by, share):
+    envs = open_by(
+        "remote", Steady, 1, 1, max_message_mb=1, env_kwargs={"size": int(share * 2**20), "noise": True}
+    )
+    graph = Graph()
+    first_byte = graph.Gather(graph.input("obs", envs.single_observation_space.shape, 2), np.int64(0), axis=1)
+    policy = zmqvec.Policy(
+        graph.output("action", graph.Add(graph.Mod(first_byte, np.uint8(2)), np.uint8(1))).bytes()
+    )
+    envs.reset(seed=0)
+    assert [each.obs[-1, 0, 0] for each in envs.rollouts(policy, 20, 2)] == [39, 79]
+
+
+@pytest.mark.filterwarnings("ignore:.*cut short|.*killed|.*not closed")
+@pytest.mark.parametrize("then", ["raise", "replay", "close"])
+def test_after_ctrl_c_a_long_rollout_is_not_waited_for(open_by, then):
+    options = {"on_failure": "raise" if then == "close" else then, "env_kwargs": {"seconds": 0.1}}
+    envs = open_by("direct", Steady, 1, 1, **options)
+    policy = policy_for(envs)
+    envs.reset()
+    envs.rollout(policy, 1)
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(1, os.kill, [os.getpid(), signal.SIGINT]).start()
+        list(envs.rollouts(policy, 1000))
+    started = time.monotonic()
+    if then == "close":
+        envs.close()
+    else:
+        envs.reset()
+        assert envs.rollout(policy, 2).valid.all()
+    assert time.monotonic() - started < 40
+
+
 def test_a_kill_after_a_restore_keeps_the_snapshots_sampling(connect, twin):
     envs, alone = connect(on_failure="restore"), twin()
     policy = policy_for(envs)

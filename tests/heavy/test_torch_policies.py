@@ -1,6 +1,10 @@
 """Policies from PyTorch modules."""
 
+import dataclasses
 import random
+import re
+import subprocess
+import sys
 
 import gymnasium as gym
 import numpy as np
@@ -13,6 +17,7 @@ from torch.distributions import Bernoulli, Beta, Categorical, Independent, Norma
 import zmqvec
 from tests.support.games import alike
 from tests.support.policies import assert_same
+from tests.support.workers import ROOT
 from zmqvec.adapters.pettingzoo import AgentRows
 from zmqvec.adapters.torch import TorchVectorEnv
 
@@ -239,6 +244,98 @@ def test_an_update_sees_a_plain_attribute_and_the_mode(make):
     assert np.allclose(rollout.actions, agent(torch.tensor(rollout.obs[:-1])).detach(), atol=1e-6)
 
 
+class Scale:
+    def __init__(self):
+        self.gain = np.float32(1)
+
+    def __call__(self, obs):
+        return obs * float(self.gain)
+
+
+@dataclasses.dataclass(slots=True)
+class Config:
+    gain: float = 1.0
+
+
+def hiding_places():
+    """Return a module that has a gain in each place, and by the place's name what doubles that gain."""
+
+    class Hider(nn.Module):
+        gain = 1.0
+
+        def __init__(self, place):
+            super().__init__()
+            self.place, self.scale, self.config, self.listed = place, Scale(), Config(), [nn.Linear(4, 4)]
+            self.weight, self.unused, self.noise = (
+                nn.Parameter(torch.ones(())),
+                nn.Linear(1, 1),
+                Normal(1.0, 1.0),
+            )
+            self.register_buffer("fleeting", torch.ones(()), persistent=False)
+            self.register_buffer("one", torch.ones(()))
+            self.register_buffer("twin", self.one)
+
+        def forward(self, obs):
+            self.latest = obs
+            gain = {
+                "data": lambda: self.weight.exp().data + self.weight,
+                "tensor": lambda: torch.tensor([self.weight]),
+                "fleeting": lambda: self.fleeting,
+                "twin": lambda: self.one + 3 * self.twin,
+                "distribution": lambda: self.noise.mean,
+            }.get(self.place, lambda: self.gain * self.config.gain)()
+            return self.listed[0](self.scale(obs)) * gain
+
+    return Hider, {
+        "data": lambda own: own.weight.mul_(2),
+        "tensor": lambda own: own.weight.mul_(2),
+        "fleeting": lambda own: own.fleeting.mul_(2),
+        "twin": lambda own: setattr(own, "twin", own.twin * 2),
+        "distribution": lambda own: setattr(own, "noise", Normal(2.0, 1.0)),
+        "callable": lambda own: setattr(own.scale, "gain", np.float32(2)),
+        "slots": lambda own: setattr(own.config, "gain", 2.0),
+        "class": lambda own: setattr(type(own), "gain", 2.0),
+        "list": lambda own: own.listed[0].weight.mul_(2),
+    }
+
+
+@pytest.mark.parametrize("place", hiding_places()[1])
+def test_an_update_sees_what_the_export_took_for_a_constant(make, place):
+    (hider, doubling), envs = hiding_places(), make(actions=box(4))
+    agent = hider(place).requires_grad_(False)
+    agent.listed[0].requires_grad_(False)
+    policy = zmqvec.Policy.from_torch(agent, envs)
+    first = policy._model.signature
+    agent.unused.reset_parameters(), agent(torch.ones(3, 4))
+    policy.update(agent)
+    assert policy._model.signature is first  # It was not exported again.
+    doubling[place](agent)
+    policy.update(agent)
+    rollout = envs.rollout(policy, 2)
+    assert np.allclose(rollout.actions, agent(torch.tensor(rollout.obs[:-1])), atol=1e-5)
+
+
+def test_several_choices_may_be_one_categorical_with_a_mask(make):
+    def forward(self, obs):
+        logits = self.net(obs["x"]).view(-1, 2, 3).masked_fill(obs["mask"] == 0, -torch.inf)
+        return Categorical(logits=logits).sample()
+
+    class Masks(spaces.Box):
+        def sample(self):
+            return np.array([[0, 1, 1], [1, 0, 1]], np.int8)
+
+    envs = make(spaces.Dict(x=box(4), mask=Masks(0, 1, (2, 3), np.int8)), spaces.MultiDiscrete([3, 3]), 30)
+    actions = envs.rollout(zmqvec.Policy.from_torch(Module(forward, net=mlp(4, 6)), envs), 4).actions
+    assert {*map(tuple, actions.reshape(-1, 2).tolist())} == {(1, 0), (1, 2), (2, 0), (2, 2)}
+
+
+def test_noise_may_be_drawn_in_place(make):
+    agent = Module(lambda _, obs: 1 + torch.empty_like(obs).normal_(std=0.1))
+    envs = make(actions=box(4), count=50)
+    actions = envs.rollout(zmqvec.Policy.from_torch(agent, envs), 20).actions
+    assert (actions.mean(), actions.std()) == pytest.approx((1, 0.1), abs=0.01)
+
+
 def test_weights_that_are_equal_or_shared_are_each_refilled(make):
     one, other = nn.Linear(4, 4), nn.Linear(4, 4)
     other.load_state_dict(one.state_dict())
@@ -269,6 +366,15 @@ def counting(self, obs):
     return obs
 
 
+def scheduled(self, obs):
+    self.steps = getattr(self, "steps", 0) + 1
+    return obs
+
+
+def mixing_behind_zeros(self, obs):
+    return obs + Categorical(logits=self.zeros(obs - obs.mean(0))).sample()[:, None]
+
+
 def shifted_in_a_trace(_, obs):
     return obs + 1 if torch.jit.is_tracing() else obs
 
@@ -289,6 +395,12 @@ def shifted_in_a_trace(_, obs):
         (lambda _, obs: obs.reshape(len(obs), 4), "cannot run the model"),
         (lambda self, obs: self.drop(obs), r"dropout.*eval\(\)"),
         (lambda self, obs: self.norm(obs), "changes its buffer `norm.running_mean`"),
+        (scheduled, "changes its attribute `steps`"),
+        (mixing_behind_zeros, "depends on the other envs"),
+        (
+            lambda self, obs: obs if torch.equal(self.norm.weight, self.norm.bias) else -obs,
+            "takes a Python value",
+        ),
         (counting, "changes its buffer `norm.running_mean`"),
         (shifted_in_a_trace, "computes something else.*64 of 64 samples its `action` differs"),
         (lambda _, obs: (obs, obs.sum(1)), "returned a tuple. Return the action as a tensor, or a dict"),
@@ -299,7 +411,8 @@ def shifted_in_a_trace(_, obs):
     ],
 )
 def test_a_module_that_an_export_would_not_equal_is_refused_with_the_cause(make, forward, message):
-    agent = Module(forward, norm=nn.BatchNorm1d(4), drop=nn.Dropout())
+    agent = Module(forward, norm=nn.BatchNorm1d(4), drop=nn.Dropout(), zeros=nn.Linear(4, 3))
+    nn.init.zeros_(agent.zeros.weight)
     with pytest.raises(ValueError, match=message):
         zmqvec.Policy.from_torch(agent, make(actions=box(4)))
     assert not agent.norm.running_mean.any()
@@ -316,13 +429,18 @@ def test_an_update_of_another_shape_is_refused_and_changes_nothing(make):
     assert_same(envs.rollout(policy, 3), expected)
 
 
-def test_scaled_images_reach_the_policy_as_they_reach_the_caller(make):
+def test_scaled_images_reach_the_policy_as_they_reach_the_caller(make, tmp_path):
     envs = TorchVectorEnv(make(IMAGE, box(3), autoreset_mode="SameStep"), scale_images=True)
     agent = Module(lambda self, obs: self.net(obs.permute(0, 3, 1, 2)), net=cnn())
     for rollout in envs.rollouts(zmqvec.Policy.from_torch(agent, envs), 5, 2):
         assert rollout.obs.max() == 1 and rollout.infos[4]["final_obs"][0].max() == 1
         assert torch.allclose(rollout.actions[2], agent(rollout.obs[2]), atol=1e-5)
         assert rollout.rewards.dtype == torch.float64 and rollout.valid.dtype == torch.bool
+    zmqvec.Policy.from_torch(agent, envs).save(tmp_path / "model.onnx")
+    bare = envs.env.rollout(zmqvec.Policy(tmp_path / "model.onnx"), 1)
+    assert np.allclose(bare.actions[0], agent(torch.tensor(bare.obs[0]) / 255).detach(), atol=1e-5)
+    with pytest.raises(ValueError, match="scale images otherwise"):
+        envs.rollout(zmqvec.Policy.from_torch(agent, envs.env), 1)
 
 
 def test_agent_rows_give_tensors():
@@ -332,3 +450,12 @@ def test_agent_rows_give_tensors():
         rollout = rows.rollout(zmqvec.Policy.from_torch(agent, rows), 6)
     assert torch.equal(rollout.actions.flatten(), agent(rollout.obs[:-1].flatten(0, 1)))
     assert rollout.valid.shape == (6, 8) and 0 < rollout.valid.sum() < 36
+
+
+def test_the_example_of_the_docs_runs():
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/rollouts.md").read_text(), re.DOTALL)[1]
+    done = subprocess.run(
+        [sys.executable, "-W", "error::UserWarning", "-c", example], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert [8 < float(line) < 500 for line in done.stdout.split()] == [True] * 10

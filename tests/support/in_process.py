@@ -76,7 +76,7 @@ class Process:
 class Supervisor:
     counters = _COUNTERS
 
-    def __init__(self, poller, limits, on_message, on_exit, **_):
+    def __init__(self, poller, limits, on_message, on_exit, *_, **__):
         self.processes, self.stopped = {}, deque()
         self._poller, self._limits, self._on_message, self._on_exit = poller, limits, on_message, on_exit
 

@@ -15,7 +15,6 @@ from gymnasium.vector import VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
 from zmqvec import Policy, Rollout, Snapshot
-from zmqvec.policy.policy import DividingPolicy
 from zmqvec.policy.signature import leaf_name
 from zmqvec.protocol.leaves import FlatSpace
 from zmqvec.protocol.steps import LazyList
@@ -59,6 +58,8 @@ class TorchVectorEnv(VectorWrapper):
         self._layout = FlatSpace(envs.single_observation_space)
         parts = [leaf.pick(envs.single_observation_space) for leaf in self._layout.leaves]
         self._scaled = [scale_images and _is_image(part) for part in parts]
+        scaled = itertools.compress(self._layout.leaves, self._scaled)
+        self._scaled_names = frozenset(leaf_name("obs", leaf.path) for leaf in scaled)  # For `from_torch`.
         if any(self._scaled):
             self.single_observation_space = _scaled_space(envs.single_observation_space)
             self.observation_space = batch_space(self.single_observation_space, envs.num_envs)
@@ -85,13 +86,13 @@ class TorchVectorEnv(VectorWrapper):
         return self._results(*self._inner("step_many")(_arrays(actions), **_plain(kwargs)))
 
     def rollout(self, policy: Policy, steps: int, **kwargs: Any) -> Rollout:
-        """`episodes` stays a NumPy array. With `scale_images`, the policy sees scaled images too."""
-        return self._rollout(self._inner("rollout")(self._seeing_ours(policy), steps, **_plain(kwargs)))
+        """`episodes` stays a NumPy array. A policy from `from_torch(module, self)` scales its images too."""
+        return self._rollout(self._inner("rollout")(self._checked(policy), steps, **_plain(kwargs)))
 
     def rollouts(
         self, policy: Policy, steps: int, count: int | None = None, **kwargs: Any
     ) -> Iterator[Rollout]:
-        inner = self._inner("rollouts")(self._seeing_ours(policy), steps, count, **_plain(kwargs))
+        inner = self._inner("rollouts")(self._checked(policy), steps, count, **_plain(kwargs))
 
         def converted() -> Iterator[Rollout]:
             with contextlib.closing(inner):
@@ -99,10 +100,14 @@ class TorchVectorEnv(VectorWrapper):
 
         return converted()
 
-    def _seeing_ours(self, policy: Policy) -> Policy:
-        leaves = itertools.compress(self._layout.leaves, self._scaled)
-        divisors = {leaf_name("obs", leaf.path): 255.0 for leaf in leaves}
-        return DividingPolicy(policy, divisors) if divisors and isinstance(policy, Policy) else policy
+    def _checked(self, policy: Policy) -> Policy:
+        export = getattr(policy, "_export", None)
+        if export and export.scaled != self._scaled_names:
+            raise ValueError(
+                "this policy was made for envs that scale images otherwise than these do. Give this "
+                "TorchVectorEnv to Policy.from_torch"
+            )
+        return policy
 
     def _rollout(self, rollout: Rollout) -> Rollout:
         arrays = {name: self._tensors(getattr(rollout, name)) for name in _ARRAYS_OF_ROLLOUT}

@@ -15,6 +15,7 @@ from zmqvec.errors import WorkerTimeoutError
 from zmqvec.protocol.request import EnvSet, members
 
 _LAST_CHANCE_SECONDS = 2.0  # For an overdue request, before a reset replaces its batch.
+_GIVEN_UP_SECONDS = 5.0  # How long a reset or `close` waits for a rollout that its caller has given up.
 _MOST_PROGRESS_SECONDS = 0.5  # Under the silence after which a connection sends its requests again.
 _SLOW = ("reset", "restore", "replay", "snapshot", "load")  # They have the timeout of a reset.
 
@@ -80,10 +81,20 @@ class Deadlines:
         return "timeout", timeouts.request
 
     def note_progress(self, batch: Batch, now: float) -> None:
-        """Give a batch's rollout its time anew, since it has finished another step."""
-        for flight in self._flights.values():
-            if flight.request.policy and flight.waiting & batch.envs and batch in flight.leg.rows_of:
+        """Give a batch's rollout its time anew, since it has finished another step.
+
+        If its caller has given it up and sent a reset, it has only a last chance, as after a timeout.
+        """
+        flights = [
+            each for each in self._flights.values() if each.waiting & batch.envs and batch in each.leg.rows_of
+        ]
+        resets = [each.sent_at for each in flights if each.pending.replaces & batch.envs == batch.envs]
+        for flight in flights:
+            if flight.request.policy:
                 wait = self._wait(flight, batch)
+                if resets and flight.pending.given_up_at < now:
+                    wait.deadline = min(wait.deadline, resets[0] + _GIVEN_UP_SECONDS)
+                    return
                 wait.deadline, wait.excused = max(wait.deadline, now + self._timeout(flight, batch)[1]), False
                 return
 
@@ -124,6 +135,7 @@ class Deadlines:
         for flight, batch, wait, _ in self.running():
             # A poll with a short timeout makes a request overdue long before the vector env's own has passed.
             deadline = wait.since + self._timeout(flight, batch)[1] if wait.overdue else wait.deadline
+            deadline = min(deadline, flight.pending.given_up_at + _GIVEN_UP_SECONDS)
             if deadline > now and not flight.pending.own:
                 found[batch] = deadline
         return found

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -134,7 +135,8 @@ class Dispatcher:
         queued = [*batch.queue]
         batch.queue.clear()
         for pending, request in queued:
-            self.send(pending, request)
+            if pending.given_up_at == math.inf:
+                self.send(pending, request)
 
     def flights_of(self, batch: Batch) -> list[Flight]:
         return [

@@ -10,9 +10,10 @@ import numpy as np
 
 from zmqvec.client.options import Timeouts
 from zmqvec.client.spec import Spec
+from zmqvec.envs.agent_masks import ACTIVE
 from zmqvec.envs.autoreset import DONE, FREEZE, LOST, RUNNING
 from zmqvec.envs.progress import Progress, summed
-from zmqvec.protocol.infos import parts_to_list, to_columns
+from zmqvec.protocol.infos import arrays_named, parts_to_list, to_columns
 from zmqvec.protocol.limits import MIB
 from zmqvec.protocol.request import EnvSet, Request, Selection, Selections, members
 from zmqvec.protocol.result import Result
@@ -79,9 +80,9 @@ class EnvStates:
         if self.latest:
             if request.policy and steps and self._spec.options.replays:
                 request = Request("step", env_ids, request.policy.fit.played(steps.records), request.steps)
-            self.latest.record(request, result)
             if self._follows_progress or self.progress.states or steps:
-                self._add_progress(result)
+                self._add_progress(result, self.latest.agents.get(ACTIVE))
+            self.latest.record(request, result)
         if self.unflagged or self.unseen:
             self._flag(result, env_ids.bits)
         if self._tracks_done and self._mode is FREEZE:
@@ -90,14 +91,23 @@ class EnvStates:
         elif self._tracks_done:
             self._done[env_ids.index] = result.terminations | result.truncations
 
-    def _add_progress(self, result: Result) -> None:
+    def _add_progress(self, result: Result, active: np.ndarray | None) -> None:
+        """`active` has the agents of all games that acted in the first of these steps."""
         ids, steps, progress = result.env_ids.ids.tolist(), result.steps, self.progress
         is_rollout = steps is not None and steps.records is not None
+        if active is not None and progress.states and not is_rollout:
+            progress.forget_absent(ids, active[result.env_ids.index])
+            for infos in steps.infos[:-1] if steps else ():
+                for rows, masks in arrays_named(infos, ACTIVE):
+                    progress.forget_absent([ids[row] for row in rows], masks)
         if self._follows_progress or (progress.states and not is_rollout):
             own = steps or result
             columns = own.rewards, own.terminations, own.truncations
             for rewards, terminations, truncations in zip(*columns, strict=True) if steps else [columns]:
                 progress.add_step(ids, summed(rewards).data, terminations.data, truncations.data)
+        elif is_rollout:  # It is enough to know which envs are between two episodes.
+            progress.begin(ids)
+            progress.begin(result.env_ids.ids[result.terminations | result.truncations].tolist(), DONE)
         if steps and is_rollout:
             progress.after_rollout(ids, steps.records)
 

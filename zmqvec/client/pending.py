@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -24,6 +25,7 @@ class Pending:
         earlier: For each of those that went before, how many steps it took, and its results.
         name: The method that it came from, as in the `*_wait` that can resume it.
         declined, why_declined: The envs whose workers cannot or may not run it, and have changed nothing.
+        given_up_at: Of a rollout, when its caller stopped waiting for it. It is then never sent again.
     """
 
     request: Request
@@ -39,6 +41,7 @@ class Pending:
     earlier: tuple[tuple[int, list[Result]], ...] = ()
     declined: EnvSet = 0
     why_declined: str = ""
+    given_up_at: float = math.inf
 
     @property
     def is_checkpoint(self) -> bool:

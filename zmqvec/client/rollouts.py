@@ -6,6 +6,7 @@ import itertools
 import logging
 import operator
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -32,7 +33,8 @@ if TYPE_CHECKING:
     from zmqvec.policy.model import Model
 
 _PIECE_ROWS = 1 << 16  # Env steps.
-_PIECES_AHEAD = 8  # Each has up to a quarter of a message, and a worker holds four messages for each batch.
+# At most so many pieces, and messages' worth of bytes, are under way. A worker holds four for each batch.
+_PIECES_AHEAD, _MESSAGES_AHEAD = 8, 2
 
 logger = logging.getLogger("zmqvec")
 
@@ -153,6 +155,13 @@ class Rollouts:
             - fit.record_bytes(0)
         )
 
+    def _env_bytes(self, piece: Request) -> int:
+        """Return about how many bytes the reply to a piece has for one env."""
+        assert piece.policy
+        reader = self._spec.reader
+        each_step = self._row_bytes(piece) + reader.row_bytes + reader.tail_bytes
+        return piece.steps * each_step + piece.policy.fit.record_bytes(0)
+
     def _loop(
         self, caller: Caller, first: Request, orders: Iterator[_Order], convert: Callable[[Rollout], Rollout]
     ) -> Iterator[Rollout]:
@@ -173,10 +182,7 @@ class Rollouts:
             if queue and not client.closed and os.getpid() == client.pid:
                 try:
                     convert(self._finish(caller, queue))
-                except (
-                    ZmqVecError,
-                    ResetNeeded,
-                ) as error:  # Python would only print it, as `break` raises nothing.
+                except (ZmqVecError, ResetNeeded) as error:  # `break` cannot raise.
                     logger.warning("the rollout that was dropped at the end of a loop failed: %s", error)
             raise
         finally:
@@ -200,28 +206,39 @@ class Rollouts:
                 assert request.policy
                 return self._results.rollout(request.env_ids, order.pieces, request.policy.fit, order.version)
         except BaseException as error:
+            for each in queue:
+                for pending in each.sent:
+                    pending.given_up_at = time.monotonic()
             caller._note_trouble(order.request.env_ids.bits, error)
             raise
 
     def _send_ahead(self, queue: deque[_Order]) -> None:
         """Send the next pieces. The very first is small and goes alone, to show the size of the infos."""
-        room = (_PIECES_AHEAD if self._measured else 1) - sum(len(order.sent) for order in queue)
+        sent, limit = [each.request for order in queue for each in order.sent], self._spec.most_message_bytes
         for order in queue:
             whole, selections = order.request, self._client.selections
-            while order.unsent and room > 0:
+            while order.unsent:
                 sizes = whole.env_ids.count, self._row_bytes(whole), _PIECE_ROWS
                 most = self._arguments.steps_at_once(*sizes, measured=self._measured)
-                request = replace(whole, steps=min(order.unsent, most))
+                sent.append(request := replace(whole, steps=min(order.unsent, most)))
+                too_much = sum(map(self._env_bytes, sent)) * request.env_ids.count > _MESSAGES_AHEAD * limit
+                if len(sent) > (_PIECES_AHEAD if self._measured and not too_much else 1):
+                    return
                 pending, envs = Pending(request, request.env_ids.bits, "rollout"), request.env_ids.bits
+                largest = min(max(len(each.env_ids) for each in self._client.batches), request.env_ids.count)
                 if 2 * len(order.model.data) > self._spec.most_request_bytes:
                     pending.decline(envs, "the model has over half the bytes that a message may have")
+                elif largest * self._env_bytes(request) > limit - limit // 16:
+                    pending.decline(
+                        envs, "a step with the observations and states before it passes max_message_mb"
+                    )
                 pending.decline(self._here & envs, pending.why_declined)
                 if pending.waiting:
                     own = request.only(selections.within(request.env_ids, pending.waiting))
                     self._client.dispatcher.send(pending, own)
                 self._here |= pending.declined
                 order.sent.append(pending)
-                order.unsent, room = order.unsent - request.steps, room - 1
+                order.unsent -= request.steps
 
     def _completed(self, model: Model, pending: Pending) -> list[Result]:
         """Return a piece's results, with those of the envs whose workers have declined it."""

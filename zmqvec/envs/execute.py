@@ -90,7 +90,10 @@ class Executor:
             return self._ops[op](envs, fields, leaves, out)
         batch, counts, started = self.batch, self.counts, time.perf_counter()
         assert out is not None
+        active = batch.progress.states and batch.active(envs)
         batch.step(envs, leaves, out)
+        if active:
+            batch.progress.forget_absent(envs, active)
         counts[0] += len(envs)
         counts[1] += 1
         counts[2] += time.perf_counter() - started

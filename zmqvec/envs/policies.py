@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -155,16 +156,15 @@ class PolicyHost:
             raise Refusal("unsupported", f"the worker lacks the extra `policy`: {error}") from error
         batch, mode, limits = self._batch, self._batch.rules.autoreset, self._limits
         self._overseer.in_policy[0], first = time.monotonic(), batch.blank(len(envs))
+        most_bytes = limits.memory_bytes if limits else math.inf
         try:
             if limits:
                 runtime.cap_memory(limits.memory_bytes)
             with _memory_limit(limits and limits.memory_bytes):
                 own = loaded.Loaded(model.Model.read(data, trusted=not limits), data)
                 fit = Fit(own.signature, batch.observations, batch.actions, agents)
-                if limits and fit.row_bytes() * (len(envs) + 3) > limits.memory_bytes // 4:
-                    raise MemoryError
                 env_ids = [batch.rules.first_env + env for env in envs]
-                actor = Actor(own, fit, env_ids, mode.resets_at_once, mode.freezes)
+                actor = Actor(own, fit, env_ids, mode.resets_at_once, mode.freezes, most_bytes)
                 return _Ready(envs, agents, own, fit, actor, first)
         except MemoryError:
             raise Refusal("not_allowed", self._with_limit("Failed to allocate the model")) from None

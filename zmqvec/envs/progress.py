@@ -73,12 +73,21 @@ class Progress:
         for env in ended:
             starts[env] = self._steps + self._gap
         if self.states:
-            self._forget_states(ended)
+            self._forget_states([env for env in envs if starts[env] >= self._steps])
         if not self._lost:
             return ended.values()
         finished = [own for env, own in ended.items() if env not in self._lost]
         self._lost.difference_update(ended)
         return finished
+
+    def forget_absent(self, envs: Sequence[int], active: Any) -> None:
+        """Zero the states of the agents that do not act in these games' next step, since they have ended."""
+        for env, acting in zip(envs, map(np.asarray, active), strict=True):
+            if (state := self.states.get(env)) and not acting.all():
+                self.states[env] = {name: rows.copy() for name, rows in state.items()}
+                for rows in self.states[env].values():
+                    if rows.shape[:1] == acting.shape:  # Or else the whole game has one state.
+                        rows[~acting] = 0
 
     def _forget_states(self, envs: Collection[int]) -> None:
         for env in envs:

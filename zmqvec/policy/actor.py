@@ -59,15 +59,24 @@ class Actor:
     Args:
         env_ids: Their numbers in the whole vector.
         resets_at_once, freezes: What the autoreset mode does when an episode ends.
+        most_bytes: It raises MemoryError if its own arrays would take more.
     """
 
     def __init__(
-        self, model: Loaded, fit: Fit, env_ids: Sequence[int], resets_at_once: bool, freezes: bool
+        self,
+        model: Loaded,
+        fit: Fit,
+        env_ids: Sequence[int],
+        resets_at_once: bool,
+        freezes: bool,
+        most_bytes: float = math.inf,
     ) -> None:
         self._fit, self._resets_at_once, self._freezes = fit, resets_at_once, freezes
         self._envs, signature = len(env_ids), model.signature
         numbers = (np.array(env_ids)[:, None] * fit.rows + np.arange(fit.rows)).ravel()
         self._rows, self._size = rows, size = _place(numbers)
+        if size * fit.row_bytes() > most_bytes:
+            raise MemoryError
         self._inputs, _ = aligned_zeros(signature.inputs, (size,))
         self._outputs, self._floats = aligned_zeros(signature.outputs, (size,))
         self._model, self._run = model, model.bound(size, self._inputs, self._outputs)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from zmqvec.errors import printable
-from zmqvec.policy.runtime import ROWS, Session
+from zmqvec.policy.runtime import ROWS, RuntimeFailure, Session
 from zmqvec.policy.signature import WATCHED, Signature, Tensor
 from zmqvec.protocol.arrays import CODES
 
@@ -45,9 +46,9 @@ def prepare(model: onnx.ModelProto) -> None:
     probed = [
         node.input[0] for node in graph.node if node.op_type in (*_NOISE_OF, *_HIDING_NAN) and node.input
     ]
-    found = _probe(model, [*dict.fromkeys([*(output.name for output in graph.output), *probed])])
+    found, folded = _probe(model, [*dict.fromkeys([*(output.name for output in graph.output), *probed])])
     for output in graph.output:
-        if (tensor := found[output.name]) is None:
+        if (tensor := found[output.name]) is None or output.name in folded:
             raise ValueError(
                 f"the output `{printable(output.name, 80)}` must have a row for each env on its first axis. "
                 "Export the model with that axis dynamic"
@@ -55,29 +56,15 @@ def prepare(model: onnx.ModelProto) -> None:
         output.CopyFrom(_value_info(output.name, tensor))
     nodes: list[onnx.NodeProto] = []
     for node in graph.node:
-        like = found.get(node.input[0]) if node.input else None
+        like, is_folded = (found.get(node.input[0]), node.input[0] in folded) if node.input else (None, False)
         if node.op_type in _HIDING_NAN and like and like.dtype.kind == "f":
             graph.output.append(_value_info(name := f"{WATCHED}{len(graph.output)}", like))
-            nodes.append(helper.make_node("Identity", node.input[:1], [name]))
-        nodes += _from_noise(node, like, graph) if node.op_type in _NOISE_OF else [node]
+            nodes += _reshaped(node.input[0], like.shape if is_folded else None, name)
+        nodes += _from_noise(node, like, is_folded, graph) if node.op_type in _NOISE_OF else [node]
     del graph.node[:]
     graph.node.extend(nodes)
     model.producer_name = PREPARED
     _require_separate_rows(model)
-
-
-def divide_inputs(model: onnx.ModelProto, divisors: Mapping[str, float]) -> None:
-    """Have a model divide these float32 inputs before it uses them."""
-    graph, first = model.graph, []
-    for node in _all_nodes(graph):
-        node.input[:] = [f"{name}/divided" if name in divisors else name for name in node.input]
-    for name in divisors.keys() & {each.name for each in graph.input}:
-        graph.initializer.append(
-            numpy_helper.from_array(np.array(divisors[name], np.float32), f"{name}/divisor")
-        )
-        first.append(helper.make_node("Div", [name, f"{name}/divisor"], [f"{name}/divided"]))
-    for node in first:
-        graph.node.insert(0, node)
 
 
 def _all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
@@ -162,29 +149,42 @@ def _no_rows(node: onnx.NodeProto) -> ValueError:
     )
 
 
-def _probe(model: onnx.ModelProto, names: list[str]) -> dict[str, Tensor | None]:
-    """Run a model on zeros, and return one row of each of these values; None for one that has no rows."""
+def _probe(model: onnx.ModelProto, names: list[str]) -> tuple[dict[str, Tensor | None], set[str]]:
+    """Run a model on zeros, and return one env's part of each of these values; None if they have none.
+
+    Also return those that are *folded*: they have several rows for each env, as after `reshape(-1, size)`.
+    """
     probe, inputs = onnx.ModelProto(), _declared(model.graph.input)
     probe.CopyFrom(model)
     del probe.graph.output[:]
     for number, name in enumerate(names):
         probe.graph.node.append(helper.make_node("Identity", [name], [f"probe:{number}"]))
         probe.graph.output.add(name=f"probe:{number}")
-    session, runs = Session(probe.SerializeToString()), []
+    session, runs, folded = Session(probe.SerializeToString()), [], set()
     for rows in _PROBED_ROWS:
         zeros = {name: np.zeros((rows, *each.shape), each.dtype) for name, each in inputs.items()}
-        runs.append(
-            [
-                Tensor(value.dtype, value.shape[1:])
-                if type(value) is np.ndarray and value.shape[:1] == (rows,) and value.dtype in CODES
-                else None
-                for value in session.run(zeros).values()
-            ]
-        )
-    return {name: one if one == other else None for name, one, other in zip(names, *runs, strict=True)}
+        runs.append(found := dict[str, Tensor | None].fromkeys(names))
+        for name, value in zip(names, session.run(zeros).values(), strict=True):
+            if type(value) is np.ndarray and value.ndim and value.dtype in CODES and not len(value) % rows:
+                each = (len(value) // rows,) * (len(value) != rows)
+                found[name] = Tensor(value.dtype, each + value.shape[1:])
+                folded.update([name] * len(each))
+    return {name: own if own == runs[1][name] else None for name, own in runs[0].items()}, folded
 
 
-def _from_noise(node: onnx.NodeProto, like: Tensor | None, graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+def _reshaped(value: str, row: tuple[int, ...] | None, name: str) -> list[onnx.NodeProto]:
+    """Return nodes that give a value another name, and rows of another shape unless that is None."""
+    if row is None:
+        return [helper.make_node("Identity", [value], [name])]
+    shape = helper.make_node(
+        "Constant", [], [f"{name}/shape"], value=numpy_helper.from_array(np.array([-1, *row], np.int64))
+    )
+    return [shape, helper.make_node("Reshape", [value, shape.output[0]], [name])]
+
+
+def _from_noise(
+    node: onnx.NodeProto, like: Tensor | None, is_folded: bool, graph: onnx.GraphProto
+) -> list[onnx.NodeProto]:
     """Return nodes that do what a random one does, from a new input of `graph`."""
     settings = {each.name: helper.get_attribute_value(each) for each in node.attribute}
     if like is None:
@@ -194,6 +194,8 @@ def _from_noise(node: onnx.NodeProto, like: Tensor | None, graph: onnx.GraphProt
     noise, result, nodes = f"{_NOISE_OF[node.op_type]}:{len(graph.input)}", node.output[0], list[Any]()
     graph.input.append(_value_info(noise, Tensor(np.dtype(np.float32), like.shape)))
     dtype = helper.np_dtype_to_tensor_dtype(like.dtype)
+    if is_folded:
+        nodes += _reshaped(noise, like.shape[1:], noise := f"{result}/noise")
 
     def add(op: str, *inputs: str, **attributes: Any) -> str:
         nodes.append(helper.make_node(op, inputs, [f"{result}/{len(nodes)}"], **attributes))
@@ -218,11 +220,24 @@ def _from_noise(node: onnx.NodeProto, like: Tensor | None, graph: onnx.GraphProt
 
 def _require_separate_rows(model: onnx.ModelProto) -> None:
     """Refuse a model in which one env's outputs depend on the others, since those differ with the layout."""
-    session, inputs, random = (
-        Session(model.SerializeToString()),
-        signature_of(model).inputs,
-        np.random.default_rng(0),
-    )
+    random, inputs, other_weights = np.random.default_rng(0), signature_of(model).inputs, onnx.ModelProto()
+    _compare_rows(Session(model.SerializeToString()), inputs, random)
+    other_weights.CopyFrom(model)  # A layer that starts as zeros would hide it until the first update.
+    for tensor in other_weights.graph.initializer:
+        if (
+            tensor.dims
+            and tensor.raw_data
+            and tensor.data_type in (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
+        ):
+            values = np.frombuffer(tensor.raw_data, helper.tensor_dtype_to_np_dtype(tensor.data_type))
+            tensor.raw_data = np.where(
+                values == 0, random.random(len(values), np.float32) / 10, values
+            ).tobytes()
+    with contextlib.suppress(RuntimeFailure):  # Some of those numbers may have been sizes.
+        _compare_rows(Session(other_weights.SerializeToString()), inputs, random)
+
+
+def _compare_rows(session: Session, inputs: dict[str, Tensor], random: np.random.Generator) -> None:
     one = {
         name: random.uniform(0, 1 if each.dtype.kind == "f" else 1.9, (8, *each.shape)).astype(each.dtype)
         for name, each in inputs.items()
@@ -234,8 +249,9 @@ def _require_separate_rows(model: onnx.ModelProto) -> None:
             raise ValueError(
                 f"the shape of the model's `{printable(name, 80)}` depends on its inputs' values"
             )
-        if not name.startswith(WATCHED) and not np.array_equal(values[3], second[name][3], equal_nan=True):
+        if not np.array_equal(values[3], second[name][3], equal_nan=True):
+            what = "choice" if name.startswith(WATCHED) else f"`{printable(name, 80)}`"
             raise ValueError(
-                f"the model's `{printable(name, 80)}` for one env depends on the other envs, as with batch "
+                f"the model's {what} for one env depends on the other envs, as with batch "
                 "statistics. Each env must get its outputs from its own row alone"
             )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from onnx.external_data_helper import load_external_data_for_model, uses_externa
 from onnx.inliner import inline_local_functions
 
 from zmqvec.policy.checker import check_model
-from zmqvec.policy.graph import divide_inputs, prepare, signature_of
+from zmqvec.policy.graph import prepare, signature_of
 from zmqvec.policy.signature import Signature
 
 
@@ -59,11 +58,6 @@ class Model:
     def weight_shapes(self) -> list[tuple[int, ...]]:
         """Return the distinct shapes of its matrices. Exporters merge equal ones, so counts vary."""
         return sorted({(*each.dims,) for each in parse(self.data).graph.initializer if len(each.dims) > 1})
-
-    def divided(self, divisors: Mapping[str, float]) -> Model:
-        """Return a model that first divides these inputs."""
-        divide_inputs(proto := parse(self.data), divisors)
-        return Model(proto.SerializeToString(), self.signature)
 
 
 def parse(data: bytes) -> onnx.ModelProto:

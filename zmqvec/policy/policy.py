@@ -92,27 +92,6 @@ class Policy:
         return f"<zmqvec.Policy, version {self.version}: {parts}>"
 
 
-class DividingPolicy(Policy):
-    """Another policy in all its versions, whose model first divides some of its inputs."""
-
-    def __init__(self, policy: Policy, divisors: Mapping[str, float]) -> None:
-        self._policy, self._divisors = policy, divisors
-        self._latest: tuple[Model, Model] | None = None
-        for name, tensor in policy._model.signature.obs.items():
-            if name in divisors and tensor.dtype != "float32":
-                raise ValueError(f"the model's `{name}` is {tensor}, but scaled images are float32")
-
-    @property
-    def version(self) -> int:  # type: ignore[override]
-        return self._policy.version
-
-    @property
-    def _model(self) -> Model:  # type: ignore[override]
-        if not (self._latest and self._latest[0] is self._policy._model):
-            self._latest = self._policy._model, self._policy._model.divided(self._divisors)
-        return self._latest[1]
-
-
 def _read(source: Any) -> Model:
     from zmqvec.policy.model import Model
 

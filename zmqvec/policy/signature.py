@@ -19,6 +19,7 @@ from zmqvec.protocol.leaves import Column, FlatSpace, Leaf
 NOISE_KINDS = ("normal", "uniform", "gumbel")  # An input `KIND:NUMBER` stands for a random node.
 WATCHED = "watched:"  # An output `watched:NUMBER` is only checked for NaN.
 _KEPT_RECORDS = 8
+_BYTES_TO_DRAW = 48  # Of the arrays that one random number passes through.
 
 
 class Tensor(NamedTuple):
@@ -158,9 +159,11 @@ class Fit:
         return fixed + steps * (self.record(1).itemsize - fixed)
 
     def row_bytes(self) -> int:
-        """Return how many bytes all inputs and outputs have for one env."""
-        tensors = (*self.signature.inputs.values(), *self.signature.outputs.values())
-        return self.rows * sum(each.nbytes for each in tensors)
+        """Return about how much memory one row of the model's inputs and outputs needs."""
+        signature = self.signature
+        tensors = [*signature.inputs.values(), *signature.outputs.values()]
+        drawn = sum(math.prod(each.shape) for each in signature.noise.values())
+        return 4 * sum(each.nbytes for each in tensors) + _BYTES_TO_DRAW * drawn
 
     def columns(self, clipped: Sequence[np.ndarray]) -> list[Column]:
         """Return a column for each leaf of the action space. `clipped` has the agents side by side."""

@@ -1,8 +1,9 @@
-"""Finding what a trace of a PyTorch module would miss: Python's logic, side effects and attributes."""
+"""Finding what a trace of a PyTorch module would miss: Python's logic, side effects and constants."""
 
 from __future__ import annotations
 
 import contextlib
+import pickle
 import random
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -12,6 +13,8 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
+from zmqvec.policy.torch_contents import digest
+
 # What every random number of each kind is, in each of the runs that compare an export with its module.
 NOISE_LEVELS = (
     {"normal": 0.7, "uniform": 0.02, "gumbel": 0.0},
@@ -19,21 +22,25 @@ NOISE_LEVELS = (
 )
 
 _READING = frozenset(
-    {"item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__float__", "__index__"}
+    {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero"}
+    | {"__array__", "__bool__", "__int__", "__float__", "__index__"}
 )
-_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module())) - {"training"}
-_SCALARS, _MOST_DEPTH = (bool, int, float, str), 3
 
 
 class FixedNoise(TorchFunctionMode):
     """Gives each random function the result that a model has when all its noise is at one level.
 
     It also raises ValueError if the module reads a tensor's value, which a trace would keep as a constant.
+
+    Attributes:
+        used: The `id` of each tensor that was computed with.
+        leaves_trace: The module has used `.data` or `torch.tensor`, whose results a trace keeps as constants.
     """
 
     def __init__(self, level: Mapping[str, float]) -> None:
         super().__init__()
         self._normal, self._uniform = level["normal"], level["uniform"]
+        self.used, self.leaves_trace = set[int](), False
 
     def __torch_function__(
         self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None
@@ -48,17 +55,22 @@ class FixedNoise(TorchFunctionMode):
         ):
             raise ValueError("it has dropout, which no seed would repeat. Call `eval()` on it first")
         made, given = function(*args, **kwargs), [*args, *kwargs.values()]
+        if isinstance(made, torch.Tensor | tuple | list) and not isinstance(made, torch.Size):
+            tensors = [*_tensors_in(given)]
+            self.used.update(map(id, tensors))
+            attribute = getattr(getattr(function, "__self__", None), "__name__", "")
+            self.leaves_trace |= bool(tensors) and (attribute == "data" or name in ("tensor", "new_tensor"))
         if name in ("randn", "randn_like"):
             return made.fill_(self._normal)
         if name in ("rand", "rand_like"):
             return made.fill_(self._uniform)
-        if name == "normal":
-            return made.fill_(self._normal).mul_(given[1]).add_(given[0])
-        if name in ("normal_", "uniform_"):  # `rsample` uses these, unless it is being traced.
-            first, second = given[1:3] + [0, 1][len(given) - 1 :]
-            return made.fill_(
-                first + (self._normal * second if name == "normal_" else self._uniform * (second - first))
+        if name in ("normal", "normal_"):  # `rsample` uses the second, unless it is being traced.
+            named = (
+                {"mean": 0, "std": 1}
+                | dict(zip(("mean", "std"), args[name == "normal_" :], strict=False))
+                | kwargs
             )
+            return made.fill_(self._normal).mul_(named["std"]).add_(named["mean"])
         if name == "bernoulli":
             return made.copy_(given[0] > self._uniform)
         if name == "multinomial":
@@ -86,6 +98,14 @@ class ExportableIntegers(TorchFunctionMode):
         return (drawn.long().clamp(max=high - low - 1) + low).to(made.dtype)
 
 
+def _tensors_in(values: Any) -> Iterator[torch.Tensor]:
+    for value in values:
+        if isinstance(value, list | tuple):
+            yield from _tensors_in(value)
+        elif isinstance(value, torch.Tensor):
+            yield value
+
+
 def _integer_range(args: Any, kwargs: Mapping[str, Any]) -> tuple[int, int]:
     numbers = [int(each) for each in args if isinstance(each, int | np.integer)]
     numbers += [int(kwargs[name]) for name in ("low", "high") if name in kwargs]
@@ -107,12 +127,14 @@ def _refuse_reading() -> None:
 def no_side_effects(module: torch.nn.Module) -> Iterator[None]:
     """Raise ValueError, and undo it, if the module changes its buffers or draws from Python's generators."""
     before = {name: (each, each.clone()) for name, each in module.named_buffers()}
-    python, numpy = random.getstate(), np.random.get_state()
+    python, numpy = random.getstate(), pickle.dumps(np.random.get_state())
     try:
         yield
     finally:
         now = dict(module.named_buffers())
-        changed = [name for name, (_, old) in before.items() if _plain(now.get(name)) != _plain(old)]
+        changed = [
+            name for name, (_, old) in before.items() if name not in now or digest(now[name]) != digest(old)
+        ]
         for name in changed:
             owner, _, own_name = name.rpartition(".")
             setattr(module.get_submodule(owner), own_name, before[name][0].copy_(before[name][1]))
@@ -121,44 +143,8 @@ def no_side_effects(module: torch.nn.Module) -> Iterator[None]:
             f"the module changes its buffer `{changed[0]}` as it runs, which it could not do in a rollout. "
             "Update statistics between rollouts, and call `eval()` for batch normalisation"
         )
-    if random.getstate() != python or _plain(np.random.get_state()) != _plain(numpy):
+    if random.getstate() != python or pickle.dumps(np.random.get_state()) != numpy:
         raise ValueError(
             "the module draws from `random` or `numpy.random`, and an export would keep one draw for good. "
             "Draw with PyTorch, as in `torch.rand_like`"
         )
-
-
-def contents_of(module: torch.nn.Module) -> tuple[dict[str, torch.Tensor], list[Any]]:
-    """Return a module's weights by an export's names, and what an export keeps as constants.
-
-    Those are its classes and plain attributes, as far as they can be seen.
-    """
-    weights, settings = {}, list[Any]()
-    for prefix, each in module.named_modules(prefix="module", remove_duplicate=False):
-        own = vars(each)
-        for name, tensor in (*own["_parameters"].items(), *own["_buffers"].items()):
-            if tensor is not None:
-                weights[f"{prefix}.{name}"] = tensor
-        settings.append((type(each), {name: _plain(own[name]) for name in own.keys() - _OF_EVERY_MODULE}))
-    return weights, settings
-
-
-def _plain(value: Any, depth: int = 0) -> Any:
-    """Return something that compares equal as long as the numbers in a value stay the same."""
-    if value is None or isinstance(value, _SCALARS):
-        return repr(value)
-    if (
-        isinstance(value, torch.nn.Parameter | torch.nn.Module | torch.distributions.Distribution)
-        or depth > _MOST_DEPTH
-    ):
-        return None
-    if isinstance(value, torch.Tensor):
-        return value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()
-    if isinstance(value, np.ndarray | np.generic):
-        return value.tobytes()
-    if isinstance(value, list | tuple):
-        return [_plain(item, depth + 1) for item in value]
-    if callable(value) or isinstance(value, torch.optim.Optimizer):
-        return getattr(value, "__qualname__", None)
-    items = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-    return [_plain(item, depth + 1) for item in items.values()]

@@ -7,7 +7,7 @@ import io
 import re
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -18,13 +18,8 @@ from zmqvec.errors import printable
 from zmqvec.policy.model import Model
 from zmqvec.policy.runtime import ROWS, Session
 from zmqvec.policy.signature import Fit, leaf_name
-from zmqvec.policy.torch_checks import (
-    NOISE_LEVELS,
-    ExportableIntegers,
-    FixedNoise,
-    contents_of,
-    no_side_effects,
-)
+from zmqvec.policy.torch_checks import NOISE_LEVELS, ExportableIntegers, FixedNoise, no_side_effects
+from zmqvec.policy.torch_contents import Contents, Path, differences, digest
 from zmqvec.protocol.leaves import FlatSpace, Leaf
 
 _OPSET = 18
@@ -35,11 +30,21 @@ _MOST_UNLIKE_ROWS = 1  # Two logits may be so close that rounding decides betwee
 _TIGHT, _LOOSE = 1e-3, 3e-2
 
 
+class _Exported(NamedTuple):
+    proto: onnx.ModelProto
+    model: Model
+    settings: dict[Path, Any]
+    frozen: dict[str, int]  # The digest of each weight that it may hold as a constant.
+
+
 class Export:
     """Makes the models of one policy, for a vector env's spaces.
 
     Args:
         state: By name, the shape of one env's recurrent state.
+
+    Attributes:
+        scaled: The names of the images that the model divides by 255, as `envs` does for its caller.
     """
 
     def __init__(self, envs: Any, state: Mapping[str, Any] | None) -> None:
@@ -57,14 +62,16 @@ class Export:
             leaf_name("obs", leaf.path): leaf for leaf in self._observations.leaves if leaf.dtype is not None
         }
         self._states = {name: np.empty(shape, bool).shape for name, shape in (state or {}).items()}
-        self._latest: tuple[Any, onnx.ModelProto, Model] | None = None  # After the module's settings.
+        self.scaled: frozenset[str] = getattr(envs, "_scaled_names", frozenset())
+        self._latest: _Exported | None = None
+        self._scratch: set[Path] = set()  # The settings that `forward` itself writes.
         self._shapes: dict[str, Any] | None = None
 
     def of(self, module: torch.nn.Module) -> Model:
         """Return a model of the module as it is now, or raise ValueError with the cause."""
         if not isinstance(module, torch.nn.Module):
             raise TypeError(f"expected a torch.nn.Module, got a {type(module).__name__}")
-        weights, settings = contents_of(module)
+        weights = (contents := Contents(module)).weights
         shapes = {name: (each.dtype, each.shape) for name, each in weights.items()}
         if self._shapes is not None and shapes != self._shapes:
             name = next(
@@ -78,25 +85,36 @@ class Export:
                 f"an update must have the shapes of the policy, but its `{name[7:]}` is {has}, and the "
                 f"policy's is {had}. Make a new Policy for another model"
             )
-        if not self._latest or self._latest[0] != settings:
-            proto, model = self._export(module, weights)
-            self._latest, self._shapes = (contents_of(module)[1], proto, model), shapes
-            return model
-        _, proto, first = self._latest
-        for tensor in proto.graph.initializer:
+        latest = self._latest
+        if (
+            latest is None
+            or differences(latest.settings, contents.settings) - self._scratch
+            or any(digest(weights[name]) != own for name, own in latest.frozen.items())
+        ):
+            self._latest, self._shapes = self._export(module, contents), shapes
+            return self._latest.model
+        for tensor in latest.proto.graph.initializer:
             tensor.raw_data = weights[tensor.name].numpy(force=True).tobytes()
-        return Model(proto.SerializeToString(), first.signature)
+        return Model(latest.proto.SerializeToString(), latest.model.signature)
 
-    def _export(
-        self, module: torch.nn.Module, weights: dict[str, torch.Tensor]
-    ) -> tuple[onnx.ModelProto, Model]:
-        flat = _FlatModule(module, self._observations, self._leaves, [*self._states], self._actions)
+    def _export(self, module: torch.nn.Module, contents: Contents) -> _Exported:
+        flat = _FlatModule(
+            module, self._observations, self._leaves, [*self._states], self._actions, self.scaled
+        )
+        weights, modes = contents.weights, [*map(FixedNoise, NOISE_LEVELS)]
         device = next((each.device for each in weights.values()), torch.device("cpu"))
         floats = [each.dtype for each in module.parameters() if each.is_floating_point()] or [torch.float32]
-        samples = self._samples(floats[0], device)
         devices = [device] if device.type == "cuda" else []
         with torch.no_grad(), torch.random.fork_rng(devices), _without_validation():
-            expected = [self._run(flat, samples, level) for level in NOISE_LEVELS]
+            try:
+                expected = [self._run(flat, samples := self._samples(floats[0], device), modes[0])]
+            except ValueError:  # Some sample's mask of actions may have allowed none.
+                expected = [
+                    self._run(flat, samples := self._samples(floats[0], device, masks=True), modes[0])
+                ]
+            between = Contents(module).settings
+            expected.append(self._run(flat, samples, modes[1]))
+            _refuse_counting(between, after := Contents(module).settings)
             file, names = io.BytesIO(), [*samples]
             try:
                 with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
@@ -124,10 +142,26 @@ class Export:
         model = Model.of(proto)
         Fit(model.signature, self._observations, self._actions)
         _compare(model, samples, expected, on_cpu=device.type == "cpu")
-        return proto, model
+        settings = Contents(module).settings
+        for earlier in (contents.settings, between, after):
+            self._scratch |= differences(earlier, settings)
+        # Such as a buffer that is not persistent, which the exporter takes for a constant.
+        refilled = (
+            set() if modes[0].leaves_trace else {id(weights[each.name]) for each in proto.graph.initializer}
+        )
+        frozen = {
+            name: digest(each) for name, each in weights.items() if id(each) in modes[0].used - refilled
+        }
+        return _Exported(proto, model, settings, frozen)
 
-    def _samples(self, dtype: torch.dtype, device: torch.device) -> dict[str, torch.Tensor]:
-        """Return inputs that lie in the spaces. The module gets a Box as floats, and others as integers."""
+    def _samples(
+        self, dtype: torch.dtype, device: torch.device, *, masks: bool = False
+    ) -> dict[str, torch.Tensor]:
+        """Return inputs that lie in the spaces. The module gets a Box as floats, and others as integers.
+
+        Args:
+            masks: Give ones for each part that may be a mask.
+        """
         random, samples = np.random.default_rng(0), {}
         values: Any
         for name, leaf in self._leaves.items():
@@ -147,19 +181,19 @@ class Export:
                 values = getattr(space, "start", 0) + random.integers(
                     space.n if sizes is None else sizes, size=shape
                 )
-                if isinstance(space, spaces.MultiBinary):
-                    values.reshape(_CHECKED_ROWS, -1)[:, 0] = 1  # It may be a mask of actions.
                 samples[name] = torch.tensor(values, dtype=torch.int64)
+            if name in self.scaled:
+                samples[name] = (samples[name] * 255).round()
+            elif masks and leaf.shape and 0 <= samples[name].min() <= samples[name].max() <= 1:
+                samples[name].fill_(1)
         for name, shape in self._states.items():
             samples[f"state.{name}"] = torch.tensor(
                 random.uniform(-1, 1, (_CHECKED_ROWS, *shape)), dtype=dtype
             )
         return {name: each.to(device) for name, each in samples.items()}
 
-    def _run(
-        self, flat: _FlatModule, samples: dict[str, torch.Tensor], level: Mapping[str, float]
-    ) -> dict[str, Any]:
-        with no_side_effects(flat.module), FixedNoise(level):
+    def _run(self, flat: _FlatModule, samples: dict[str, torch.Tensor], mode: FixedNoise) -> dict[str, Any]:
+        with no_side_effects(flat.module), mode:
             try:
                 outputs = flat.by_name(*[each.clone() for each in samples.values()])
             except Exception as error:
@@ -180,8 +214,10 @@ class _FlatModule(torch.nn.Module):
         leaves: dict[str, Leaf],
         states: list[str],
         actions: FlatSpace,
+        scaled: frozenset[str],
     ) -> None:
         super().__init__()
+        self._scaled = [leaves[name] for name in scaled]
         self.module, self.training = module, module.training
         self._space, self._leaves, self._states, self._actions = space, [*leaves.values()], states, actions
 
@@ -195,6 +231,7 @@ class _FlatModule(torch.nn.Module):
 
     def by_name(self, *inputs: torch.Tensor) -> dict[str, torch.Tensor]:
         given = dict(zip(self._leaves, inputs, strict=False))
+        given |= {leaf: given[leaf] / 255 for leaf in self._scaled}
         obs = self._space.nest([*map(given.get, self._space.leaves)])
         state = dict(zip(self._states, inputs[len(given) :], strict=True))
         made = self.module(obs, state) if state else self.module(obs)
@@ -209,6 +246,17 @@ class _FlatModule(torch.nn.Module):
                 '{"action": action, "logprob": logprob, "value": value}'
             )
         return dict(_flattened((), outputs))
+
+
+def _refuse_counting(before: dict[Path, Any], after: dict[Path, Any]) -> None:
+    """Raise ValueError if a run has changed a number that the run before it had left, as a schedule does."""
+    for path in differences(before, after):
+        if type(before.get(path)) is type(after.get(path)) is str:
+            name = ".".join(each for each in path if type(each) is str).removeprefix("module.")
+            raise ValueError(
+                f"the module changes its attribute `{printable(name, 80)}` as it runs, which it could not do "
+                "in a rollout. Change it between rollouts, and then call `policy.update`"
+            )
 
 
 def _flattened(path: tuple[Any, ...], value: Any) -> Iterator[tuple[str, torch.Tensor]]:
