@@ -228,7 +228,7 @@ class Client:
             if reply.rows is not None:
                 env_ids = self.dispatcher.envs_at(flight.leg, reply.rows)
             result = self.spec.reader.read(flight.request, flight.large, env_ids, reply)
-        except ProtocolError as error:
+        except (ProtocolError, RefusedError) as error:
             labels = error.labels if isinstance(error, UnlikePartsError) else range(reply.parts)
             if reply.rows is None:  # Its sizes may claim any number.
                 reply = reply._replace(rows=np.arange(env_ids.count, dtype=np.int32).tobytes())

@@ -139,7 +139,7 @@ class ResultReader:
         return found if request.steps == 1 else (found[0], tuple(n * request.steps for n in found[1]))
 
     def read(self, request: Request, large: tuple[int, ...], env_ids: Selection, reply: Reply) -> Result:
-        """Return what a reply says of `env_ids`, which are its rows. Raises ProtocolError."""
+        """Return what a reply says of `env_ids`, which are its rows. Raises ProtocolError or RefusedError."""
         _, sizes, times, data, tails, _, _ = reply
         known = (
             self._records.get((tails, env_ids.count, large))

@@ -53,7 +53,7 @@ def fields(request: Request, actions: FlatSpace, observations: FlatSpace, decode
 
 
 def result(request: Request, reply: Fields, space: FlatSpace) -> Result:
-    """Check one batch's reply. Raises ProtocolError."""
+    """Check one batch's reply. Raises ProtocolError, or RefusedError for rewards of several shapes."""
     failed = reply.get("error") is not None
     if request.op not in OPS_WITH_ROWS or "check" in request.args or (failed and "obs" not in reply):
         values = list_field(reply, "results", None) if request.op == "invoke" and not failed else ()

@@ -186,7 +186,7 @@ class V1Link:
         flight, request, _ = hosted.queue.popleft()
         try:
             result = v1.result(request, reply, self._spec.observations)
-        except ProtocolError as error:
+        except (ProtocolError, RefusedError) as error:
             self._receiver.on_lost(hosted.batch, error)
             return
         self._receiver.on_result(flight, result)
