@@ -57,4 +57,4 @@ def test_saved_snapshots_go_on_as_they_did(python):
 
 def test_help_describes_arguments_and_defaults(python):
     text = " ".join(python("-m", "zmqvec", "run", "--help").split())
-    assert "By default CartPole-v1" in text and "Steps of each env. [default: 1000" in text
+    assert "By default CartPole-v1" in text and "Steps of each env. By default 1000" in text
