@@ -71,10 +71,8 @@ class AgentRows(VectorWrapper):
         self._actions = FlatSpace(self.single_action_space)
         self._same_step = envs.metadata.get("autoreset_mode") == AutoresetMode.SAME_STEP
         self._active = np.zeros((envs.num_envs, len(agents)), bool)
-        self._returns, self._lengths = (
-            np.zeros(self.num_envs),
-            np.zeros(self.num_envs, np.int64),
-        )  # Of episodes.
+        self._returns = np.zeros(self.num_envs)  # Of each row's episode so far, for rollouts.
+        self._lengths = np.zeros(self.num_envs, np.int64)
         self._latest: tuple[Any, bool] | None = None  # The games' observations, and whether infos are lists.
 
     @property

@@ -39,6 +39,7 @@ class Deadlines:
 
     def __init__(self, options: Options, dispatcher: Dispatcher, envs: EnvStates, shortest: float) -> None:
         self._options, self._flights, self._envs, self._shortest = options, dispatcher.flights, envs, shortest
+        self._flights_of = dispatcher.flights_of
         self.any_overdue, self.progress_seconds = False, min(shortest / 8, _MOST_PROGRESS_SECONDS)
 
     def running(self) -> Iterator[Running]:
@@ -85,9 +86,7 @@ class Deadlines:
 
         If its caller has given it up and sent a reset, it has only a last chance, as after a timeout.
         """
-        flights = [
-            each for each in self._flights.values() if each.waiting & batch.envs and batch in each.leg.rows_of
-        ]
+        flights = self._flights_of(batch)
         resets = [each.sent_at for each in flights if each.pending.replaces & batch.envs == batch.envs]
         for flight in flights:
             if flight.request.policy:

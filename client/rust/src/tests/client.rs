@@ -9,11 +9,11 @@ const SHORT: Duration = Duration::from_millis(600);
 /// Far below the default timeouts.
 const PROMPT: Duration = Duration::from_secs(5);
 
-fn builder(fakes: &[&Fake]) -> Builder {
+pub(super) fn builder(fakes: &[&Fake]) -> Builder {
     VectorEnv::builder(fakes.iter().map(|fake| &fake.address))
 }
 
-fn started(builder: Builder) -> VectorEnv {
+pub(super) fn started(builder: Builder) -> VectorEnv {
     let mut envs = builder.connect().unwrap();
     envs.reset(Some(0)).unwrap();
     envs

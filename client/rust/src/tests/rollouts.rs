@@ -2,8 +2,9 @@
 
 use std::time::{Duration, Instant};
 
+use super::client::{builder, started};
 use super::fake::{Fake, error, ints, op, send};
-use crate::{Array, Builder, ErrorKind, Value, VectorEnv};
+use crate::{Array, ErrorKind, Value};
 
 const TIMEOUT: Duration = Duration::from_millis(600);
 
@@ -17,16 +18,6 @@ fn worker(mut change: impl FnMut(&mut Value) + Send + 'static) -> Fake {
         }
         send(&reply)
     })
-}
-
-fn builder(fakes: &[&Fake]) -> Builder {
-    VectorEnv::builder(fakes.iter().map(|fake| &fake.address))
-}
-
-fn started(builder: Builder) -> VectorEnv {
-    let mut envs = builder.connect().unwrap();
-    envs.reset(Some(0)).unwrap();
-    envs
 }
 
 fn table(shape: &[usize], items: &[i64]) -> Value {
