@@ -1,6 +1,7 @@
 """An env with state in a process, behind a socket or in a file has no snapshot. One that only writes has."""
 
 import contextlib
+import gc
 import importlib
 import json
 import logging.handlers
@@ -10,6 +11,7 @@ import sqlite3
 import subprocess
 import sys
 import tempfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -201,4 +203,35 @@ def test_only_the_env_that_did_it_is_refused(layout):
         envs.step(np.array([0, 1]))
         assert len(envs.snapshot([0])) == 1
         with pytest.raises(zmqvec.RefusedError, match=r"env 1: .*started a process \(true\).*__snapshot__"):
+            envs.snapshot()
+
+
+class Litter:
+    """Garbage that is always there, and whose clean-up needs the interpreter's list of threads."""
+
+    def __init__(self):
+        self.cycle, self.local = self, threading.local()
+
+    def __del__(self):
+        Litter()
+
+
+class Messenger(Plain):
+    def advance(self, action):
+        Litter()
+        gc.set_threshold(1)
+        if not action:
+            gc.disable()
+        first, second = socket.socketpair()
+        with first, second, ThreadPoolExecutor(4) as pool:
+            list(pool.map(first.send, [b"."] * 50))
+        assert gc.isenabled() == bool(action)
+        return 0
+
+
+def test_a_helper_threads_socket_is_noticed_with_no_deadlock_in_the_garbage_collector():
+    with zmqvec.make_vec(Messenger, 1, processes=1, share=True) as envs:
+        envs.reset(seed=0)
+        envs.step([1]), envs.step([1]), envs.step([0])
+        with pytest.raises(zmqvec.RefusedError, match="used a socket"):
             envs.snapshot()

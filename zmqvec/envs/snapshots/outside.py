@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import io
 import os
 import re
@@ -90,12 +91,16 @@ class _Folder:
 _records: dict[int, _Record] = {}  # By the `id` of each wrapper and env.
 _entries = {"reset", "step"}  # The names that those methods have in a frame.
 _forbidding = 0
+_gc_lock = threading.RLock()  # Held while `_top_frames` keeps the garbage collector off.
 
 
 @functools.cache
 def watch_events() -> None:
     """Start to listen. Python cannot remove a hook, but it does nothing while no env is watched."""
     add_audit_hook(_hear, tuple(_EVENTS))
+    if hasattr(os, "register_at_fork"):
+        release = _gc_lock.release
+        os.register_at_fork(before=_gc_lock.acquire, after_in_parent=release, after_in_child=release)
     # No event tells of these, so a socket that was connected earlier would go unseen.
     _report_calls(socket.socket, ("send", "sendall", "recv", "recv_into"), "used a socket")
     after_import("ssl", lambda ssl: _report_calls(ssl.SSLSocket, ("send", "read"), "used a socket"))
@@ -210,7 +215,7 @@ def _report(note: Callable[..., None], arguments: tuple[Any, ...], frame: FrameT
     stacks = [frames]
     if not _record_at(frames) and threading.get_ident() != threading.main_thread().ident:
         # This may be a helper thread, for which an env is waiting.
-        waiting = [each for each in sys._current_frames().values() if _module(each) == "threading"]
+        waiting = [each for each in _top_frames().values() if _module(each) == "threading"]
         stacks = [frames + more for more in map(_frames_to_env, waiting) if more]
     for stack in stacks:
         if (record := _record_at(stack)) and not record.has_hooks and not _has_hooks(stack):
@@ -218,6 +223,25 @@ def _report(note: Callable[..., None], arguments: tuple[Any, ...], frame: FrameT
                 OSError, TypeError, ValueError
             ):  # The call itself will say what is wrong.
                 note(record, stack, *arguments)
+
+
+def _top_frames() -> dict[int, FrameType]:
+    """Return each thread's innermost frame.
+
+    Python 3.11 can start a garbage collection in that call, while it holds the lock on its list of threads.
+    The whole process then deadlocks if a thread starts or ends meanwhile (CPython's issue 106883).
+    """
+    if sys.version_info[:2] != (3, 11):
+        return sys._current_frames()
+    _gc_lock.acquire()  # Leaving a `with` allocates, and so could run finalisers that wait under this lock.
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        if was_enabled:
+            gc.enable()
+        _gc_lock.release()
 
 
 def _frames_to_env(frame: FrameType | None) -> list[FrameType] | None:
