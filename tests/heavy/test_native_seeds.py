@@ -1,4 +1,4 @@
-"""Batches of a native vector env differ, though one factory builds them all. EnvPool is in tests/heavy."""
+"""Batches of a native vector env differ, though one factory builds them all. EnvPool has its own file."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""`zmqvec watch` over HTTP, with real workers. tests/heavy/test_page.py has it in a browser."""
+"""`zmqvec watch` over HTTP, with real workers. test_page.py has it in a browser."""
 
 import base64
 import io
