@@ -91,7 +91,7 @@ class _Folder:
 _records: dict[int, _Record] = {}  # By the `id` of each wrapper and env.
 _entries = {"reset", "step"}  # The names that those methods have in a frame.
 _forbidding = 0
-_gc_lock = threading.RLock()  # Held while `_top_frames` keeps the garbage collector off.
+_gc_lock = threading.RLock()  # Held in `_gc_paused`, so that no thread cuts it short and no fork keeps it.
 
 
 @functools.cache
@@ -212,36 +212,43 @@ def _report_calls(cls: type, names: tuple[str, ...], cause: str) -> None:
 def _report(note: Callable[..., None], arguments: tuple[Any, ...], frame: FrameType | None) -> None:
     if (frames := _frames_to_env(frame)) is None:
         return
-    stacks = [frames]
-    if not _record_at(frames) and threading.get_ident() != threading.main_thread().ident:
-        # This may be a helper thread, for which an env is waiting.
-        waiting = [each for each in _top_frames().values() if _module(each) == "threading"]
-        stacks = [frames + more for more in map(_frames_to_env, waiting) if more]
-    for stack in stacks:
-        if (record := _record_at(stack)) and not record.has_hooks and not _has_hooks(stack):
-            with contextlib.suppress(
-                OSError, TypeError, ValueError
-            ):  # The call itself will say what is wrong.
-                note(record, stack, *arguments)
+    if _record_at(frames) or threading.get_ident() == threading.main_thread().ident:
+        watched = _watched([frames])
+    else:  # This may be a helper thread, for which an env is waiting.
+        with _gc_paused() if sys.version_info[:2] == (3, 11) else contextlib.nullcontext():
+            waiting = [each for each in sys._current_frames().values() if _module(each) == "threading"]
+            watched = _watched([frames + more for more in map(_frames_to_env, waiting) if more])
+    for record, stack in watched:
+        with contextlib.suppress(OSError, TypeError, ValueError):  # The call itself will say what is wrong.
+            note(record, stack, *arguments)
 
 
-def _top_frames() -> dict[int, FrameType]:
-    """Return each thread's innermost frame.
+@contextlib.contextmanager
+def _gc_paused() -> Iterator[None]:
+    """Keep the garbage collector off while other threads' frames are read.
 
-    Python 3.11 can start a garbage collection in that call, while it holds the lock on its list of threads.
-    The whole process then deadlocks if a thread starts or ends meanwhile (CPython's issue 106883).
+    Python 3.11 makes frame objects on demand, and can start a collection halfway through.
+    `sys._current_frames` then holds the interpreter's list of threads, and the whole process deadlocks if a
+    thread starts or ends (CPython's issue 106883).
     """
-    if sys.version_info[:2] != (3, 11):
-        return sys._current_frames()
     _gc_lock.acquire()  # Leaving a `with` allocates, and so could run finalisers that wait under this lock.
     was_enabled = gc.isenabled()
     gc.disable()
     try:
-        return sys._current_frames()
+        yield
     finally:
         if was_enabled:
             gc.enable()
         _gc_lock.release()
+
+
+def _watched(stacks: list[list[FrameType]]) -> list[tuple[_Record, list[FrameType]]]:
+    """Return the stacks that end in an env that does not save its own state, each with that env's record."""
+    return [
+        (record, stack)
+        for stack in stacks
+        if (record := _record_at(stack)) and not record.has_hooks and not _has_hooks(stack)
+    ]
 
 
 def _frames_to_env(frame: FrameType | None) -> list[FrameType] | None:
