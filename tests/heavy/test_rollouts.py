@@ -312,6 +312,37 @@ def test_a_lost_episode_ends_with_a_step_that_is_not_valid(connect, kind, mode):
     assert not rollout.outputs["age"][1 if mode is AutoresetMode.SAME_STEP else 2, lost].any()
 
 
+@pytest.mark.filterwarnings("ignore:the policy runs in this process")
+@pytest.mark.parametrize("kind", ["allowing", "refusing"])
+def test_a_loss_is_flagged_once_in_all_pieces_and_rollouts_of_a_loop(connect, kind):
+    envs = connect(kind, on_failure="restart")
+    lost = kill_runner(envs, 0)
+    flags = [
+        each.get("worker_failure") for own in envs.rollouts(policy_for(envs), 300, 2) for each in own.infos
+    ]
+    assert np.flatnonzero(flags[0]).tolist() == lost and all(each is None for each in flags[1:])
+
+
+def test_a_loss_is_flagged_once_in_all_pieces_of_a_step_many(connect):
+    envs = connect(on_failure="restart", max_message_mb=1, env_kwargs={"size": 4096})
+    lost = kill_runner(envs, 0)
+    first, *later = envs.step_many(np.zeros((300, 5), int))[4]
+    assert np.flatnonzero(first["worker_failure"]).tolist() == lost
+    assert not any("worker_failure" in each for each in later)
+
+
+def test_a_loss_in_a_dropped_rollout_is_flagged_in_the_next_result(connect, trap):
+    envs = connect(
+        on_failure="restart", env_kwargs=[{"length": 99}] * 4 + [{"length": 99, "trap": trap.path}]
+    )
+    trap.set("abort", 5)
+    for rollout in envs.rollouts(policy_for(envs), 3):
+        assert not any("worker_failure" in each for each in rollout.infos)
+        break
+    assert trap.sprung() and np.flatnonzero(envs.step([0] * 5)[4]["worker_failure"]).tolist() == [3, 4]
+    assert "worker_failure" not in envs.step([0] * 5)[4]
+
+
 @pytest.mark.parametrize("direct", [True, False])
 def test_a_slow_machines_envs_move_inside_a_loop_without_a_bit_changing(tmp_path, stack, twin, direct):
     pair, alone = stack.enter_context(machines(tmp_path, 2, "--allow-policies")), twin(Busy, 16)

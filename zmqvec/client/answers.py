@@ -11,7 +11,7 @@ from zmqvec.client.worker_info import failure, first_line, is_fatal, locate
 from zmqvec.errors import EnvError, ProtocolError
 from zmqvec.protocol import objects
 from zmqvec.protocol.messages import list_field
-from zmqvec.protocol.request import Request, Selections, members
+from zmqvec.protocol.request import Selections, members
 from zmqvec.protocol.result import Result
 from zmqvec.protocol.seals import read_sealed
 
@@ -35,7 +35,7 @@ class Answers:
             self._take_error(flight, _one_batch(flight, result), result)
             return
         if request.op in ("step", "reset"):
-            self._record_rows(request, result)
+            self._record_rows(flight, result)
         elif request.op == "load":
             if "check" not in request.args:
                 states = list_field(fields, "states", result.env_ids.count, [str])
@@ -46,12 +46,13 @@ class Answers:
         self._spec.note_warnings(fields)
         flight.pending.results.append(result)
 
-    def _record_rows(self, request: Request, result: Result) -> None:
+    def _record_rows(self, flight: Flight, result: Result) -> None:
+        request = flight.request
         if request.op == "reset":
             self._envs.record_reset(request, _with_rows(result))
         else:
             self._spec.note_rewards(_with_rows(result))
-            self._envs.record_step(request, result)
+            self._envs.record_step(request, result, flight.pending.turn)
 
     def _read_values(self, flight: Flight, result: Result) -> None:
         """Leave in `result.values` what each env gave."""
@@ -92,7 +93,7 @@ class Answers:
             pending.errors.append((error, culprits))
             return
         if stepping and raised and result.rewards is not None:  # The other envs have taken their step.
-            self._record_rows(request, result)
+            self._record_rows(flight, result)
             self._envs.new |= culprits
             if envs != culprits:
                 pending.results.append(result.only(self._selections.of_bits(envs ^ culprits)))

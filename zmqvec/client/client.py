@@ -253,7 +253,7 @@ class Client:
             if not self.spec.rewards_settled:
                 self.spec.note_rewards(result)
             if states.follows_steps or states.unflagged or states.unseen:
-                states.record_step(request, result)
+                states.record_step(request, result, pending.turn)
             pending.results.append(result)
         else:
             try:

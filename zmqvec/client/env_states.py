@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from zmqvec.client.options import Timeouts
+from zmqvec.client.pending import Turn
 from zmqvec.client.spec import Spec
 from zmqvec.envs.agent_masks import ACTIVE
 from zmqvec.envs.autoreset import DONE, FREEZE, LOST, RUNNING
@@ -43,6 +44,7 @@ class EnvStates:
         self.follows_steps = self._tracks_done or spec.options.recovers
         self.unflagged: EnvSet = 0  # They lost something, and their next result will say so.
         self.unseen: EnvSet = 0  # A result says so, but the caller has not had it, and may yet drop it.
+        self._flagged_in: dict[int, Turn | None] = {}  # By env, where its latest flag went.
         self.started: EnvSet = 0  # They have ever been reset or loaded, and so have something to lose.
         self.loaded: EnvSet = 0  # They have had a snapshot's state since they were built.
         self.journal: Journal | None = None
@@ -75,7 +77,7 @@ class EnvStates:
         """Tell whether the next step of these envs is known to reset any."""
         return self._mode.resets_next_step and bool(self._done[self._selections.of_bits(envs).index].any())
 
-    def record_step(self, request: Request, result: Result) -> None:
+    def record_step(self, request: Request, result: Result, turn: Turn | None) -> None:
         env_ids, steps = result.env_ids, result.steps
         if self.latest:
             if request.policy and steps and self._spec.options.replays:
@@ -84,7 +86,7 @@ class EnvStates:
                 self._add_progress(result, self.latest.agents.get(ACTIVE))
             self.latest.record(request, result)
         if self.unflagged or self.unseen:
-            self._flag(result, env_ids.bits)
+            self._flag(result, env_ids.bits, turn)
         if self._tracks_done and self._mode is FREEZE:
             ended = (steps or result).terminations | (steps or result).truncations
             self._done[env_ids.index] |= ended.any(0) if steps else ended
@@ -157,12 +159,21 @@ class EnvStates:
         self.unflagged &= ~envs
         self.unseen &= ~envs
 
-    def _flag(self, result: Result, envs: EnvSet) -> None:
+    def flag_again(self, dropped: Turn) -> None:
+        """Have the next results tell of the losses that are flagged in one that the caller will never get."""
+        self.unseen |= sum(1 << env for env, turn in self._flagged_in.items() if turn == dropped)
+
+    def _flag(self, result: Result, envs: EnvSet, turn: Turn | None = None) -> None:
         """Put `worker_failure` into the infos of those of `envs` that lost something.
 
         A worker flags only the step that ends a lost episode. All other losses are known to the client alone.
+        An unseen flag is repeated, but not within one call, whose results reach the caller in order.
         """
-        if lost := (self.unflagged | self.unseen) & envs:
+        told = sum(
+            1 << env for env, own in self._flagged_in.items() if own and turn and own.call is turn.call
+        )
+        if lost := (self.unflagged | self.unseen & ~told) & envs:
+            self._flagged_in |= dict.fromkeys(members(lost), turn)
             parts = result.steps.infos[0] if result.steps else result.infos
             infos = parts_to_list(parts, result.env_ids.count)
             ids = enumerate(result.env_ids.ids.tolist())

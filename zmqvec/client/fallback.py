@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from zmqvec.client.pending import Pending
+from zmqvec.client.pending import Pending, Turn
 from zmqvec.client.worker_info import locate
 from zmqvec.envs.agent_masks import ACTIVE
 from zmqvec.envs.autoreset import LOST, RUNNING
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from zmqvec.policy.model import Model
 
 
-def roll_here(client: Client, model: Model, request: Request) -> tuple[Result, EnvSet]:
+def roll_here(client: Client, model: Model, request: Request, turn: Turn | None) -> tuple[Result, EnvSet]:
     """Return what runners would for a rollout's request, and the envs whose workers cannot be told of it."""
     from zmqvec.policy.loaded import Loaded
 
@@ -35,7 +35,7 @@ def roll_here(client: Client, model: Model, request: Request) -> tuple[Result, E
     first_obs, active = _recall(client, env_ids, fit)
 
     def step(_: int, actions: list[Column]) -> Any:
-        parts = _ask(client, Request("step", env_ids, [*map(spec.pack_column, actions)])).results
+        parts = _ask(client, Request("step", env_ids, [*map(spec.pack_column, actions)]), turn).results
         whole = len(parts) == 1 and parts[0].env_ids is env_ids
         result = (
             parts[0] if whole else join(env_ids, parts, spec.observations.empty(len(ids)), spec.reward_shape)
@@ -64,8 +64,8 @@ def roll_here(client: Client, model: Model, request: Request) -> tuple[Result, E
     return Result.of_steps(env_ids, steps), told.declined
 
 
-def _ask(client: Client, request: Request) -> Pending:
-    client.dispatcher.send(pending := Pending(request, request.env_ids.bits, "rollout"), request)
+def _ask(client: Client, request: Request, turn: Turn | None = None) -> Pending:
+    client.dispatcher.send(pending := Pending(request, request.env_ids.bits, "rollout", turn=turn), request)
     client.wait(pending)
     return pending
 

@@ -5,9 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from zmqvec.protocol.request import EnvSet, Request
 from zmqvec.protocol.result import Result
+
+
+class Turn(NamedTuple):
+    """What the caller gets at once from several requests: one rollout of a loop, or a `step_many`."""
+
+    call: object  # Stands for the whole loop or call.
+    number: int = 0
 
 
 @dataclass(slots=True, eq=False)
@@ -26,6 +34,7 @@ class Pending:
         name: The method that it came from, as in the `*_wait` that can resume it.
         declined, why_declined: The envs whose workers cannot or may not run it, and have changed nothing.
         given_up_at: Of a rollout, when its caller stopped waiting for it. It is then never sent again.
+        turn: What its results are a part of, if other requests add to that.
     """
 
     request: Request
@@ -42,6 +51,7 @@ class Pending:
     declined: EnvSet = 0
     why_declined: str = ""
     given_up_at: float = math.inf
+    turn: Turn | None = None
 
     @property
     def is_checkpoint(self) -> bool:

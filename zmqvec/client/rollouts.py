@@ -18,7 +18,7 @@ from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, Res
 
 from zmqvec.client.arguments import Arguments, EnvIds, check_memory
 from zmqvec.client.fallback import roll_here
-from zmqvec.client.pending import Pending
+from zmqvec.client.pending import Pending, Turn
 from zmqvec.client.results import ResultBuilder
 from zmqvec.client.rollout import Rollout
 from zmqvec.client.worker_info import name_envs
@@ -47,6 +47,7 @@ class _Order:
     version: int
     request: Request  # For all its steps.
     unsent: int  # Steps.
+    turn: Turn
     sent: deque[Pending] = field(default_factory=deque)
     pieces: list[tuple[int, list[Result]]] = field(default_factory=list)
 
@@ -112,15 +113,15 @@ class Rollouts:
             raise ValueError(
                 "a rollout cannot go on past the end of an episode without autoreset; use 'freeze'"
             )
-        selection = self._arguments.select(env_ids)
+        selection, call = self._arguments.select(env_ids), object()
 
-        def order() -> _Order:
+        def order(number: int) -> _Order:
             request = replace(self._request(model := policy._model, agents), env_ids=selection)
-            return _Order(model, policy.version, request, steps)
+            return _Order(model, policy.version, request, steps, Turn(call, number))
 
-        first = order().request
+        first = order(0).request
         check_memory("a rollout", steps * selection.count * self._row_bytes(first))
-        orders = (order() for _ in (itertools.count() if count is None else range(count)))
+        orders = map(order, itertools.count() if count is None else range(count))
         return self._loop(caller, first, orders, convert)
 
     def _request(self, model: Model, agents: Sequence[Any]) -> Request:
@@ -180,8 +181,10 @@ class Rollouts:
                 yield rollout
         except GeneratorExit:
             if queue and not client.closed and os.getpid() == client.pid:
+                dropped = queue[0].turn
                 try:
                     convert(self._finish(caller, queue))
+                    client.envs.flag_again(dropped)
                 except (ZmqVecError, ResetNeeded) as error:  # `break` cannot raise.
                     logger.warning("the rollout that was dropped at the end of a loop failed: %s", error)
             raise
@@ -207,6 +210,7 @@ class Rollouts:
                 return self._results.rollout(request.env_ids, order.pieces, request.policy.fit, order.version)
         except BaseException as error:
             for each in queue:
+                client.envs.flag_again(each.turn)
                 for pending in each.sent:
                     pending.given_up_at = time.monotonic()
             caller._note_trouble(order.request.env_ids.bits, error)
@@ -225,6 +229,7 @@ class Rollouts:
                 if len(sent) > (_PIECES_AHEAD if self._measured and not too_much else 1):
                     return
                 pending, envs = Pending(request, request.env_ids.bits, "rollout"), request.env_ids.bits
+                pending.turn = order.turn
                 largest = min(max(len(each.env_ids) for each in self._client.batches), request.env_ids.count)
                 if 2 * len(order.model.data) > self._spec.most_request_bytes:
                     pending.decline(envs, "the model has over half the bytes that a message may have")
@@ -257,6 +262,6 @@ class Rollouts:
                 f"round trip for each step, since {pending.why_declined}"
             )
         env_ids = self._client.selections.within(pending.request.env_ids, pending.declined)
-        result, untold = roll_here(self._client, model, pending.request.only(env_ids))
+        result, untold = roll_here(self._client, model, pending.request.only(env_ids), pending.turn)
         self._always_here |= untold
         return [*pending.results, result]

@@ -17,7 +17,7 @@ from zmqvec.client.arguments import Arguments, EnvIds, ResetOptions
 from zmqvec.client.client import Client
 from zmqvec.client.inbox import Inbox
 from zmqvec.client.options import Seed
-from zmqvec.client.pending import Pending
+from zmqvec.client.pending import Pending, Turn
 from zmqvec.client.results import ResultBuilder
 from zmqvec.client.rollout import Rollout
 from zmqvec.client.rollouts import Rollouts
@@ -348,7 +348,7 @@ class ZmqVectorEnv(VectorEnv):
         self._check_free("step_many")
         pieces = self._arguments.step_many(actions, env_ids, partial(self._client.check, name="step"))
         pending = self._submit("step", "step", next(pieces))
-        pending.rest = pieces
+        pending.rest, pending.turn = pieces, Turn(object())
         return pending
 
     def _submit_reset(self, method: str, seed: Seed, options: Any, env_ids: EnvIds) -> Pending:
