@@ -9,7 +9,7 @@ import pytest
 import zmqvec
 from tests.support import links
 from tests.support.reference import CLIFF_WALKING
-from tests.support.workers import SNAPSHOT_KEY, Worker
+from tests.support.workers import TRUSTING, Worker
 
 OWN_ENVS = ["Counter", "Sampler", "Puppet", "Frugal", "Camera", "Screens", "wrapped_cartpole"]
 GYMNASIUM_ENVS = [
@@ -36,8 +36,7 @@ def stack():
 def shared_workers():
     """The addresses of two workers that allow everything. Tests must leave them running."""
     names = [f"tests.support.envs:{name}" for name in OWN_ENVS] + GYMNASIUM_ENVS
-    flags = ["--allow-kwarg", "all", "--allow-attr", "all", "--cores", 2]
-    flags += ["--allow-policies", "--allow-snapshots", "--snapshot-key", SNAPSHOT_KEY]
+    flags = [*TRUSTING, "--allow-policies", "--cores", 2]
     with contextlib.ExitStack() as stack:
         with ThreadPoolExecutor() as starter:
             starting = [starter.submit(lambda: stack.enter_context(Worker(*names, *flags))) for _ in range(2)]

@@ -13,7 +13,7 @@ from tests.support.links import kill_runner
 from tests.support.noise import user_warnings
 from tests.support.reference import assert_same
 from tests.support.stateful_envs import Climber, Fragile, Opaque, normalised
-from tests.support.workers import SNAPSHOT_KEY, Worker, wait_until
+from tests.support.workers import TRUSTING, Worker, wait_until
 
 ONES = np.ones(4, int)
 
@@ -23,16 +23,7 @@ def worker():
     names = [
         f"{env.__name__}={env.__module__}:{env.__name__}" for env in (Climber, Fragile, Opaque, normalised)
     ]
-    flags = [
-        "--allow-kwarg",
-        "all",
-        "--allow-attr",
-        "all",
-        "--allow-snapshots",
-        "--snapshot-key",
-        SNAPSHOT_KEY,
-    ]
-    with Worker(*names, *flags) as worker:
+    with Worker(*names, *TRUSTING) as worker:
         yield worker
 
 

@@ -22,7 +22,7 @@ import zmqvec
 from tests.support.faulty_envs import Walk, ended
 from tests.support.proxy import Proxy
 from tests.support.scripted_envs import Script
-from tests.support.workers import SNAPSHOT_KEY, Worker, wait_until
+from tests.support.workers import TRUSTING, Worker, wait_until
 
 SIZE = 4
 ROWS = list(range(SIZE))
@@ -35,16 +35,7 @@ _MOST_CALLS = 1000  # For one schedule to come about.
 @contextlib.contextmanager
 def two_workers():
     names = ["walk=tests.support.scripted_envs:ScriptedWalk", "tuned=tests.support.stateful_envs:Tuned"]
-    flags = [
-        "--allow-kwarg",
-        "all",
-        "--allow-attr",
-        "all",
-        "--allow-snapshots",
-        "--snapshot-key",
-        SNAPSHOT_KEY,
-    ]
-    flags += ["--max-runners", 256]  # A worker that has vanished keeps the batch.
+    flags = [*TRUSTING, "--max-runners", 256]  # A worker that has vanished keeps the batch.
     with contextlib.ExitStack() as stack, ThreadPoolExecutor() as pool:
         yield list(pool.map(lambda _: stack.enter_context(Worker(*names, *flags)).address, range(2)))
 

@@ -13,6 +13,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 SNAPSHOT_KEY = ROOT / "tests/support/snapshot.key"
+# The flags of a worker that lets its clients set any argument or attribute, and take snapshots.
+TRUSTING = ("--allow-kwarg=all", "--allow-attr=all", "--allow-snapshots", "--snapshot-key", SNAPSHOT_KEY)
 _ANY_PORT = "tcp://127.0.0.1:0"
 
 

@@ -169,9 +169,9 @@ class EnvStates:
         A worker flags only the step that ends a lost episode. All other losses are known to the client alone.
         An unseen flag is repeated, but not within one call, whose results reach the caller in order.
         """
-        told = sum(
-            1 << env for env, own in self._flagged_in.items() if own and turn and own.call is turn.call
-        )
+        told = 0
+        if turn:
+            told = sum(1 << env for env, own in self._flagged_in.items() if own and own.call is turn.call)
         if lost := (self.unflagged | self.unseen & ~told) & envs:
             self._flagged_in |= dict.fromkeys(members(lost), turn)
             parts = result.steps.infos[0] if result.steps else result.infos
